@@ -1,0 +1,263 @@
+"""Filters a row, draws its token and does the step's bookkeeping, in one launch after a scan.
+
+The draw is a race: the token with the largest probability / noise wins. The grid is (row, part). When the survivors
+fit the shortlist every part finds the same winner. Otherwise the parts share out the live cells and record each cell's
+best runner. The last part to arrive then takes the winner, and tests it against the nucleus: a rejected token raises
+the cut, and only the cells that could still hold the winner run again. With the same noise, that ends at the token
+that filtering first would have given, with no need to find the edge of the nucleus.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .filters import WEIGHTLESS, Scratch, find_cut, load_shortlist, own_memory, row_bound
+from .history import record_token
+from .keys import MAX_ID, key_of, pack, tie_breaker_of, to_key, to_score
+from .launch import Pointer, Scalar
+from .noise import Noise, noise_at
+from .scan import Summary, row_mass
+from .scores import CELL, GREEDY, INF, Rules, Step, load_unscaled, setting
+from .selection import SWEEP, Field, gather, list_live, load_rows, weigh
+
+HEAT = tl.constexpr(64)  # cells that race at a time
+
+# Recomputed noise lies between 2**-25 and 23, so a token this much less likely than the best one cannot win.
+HOPELESS = tl.constexpr(1e-9)
+
+
+class Outputs(NamedTuple):
+    tokens: Pointer
+    tokens_stride: Scalar
+    logprobs: Pointer
+    logprobs_stride: Scalar
+
+
+class Progress(NamedTuple):
+    """Per-row state. Any pointer may be None."""
+
+    skip: Pointer
+    finished: Pointer
+    failed: Pointer
+    lengths: Pointer
+    logprob_sums: Pointer
+    end_ids: Pointer
+    end_stride: Scalar
+    end_count: Scalar
+    pad: Scalar  # written for a skipped or finished row, unless None
+
+
+@triton.jit
+def _load_token(field: Field, token: tl.tensor) -> tl.tensor:
+    score, _ = load_rows(field, field.first, token // CELL, token % CELL)
+    return score
+
+
+@triton.jit
+def _first_with(field: Field, key: tl.tensor) -> tl.tensor:
+    """The lowest id with the row's largest key."""
+    cell = field.size
+    start = 0
+    while (start < field.size) & (cell == field.size):
+        cells = start + tl.arange(0, SWEEP)
+        inside = cells < field.size
+        cell = tl.min(tl.where(inside & (tl.load(field.maxima + cells, mask=inside) == key), cells, field.size), 0)
+        start += SWEEP
+    lanes = tl.arange(0, CELL)
+    x, valid = load_rows(field, field.first, cell, lanes)
+    return cell * CELL + tl.min(tl.where(valid & (to_key(x) == key), lanes, CELL), 0)
+
+
+@triton.jit
+def _run(
+    field: Field, noise: Noise, cells: tl.tensor, lanes: tl.tensor, x: tl.tensor, peak: tl.tensor, runs: tl.tensor
+) -> tl.tensor:
+    """Packed (result, id) keys, in which the lowest id wins a tie. Negative for tokens that do not run."""
+    weight = tl.exp(x - peak)
+    runs &= weight > 0
+    result = weight / noise_at(noise, field.first, field.step.vocab, cells, lanes, runs)
+    return tl.where(runs, pack(result.to(tl.int32, bitcast=True), MAX_ID - (cells * CELL + lanes)), -1)
+
+
+@triton.jit
+def _race(
+    field: Field,
+    noise: Noise,
+    races: tl.tensor,
+    count: tl.tensor,
+    part: tl.tensor,
+    parts: tl.tensor,
+    cut: tl.tensor,
+    peak: tl.tensor,
+) -> tl.tensor:
+    """Races one part's share of the listed cells, records each cell's best result, and returns the best of all."""
+    best = tl.full((HEAT,), -1, tl.int64)
+    start = part * HEAT
+    while start < count:
+        cells, places, x, keys = gather(field, start + tl.arange(0, HEAT), count)
+        lanes = tl.arange(0, CELL)[None, :]
+        results = tl.max(_run(field, noise, cells[:, None], lanes, x, peak, pack(keys, places) >= cut), 1)
+        tl.store(races + cells, key_of(results), mask=cells >= 0)
+        best = tl.maximum(best, results)
+        start += parts * HEAT
+    return tl.max(best, 0)
+
+
+@triton.jit
+def _settle(
+    field: Field, noise: Noise, races: tl.tensor, bar: tl.tensor, cut: tl.tensor, peak: tl.tensor, untested: tl.tensor
+) -> tl.tensor:
+    """The winner, given that `races` bounds each cell's result from above. `bar` is a guess at the winning result."""
+    token = -1
+    while token < 0:
+        count = list_live(field, key_of(cut), races, to_key(bar))
+        best = _race(field, noise, races, count, 0, 1, cut, peak)
+        if key_of(best) < to_key(bar):  # a cell that did not run may do better
+            bar *= 0.0625
+        else:
+            token = MAX_ID - tie_breaker_of(best)
+            if untested < INF:
+                ahead = pack(to_key(_load_token(field, token)), token) + 1
+                if weigh(field, ahead, peak) >= untested:
+                    token = -1
+                    cut = ahead
+                    bar = to_score(key_of(best)) * 0.125
+        bar = tl.minimum(bar, 1e30)
+    return token
+
+
+@triton.jit
+def _finish(
+    field: Field, out: Outputs, progress: Progress, token: tl.tensor, logprob: tl.tensor, record: tl.constexpr
+) -> None:
+    row = field.first.to(tl.int64)
+    tl.debug_barrier()
+    tl.store(out.tokens + row * out.tokens_stride, token)
+    if out.logprobs is not None:
+        tl.store(out.logprobs + row * out.logprobs_stride, tl.where(token < 0, float("nan"), logprob))
+    if token < 0:
+        if progress.failed is not None:
+            tl.store(progress.failed + row, True)
+    else:
+        if record:
+            record_token(field.rules, row, token, field.step.length)
+        if progress.lengths is not None:
+            tl.store(progress.lengths + row, tl.load(progress.lengths + row) + 1)
+        if progress.logprob_sums is not None:
+            tl.store(progress.logprob_sums + row, tl.load(progress.logprob_sums + row) + logprob)
+        if progress.end_ids is not None:
+            end = 0
+            while end < progress.end_count:
+                if tl.load(progress.end_ids + row * progress.end_stride + end) == token:
+                    tl.store(progress.finished + row, True)
+                end += 1
+
+
+@triton.jit
+def _choose(
+    field: Field,
+    lists: tl.tensor,
+    noise: Noise,
+    summary: Summary,
+    races: tl.tensor,
+    min_keep: tl.tensor,
+    random: tl.constexpr,
+    processed: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Returns whether this part came last and, if so, the token, the top score and (if `processed`) the kept mass."""
+    row = field.first
+    parts = tl.num_programs(1)
+    top, floor = row_bound(field, min_keep)
+    peak = to_score(top)
+    token = -1
+    mass = tl.full((), 1.0, tl.float32)
+    greedy = tl.full((), True, tl.int1)
+    if random:
+        greedy = setting(field.rules.settings, row, GREEDY) != 0
+    if greedy:
+        token = _first_with(field, top)
+        if processed:
+            _, mass = row_mass(summary.masses, row, field.rules.quads)
+
+    last = tl.full((), True, tl.int1)
+    if random:
+        races += row.to(tl.int64) * field.size
+        spread = tl.full((), False, tl.int1)
+        cut = pack(top, 0)
+        untested = tl.full((), INF, tl.float32)
+        if ~greedy & (tl.abs(peak) < INF):
+            exact: tl.constexpr = processed | (min_keep is not None)
+            least: tl.constexpr = WEIGHTLESS if processed | (noise.given is not None) else HOPELESS
+            cut, found, untested = find_cut(field, lists, summary.masses, top, floor, min_keep, least, exact)
+            spread = found == 0
+            if spread:
+                count = list_live(field, key_of(cut), None, None)
+                best = _race(field, noise, races, count, tl.program_id(1), parts, cut, peak)
+                tl.atomic_max(summary.tickets + 2 * row + 1, key_of(best))
+            else:
+                packed = load_shortlist(lists, found)
+                ids = tie_breaker_of(packed)
+                x = to_score(key_of(packed))
+                token = MAX_ID - tie_breaker_of(
+                    tl.max(_run(field, noise, ids // CELL, ids % CELL, x, peak, packed >= cut), 0)
+                )
+                if processed:
+                    mass = tl.sum(tl.where(packed >= cut, tl.exp(x - peak), 0.0), 0)
+
+        # The step's writes change what the other parts read, so they wait for the last one.
+        tl.debug_barrier()
+        if parts > 1:
+            last = tl.atomic_add(summary.tickets + 2 * row, 1) == parts - 1
+        if last & spread:
+            bar = to_score(tl.load(summary.tickets + 2 * row + 1, volatile=True))
+            token = _settle(field, noise, races, bar, cut, peak, untested)
+            if processed:
+                mass = weigh(field, cut, peak)
+    return last, token, peak, mass
+
+
+@triton.jit
+def sample(
+    step: Step,
+    noise: Noise,
+    out: Outputs,
+    rules: Rules,
+    summary: Summary,
+    scratch: Scratch,
+    races: tl.tensor,
+    progress: Progress,
+    min_keep: tl.tensor,
+    random: tl.constexpr,
+    processed: tl.constexpr,
+    record: tl.constexpr,
+) -> None:
+    """Unless `random`, every row is greedy. A row that cannot be sampled gets token -1.
+
+    Log-probs are of the filtered scores if `processed`, else of the logits. `record` adds the token to the tallies.
+    """
+    maxima, live, lists = own_memory(rules.quads * 4, summary, scratch)
+    field = Field(step, rules, tl.program_id(0), rules.quads * 4, maxima, live)
+    row = field.first.to(tl.int64)
+    idle = tl.full((), False, tl.int1)
+    if progress.skip is not None:
+        idle |= tl.load(progress.skip + row) != 0
+    if progress.finished is not None:
+        idle |= tl.load(progress.finished + row) != 0
+
+    if idle:
+        if tl.program_id(1) == 0:
+            if progress.pad is not None:
+                tl.store(out.tokens + row * out.tokens_stride, progress.pad)
+            if out.logprobs is not None:
+                tl.store(out.logprobs + row * out.logprobs_stride, 0.0)
+    else:
+        last, token, peak, mass = _choose(field, lists, noise, summary, races, min_keep, random, processed)
+        if last:
+            logprob = tl.full((), 0.0, tl.float32)
+            if processed:
+                logprob = _load_token(field, tl.maximum(token, 0)) - peak - tl.log(mass)
+            elif summary.raw_masses is not None:
+                raw_peak, raw_mass = row_mass(summary.raw_masses, row, rules.quads)
+                logprob = load_unscaled(step, rules, row, token, token >= 0) - raw_peak - tl.log(raw_mass)
+            _finish(field, out, progress, token, logprob, record)

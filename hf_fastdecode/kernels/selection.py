@@ -1,0 +1,259 @@
+"""Exact selection by one program, from the cell maxima that a scan left. Shared by the filters and the beam step.
+
+The plan is always the same. Bound the answer from below with the maxima, list the *live* cells that reach the bound,
+and read only those. Nearly always few tokens reach it, and they are collected and sorted. Otherwise `narrow` closes in
+on the cut, with no limit on how many tokens lie above it. Every sum is taken in a fixed order, so results repeat.
+
+Lists live in a program's own scratch memory, and each function that writes one ends with a barrier.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .keys import LOWEST_KEY, MAX_ID, NAN_KEY, NO_KEY, pack, to_key, to_score
+from .launch import Pointer, Scalar
+from .scores import CELL, Rules, Step, load_scores, ranking_scores
+
+SHORTLIST = tl.constexpr(512)  # most tokens that are sorted
+GATHER = tl.constexpr(128)  # cells read at a time
+GROUPS = tl.constexpr(128)
+SWEEP = tl.constexpr(4096)  # maxima read at a time
+
+
+class Field(NamedTuple):
+    """The tokens to select among: one row, or the rows of one search laid end to end. Built inside a kernel."""
+
+    step: Step
+    rules: Rules
+    first: Scalar  # row
+    size: Scalar  # cells
+    maxima: Pointer
+    live: Pointer  # scratch for `size` cell numbers
+
+
+@triton.jit
+def load_rows(field: Field, row: tl.tensor, cells: tl.tensor, lanes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    peak = None
+    log_mass = None
+    if field.rules.search.norms is not None:
+        peak = tl.load(field.rules.search.norms + 2 * row)
+        log_mass = tl.load(field.rules.search.norms + 2 * row + 1)
+    return load_scores(field.step, field.rules, field.first, row, peak, log_mass, cells, lanes)
+
+
+@triton.jit
+def gather(field: Field, at: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Reads entries `at` of a list of `count` live cells: cell numbers, and each token's place, score and key."""
+    listed = tl.load(field.live + at, mask=(at >= 0) & (at < count), other=-1)
+    cells = listed[:, None]
+    lanes = tl.arange(0, CELL)[None, :]
+    places = tl.maximum(cells, 0) * CELL + lanes
+    if field.rules.search.width is None:
+        x, valid = load_rows(field, field.first, cells, lanes)
+    else:
+        beam = tl.maximum(cells, 0) // (field.rules.quads * 4)
+        cells -= beam * field.rules.quads * 4
+        x, valid = load_rows(field, field.first + beam, cells, lanes)
+        x = ranking_scores(x, field.rules.search, field.first + beam, cells * CELL + lanes)
+    return listed, places, x, tl.where(valid, to_key(x), NO_KEY)
+
+
+@triton.jit
+def bound(field: Field, k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The largest key, and a key that at least `k` tokens reach (all of them, if there are fewer).
+
+    The cells are dealt into 128 groups, and the k-th largest group maximum is such a key. For a larger k there are
+    several sets of groups, each of which answers for its share.
+    """
+    sets = tl.maximum(tl.minimum((k + 63) // 64, field.size // GROUPS), 1)
+    share = (k + sets - 1) // sets
+    top = tl.full((), NO_KEY, tl.int32)
+    floor = tl.full((), NAN_KEY, tl.int32)
+    current = 0
+    while current < sets:
+        groups = tl.full((GROUPS,), NO_KEY, tl.int32)
+        start = current
+        while start * GROUPS < field.size:
+            cells = (start + sets * tl.arange(0, 32))[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]
+            maxima = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY)
+            groups = tl.maximum(groups, tl.max(maxima, 0))
+            start += sets * 32
+        top = tl.maximum(top, tl.max(groups, 0))
+        if share > 1:
+            reaching = tl.sum((groups[:, None] >= groups[None, :]).to(tl.int32), 0)
+            groups = tl.where(reaching >= share, groups, NO_KEY)
+        floor = tl.minimum(floor, tl.max(groups, 0))
+        current += 1
+    return top, tl.maximum(floor, LOWEST_KEY)
+
+
+@triton.jit
+def list_live(field: Field, floor: tl.tensor, races: tl.tensor, bar: tl.tensor) -> tl.tensor:
+    """Lists in order the cells that reach `floor` (and whose entry of `races` reaches `bar`); returns how many."""
+    tl.debug_barrier()
+    count = 0
+    start = 0
+    while start < field.size:
+        cells = start + tl.arange(0, SWEEP)
+        take = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY) >= floor
+        if races is not None:
+            take &= tl.load(races + cells, mask=take, other=NO_KEY, volatile=True) >= bar
+        taken = take.to(tl.int32)
+        tl.store(field.live + count + tl.cumsum(taken, 0) - 1, cells, mask=take)
+        count += tl.sum(taken, 0)
+        start += SWEEP
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
+def _positions(take: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Numbers the marked tokens of a tile from 0, and counts them."""
+    taken = take.to(tl.int32)
+    per_cell = tl.sum(taken, 1)
+    return (tl.cumsum(per_cell, 0) - per_cell)[:, None] + tl.cumsum(taken, 1) - 1, tl.sum(per_cell, 0)
+
+
+@triton.jit
+def collect(
+    field: Field, count: tl.tensor, low: tl.tensor, high: tl.tensor, out: tl.tensor, room: tl.tensor
+) -> tl.tensor:
+    """Writes the packed keys of the first `room` tokens within [low, high]. Returns their number, or more than `room`.
+
+    Among equal scores the highest id ranks first in a filter, and the lowest beam and id in a search.
+    """
+    found = 0
+    start = 0
+    while (start < count) & (found <= room):
+        _, places, _x, keys = gather(field, start + tl.arange(0, GATHER), count)
+        take = (keys >= low) & (keys <= high)
+        position, taken = _positions(take)
+        if field.rules.search.width is not None:
+            places = MAX_ID - places
+        tl.store(out + found + position, pack(keys, places), mask=take & (found + position < room))
+        found += taken
+        start += GATHER
+    tl.debug_barrier()
+    return found
+
+
+@triton.jit
+def sort(packed: tl.tensor, count: tl.tensor, out: tl.tensor) -> None:
+    """Sorts a short list of distinct packed keys, largest first, by counting for each how many beat it."""
+    start = 0
+    while start < count:
+        at = start + tl.arange(0, 256)
+        mine = tl.load(packed + at, mask=at < count, other=0)
+        rank = tl.zeros((256,), tl.int32)
+        rivals = 0
+        while rivals < count:
+            rival_at = rivals + tl.arange(0, 32)
+            rival = tl.load(packed + rival_at, mask=rival_at < count, other=-(2**63))
+            rank += tl.sum((rival[:, None] > mine[None, :]).to(tl.int32), 0)
+            rivals += 32
+        tl.store(out + rank, mine, mask=at < count)
+        start += 256
+    tl.debug_barrier()
+
+
+@triton.jit
+def weigh(field: Field, cut: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """The sum of exp(score - peak) over the tokens whose packed key reaches `cut`."""
+    count = list_live(field, (cut >> 32).to(tl.int32), None, None)
+    mass = tl.zeros((GATHER,), tl.float32)
+    start = 0
+    while start < count:
+        _, places, x, keys = gather(field, start + tl.arange(0, GATHER), count)
+        mass += tl.sum(tl.where(pack(keys, places) >= cut, tl.exp(x - peak), 0.0), 1)
+        start += GATHER
+    return tl.sum(mass, 0)
+
+
+@triton.jit
+def _pivots(low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Three ascending keys in (low, high]: the quarters of the range of scores, or of keys where that is no guide."""
+    bottom = to_score(low)
+    span = to_score(high) - bottom
+    by_score = (span > 1e-3) & (span < 1e3)
+    wide = high.to(tl.int64) - low.to(tl.int64)
+    a = tl.where(by_score, to_key(bottom + 0.25 * span), (low + wide // 4).to(tl.int32))
+    b = tl.where(by_score, to_key(bottom + 0.5 * span), (low + wide // 2).to(tl.int32))
+    c = tl.where(by_score, to_key(bottom + 0.75 * span), (low + wide * 3 // 4).to(tl.int32))
+    a = tl.minimum(tl.maximum(a, low + 1), high)
+    b = tl.minimum(tl.maximum(b, a), high)
+    return a, b, tl.minimum(tl.maximum(c, b), high)
+
+
+@triton.jit
+def narrow(
+    field: Field, low: tl.tensor, high: tl.tensor, need: tl.tensor, peak: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Finds the highest key in [low, high] at which the tokens from the top weigh `need` (or else the lowest key).
+
+    A token weighs exp(score - peak), or 1 if `peak` is None. Each pass splits the range in four, shrinks it to the keys
+    that occur, and drops the cells that hold none. Returns the key, the weight above it, and the number of cells left
+    in the list, which hold every token with that key.
+    """
+    count = list_live(field, low, None, None)
+    above = tl.full((), 0.0, tl.float32)
+    while low < high:
+        a, b, c = _pivots(low, high)
+        from_a = tl.zeros((GATHER,), tl.float32)
+        from_b = tl.zeros((GATHER,), tl.float32)
+        from_c = tl.zeros((GATHER,), tl.float32)
+        least = tl.full((GATHER,), NAN_KEY, tl.int32)
+        most = tl.full((GATHER,), NO_KEY, tl.int32)
+        kept = 0
+        start = 0
+        while start < count:
+            cells, _, x, keys = gather(field, start + tl.arange(0, GATHER), count)
+            keys = tl.where((keys >= low) & (keys <= high), keys, NO_KEY)
+            if peak is None:
+                weight = 1.0
+            else:
+                weight = tl.exp(x - peak)
+            from_a += tl.sum(tl.where(keys >= a, weight, 0.0), 1)
+            from_b += tl.sum(tl.where(keys >= b, weight, 0.0), 1)
+            from_c += tl.sum(tl.where(keys >= c, weight, 0.0), 1)
+            least = tl.minimum(least, tl.min(tl.where(keys == NO_KEY, NAN_KEY, keys), 1))
+            maxima = tl.max(keys, 1)
+            most = tl.maximum(most, maxima)
+            stays = (maxima != NO_KEY).to(tl.int32)
+            tl.debug_barrier()  # the list shrinks in place
+            tl.store(field.live + kept + tl.cumsum(stays, 0) - 1, cells, mask=stays != 0)
+            kept += tl.sum(stays, 0)
+            start += GATHER
+        tl.debug_barrier()
+        count = kept
+        smallest = tl.min(least, 0)
+        weight_a = above + tl.sum(from_a, 0)
+        weight_b = above + tl.sum(from_b, 0)
+        weight_c = above + tl.sum(from_c, 0)
+        # Rounding can leave the range just short of `need`, so a part with no token under it is also taken.
+        if (weight_c >= need) | (c <= smallest):
+            low = c
+        elif (weight_b >= need) | (b <= smallest):
+            low, high, above = b, c - 1, weight_c
+        elif (weight_a >= need) | (a <= smallest):
+            low, high, above = a, b - 1, weight_b
+        else:
+            high, above = a - 1, weight_a
+        low = tl.maximum(low, smallest)
+        high = tl.minimum(high, tl.max(most, 0))
+    return low, above, count
+
+
+@triton.jit
+def cut_ties(field: Field, count: tl.tensor, key: tl.tensor, keep: tl.tensor) -> tl.tensor:
+    """The packed key that keeps the `keep` highest ids among the listed tokens with `key`."""
+    lowest = tl.full((GATHER,), MAX_ID, tl.int32)
+    end = count
+    while (end > 0) & (keep > 0):
+        _, places, _x, keys = gather(field, end - GATHER + tl.arange(0, GATHER), count)
+        position, ties = _positions(keys == key)
+        lowest = tl.minimum(lowest, tl.min(tl.where((keys == key) & (ties - position <= keep), places, MAX_ID), 1))
+        keep -= ties
+        end -= GATHER
+    return pack(key, tl.min(lowest, 0))

@@ -1,0 +1,37 @@
+"""Writes scores out in one pass: bias, penalties, bans, temperature and a filter's cut.
+
+The grid is (row, tile of 4,096 ids). Each program reads and writes the same ids, so the output may be the input.
+"""
+
+import triton
+import triton.language as tl
+
+from .keys import pack, to_key
+from .scan import TILE
+from .scores import CELL, INF, Rules, Step, load_logits, load_scores
+
+
+@triton.jit
+def write_scores(
+    step: Step,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    width: tl.tensor,
+    rules: Rules,
+    cuts: tl.tensor,
+    filter_value: tl.tensor,
+) -> None:
+    """Columns from the vocabulary's end to `width` get -inf, and a row whose slot is negative is copied as it is."""
+    row = tl.program_id(0)
+    cells = (tl.program_id(1) * TILE + tl.arange(0, TILE))[:, None]
+    lanes = tl.arange(0, CELL)[None, :]
+    ids = cells * CELL + lanes
+    x, valid = load_scores(step, rules, row, row, None, None, cells, lanes)
+    if cuts is not None:
+        x = tl.where(pack(to_key(x), ids) >= tl.load(cuts + row), x, filter_value)
+    x = tl.where(valid, x, -INF)
+    inside = ids < width.to(tl.int32)
+    if rules.slots is not None:
+        if tl.load(rules.slots + row) < 0:
+            x = load_logits(step, row, ids, inside)
+    tl.store(out + row.to(tl.int64) * out_stride + ids, x, mask=inside)

@@ -1,0 +1,60 @@
+"""Chooses between the Triton kernels and their PyTorch twins.
+
+`triton_backend` and `torch_backend` offer the same names: `History`, `Scoring`, `Sampler`, `Selector`, `Updater` and
+`trace_back`.
+"""
+
+import functools
+import importlib
+import os
+from typing import Any, NamedTuple
+
+import torch
+
+VARIABLE = "HF_FASTDECODE_BACKEND"
+
+
+class Backend(NamedTuple):
+    name: str
+    ops: Any
+    reason: str | None = None  # why it is not Triton
+
+
+@functools.cache
+def load(name: str, reason: str | None = None) -> Backend:
+    return Backend(name, importlib.import_module(f".{name}_backend", __package__), reason)
+
+
+@functools.cache
+def _obstacle(device: torch.device) -> str | None:
+    """Why compiled kernels cannot run on this device."""
+    if device.type != "cuda":
+        return f"the tensors are on {device.type}, not on a CUDA device"
+    if torch.version.hip:
+        return "they are written for NVIDIA GPUs"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "they need compute capability 8.0 or above"
+    try:
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:  # not installed, or no C compiler for its driver module
+        return f"Triton did not start ({type(error).__name__}: {error})"
+    return None
+
+
+def choose(device: torch.device) -> Backend:
+    forced = os.environ.get(VARIABLE)
+    if forced == "torch":
+        return load("torch", f"The Triton kernels did not run, because {VARIABLE} is torch.")
+    if forced and forced != "triton":
+        raise ValueError(f"{VARIABLE} must be triton or torch, but is {forced!r}.")
+    obstacle = _obstacle(device)
+    if obstacle is None:
+        return load("triton")
+    if not forced:
+        return load("torch", f"The Triton kernels did not run, because {obstacle}.")
+    if os.environ.get("TRITON_INTERPRET") and load("triton").ops.INTERPRETED:
+        return load("triton")
+    raise RuntimeError(
+        f"{VARIABLE} is triton, but the kernels cannot run: {obstacle}. "
+        "To run them in Triton's interpreter, set TRITON_INTERPRET=1 before Triton is imported."
+    )

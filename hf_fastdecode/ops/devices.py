@@ -1,0 +1,31 @@
+"""Moves settings to the device without synchronising, also while a CUDA graph is being captured."""
+
+import torch
+
+from .stage import Value
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def to_device(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    values = values.to(dtype)
+    if values.device.type != "cpu" or not capturing(device):
+        return values.to(device, non_blocking=device.type == "cuda" and not values.is_pinned())
+    # A graph cannot hold a copy from ordinary host memory, but it can hold fills: one for each run of equal values.
+    moved = torch.empty(values.numel(), dtype=dtype, device=device)
+    runs, lengths = values.flatten().unique_consecutive(return_counts=True)
+    for part, value in zip(moved.split(lengths.tolist()), runs.tolist(), strict=False):
+        part.fill_(value)
+    return moved.view(values.shape)
+
+
+def per_row(value: Value, rows: int, device: torch.device, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return to_device(value, device, dtype).contiguous()
+    return torch.full((rows,), value, dtype=dtype, device=device)
+
+
+def id_tensor(ids: object, device: torch.device) -> torch.Tensor:
+    return to_device(torch.tensor(ids, dtype=torch.int64, device="cpu"), device, torch.int64)

@@ -1,0 +1,69 @@
+"""What the two backends' `Scoring` classes have in common: a stage, checked against a batch and bound to it."""
+
+from typing import Any
+
+import torch
+
+from .bias import BiasTable
+from .checks import check_ids, check_length
+from .stage import AtLength, Bias, Stage
+
+
+def check_fits(stage: Stage, rows: int, unit: str = "row") -> None:
+    for name, value in vars(stage).items():
+        if isinstance(value, torch.Tensor | Bias):
+            check_length(name, value, rows, unit)
+
+
+class BaseScoring:
+    """Applies a stage to one batch, step after step.
+
+    Calls take each row's `ids` so far. These must extend the ids of the call before, unless `reorder` came between.
+    With a `history` (the backend's own type), that is read instead and the ids are only measured. With `slots`, row `r`
+    uses entry `slots[r]` of the settings and the history, or is left as it is where that is negative. If
+    `finite_in` is a half-precision type, finite scores are held within its range.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        rows: int,
+        vocab: int,
+        device: torch.device,
+        *,
+        history: Any = None,
+        slots: torch.Tensor | None = None,
+        slot_count: int | None = None,
+        from_probabilities: bool = False,
+        finite_in: torch.dtype | None = None,
+    ) -> None:
+        self.stage, self.rows, self.vocab, self.device = stage, rows, vocab, device
+        self.history, self.slots, self.from_probabilities = history, slots, from_probabilities
+        self.slot_count = rows if slot_count is None else slot_count
+        self.largest = torch.finfo(finite_in).max if finite_in in (torch.float16, torch.bfloat16) else None
+        check_fits(stage, self.slot_count)
+        for name, forced in (("forced_bos_token_id", stage.forced_bos), ("forced_eos_token_id", stage.forced_eos)):
+            check_ids(name, forced.ids if forced else (), vocab)
+        biased = stage.logit_bias or stage.sequence_bias or stage.bad_words
+        self.bias = BiasTable(stage, self.slot_count, vocab, device) if biased and rows else None
+
+    def known(self, ids: tuple[int, ...]) -> list[int]:
+        return [token for token in ids if 0 <= token < self.vocab]
+
+    def forced_at(self, length: int) -> AtLength | None:
+        return next((rule for rule in (self.stage.forced_eos, self.stage.forced_bos) if _applies(rule, length)), None)
+
+    def suppressed_at(self, length: int) -> tuple[int, ...]:
+        begin = self.stage.begin_suppress
+        return (self.stage.suppress or ()) + (begin.ids if begin and _applies(begin, length) else ())
+
+    def reorder(self, parents: torch.Tensor, width: int) -> None:
+        """Row `r` continues row `parents[r]`, which is in the same run of `width` rows."""
+
+    def write(self, logits: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """Fills and returns `out`. Columns past the vocabulary get -inf."""
+        raise NotImplementedError
+
+
+def _applies(rule: AtLength | None, length: int) -> bool:
+    return rule is not None and rule.length == length

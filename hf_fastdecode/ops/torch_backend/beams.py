@@ -1,0 +1,154 @@
+"""The beam step with PyTorch ops."""
+
+import math
+
+import torch
+
+from ..devices import capturing
+from ..state import CLOSED, DEAD, EXHAUSTED, SATISFIED, Candidates, Contest, Pool
+from .history import tally
+from .scoring import Scoring
+
+
+def of_group(values: torch.Tensor, contest: Contest, group: int) -> torch.Tensor:
+    """A view of one group's part of per-row values, as (item, beam, ...)."""
+    return values.unflatten(0, (contest.items, contest.groups, contest.width))[:, group]
+
+
+def lower_chosen(logprobs: torch.Tensor, contest: Contest, group: int) -> torch.Tensor:
+    """Hamming diversity: a copy of `logprobs` in which what an item's earlier groups chose is lowered."""
+    assert contest.chosen is not None and contest.diversity_penalty is not None
+    earlier = contest.chosen.view(contest.items, -1)[:, : group * contest.width]
+    lowered = tally(earlier, earlier >= 0, logprobs.shape[1]) * contest.diversity_penalty[:, None]
+    return (logprobs.unflatten(0, (contest.items, -1)) - lowered[:, None]).flatten(0, 1)
+
+
+def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
+    """The columns of each row's best scores, in order, the lowest first among equals."""
+    if scores.shape[1] > 4 * count and not capturing(scores.device):
+        head, columns = scores.topk(count + 1)
+        if not (head[:, -2] > head[:, -1]).all():
+            # Ties straddle the edge: take all that is above it, then the first of them.
+            edge = head[:, -2:-1]
+            tied = (scores == edge) | (scores.isnan() & edge.isnan())
+            above = ~tied & ((scores > edge) | scores.isnan())
+            taken = above | (tied & (tied.cumsum(-1) <= count - above.sum(-1, keepdim=True)))
+            columns = taken.nonzero()[:, 1].view(-1, count)
+        columns = columns[:, :count].sort().values
+        return columns.gather(1, _best(scores.gather(1, columns), count))
+    return scores.sort(descending=True, stable=True).indices[:, :count]
+
+
+def candidates_at(
+    columns: torch.Tensor, totals: torch.Tensor, logprobs: torch.Tensor, contest: Contest, group: int
+) -> Candidates:
+    """Describes some columns of `totals`, which is (item, beam * vocabulary). `logprobs` is (row, vocabulary)."""
+    vocab = logprobs.shape[1]
+    first = (torch.arange(contest.items, device=columns.device) * contest.groups + group) * contest.width
+    parents, tokens = first[:, None] + columns // vocab, columns % vocab
+    return Candidates(tokens, parents, totals.gather(1, columns), logprobs[parents, tokens])
+
+
+def _select_ragged(totals: torch.Tensor, logprobs: torch.Tensor, contest: Contest) -> Candidates:
+    assert contest.offsets is not None
+    rows, count, device = len(totals), contest.count, totals.device
+    columns = _best(totals, min(count, totals.shape[1]))
+    share = columns.shape[1]
+    owners = torch.searchsorted(contest.offsets, torch.arange(rows, device=device), right=True)
+    order = totals.gather(1, columns).flatten().sort(descending=True, stable=True).indices
+    order = order[owners[order // share].sort(stable=True).indices]
+    at = contest.offsets[:-1, None] * share + torch.arange(count, device=device)
+    real = at < contest.offsets[1:, None] * share
+    picked = order[at.clamp(0, len(order) - 1)]
+    parents, tokens = picked // share, columns.flatten()[picked]
+    return Candidates(
+        tokens, parents.where(real, -1), totals[parents, tokens].where(real, -math.inf), logprobs[parents, tokens]
+    )
+
+
+class Selector:
+    def __init__(self, scoring: Scoring, contest: Contest, *, log_softmax: bool, processed: bool) -> None:
+        self.scoring, self.contest, self.log_softmax, self.processed = scoring, contest, log_softmax, processed
+
+    def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
+        logits = self.scoring.unscaled(logits)
+        self._raw, self._ids = logits.log_softmax(-1) if self.log_softmax else logits, ids
+
+    def __call__(self, group: int) -> Candidates:
+        contest, scores = self.contest, self._raw
+        if contest.chosen is not None:
+            scores = lower_chosen(scores, contest, group)
+        if self.scoring.stage.steps:
+            scores = self.scoring.apply_(scores.clone(memory_format=torch.contiguous_format), self._ids)
+        logprobs = scores if self.processed else self._raw
+        totals = scores if contest.running is None else scores + contest.running[:, None]
+        if contest.frozen is not None:
+            alone = torch.nn.functional.pad(contest.frozen[:, None], (0, totals.shape[1] - 1), value=-math.inf)
+            totals = torch.where(contest.frozen.isnan()[:, None], totals, alone)
+        if contest.offsets is not None:
+            return _select_ragged(totals, logprobs, contest)
+        ranked = totals if contest.bonus is None else totals + contest.bonus[:, None]
+        columns = _best(of_group(ranked, contest, group).flatten(1), contest.count)
+        return candidates_at(columns, of_group(totals, contest, group).flatten(1), logprobs, contest, group)
+
+
+class Updater:
+    def __init__(self, contest: Contest, pool: Pool) -> None:
+        self.contest, self.pool = contest, pool
+        self._rows = torch.arange(len(pool.scores), device=pool.scores.device)
+
+    def __call__(
+        self,
+        index: int,
+        group: int,
+        last: bool,
+        found: Candidates,
+        stopped: torch.Tensor | None,
+        trail: Candidates,
+        divisors: torch.Tensor,
+    ) -> None:
+        contest, pool, width = self.contest, self.pool, self.contest.width
+        assert contest.running is not None
+
+        def mine(values: torch.Tensor) -> torch.Tensor:
+            return of_group(values, contest, group)
+
+        status = pool.status.view(contest.items, -1)[:, group]
+        active = ((status & (CLOSED | SATISFIED)) == 0)[:, None]
+        stops = (found.tokens[:, :, None] == pool.end_ids[:, None]).any(-1) | last
+        if stopped is not None:
+            stops |= stopped.view(stops.shape)
+
+        handicap = stops * DEAD
+        ranked = found.totals if contest.bonus is None else found.totals + contest.bonus[found.parents]
+        picked = (ranked + handicap).sort(descending=True, stable=True).indices[:, :width]
+        running = (found.totals + handicap).gather(1, picked)
+        mine(contest.running).copy_(running)
+        for record, values in zip(trail, found, strict=True):
+            mine(record[index, 0]).copy_(values.gather(1, picked))
+            mine(record[index, 1]).copy_(values[:, :width])
+        if contest.chosen is not None:
+            mine(contest.chosen).copy_(found.tokens.gather(1, picked).where(active, -1))
+
+        ended = (found.totals[:, :width] / divisors[index, :, :1]).where(stops[:, :width] & active, -math.inf)
+        scores, sources = torch.cat([mine(pool.scores), ended], 1).sort(descending=True, stable=True)
+        endings = torch.cat([mine(pool.endings), mine(self._rows) + index * len(self._rows)], 1)
+        scores, endings = scores[:, :width], endings.gather(1, sources[:, :width])
+        mine(pool.scores).copy_(scores)
+        mine(pool.endings).copy_(endings)
+
+        closed = ((status & CLOSED) != 0) | ~(running.amax(1) / divisors[index, :, 1] > scores[:, -1])
+        satisfied = torch.where(pool.early, (endings >= 0).all(1), closed)
+        status.copy_(closed * CLOSED + satisfied * SATISFIED + stops.all(1) * EXHAUSTED)
+
+
+def trace_back(trail: Candidates, endings: torch.Tensor, steps: int) -> torch.Tensor:
+    """(hypothesis, step): the entries of the flattened trail that lead to each ending, and -1 after it."""
+    rows = trail.parents.shape[2]
+    final, row = endings.div(rows, rounding_mode="floor"), endings % rows
+    path = endings.new_empty(len(endings), steps)
+    for index in reversed(range(steps)):
+        entry = (2 * index + (final == index)) * rows + row
+        path[:, index] = entry.where(final >= index, -1)
+        row = trail.parents.view(-1)[entry].where(final >= index, row)
+    return path

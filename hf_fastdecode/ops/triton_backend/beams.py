@@ -1,0 +1,89 @@
+"""The beam step on the kernels: selection, then the searches' bookkeeping."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ...kernels import beam_select, beam_update
+from ...kernels.launch import Launch, Long
+from ...kernels.scan import Summary, scan
+from ...kernels.scores import Rules, Search, Step
+from ...kernels.selection import SHORTLIST
+from ..state import Candidates, Contest, Pool
+from .scoring import SELECT_WARPS, Scoring
+
+
+def _logits_only(rules: Rules) -> Rules:
+    """Lets one compiled first scan serve every combination of penalties."""
+    blank = Rules._make([None] * len(Rules._fields))
+    return blank._replace(from_probabilities=rules.from_probabilities, search=Search())
+
+
+class Selector:
+    def __init__(self, scoring: Scoring, contest: Contest, *, log_softmax: bool, processed: bool) -> None:
+        self.scoring = scoring
+        rows, device = scoring.rows, scoring.device
+        norms = scoring.empty(rows, 2, dtype=torch.float32) if log_softmax else None
+        search = Search(
+            *(contest.width, contest.groups, contest.count, contest.offsets, norms),
+            *(contest.chosen, contest.diversity_penalty, contest.running, contest.bonus, contest.frozen),
+        )
+        rules = scoring.rules._replace(search=search)
+        summary = Summary(scoring.empty(rows, 4 * scoring.quads), None, scoring.masses() if log_softmax else None, None)
+        room = max(2 * contest.count, SHORTLIST.value)
+        packed = scoring.empty(contest.items, 2, room, dtype=torch.int64)
+        lists = beam_select.Lists(torch.empty_like(summary.maxima), packed, room)
+        self._found = Candidates.empty((contest.items, contest.count), device)
+
+        normalise = (0, _logits_only(rules), summary._replace(maxima=None))
+        self._normalise = Launch(scan, device, scoring.tile_grid, *normalise) if log_softmax else None
+        group_grid = (rows // contest.groups, scoring.tile_grid[1])
+        self._scan = Launch(scan, device, group_grid, rules, summary)
+        fixed = (rules, summary.maxima, lists, beam_select.Candidates(*self._found), processed)
+        self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, warps=SELECT_WARPS)
+        self._step: Step | None = None
+
+    def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
+        self._step = self.scoring.begin(logits, ids)
+        if self._normalise is not None:
+            self._normalise(self._step)
+
+    def __call__(self, group: int) -> Candidates:
+        self._scan(self._step, group)
+        self._select(self._step, group)
+        return self._found
+
+
+def _trail(trail: Candidates) -> beam_update.Trail:
+    return beam_update.Trail(*trail, Long(trail.tokens.shape[2]))
+
+
+class Updater:
+    def __init__(self, contest: Contest, pool: Pool) -> None:
+        device = pool.scores.device
+        searches = beam_update.Searches(
+            *(contest.width, contest.groups, contest.count, contest.running, contest.bonus, contest.chosen),
+            *(pool.scores, pool.endings, pool.status, pool.early, pool.end_ids.flatten(), pool.end_ids.shape[1]),
+        )
+        lists = torch.empty(contest.items, 2, contest.count + contest.width, dtype=torch.int64, device=device)
+        block = tl.constexpr(max(triton.next_power_of_2(contest.width), 64))
+        self._update = Launch(beam_update.update_beams, device, (contest.items, 1), searches, lists, block)
+
+    def __call__(
+        self,
+        index: int,
+        group: int,
+        last: bool,
+        found: Candidates,
+        stopped: torch.Tensor | None,
+        trail: Candidates,
+        divisors: torch.Tensor,
+    ) -> None:
+        self._update(index, group, int(last), beam_select.Candidates(*found), stopped, _trail(trail), divisors)
+
+
+def trace_back(trail: Candidates, endings: torch.Tensor, steps: int) -> torch.Tensor:
+    path = torch.empty(len(endings), steps, dtype=torch.int64, device=endings.device)
+    grid = (triton.cdiv(len(endings), 128), 1)
+    Launch(beam_update.trace_back, endings.device, grid)(_trail(trail), endings, len(endings), steps, path)
+    return path

@@ -1,0 +1,152 @@
+"""Binds a stage to the kernels: builds its tables, keeps them in step with the ids, and writes scores."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+from ...kernels.filters import Scratch, store_cuts
+from ...kernels.launch import Launch, Long, extent
+from ...kernels.ngrams import ban_repeats
+from ...kernels.scan import TILE, Summary, count_tiles, scan
+from ...kernels.scores import CELL, Rules, Search, Step, Tallies, count_quads
+from ...kernels.selection import SHORTLIST
+from ...kernels.write import write_scores
+from ..devices import to_device
+from ..scoring import BaseScoring
+from .history import History, id_arguments
+from .settings import pack_settings
+
+SELECT_WARPS = 8
+_READABLE = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Scoring(BaseScoring):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        stage = self.stage
+        self.quads = count_quads(self.vocab)
+        self.tile_grid = (self.rows, count_tiles(self.quads))
+        seen = stage.repetition_penalty is not None
+        self.keeps_history = self.history is None and (seen or stage.counts)
+        if self.keeps_history:
+            self.history = History(self.slot_count, self.vocab, self.device, seen=seen, counts=stage.counts)
+        self.recorded = 0  # columns of the ids that the history holds
+        tallies = Tallies(
+            self.history.tallies.seen if seen else None, *(self.history.tallies[1:] if stage.counts else (None, None))
+        )
+        self.rules = Rules(
+            quads=self.quads,
+            slots=self.slots,
+            settings=pack_settings(stage, False, self.slot_count, self.vocab, self.device),
+            tallies=tallies,
+            bias=self.bias.values if self.bias else None,
+            bias_stride=extent(self.vocab) if self.bias else None,
+            bias_share=self.bias.share if self.bias else None,
+            bias_cells=self._bias_cells(),
+            early_banned=None if stage.min_length is None else self._plane(stage.eos_token_id),
+            row_banned=self.empty(self.rows, 4 * self.quads) if stage.no_repeat_ngram_size else None,
+            from_probabilities=self.from_probabilities,
+            largest=self.largest,
+            search=Search(),
+        )
+        self._bans_by_length = {
+            rule.length: self._bans(rule.length)
+            for rule in (stage.forced_bos, stage.forced_eos, stage.begin_suppress)
+            if rule is not None
+        }
+        self._usual_bans = self._bans(-1) if self._bans_by_length or stage.suppress else (None, 0)
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def masses(self) -> torch.Tensor:
+        return self.empty(*self.tile_grid, 2, dtype=torch.float32)
+
+    def scratch(self, programs: int) -> Scratch:
+        return Scratch(
+            self.empty(programs, 4 * self.quads), self.empty(programs, 2 * SHORTLIST.value, dtype=torch.int64)
+        )
+
+    @property
+    def min_keep(self) -> int | None:
+        keep = min(self.stage.min_tokens_to_keep, self.vocab)
+        return keep if keep > 1 else None
+
+    def _plane(self, banned: Iterable[int], allowed: Iterable[int] | None = None) -> torch.Tensor:
+        bits = np.full(4 * self.quads * CELL.value, allowed is not None)
+        bits[self.known(tuple(allowed or ()))] = False
+        bits[self.known(tuple(banned))] = True
+        words = np.packbits(bits, bitorder="little").view("<i4")
+        return to_device(torch.from_numpy(words), self.device, torch.int32)
+
+    def _bans(self, length: int) -> tuple[torch.Tensor, int]:
+        forced = self.forced_at(length)
+        return self._plane(self.suppressed_at(length), forced.ids if forced else None), int(forced is not None)
+
+    def _bias_cells(self) -> torch.Tensor | None:
+        touched = self.bias.touched() if self.bias else None
+        if touched is None:
+            return None
+        ids, biased = touched
+        return self.empty(len(biased), 4 * self.quads).zero_().index_add_(1, ids // CELL.value, biased.int())
+
+    @cached_property
+    def _record(self) -> Launch:
+        return self.history.recorder(self.slot_count, self.rules.settings, uncounted=self.stage.uncounted)
+
+    @cached_property
+    def _ban_repeats(self) -> Launch:
+        size = min(self.stage.no_repeat_ngram_size or 0, 2**30)
+        return Launch(ban_repeats, self.device, (self.rows, 1), size, self.vocab, self.quads, self.rules.row_banned)
+
+    def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> Step:
+        """Brings the tables up to date with `ids`, and returns the kernels' per-step argument."""
+        length = ids.shape[1]
+        if self.keeps_history and length > self.recorded:
+            self._record(*id_arguments(ids), self.recorded, length)
+            self.recorded = length
+        if self.rules.row_banned is not None:
+            self._ban_repeats(*id_arguments(ids), length)
+        if self.bias is not None:
+            self.bias.follow(ids)
+        if logits.dtype not in _READABLE:
+            logits = logits.float()
+        row_stride, column_stride = logits.stride()
+        banned, forced = self._bans_by_length.get(length, self._usual_bans)
+        columns = None if column_stride == 1 else Long(column_stride)
+        return Step(logits, extent(row_stride), columns, extent(self.vocab), length, banned, forced)
+
+    def reorder(self, parents: torch.Tensor, width: int) -> None:
+        if self.keeps_history:
+            self.history.reorder(parents, width)
+
+    @cached_property
+    def _cutting(self) -> tuple[Launch, Launch, torch.Tensor]:
+        summary = Summary(self.empty(self.rows, 4 * self.quads), self.masses(), None, None)
+        cuts = self.empty(self.rows, dtype=torch.int64)
+        cut_arguments = (self.rules, summary, self.scratch(self.rows), self.min_keep, cuts)
+        return (
+            Launch(scan, self.device, self.tile_grid, 0, self.rules, summary),
+            Launch(store_cuts, self.device, (self.rows, 1), *cut_arguments, warps=SELECT_WARPS),
+            cuts,
+        )
+
+    def write(self, logits: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        if out.dtype not in _READABLE or out.stride(1) != 1:
+            dtype = out.dtype if out.dtype in _READABLE else torch.float32
+            return out.copy_(self.write(logits, ids, self.empty(*out.shape, dtype=dtype)))
+        step = self.begin(logits, ids)
+        cuts = None
+        if self.stage.filters:
+            summarise, cut, cuts = self._cutting
+            summarise(step)
+            cut(step)
+        width = out.shape[1]
+        grid = (self.rows, triton.cdiv(width, TILE.value * CELL.value))
+        write = Launch(write_scores, self.device, grid, self.rules, cuts, float(self.stage.filter_value))
+        write(step, out, extent(out.stride(0)), extent(width))
+        return out

@@ -1,0 +1,102 @@
+"""Tests run on the GPU if there is one. Otherwise they run on the CPU, with the kernels in Triton's interpreter."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "quick",
+    max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", 15)),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """The interpreter patches `triton.language` again in every helper that a kernel calls, which is most of its time."""
+    if not HAS_TRITON or not os.environ.get("TRITON_INTERPRET"):
+        return
+    from triton.runtime import interpreter
+
+    patch_language = interpreter._patch_lang
+    patched_modules = set()
+
+    def patch_for_launch(function):
+        patched_modules.clear()
+        return patch_language(function)
+
+    def call_helper(self, *args, **kwargs):
+        module = self.fn.__module__.partition(".")[0]
+        if module in patched_modules:
+            return self.rewrite()(*args, **kwargs)
+        patch_language(self.fn)
+        patched_modules.add(module)
+        return call_helper(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.InterpretedFunction.__call__ = patch_for_launch, call_helper
+
+
+@pytest.fixture(autouse=True)
+def clean_state(monkeypatch):
+    monkeypatch.delenv("HF_FASTDECODE_BACKEND", raising=False)
+    torch.manual_seed(0)
+    yield
+    import hf_fastdecode
+
+    hf_fastdecode.unpatch()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the kernels launched so far."""
+    names = []
+    if HAS_TRITON:
+        from hf_fastdecode.kernels.launch import Launch
+
+        launch = Launch.__call__
+
+        def record(self, *args):
+            names.append(self.kernel.__name__)
+            launch(self, *args)
+
+        monkeypatch.setattr(Launch, "__call__", record)
+    return names
+
+
+def use_backend(name, monkeypatch, launches):
+    if name == "triton" and not HAS_TRITON:
+        pytest.skip("needs Triton")
+    monkeypatch.setenv("HF_FASTDECODE_BACKEND", name)
+    yield name
+    assert bool(launches) == (name == "triton"), f"the {name} backend was asked for, and these kernels ran: {launches}"
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request, monkeypatch, launches):
+    """Runs a test on each backend, and fails it if the wrong one did the work."""
+    yield from use_backend(request.param, monkeypatch, launches)
+
+
+@pytest.fixture
+def kernels(monkeypatch, launches):
+    """The Triton backend alone."""
+    yield from use_backend("triton", monkeypatch, launches)

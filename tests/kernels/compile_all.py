@@ -1,0 +1,72 @@
+"""Compiles every kernel for one GPU architecture, with no GPU, and prints what was built as JSON.
+
+It is a program of its own because Triton cannot compile in a process that has its interpreter on.
+"""
+
+import json
+import sys
+
+import torch
+from triton.backends.compiler import GPUTarget
+
+from hf_fastdecode import FusedBeamScorer, ops
+from hf_fastdecode.kernels import launch
+from hf_fastdecode.kernels.noise import Noise, write_noise
+from hf_fastdecode.ops import backend
+from hf_fastdecode.ops.penalties import no_ids
+from hf_fastdecode.ops.stage import AtLength, Bias, Stage
+from hf_fastdecode.ops.state import Draw, Progress
+from hf_fastdecode.ops.triton_backend import sampling
+
+CPU = torch.device("cpu")
+TORCH_NOISE = Noise(None, None, None, launch.Long(1), launch.Long(2), 256)
+
+
+def exercise(kernels):
+    logits, ids = torch.zeros(4, 1024, dtype=torch.bfloat16), torch.zeros(4, 8, dtype=torch.int64)
+    everything = Stage(
+        logit_bias=Bias(sparse=({1: 1.0},)),
+        repetition_penalty=torch.ones(4),
+        frequency_penalty=0.5,
+        no_repeat_ngram_size=2,
+        min_length=3.0,
+        eos_token_id=(1,),
+        forced_bos=AtLength(1, (2,)),
+        top_k=5.0,
+    )
+    flags = torch.zeros(4, dtype=torch.bool)
+    progress = Progress(finished=flags, failed=flags, end_ids=ids[:1], pad=0)
+    own_noise, sampling.next_noise = sampling.next_noise, lambda *_: TORCH_NOISE
+    for stage, draw in [(Stage(repetition_penalty=1.1, top_k=50.0), Draw()), (everything, Draw(greedy=True))]:
+        scoring = kernels.Scoring(stage, 4, 1024, CPU)
+        kernels.Sampler(scoring, draw, progress)(logits, ids, 0, ids[:, 0], None)
+    scoring.reorder(ids[:, 0], 2)
+    sampling.next_noise = own_noise
+
+    ops.sample(logits.half().t(), top_p=0.9, seed=1, step=0, logprobs="processed", from_probabilities=True)
+    ops.filter_logits(logits.float()[:, 1:], top_p=0.9, min_tokens_to_keep=2)
+    ops.apply_penalties(logits, ids, presence_penalty=1.0, skip=flags)
+    ops.beam_step(logits, [0, 1, 4], 2, previous_scores=[0.0] * 4, previous_ids=[0] * 4, end_ids=1)
+    search = FusedBeamScorer(4, diversity_rate=0.1, num_beam_groups=2, diversity_penalty=1.0).start(1, max_new_tokens=2)
+    search.step(logits)
+    kernels.trace_back(search._trail, no_ids(1, CPU).new_zeros(4), 1)
+    launch.Launch(write_noise, CPU, (1, 1))(TORCH_NOISE, logits.float(), launch.Long(1024))
+
+
+def main(capability):
+    built = []
+
+    def compile_only(self, *args):
+        compiled = launch.compile_kernel(self.kernel, args + self.fixed, self.warps, GPUTarget("cuda", capability, 32))
+        wide_loads = "ld.global.v4.b32" in compiled.asm["ptx"]
+        built.append({"name": compiled.name, "bytes": len(compiled.asm["cubin"]), "wide_loads": wide_loads})
+
+    launch.Launch.__call__ = compile_only
+    torch.empty = torch.zeros  # no kernel runs, and their outputs are used as indices
+    backend.choose = lambda device: backend.load("triton")
+    exercise(backend.load("triton").ops)
+    print(json.dumps(built))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

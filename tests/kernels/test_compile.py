@@ -1,0 +1,27 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+KERNELS = {
+    *("scan", "sample", "store_cuts", "write_scores", "write_noise", "record_ids", "inherit", "ban_repeats"),
+    *("select_candidates", "update_beams", "trace_back"),
+}
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_with_no_gpu(capability):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile_all", str(capability)]
+    result = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    built = json.loads(result.stdout.splitlines()[-1])
+    assert {kernel["name"] for kernel in built} == KERNELS
+    assert all(kernel["bytes"] > 0 for kernel in built)
+    first_scan = next(kernel for kernel in built if kernel["name"] == "scan")
+    assert first_scan["wide_loads"], "aligned logits should be read 16 bytes at a time"

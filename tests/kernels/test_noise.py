@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from hf_fastdecode import ops
+from hf_fastdecode.ops.torch_backend.noise import seeded_noise
+
+from ..helpers import DEVICE, INF, randn, tensor
+
+pytest.importorskip("triton")
+
+from hf_fastdecode.kernels.launch import Launch, Long
+from hf_fastdecode.kernels.noise import Noise, write_noise
+from hf_fastdecode.ops.triton_backend import noise, sampling
+
+
+def written(source, rows, vocab):
+    out = torch.full((rows, vocab), torch.nan, device=DEVICE)
+    Launch(write_noise, DEVICE, (rows, -(-vocab // 1024)))(source, out, Long(vocab))
+    return out
+
+
+def test_the_twin_gives_philox_s_published_first_word():
+    zero = torch.zeros(1, dtype=torch.int64)
+    assert seeded_noise(zero, zero, zero, zero).neg().exp().item() == pytest.approx(0x6627E8D5 / 2**32)
+
+
+def test_seeded_noise_is_the_same_on_both_backends():
+    seeds, steps = tensor([[7, 0], [-(2**63), 3], [2**40 + 1, 1]]), tensor([0, 5, 1000])
+    expected = seeded_noise(seeds[:, :1], seeds[:, 1:], steps[:, None] + 2, torch.arange(1500, device=DEVICE))
+    torch.testing.assert_close(written(Noise(None, seeds, steps, None, Long(2), None), 3, 1500), expected)
+
+
+def test_recomputed_noise_follows_pytorch_s_layout():
+    """The first word of call c in thread t is what a seed gives for id c and stream t, so the twin can check it."""
+    threads, counter = 256, 9
+    actual = written(Noise(None, None, None, Long(5), Long(counter), threads), 3, 700).flatten()
+    index = torch.arange(2100, device=DEVICE)
+    turn = index // threads
+    expected = seeded_noise(tensor(5), index % threads, tensor(0), counter + turn // 4)
+    torch.testing.assert_close(actual[turn % 4 == 0], expected[turn % 4 == 0], atol=1e-6, rtol=1e-5)
+    assert len(actual.unique()) > 2090
+
+
+@pytest.mark.parametrize("extreme", [2.0**-24, 23.0])
+@pytest.mark.parametrize("order", [1, -1])
+def test_noise_at_either_end_never_picks_a_masked_token(kernels, monkeypatch, extreme, order):
+    given = tensor([[extreme, 23.0 * 2.0**-24 / extreme][::order]])
+    monkeypatch.setattr(sampling, "next_noise", lambda *_: Noise(given, None, None, None, None, None))
+    assert ops.sample(tensor([[0.0, -INF]])).tokens.tolist() == [0]
+
+
+@pytest.mark.gpu
+def test_this_pytorch_s_noise_can_be_recomputed():
+    assert noise.can_recompute(DEVICE)
+
+
+@pytest.mark.gpu
+def test_an_unknown_noise_layout_costs_speed_only(kernels, monkeypatch):
+    monkeypatch.setattr(noise, "can_recompute", lambda device: False)
+    logits = randn(8, 50304, scale=2)
+    torch.manual_seed(3)
+    expected = torch.multinomial(logits.softmax(-1), 1)[:, 0]
+    torch.manual_seed(3)
+    assert torch.equal(ops.sample(logits).tokens, expected)
