@@ -96,13 +96,24 @@ def list_live(field: Field, floor: tl.tensor, races: tl.tensor, bar: tl.tensor) 
     count = 0
     start = 0
     while start < field.size:
-        cells = start + tl.arange(0, SWEEP)
-        take = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY) >= floor
-        if races is not None:
-            take &= tl.load(races + cells, mask=take, other=NO_KEY, volatile=True) >= bar
-        taken = take.to(tl.int32)
-        tl.store(field.live + count + tl.cumsum(taken, 0) - 1, cells, mask=take)
+        # A thread turns a run of 16 cells into one word: a bit for each live cell, and their number above those bits.
+        # Loading four at a time keeps the run in that thread, which a prefix sum over all the cells would not.
+        runs = start + 16 * tl.arange(0, SWEEP // 16)
+        words = tl.zeros_like(runs)
+        for quad in tl.static_range(4):
+            within = 4 * quad + tl.arange(0, 4)[None, :]
+            cells = runs[:, None] + within
+            take = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY) >= floor
+            if races is not None:
+                take &= tl.load(races + cells, mask=cells < field.size, other=NO_KEY, volatile=True) >= bar
+            words += tl.sum(tl.where(take, (1 << 16) + (1 << within), 0), 1)
+        taken = words >> 16
+        place = count + tl.cumsum(taken, 0) - taken
         count += tl.sum(taken, 0)
+        for index in range(16):
+            bit = (words >> index) & 1
+            tl.store(field.live + place, runs + index, mask=bit != 0)
+            place += bit
         start += SWEEP
     tl.debug_barrier()
     return count

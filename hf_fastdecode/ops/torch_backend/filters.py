@@ -1,10 +1,9 @@
 """Top-k, top-p and min-p. Each function returns the tokens to remove. Settings are numbers or (rows, 1) tensors."""
 
+import numpy as np
 import torch
 
 from ..stage import Value
-
-_HEAD = 256
 
 
 def outside_top_k(scores: torch.Tensor, k: Value) -> torch.Tensor:
@@ -15,28 +14,29 @@ def outside_top_k(scores: torch.Tensor, k: Value) -> torch.Tensor:
     return scores < scores.topk(int(min(k, vocab))).values[:, -1:]
 
 
-def _clear_edge(scores: torch.Tensor, spare: Value, min_keep: int) -> torch.Tensor | None:
-    """The lowest score of each nucleus, if the best few tokens show it beyond doubt. It saves the CPU a sort."""
-    head, ids = scores.topk(_HEAD)
-    behind = 1 - scores.softmax(-1).gather(1, ids).cumsum(-1)
-    last = (behind > spare).sum(-1, keepdim=True).clamp(min=min_keep - 1)
-    if not (last < _HEAD - 1).all() or not ((behind - spare).abs() > 2e-5).all():
-        return None
-    edge = head.gather(1, last)
-    return edge if (edge > head.gather(1, last + 1)).all() else None
+def _dropped_from_sorted(rising: torch.Tensor, spare: Value, min_keep: int) -> torch.Tensor:
+    dropped = (rising.softmax(-1).cumsum(-1) <= spare) & (spare > 0)
+    dropped[:, -min_keep:] = False
+    return dropped
 
 
 def outside_nucleus(scores: torch.Tensor, spare: Value, min_keep: int) -> torch.Tensor:
     """`spare` is 1 - p: the mass to leave out."""
-    on_cpu = scores.device.type == "cpu"
-    edge = _clear_edge(scores, spare, min_keep) if on_cpu and scores.shape[1] > 4 * _HEAD else None
-    if edge is not None:
-        return scores < edge
-    # The CPU's unstable sort splits ties as transformers does there.
-    rising, ids = scores.sort(stable=not on_cpu)
-    dropped = (rising.softmax(-1).cumsum(-1) <= spare) & (spare > 0)
-    dropped[:, -min_keep:] = False
-    return torch.empty_like(dropped).scatter_(1, ids, dropped)
+    if scores.device.type != "cpu":
+        rising, ids = scores.sort(stable=True)
+        dropped = _dropped_from_sorted(rising, spare, min_keep)
+        return torch.empty_like(dropped).scatter_(1, ids, dropped)
+    # NumPy sorts values alone many times faster than PyTorch sorts them with their ids. The ids matter only where the
+    # edge splits a tie, and there PyTorch's unstable sort splits it as it does for transformers.
+    rising = torch.from_numpy(np.sort(scores.detach().numpy()))
+    dropped = _dropped_from_sorted(rising, spare, min_keep)
+    count = dropped.count_nonzero(1)[:, None]
+    edge = rising.gather(1, count)
+    outside = scores < edge
+    split = ((count > 0) & (rising.gather(1, (count - 1).clamp(min=0)) == edge))[:, 0]
+    if split.any():
+        outside[split] = dropped[split].scatter(1, scores[split].sort().indices, dropped[split])
+    return outside
 
 
 def below_min_p(scores: torch.Tensor, min_p: Value, min_keep: int) -> torch.Tensor:

@@ -140,7 +140,12 @@ class Scoring(BaseScoring):
     def scores(self, logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         """Float32 scores. With nothing to apply, they may be the caller's own tensor."""
         scores = self.unscaled(logits)
-        return self.apply_(scores.clone(memory_format=torch.contiguous_format), ids) if self.stage.steps else scores
+        if not self.stage.steps:
+            return scores
+        borrowed = logits.dtype == torch.float32 and not self.from_probabilities
+        return self.apply_(
+            scores.clone(memory_format=torch.contiguous_format) if borrowed else scores.contiguous(), ids
+        )
 
     def write(self, logits: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         scores = self.scores(logits, ids)

@@ -1,0 +1,65 @@
+"""Times hf_fastdecode beside stock transformers: warm, in one run, as medians, after checking each result."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from ..commands import CommandError, best_device, positive_int
+from . import beam, controls, generate, step
+from .report import environment, table
+
+SUITES = {"step": step, "beam": beam, "controls": controls, "generate": generate}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m hf_fastdecode.bench", description=__doc__)
+    suites = parser.add_subparsers(dest="suite", required=True)
+    for name, suite in SUITES.items():
+        options = suites.add_parser(name, help=suite.__doc__, description=suite.__doc__)
+        options.add_argument(
+            "--batch", type=positive_int, nargs="+", metavar="N", help="in place of the standard sizes"
+        )
+        options.add_argument("--rounds", type=positive_int, default=5, metavar="N", help="of timing (%(default)s)")
+        options.add_argument(
+            "--json",
+            nargs="?",
+            const="-",
+            metavar="FILE",
+            help="write the results there too; alone, print them as JSON",
+        )
+        suite.add_options(options)
+    return parser
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    path = None if arguments.json in (None, "-") else Path(arguments.json)
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise CommandError(f"--json needs a file in a folder that exists, not {arguments.json!r}")
+    device = best_device()
+    cases = SUITES[arguments.suite].cases(arguments, device)
+    with torch.no_grad():
+        rows = [case() for case in tqdm(cases, desc=arguments.suite, unit="case", leave=False)]
+    setup = environment(device)
+    text = json.dumps({"suite": arguments.suite, "environment": setup, "results": rows}, indent=1)
+    print(text if arguments.json == "-" else f"{', '.join(f'{k} {v}' for k, v in setup.items())}\n\n{table(rows)}")
+    if path:
+        path.write_text(text + "\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        _run(arguments)
+    except (CommandError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

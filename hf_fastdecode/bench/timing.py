@@ -1,0 +1,54 @@
+"""Measures a step in microseconds, as the host sees it and as the GPU does."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from ..commands import CommandError, timed
+
+Work = Callable[[], object]
+STEPS = 16  # timed in each round, after one that is not
+
+
+def check(holds: object, what: str) -> None:
+    if not holds:
+        raise CommandError(f"nothing was timed, because the result differs from stock's for {what}")
+
+
+def wall_times(starts: list[Callable[[], Work]], rounds: int, device: torch.device) -> list[float]:
+    """The median time of one call, from an idle device to an idle device. Rounds alternate among the contenders.
+
+    Each round starts its work anew, so that state, such as a history, does not drift.
+    """
+    samples: list[list[float]] = [[] for _ in starts]
+    for _ in range(rounds):
+        for start, seconds in zip(starts, samples, strict=True):
+            work = start()
+            work()
+            seconds += [timed(work, device)[1] for _ in range(STEPS)]
+    return [1e6 * statistics.median(seconds) for seconds in samples]
+
+
+def gpu_time(start: Callable[[], Work], rounds: int, device: torch.device) -> float | None:
+    """The median over rounds of the mean time of a call, with all calls queued before the GPU begins the first."""
+    if device.type != "cuda":
+        return None
+    samples: list[float] = []
+    delay = 2**24  # cycles
+    while len(samples) < rounds:
+        work = start()
+        work()
+        begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(delay)
+        begin.record()
+        for _ in range(STEPS):
+            work()
+        end.record()
+        queued_in_time = not begin.query()
+        end.synchronize()
+        if queued_in_time:
+            samples.append(1e3 * begin.elapsed_time(end) / STEPS)
+        elif (delay := 2 * delay) > 2**29:  # the work waits for the device
+            return None
+    return statistics.median(samples)

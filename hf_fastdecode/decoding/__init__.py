@@ -1,0 +1,1 @@
+"""What a patched `generate()` runs: keywords, then the processor list, a plan, and one of two loops. Private."""

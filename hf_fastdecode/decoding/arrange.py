@@ -1,0 +1,165 @@
+"""Completes the processor list that `generate()` has built, so that it is right for whichever loop runs it.
+
+This package's processors take the places of their stock twins, and its keywords become processors at stock's positions.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transformers as hf
+
+from ..ops import checks
+from ..ops.settings import at_least, spare_rows
+from ..ops.stage import RANKS, Stage, larger
+from ..processors.fused import FusedPenaltyLogitsProcessor, FusedProcessor, PartOfFused, StageProcessor
+from ..processors.twins import TWINS, label_of, stage_of, steps_set_by
+from .keywords import Keywords
+
+_PENALTIES = FusedPenaltyLogitsProcessor.__name__
+_BEFORE_BIAS = (hf.UnbatchedClassifierFreeGuidanceLogitsProcessor,)
+_BEFORE_COUNTS = (*_BEFORE_BIAS, hf.SequenceBiasLogitsProcessor, hf.EncoderRepetitionPenaltyLogitsProcessor)
+_OTHER_WARPERS = (hf.TopHLogitsWarper, hf.TypicalLogitsWarper, hf.EpsilonLogitsWarper, hf.EtaLogitsWarper)
+
+
+@dataclass(frozen=True)
+class Batch:
+    copies: int  # rows per prompt
+    prompt_length: int
+    mask: torch.Tensor | None  # per row; its last columns cover the prompt
+
+    def expand(self, value: Any) -> Any:
+        return value.repeat_interleave(self.copies) if isinstance(value, torch.Tensor) else value
+
+
+class _UnlessGreedy(hf.LogitsProcessor):
+    def __init__(self, warper: Any, greedy: torch.Tensor) -> None:
+        self.warper, self.greedy, self._label = warper, greedy[:, None], label_of(warper)
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.greedy = self.greedy.to(scores.device)
+        return torch.where(self.greedy, scores, self.warper(input_ids, scores))
+
+
+def _index(processors: list[Any], wanted: Any) -> int:
+    return next(index for index, processor in enumerate(processors) if processor is wanted)
+
+
+def _built(processors: list[Any], own: list[Any], classes: tuple[type, ...]) -> list[Any]:
+    """Those of exactly these classes that `generate()` made from its config."""
+    return [each for each in processors if type(each) in classes and not any(each is mine for mine in own)]
+
+
+def _replace_twins(processors: list[Any], own: list[Any]) -> None:
+    for processor in own:
+        twins = {step: _built(processors, own, TWINS[step][0]) for step in steps_set_by(processor)}
+        twins = {step: found for step, found in twins.items() if found}
+        if not twins or not any(processor is each for each in processors):
+            continue
+        home = _index(processors, processor)
+        places = {step: _index(processors, found[0]) for step, found in twins.items()}
+        if isinstance(processor, FusedProcessor) and stage_of(processor) is not None:
+            # A step with no twin stays where the user put it, as far as the order of the processor's steps allows.
+            steps: dict[int, list[str]] = {}
+            earliest = 0
+            for step, rank in RANKS.items():
+                latest = min(
+                    (place for other, place in places.items() if RANKS[other] >= rank), default=len(processors)
+                )
+                earliest = max(earliest, places.get(step, min(home, latest)))
+                steps.setdefault(earliest, []).append(step)
+            moved = {place: PartOfFused(processor, names) for place, names in steps.items()}
+        else:
+            moved = {min(places.values()) if len(steps_set_by(processor)) == 1 else home: processor}
+        gone = [processor, *(twin for found in twins.values() for twin in found)]
+        processors[:] = [
+            moved.get(index, each)
+            for index, each in enumerate(processors)
+            if index in moved or not any(each is other for other in gone)
+        ]
+
+
+def _set_per_prompt(processors: list[Any], own: list[Any], name: str, values: torch.Tensor, batch: Batch) -> None:
+    """Puts a keyword's values in the place of the processor that stock built from its stand-in."""
+    step = "min_length" if name == "min_new_tokens" else name
+    if any(type(each) in TWINS[step][0] or step in steps_set_by(each) for each in own):
+        raise ValueError(f"`{name}` has one value per prompt, but a processor in `logits_processor` would replace it.")
+    stand_ins = _built(processors, own, TWINS[step][0])
+    if not stand_ins and step != "min_length":  # which has nothing to mask when there is no EOS id
+        raise ValueError(f"`{name}` has one value per prompt, but this decoding mode would not use it.")
+    for stand_in in stand_ins:
+        stage, value = stage_of(stand_in), batch.expand(values)
+        assert stage is not None
+        if step == "min_length":
+            value = value + batch.prompt_length
+        elif step == "top_k":
+            value = at_least(value, stage.min_tokens_to_keep)
+        processors[_index(processors, stand_in)] = StageProcessor(replace(stage, **{step: value}), label_of(stand_in))
+
+
+def _spare_greedy(processor: Any, greedy: torch.Tensor) -> Any:
+    stage = stage_of(processor)
+    if stage is None:
+        return _UnlessGreedy(processor, greedy) if type(processor) in _OTHER_WARPERS else processor
+    return StageProcessor(spare_rows(stage, greedy), label_of(processor))
+
+
+def _ignore_prompt(processor: Any, length: Any) -> Any:
+    stage = stage_of(processor)
+    if stage is None and _repeats(processor):
+        raise ValueError(f"`prompt_ignore_length` cannot be applied to {label_of(processor)}. Give it to that object.")
+    if stage is None or stage.repetition_penalty is None:
+        return processor
+    longer = larger(stage.prompt_ignore_length, length)
+    return StageProcessor(replace(stage, prompt_ignore_length=longer), label_of(processor))
+
+
+def _repeats(processor: Any) -> bool:
+    return isinstance(processor, hf.RepetitionPenaltyLogitsProcessor) or "repetition_penalty" in steps_set_by(processor)
+
+
+def _after_leading(processors: list[Any], classes: tuple[type, ...]) -> int:
+    return next((index for index, each in enumerate(processors) if type(each) not in classes), len(processors))
+
+
+def _add_counts(processors: list[Any], keywords: Keywords, batch: Batch) -> None:
+    padding = None
+    if keywords.penalize_prompt and batch.mask is not None and batch.prompt_length:
+        padding = batch.mask[:, -batch.prompt_length :] == 0
+    stage = Stage(
+        presence_penalty=batch.expand(keywords.presence_penalty),
+        frequency_penalty=batch.expand(keywords.frequency_penalty),
+        count_from=0.0 if keywords.penalize_prompt else float(batch.prompt_length),
+        uncounted=padding,
+    )
+    place = max((index + 1 for index, each in enumerate(processors) if _repeats(each)), default=0)
+    processors.insert(place or _after_leading(processors, _BEFORE_COUNTS), StageProcessor(stage, _PENALTIES))
+
+
+def arrange(processors: list[Any], own: list[Any], keywords: Keywords, batch: Batch) -> list[Any]:
+    """`own` are the processors that the user passed in."""
+    processors = list(processors)
+    for name, values in keywords.stock.items():
+        _set_per_prompt(processors, own, name, values, batch)
+    _replace_twins(processors, own)
+    if keywords.prompt_ignore_length is not None:
+        processors = [_ignore_prompt(each, batch.expand(keywords.prompt_ignore_length)) for each in processors]
+    if keywords.presence_penalty is not None or keywords.frequency_penalty is not None:
+        _add_counts(processors, keywords, batch)
+    if (bias := keywords.logit_bias) is not None:
+        bias = bias if bias.rows is None else replace(bias, rows=bias.rows * batch.copies)
+        processors.insert(_after_leading(processors, _BEFORE_BIAS), StageProcessor(Stage(logit_bias=bias), _PENALTIES))
+    if keywords.greedy is not None:
+        processors = [_spare_greedy(each, batch.expand(keywords.greedy)) for each in processors]
+    return processors
+
+
+def check_against_model(keywords: Keywords, model: Any, prompts: int | None) -> None:
+    """Refuses, before the first forward, what does not fit the batch or the vocabulary."""
+    for name, value in keywords.per_prompt().items():
+        checks.check_length(name, value, prompts or 0, "prompt")
+    if keywords.logit_bias is not None:
+        # Where these two differ, only the first logits can tell the vocabulary, and the bias is checked then.
+        vocab = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+        if vocab is not None and vocab == getattr(model.get_output_embeddings(), "out_features", None):
+            checks.check_bias_fits(keywords.logit_bias, vocab)

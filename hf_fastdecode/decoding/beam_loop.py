@@ -1,0 +1,145 @@
+"""Beam search and beam sampling."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..beams import BeamSearch, FusedBeamScorer
+from ..beams.search import Limits
+from ..ops.stage import Stage
+from ..ops.state import Candidates, Draw
+from ..ops.torch_backend.beams import candidates_at, lower_chosen, of_group
+from ..ops.torch_backend.sampling import draw_tokens
+from .forward import Forward
+from .keywords import Keywords
+from .outputs import Outputs
+from .plan import Plan
+from .randomness import check_sampled, make_draw
+from .stopping import Stopping
+
+
+class BeamStep:
+    """From logits to the next beams, whose sequences it keeps in `ids`.
+
+    Where it can, it selects straight from the logits. Where scores must be written out (they were asked for, are to be
+    filtered or drawn from, or an unknown processor needs them) it selects from those.
+    """
+
+    def __init__(
+        self, plan: Plan, prompt: torch.Tensor, search: BeamSearch, draw: Draw, outputs: Outputs, criteria: Any
+    ) -> None:
+        self.plan, self.search, self.draw, self.outputs, self.criteria = plan, search, draw, outputs, criteria
+        self.ids = prompt
+        self._selector: Any = None
+        self._from_logits = True
+
+    def _takes(self, stage: Stage) -> bool:
+        return self.outputs.scores is None and self.draw.greedy is True and not stage.filters
+
+    def _select(self, scoring: Any, from_logits: bool) -> Any:
+        if self._selector is None or self._selector.scoring is not scoring or self._from_logits != from_logits:
+            contest = self.search._contest if from_logits else replace(self.search._contest, chosen=None)
+            processed = self.draw.logprobs == "processed"
+            self._selector = self.plan.backend.ops.Selector(
+                scoring, contest, log_softmax=from_logits, processed=processed
+            )
+            self._from_logits = from_logits
+        return self._selector
+
+    def _draw(self, scores: torch.Tensor) -> Candidates:
+        contest = self.search._contest
+        assert contest.running is not None
+        totals = (scores + contest.running[:, None]).reshape(contest.items, -1)
+        columns, failed = draw_tokens(totals, self.draw, self.search._steps, contest.count)
+        check_sampled(failed.tolist(), self.search._steps, "the beams of row")
+        if compat.sorts_drawn_beams():
+            columns = columns.gather(1, totals.gather(1, columns).sort(descending=True).indices)
+        return candidates_at(columns, totals, scores, contest, 0)
+
+    def _from_scores(self, logits: torch.Tensor, group: int) -> Candidates:
+        contest, outputs = self.search._contest, self.outputs
+        raw = logits.log_softmax(-1, dtype=torch.float32)
+        if contest.chosen is not None:
+            scores = lower_chosen(raw, contest, group)
+        else:
+            scores = raw.clone() if self.draw.logprobs == "raw" else raw
+        scores, scoring = self.plan.run(scores, self.ids, self._takes, owned=True)
+        if outputs.scores is not None and not group:
+            outputs.scores += (scores.clone(),)
+        elif outputs.scores is not None:
+            of_group(outputs.scores[-1], contest, group).copy_(of_group(scores, contest, group))
+        if self.draw.greedy is True:
+            select = self._select(scoring, from_logits=False)
+            select.begin(scores, self.ids)
+            found = select(group)
+        else:
+            found = self._draw(scores)
+        return found._replace(logprobs=raw[found.parents, found.tokens]) if self.draw.logprobs == "raw" else found
+
+    def _extend(self, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self.ids.index_select(0, parents), tokens[:, None]], 1)
+
+    def _stop(self, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
+        return self.criteria(self._extend(tokens, parents), self.outputs.scores).bool()
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        """Returns each new beam's parent row."""
+        if not self.search._steps:
+            self.search._allocate(logits.shape[1], logits.device)
+            self.plan.backend = self.search._backend
+        if self.outputs.logits is not None:
+            self.outputs.logits += (logits.to(torch.float32, copy=True),)
+        scoring = self.plan.tail(logits, self.ids, self._takes)
+        if scoring is None:
+            select: Any = lambda group: self._from_scores(logits, group)  # noqa: E731
+        else:
+            select = self._select(scoring, from_logits=True)
+            select.begin(logits, self.ids)
+        tokens, parents = self.search._advance(select, self._stop if self.criteria else None)
+        self.plan.reorder(parents, self.search._contest.width)
+        self.ids = self._extend(tokens, parents)
+        return parents
+
+
+def _scorer(config: Any, keywords: Keywords) -> FusedBeamScorer:
+    stock = {"length_penalty": config.length_penalty, "early_stopping": config.early_stopping or False}
+    return keywords.beam_scorer or FusedBeamScorer(config.num_beams, **stock | keywords.beams)
+
+
+def beam_search(
+    forward: Forward, plan: Plan, prompt: torch.Tensor, criteria: Any, config: Any, keywords: Keywords
+) -> Any:
+    pad, eos = compat.special_tokens(config)
+    stopping, outputs = Stopping(criteria), Outputs(config)
+    items, start = len(prompt) // config.num_beams, prompt.shape[1]
+    end_ids = torch.tensor([stopping.end_ids], dtype=torch.int64, device="cpu")
+    limits = Limits(max(stopping.max_length - start, 1), max(config.max_length - start, 1), end_ids, len(eos or ()))
+    search = BeamSearch(_scorer(config, keywords), items, limits)
+    draw = make_draw(keywords, bool(config.do_sample), items, prompt.device)
+    step = BeamStep(plan, prompt, search, draw, outputs, stopping.others)
+
+    logits = forward.prefill(prompt)
+    while True:
+        parents = step(logits)
+        del logits
+        forward.reorder(parents)
+        if stopping.at_limit(step.ids) or search.done:
+            break
+        logits = forward.step(step.ids)
+
+    count = config.num_return_sequences
+    steps, real, scores = search._trace(count)
+    # A hypothesis continues the prompt of the row that its first token came from.
+    origins = torch.arange(items, device=prompt.device).repeat_interleave(count) * config.num_beams
+    if real.shape[1]:
+        origins = steps.parents[:, 0].where(real[:, 0], origins)
+    fill = (pad or eos[0]) if eos else -1
+    return outputs.build(
+        forward,
+        torch.cat([prompt[origins], steps.tokens.where(real, fill)], 1),
+        steps.logprobs.where(real, 0.0) if draw.logprobs else None,
+        sequences_scores=scores if config.output_scores else None,
+        beam_indices=steps.parents.where(real, -1).int(),
+    )

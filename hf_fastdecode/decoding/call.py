@@ -1,0 +1,162 @@
+"""One patched `generate()` call: decides which loop can serve it, refuses what cannot be honoured, and reports."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..beams.settings import SearchSettings
+from ..ops import backend
+from .arrange import Batch, arrange, check_against_model
+from .beam_loop import beam_search
+from .forward import Forward
+from .keywords import Keywords
+from .plan import Plan
+from .report import Run
+from .sample_loop import sample
+
+_warned: set[Callable[..., Any]] = set()
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `patch`."""
+
+    fast_forward: bool
+    strict: bool
+
+
+def unknown_loop(method: Callable[..., Any]) -> str:
+    reason = "this release of transformers has decoding methods that hf_fastdecode does not know"
+    if method not in _warned:
+        _warned.add(method)
+        warnings.warn(f"generate() runs the stock loop, because {reason}.", stacklevel=2)
+    return reason
+
+
+class Call:
+    def __init__(self, model: Any, options: Options, keywords: Keywords, assistant: Any = None) -> None:
+        self.model, self.options, self.keywords, self.assistant = model, options, keywords, assistant
+        self.run: Run | None = None
+        self._wrapper = compat.generate_wrapper(model)
+        if self._wrapper and keywords.output_logprobs:
+            raise ValueError(f"`output_logprobs` cannot be honoured, because {self._wrapper}.generate would drop it.")
+        if self._wrapper and (names := list(keywords.per_prompt())):
+            raise ValueError(f"`{names[0]}` must be one value, because {self._wrapper}.generate may regroup the batch.")
+
+    def fall_back(self, reason: str, device: torch.device, needing: list[str] | None = None) -> None:
+        """Notes that the stock loop is about to run, or raises if it may not."""
+        needing = self.keywords.needing_the_fused_loop() if needing is None else needing
+        if needing:
+            raise ValueError(f"`{needing[0]}` as given needs the fused loop, which cannot run because {reason}.")
+        if self.options.strict:
+            raise RuntimeError(
+                f"The model was patched with strict=True, and the fused loop cannot run because {reason}."
+            )
+        self.run = Run("stock", backend.choose(device).name, reasons=(f"The stock loop ran, because {reason}.",))
+
+    def _check_mode(self, config: Any) -> None:
+        keywords = self.keywords
+        scorer = keywords.beam_scorer
+        searching = config.num_beams > 1 or scorer is not None
+        if keywords.beams and not searching:
+            raise ValueError(f"`{next(iter(keywords.beams))}` as given is for beam search, but `num_beams` is 1.")
+        if not config.do_sample:
+            # A wrapper such as Whisper's may go on to sample in a later call.
+            unused = [name for name in keywords.given() if name in ("seed", "temperature", "top_k", "top_p", "min_p")]
+            if unused and not self._wrapper:
+                raise ValueError(f"`{unused[0]}` as given is for sampling, but `do_sample` is not True.")
+        elif searching:
+            diverse = [name for name in ("diversity_rate", "num_beam_groups") if name in keywords.beams]
+            if scorer is not None and (
+                (settings := SearchSettings.of(scorer)).groups > 1 or settings.diversity_rate is not None
+            ):
+                diverse = ["diversity_rate" if settings.groups == 1 else "num_beam_groups"]
+            if diverse:
+                raise ValueError(f"`{diverse[0]}` cannot be honoured by beam sampling. Set `do_sample=False`.")
+            if keywords.greedy is not None:
+                raise ValueError("`temperature` must be above 0 for every prompt in beam sampling.")
+
+    def processors(self, built: Any, given: dict[str, Any]) -> Any:
+        """Completes the list that stock has `built` from the arguments `given`."""
+        config, inputs = given["generation_config"], given.get("encoder_input_ids")
+        self._check_mode(config)
+        check_against_model(self.keywords, self.model, None if inputs is None else len(inputs))
+        mask_name = "decoder_attention_mask" if self.model.config.is_encoder_decoder else "attention_mask"
+        batch = Batch(
+            copies=max(config.num_beams, config.num_return_sequences),
+            prompt_length=given.get("input_ids_seq_length") or 0,
+            mask=(given.get("model_kwargs") or {}).get(mask_name),
+        )
+        built[:] = arrange(built, list(given.get("logits_processor") or ()), self.keywords, batch)
+
+        loop = compat.loop_for(config, self.assistant)
+        device = torch.device(given.get("device") or self.model.device)
+        if self.run is None and loop is None:
+            mode = config.get_generation_mode(self.assistant).value.replace("_", " ")
+            self.fall_back(f"{mode} has a loop of its own", device)
+        elif self.run is None and loop is not None and compat.overrides(self.model, loop):
+            self.fall_back(f"{type(self.model).__name__} has a loop of its own", device)
+        return built
+
+    def _obstacle(self, loop: str, ids: torch.Tensor, config: Any, synced_gpus: bool) -> str | None:
+        """Why the fused loop cannot serve this call."""
+        if synced_gpus:
+            return "`synced_gpus` is on"
+        for name in ("output_attentions", "output_hidden_states"):
+            if config.return_dict_in_generate and getattr(config, name):
+                return f"`{name}` is on"
+        if loop == compat.BEAM_SEARCH and config.low_memory:
+            return "`low_memory` is on"
+        if ids.ndim != 2 or ids.is_floating_point() or not len(ids):
+            return f"the sequences are {ids.dtype} of shape {tuple(ids.shape)}, not rows of ids"
+        piece = compat.overridden_piece(self.model, loop)
+        return piece and f"{type(self.model).__name__} overrides `{piece}`"
+
+    def decode(
+        self,
+        loop: str,
+        stock: Callable[..., Any],
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **inputs: Any,
+    ) -> Any:
+        """Takes the arguments of stock's loops."""
+        ids, config = input_ids, generation_config
+        plan = Plan(logits_processor, len(ids), backend.choose(ids.device))
+        obstacle = self._obstacle(loop, ids, config, inputs.get("synced_gpus", False))
+        if obstacle:
+            self.fall_back(obstacle, ids.device)
+            assert self.run is not None
+            reasons = self.run.reasons
+            try:
+                return stock(self.model, ids, plan.for_stock_loop(), stopping_criteria, config, **inputs)
+            finally:
+                self._report("stock", plan, reasons)
+
+        inputs.pop("synced_gpus", None)
+        searching = loop == compat.BEAM_SEARCH or self.keywords.beam_scorer is not None
+        streamer = inputs.pop("streamer", None)
+        if searching and streamer is not None:
+            raise ValueError("`streamer` cannot be used with beam search.")
+        forward = Forward(self.model, config, inputs, may_compile=not searching)
+        try:
+            if searching:
+                return beam_search(forward, plan, ids, stopping_criteria, config, self.keywords)
+            return sample(forward, plan, ids, stopping_criteria, config, self.keywords, streamer)
+        finally:
+            eager = "The forward ran eagerly, because this release has no replayed forward or shared cache."
+            self._report("fused", plan, (eager,) if self.options.fast_forward else ())
+
+    def _report(self, loop: str, plan: Plan, reasons: tuple[str, ...]) -> None:
+        unfused = plan.names(fused=False)
+        if plan.backend.reason:
+            reasons += (plan.backend.reason,)
+        if unfused and loop == "fused":
+            reasons += (f"The scores were written out on every step for {', '.join(unfused)}, which ran unfused.",)
+        self.run = Run(loop, plan.backend.name, fused=plan.names(fused=True), unfused=unfused, reasons=reasons)

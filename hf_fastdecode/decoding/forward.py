@@ -1,0 +1,40 @@
+"""The model's side of a loop: logits for the next token, and the cache behind them."""
+
+from typing import Any
+
+import torch
+
+from .. import compat
+
+
+class Forward:
+    """Calls the model exactly as stock's loops do, so the logits have the same bits."""
+
+    cuda_graph = False
+    shared_cache = False
+
+    def __init__(self, model: Any, config: Any, inputs: dict[str, Any], *, may_compile: bool) -> None:
+        self.model, self.config, self.inputs = model, config, inputs
+        self._call = compat.sampling_forward(model, config, inputs) if may_compile else model
+
+    def _logits(self, outputs: Any, ids: torch.Tensor) -> torch.Tensor:
+        self.inputs = compat.carry_over(self.model, outputs, self.inputs)
+        logits = outputs.logits
+        # A view would keep the logits of every position alive.
+        return logits[:, -1].to(ids.device, copy=logits.shape[1] > 1)
+
+    def prefill(self, ids: torch.Tensor) -> torch.Tensor:
+        return self._logits(compat.prefill(self.model, ids, self.config, self.inputs), ids)
+
+    def step(self, ids: torch.Tensor) -> torch.Tensor:
+        """`ids` are the whole sequences, the newest token included."""
+        return self._logits(self._call(**compat.next_inputs(self.model, ids, self.inputs), return_dict=True), ids)
+
+    def reorder(self, parents: torch.Tensor) -> None:
+        key = compat.cache_key(self.inputs)
+        if key is not None:
+            self.inputs[key] = compat.reorder_cache(self.model, self.inputs[key], parents)
+
+    @property
+    def cache(self) -> Any:
+        return self.inputs.get(compat.cache_key(self.inputs) or "")

@@ -1,0 +1,122 @@
+"""Greedy decoding and sampling."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..ops.devices import id_tensor
+from ..ops.stage import Stage
+from ..ops.state import Draw, Progress
+from .forward import Forward
+from .keywords import Keywords
+from .outputs import Outputs
+from .plan import Plan
+from .randomness import check_sampled, make_draw
+from .stopping import Stopping
+
+
+class TokenStep:
+    """From logits to the next token of each row, which it appends to `ids`. It never waits for the device."""
+
+    def __init__(
+        self, plan: Plan, prompt: torch.Tensor, draw: Draw, outputs: Outputs, end_ids: list[int], pad: int | None
+    ) -> None:
+        """With a `pad`, rows finish on `end_ids` and are padded from then on. Without one, they all keep going."""
+        self.plan, self.draw, self.outputs = plan, draw, outputs
+        self.ids, self.steps = prompt, 0
+        self._buffer = prompt.long()
+        self._logprobs = prompt.new_empty(len(prompt), 0, dtype=torch.float32)
+        self._flags = prompt.new_zeros(2, len(prompt), dtype=torch.bool)
+        self.finished, failed = self._flags
+        self._progress = Progress(failed=failed)
+        if pad is not None:
+            ends = id_tensor([end_ids], prompt.device) if end_ids else None
+            self._progress = Progress(finished=self.finished, failed=failed, end_ids=ends, pad=pad)
+        self._sampler: Any = None
+
+    @property
+    def logprobs(self) -> torch.Tensor | None:
+        return self._logprobs[:, : self.steps].contiguous() if self.draw.logprobs else None
+
+    def _takes(self, stage: Stage) -> bool:
+        """Whether a stage can run inside the draw. A filter can move the argmax among ties, and a finite fill counts."""
+        drawable = self.draw.greedy is not True and stage.filter_value == -math.inf
+        return self.outputs.scores is None and (drawable or not stage.filters)
+
+    def _make_room(self) -> None:
+        more = (0, max(self.steps, 256))
+        self._buffer = torch.nn.functional.pad(self._buffer, more).contiguous()
+        if self.draw.logprobs:
+            self._logprobs = torch.nn.functional.pad(self._logprobs, more)
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        length, outputs = self.ids.shape[1], self.outputs
+        if length == self._buffer.shape[1]:
+            self._make_room()
+        scores = logits
+        if outputs.logits is not None:
+            scores = logits.to(torch.float32, copy=True)
+            outputs.logits += (scores,)
+        scores, scoring = self.plan.run(scores, self.ids, self._takes, owned=scores is not logits)
+        if outputs.scores is not None:
+            outputs.scores += (logits.to(torch.float32, copy=True) if scores is logits else scores,)
+
+        # Raw log-probs come out of the draw only when it reads the model's own logits.
+        apart = self.draw.logprobs == "raw" and scores is not logits
+        if self._sampler is None or self._sampler.scoring is not scoring:
+            self._sampler = self.plan.backend.ops.Sampler(
+                scoring, replace(self.draw, logprobs=None) if apart else self.draw, self._progress
+            )
+        tokens = self._buffer[:, length]
+        logprobs = self._logprobs[:, self.steps] if self.draw.logprobs else None
+        ended = self.finished.clone() if logprobs is not None and (apart or self._progress.finished is None) else None
+        self._sampler(scores, self.ids, self.steps, tokens, None if apart else logprobs)
+        if logprobs is not None and ended is not None:
+            if apart:
+                logprobs.copy_(_logprobs_of(logits, tokens))
+            logprobs.masked_fill_(ended, 0.0)
+        self.ids, self.steps = self._buffer[:, : length + 1], self.steps + 1
+        return tokens
+
+    def all_finished(self) -> bool:
+        """Waits for the device, and raises if a row could not be sampled."""
+        finished, failed = self._flags.tolist()
+        check_sampled(failed, self.steps - 1)
+        return all(finished)
+
+
+def _logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    if len(logits) != len(tokens):
+        raise ValueError('`output_logprobs=True` needs one row of logits per sequence. This model takes "processed".')
+    columns = tokens.clamp(0, logits.shape[1] - 1)[:, None]
+    return logits.log_softmax(-1, dtype=torch.float32).gather(1, columns)[:, 0]
+
+
+def sample(
+    forward: Forward, plan: Plan, prompt: torch.Tensor, criteria: Any, config: Any, keywords: Keywords, streamer: Any
+) -> Any:
+    pad = compat.special_tokens(config).pad if any(hasattr(each, "eos_token_id") for each in criteria) else None
+    stopping, outputs = Stopping(criteria, fuse_eos=pad is not None), Outputs(config)
+    draw = make_draw(keywords, bool(config.do_sample), len(prompt), prompt.device)
+    step = TokenStep(plan, prompt, draw, outputs, stopping.end_ids, pad)
+
+    logits = forward.prefill(prompt)
+    with compat.sampling_mode(forward.model):
+        while True:
+            tokens = step(logits)
+            del logits
+            done = step.all_finished()
+            if stopping.others:
+                step.finished |= stopping.others(step.ids.contiguous(), outputs.scores)
+                done = step.all_finished()
+            if streamer is not None:
+                streamer.put(tokens.to("cpu", copy=True, memory_format=torch.contiguous_format))
+            if stopping.at_limit(step.ids) or done:
+                break
+            logits = forward.step(step.ids)
+    if streamer is not None:
+        streamer.end()
+    return outputs.build(forward, step.ids.clone(memory_format=torch.contiguous_format), step.logprobs)

@@ -1,0 +1,33 @@
+"""Splits stopping criteria into those that the kernels check and those that must be called."""
+
+import sys
+from typing import Any
+
+import torch
+from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
+
+
+class Stopping:
+    def __init__(self, criteria: Any, *, fuse_eos: bool = True) -> None:
+        self.end_ids: list[int] = []
+        self.max_length = sys.maxsize
+        self._lengths: list[Any] = []
+        self.others = criteria
+        if type(criteria) is not StoppingCriteriaList:
+            return
+        self.others = StoppingCriteriaList()
+        for criterion in criteria:
+            if type(criterion) is MaxLengthCriteria:
+                self.max_length = min(self.max_length, criterion.max_length)
+                self._lengths.append(criterion)
+            elif type(criterion) is EosTokenCriteria and fuse_eos:
+                self.end_ids += criterion.eos_token_id.flatten().tolist()
+            else:
+                self.others.append(criterion)
+
+    def at_limit(self, ids: torch.Tensor) -> bool:
+        length = ids.shape[1]
+        for criterion in self._lengths:
+            if length - 1 == criterion.max_position_embeddings:
+                criterion(ids, None)  # for its warning
+        return length >= self.max_length

@@ -1,0 +1,71 @@
+"""Relates this package's processors to the stock ones that they stand in for."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import transformers as hf
+
+from ..ops.stage import Stage
+from .fast import FastProcessor
+from .fused import FusedPenaltyLogitsProcessor, FusedSamplingLogitsWarper, PartOfFused, StageProcessor
+from .stock import READERS, read_as
+
+# For each step: its stock classes, and the keywords that keep `generate()` from building them.
+TWINS: dict[str, tuple[tuple[type, ...], dict[str, Any]]] = {
+    "logit_bias": ((hf.SequenceBiasLogitsProcessor,), {"sequence_bias": None}),
+    "repetition_penalty": ((hf.RepetitionPenaltyLogitsProcessor,), {"repetition_penalty": 1.0}),
+    "no_repeat_ngram_size": ((hf.NoRepeatNGramLogitsProcessor,), {"no_repeat_ngram_size": 0}),
+    "min_length": (
+        (hf.MinLengthLogitsProcessor, hf.MinNewTokensLengthLogitsProcessor),
+        {"min_length": 0, "min_new_tokens": None},
+    ),
+    "temperature": ((hf.TemperatureLogitsWarper,), {"temperature": 1.0}),
+    "top_k": ((hf.TopKLogitsWarper,), {"top_k": 0}),
+    "top_p": ((hf.TopPLogitsWarper,), {"top_p": 1.0}),
+    "min_p": ((hf.MinPLogitsWarper,), {"min_p": None}),
+}
+_EXACT = (StageProcessor, PartOfFused, FusedPenaltyLogitsProcessor, FusedSamplingLogitsWarper)
+
+
+def stage_of(processor: Any) -> Stage | None:
+    """What a processor does, or None if that is not known. A user's subclass may do anything."""
+    cls = type(processor)
+    if cls in _EXACT:
+        return processor._stage
+    if isinstance(processor, FastProcessor) and cls.__module__ == FastProcessor.__module__:
+        cls = processor.twin
+    return read_as(cls, processor) if cls in READERS else None
+
+
+def label_of(processor: Any) -> str:
+    return getattr(processor, "_label", type(processor).__name__)
+
+
+def watched(processor: Any) -> Iterable[Any]:
+    """Objects that stay the same for as long as `stage_of(processor)` does."""
+    return vars(processor._whole if isinstance(processor, PartOfFused) else processor).values()
+
+
+def steps_set_by(processor: Any) -> list[str]:
+    """The steps for which one of this package's processors replaces the stock one."""
+    if isinstance(processor, FastProcessor):
+        return [step for step, (classes, _) in TWINS.items() if processor.twin in classes]
+    return [step for step in processor._stage.steps if step in TWINS] if isinstance(processor, StageProcessor) else []
+
+
+def generate_kwargs(*processors: Any) -> dict[str, Any]:
+    """Keywords for an unpatched `generate()`: these processors, with their stock twins switched off.
+
+    Without them the twins would run too, such as the `top_k=50` that sampling applies unless told otherwise. A
+    `FusedSamplingLogitsWarper` switches off all four of its twins, and a `FusedPenaltyLogitsProcessor` those it sets.
+    """
+    keywords: dict[str, Any] = {"logits_processor": hf.LogitsProcessorList(processors)}
+    for processor in processors:
+        if not callable(processor) or isinstance(processor, list | type):
+            raise TypeError(f"generate_kwargs takes processor objects, each as its own argument, not {processor!r}.")
+        steps: Iterable[str] = steps_set_by(processor)
+        if isinstance(processor, FusedSamplingLogitsWarper):
+            steps = ("temperature", "top_k", "top_p", "min_p")
+        for step in steps:
+            keywords |= TWINS[step][1]
+    return keywords

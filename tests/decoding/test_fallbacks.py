@@ -1,0 +1,98 @@
+"""What the fused loops do not offer runs in the stock loop, and `last_run` says so."""
+
+import pytest
+import torch
+import transformers as hf
+
+import hf_fastdecode as fd
+
+from ..models import assert_same_output, build, prompts, run, run_patched, tiny
+
+STOCK_ONLY = [
+    ({"output_hidden_states": True, "return_dict_in_generate": True}, "`output_hidden_states` is on"),
+    ({"output_attentions": True, "return_dict_in_generate": True, "num_beams": 2}, "`output_attentions` is on"),
+    ({"prompt_lookup_num_tokens": 2}, "assisted generation has a loop of its own"),
+    ({"custom_generate": lambda model, input_ids, **_: input_ids}, "`custom_generate` was given"),
+]
+
+
+def sequences(output):
+    return getattr(output, "sequences", output)
+
+
+@pytest.mark.parametrize(("settings", "reason"), STOCK_ONLY, ids=range(4))
+def test_the_stock_loop_runs_with_a_reason_unless_strict(settings, reason):
+    model, inputs = tiny("llama"), {**prompts(1), "do_sample": True, "top_p": 0.9, **settings}
+    expected = run(model, **inputs)
+    actual = run(fd.patch(model), **inputs)
+    assert type(actual) is type(expected) and torch.equal(sequences(actual), sequences(expected))
+    assert fd.last_run(model).loop == "stock" and reason in fd.last_run(model).reasons[0]
+    with pytest.raises(RuntimeError, match=f"strict=True.*{reason}"):
+        run(fd.patch(model, strict=True), **inputs)
+
+
+@pytest.mark.parametrize("mode", [{}, {"num_beams": 2}], ids=str)
+def test_the_stock_loop_uses_fused_processors_and_honours_penalties(backend, mode):
+    model = tiny("llama")
+    inputs = {
+        **prompts(),
+        **mode,
+        "do_sample": True,
+        "top_k": [20, 30],
+        "frequency_penalty": -2.0,
+        "repetition_penalty": 1.2,
+    }
+    expected = run_patched(model, **inputs)
+    actual = run(fd.patch(model), **inputs, **STOCK_ONLY[0][0])
+    assert torch.equal(actual.sequences, expected) and actual.hidden_states
+    assert "TopKLogitsWarper" in fd.last_run(model).fused
+
+
+def test_an_assisted_call_honours_the_presence_penalty():
+    model, inputs = tiny("llama"), {**prompts(1), "presence_penalty": -9.0, "min_new_tokens": 6}
+    expected = run_patched(model, **inputs)
+    assert not torch.equal(expected, run(model, **prompts(1), min_new_tokens=6))
+    fd.patch()
+    assert_same_output(run(model, **inputs, assistant_model=build("llama")), expected)
+    assert fd.last_run(model).loop == "stock"
+
+
+@pytest.mark.parametrize("method", ["_sample", "_has_unfinished_sequences"])
+def test_a_model_that_changes_the_loop_keeps_its_change(method):
+    def own(self, *args, **kwargs):
+        raise LookupError("the override ran")
+
+    model = build("llama")
+    model.__class__ = type("Custom", (type(model),), {method: own})
+    with pytest.raises(LookupError, match="the override ran"):
+        run(fd.patch(model), **prompts())
+    assert fd.last_run(model).loop == "stock" and "Custom" in fd.last_run(model).reasons[0]
+
+
+def test_synced_gpus(tmp_path):
+    model = tiny("llama")
+    torch.distributed.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        expected = run(model, **prompts(), do_sample=True, synced_gpus=True)
+        assert_same_output(run(fd.patch(model), **prompts(), do_sample=True, synced_gpus=True), expected)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert "`synced_gpus` is on" in fd.last_run(model).reasons[0]
+
+
+def test_a_loop_with_an_unknown_signature_runs_as_it_is_with_one_warning(monkeypatch):
+    model, stock = tiny("llama"), hf.GenerationMixin._sample
+    expected = run(model, **prompts())
+    monkeypatch.setattr(
+        hf.GenerationMixin, "_sample", lambda self, ids, novelty=0, **kwargs: stock(self, ids, **kwargs)
+    )
+    with fd.patched(model), pytest.warns(UserWarning, match="does not know") as caught:
+        for _ in range(2):
+            assert_same_output(run(model, **prompts()), expected)
+    assert len(caught) == 1 and fd.last_run(model).loop == "stock"
+
+
+def test_a_custom_loop_cannot_lose_a_configured_setting():
+    config = hf.GenerationConfig(presence_penalty=1.0, max_new_tokens=2)
+    with pytest.raises(ValueError, match="`presence_penalty`"):
+        fd.patch(tiny("llama")).generate(**prompts(), generation_config=config, **STOCK_ONLY[3][0])
