@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """The interpreter patches `triton.language` again in every helper that a kernel calls, which is most of its time."""
+    """The interpreter spends most of its time patching `triton.language` again for each helper that is called."""
     if not HAS_TRITON or not os.environ.get("TRITON_INTERPRET"):
         return
     from triton.runtime import interpreter

@@ -63,7 +63,7 @@ class FusedBeamScorer:
         max_new_tokens: int,
         eos_token_id: TokenIds | Sequence[Sequence[int]] | None = None,
     ) -> BeamSearch:
-        """Begins one search for each of `batch_size` items. `eos_token_id` is an id, a list, or a list for each item."""
+        """Begins a search for each item of a batch. `eos_token_id` is an id, a list, or a list for each item."""
         items = int(checks.number("batch_size", batch_size, checks.POSITIVE_COUNT))
         steps = int(checks.number("max_new_tokens", max_new_tokens, checks.POSITIVE_COUNT))
         nested = checks.is_per_row(eos_token_id) and any(map(checks.is_per_row, eos_token_id))  # type: ignore[arg-type]

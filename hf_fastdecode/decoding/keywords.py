@@ -6,6 +6,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..beams import FusedBeamScorer
@@ -103,6 +104,12 @@ def _optional(name: str, value: Any, allowed: checks.Range) -> Value | None:
     return None if value is None else unless(0, checks.setting(name, value, allowed))
 
 
+def _needs_converting(value: Any, wanted: type) -> bool:
+    """Stock refuses an int for a float, and NumPy's numbers. Whether the value is in range is still for it to say."""
+    numeric = type(value) not in (wanted, bool) and isinstance(value, numbers.Real | torch.Tensor | np.ndarray)
+    return numeric and (wanted is float or bool(value % 1 == 0))
+
+
 def _take_stock(arguments: Arguments) -> dict[str, torch.Tensor]:
     taken = {}
     for name, (allowed, stand_in) in PER_PROMPT.items():
@@ -110,10 +117,8 @@ def _take_stock(arguments: Arguments) -> dict[str, torch.Tensor]:
         if checks.is_per_row(value):
             taken[name] = torch.as_tensor(checks.setting(name, value, allowed))
             arguments.set(name, stand_in)
-        elif type(value) not in (type(stand_in), bool) and isinstance(value, numbers.Real | torch.Tensor):
-            # Stock refuses an int for a float, and NumPy's numbers. Whether it is in range is still for stock to say.
-            if isinstance(stand_in, float) or value % 1 == 0:
-                arguments.set(name, type(stand_in)(value))
+        elif _needs_converting(value, type(stand_in)):
+            arguments.set(name, type(stand_in)(value))
     return taken
 
 

@@ -45,8 +45,7 @@ def _link(processors: Iterable[Any]) -> list[Link]:
     links: list[Link] = []
     for processor in processors:
         stage = stage_of(processor)
-        passes = [] if stage is None else fuse([stage])
-        if stage is None or len(passes) > 1:
+        if stage is None or len(stage.passes()) > 1:
             links.append(Link([processor], None))
             continue
         before = links[-1].stage if links else None
@@ -54,7 +53,7 @@ def _link(processors: Iterable[Any]) -> list[Link]:
         if before is not None and len(merged) <= 1:
             links[-1] = Link([*links[-1].processors, processor], merged[0] if merged else NOTHING)
         else:
-            links.append(Link([processor], passes[0] if passes else NOTHING))
+            links.append(Link([processor], stage))
     return links
 
 

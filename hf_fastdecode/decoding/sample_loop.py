@@ -42,7 +42,7 @@ class TokenStep:
         return self._logprobs[:, : self.steps].contiguous() if self.draw.logprobs else None
 
     def _takes(self, stage: Stage) -> bool:
-        """Whether a stage can run inside the draw. A filter can move the argmax among ties, and a finite fill counts."""
+        """Whether a stage can run inside the draw. Filters can move an argmax among ties, and finite fills count."""
         drawable = self.draw.greedy is not True and stage.filter_value == -math.inf
         return self.outputs.scores is None and (drawable or not stage.filters)
 

@@ -38,6 +38,7 @@ def select_candidates(
     lists: Lists,
     out: Candidates,
     processed: tl.constexpr,
+    sweep: tl.constexpr,
 ) -> None:
     """`out.logprobs` are those that went into the totals if `processed`, and else those before any penalty."""
     item = tl.program_id(0)
@@ -54,8 +55,8 @@ def select_candidates(
     collected = lists.packed + item.to(tl.int64) * 2 * lists.room
     ranked = collected + lists.room
 
-    top, floor = bound(field, search.candidates)
-    count = list_live(field, floor, None, None)
+    top, floor = bound(field, search.candidates, sweep)
+    count = list_live(field, floor, None, None, sweep)
     found = lists.room + 1
     if count <= lists.room:
         found = collect(field, count, floor, NAN_KEY, collected, lists.room)

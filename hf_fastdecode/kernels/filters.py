@@ -12,7 +12,7 @@ import triton.language as tl
 from .keys import LOWEST_KEY, NAN_KEY, key_of, pack, to_key, to_score
 from .launch import Pointer
 from .scan import Summary, row_mass
-from .scores import INF, MIN_P, TOP_K, TOP_P, Rules, Step, setting
+from .scores import INF, MIN_P, TOP_K, TOP_P, Rules, Step, setting, weight_of
 from .selection import SHORTLIST, Field, bound, collect, cut_ties, list_live, narrow, sort, weigh
 
 # A nucleus is first looked for among the tokens that each hold more than 1/256 of the mass that it leaves out.
@@ -91,6 +91,7 @@ def find_cut(
     if count <= SHORTLIST:
         found = collect(field, count, floor, NAN_KEY, lists, SHORTLIST)
 
+    overflowed = (count <= SHORTLIST) & (found > SHORTLIST)
     cut = pack(floor, 0)
     untested = tl.full((), INF, tl.float32)
     if found <= SHORTLIST:
@@ -99,7 +100,7 @@ def find_cut(
         keys = key_of(packed)
         rank = tl.arange(0, SHORTLIST)
         stays = keys >= key_of(tl.load(lists + SHORTLIST + tl.where(k > 0, tl.minimum(k, found), found) - 1))
-        weight = tl.where(stays, tl.exp(to_score(keys) - peak), 0.0)
+        weight = tl.where(stays, weight_of(to_score(keys), peak), 0.0)
         mass = tl.sum(weight, 0)
         need = _nucleus_mass(top_p, tl.where(k > 0, mass, total))
         passes = (keys >= least) & ~(tl.cumsum(weight, 0) - weight >= tl.where(nucleus, need, INF))
@@ -118,7 +119,10 @@ def find_cut(
             floor, _ahead, _cells = narrow(field, floor, top, k.to(tl.float32), None)
         cut = pack(floor, 0)
         if nucleus:
-            reached = weigh(field, cut, peak)
+            # Checking a guess that reaches many cells would cost more than it could save.
+            reached = tl.full((), 0.0, tl.float32)
+            if (k > 0) | overflowed:
+                reached = weigh(field, cut, peak)
             untested = _nucleus_mass(top_p, tl.where(k > 0, reached, total))
             if (k == 0) & (reached < untested):
                 # All the tokens under this one together hold less than what the nucleus leaves out.
@@ -126,7 +130,7 @@ def find_cut(
             cut = pack(floor, 0)
             if exact:
                 edge, above, edge_cells = narrow(field, floor, top, untested, peak)
-                ties = tl.ceil((untested - above) / tl.exp(to_score(edge) - peak))
+                ties = tl.ceil((untested - above) / weight_of(to_score(edge), peak))
                 cut = cut_ties(field, edge_cells, edge, tl.minimum(tl.maximum(ties, 1.0), 2.0**30).to(tl.int32))
                 untested = tl.full((), INF, tl.float32)
         cut = tl.maximum(cut, pack(least, 0))

@@ -6,6 +6,7 @@ Ids outside the vocabulary are skipped. Only integer atomics are used, whose ord
 import triton
 import triton.language as tl
 
+from .launch import ceil_div
 from .scores import CELL, COUNT_FROM, SATURATED, SEEN_FROM, Rules, Settings, Tallies, setting
 
 BLOCK = tl.constexpr(1024)
@@ -105,4 +106,4 @@ def inherit(parents: tl.tensor, width: tl.tensor, quads: tl.tensor, tallies: Tal
 
 def count_runs(quads: int, tallies: Tallies) -> int:
     """The second dimension of `inherit`'s grid: a program moves 256 counts a beam, or else 256 words."""
-    return triton.cdiv(4 * quads, REORDER_CELLS.value * (CELL.value if tallies.counts is None else 1))
+    return ceil_div(4 * quads, REORDER_CELLS.value * (CELL.value if tallies.counts is None else 1))

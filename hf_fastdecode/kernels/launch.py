@@ -47,12 +47,18 @@ class Aligned(int):
     """A 64-bit argument that is a multiple of 8, which allows 16-byte loads."""
 
 
+def ceil_div(a: int, b: int) -> int:
+    """`triton.cdiv` takes microseconds on the host."""
+    return -(-a // b)
+
+
 def extent(value: int) -> int:
     """Wraps a row's length or stride so that the compiler learns whether it is aligned."""
     return Long(value) if value % 8 else Aligned(value)
 
 
 _SCALARS = {int: "i32", float: "fp32", Long: "i64", Aligned: "i64"}
+_KNOWN_BY_TYPE = _SCALARS | {Aligned: "aligned", type(None): "none"}
 _compiled: dict[Hashable, Any] = {}
 
 
@@ -60,21 +66,15 @@ def _is_aligned(tensor: torch.Tensor) -> bool:
     return tensor.ndim > 1 and tensor.data_ptr() % 16 == 0
 
 
+def _kind(arg: Any) -> Hashable:
+    if isinstance(arg, tuple):
+        return _variant(arg)
+    return (arg.dtype, _is_aligned(arg)) if isinstance(arg, torch.Tensor) else repr(arg)
+
+
 def _variant(args: tuple[Any, ...]) -> tuple[Hashable, ...]:
     """All that the compiled code depends on."""
-    kinds: list[Hashable] = []
-    for arg in args:
-        if type(arg) in _SCALARS:
-            kinds.append(type(arg))
-        elif arg is None:
-            kinds.append(None)
-        elif isinstance(arg, tuple):
-            kinds.append(_variant(arg))
-        elif isinstance(arg, torch.Tensor):
-            kinds.append((arg.dtype, _is_aligned(arg)))
-        else:
-            kinds.append(repr(arg))
-    return tuple(kinds)
+    return tuple([_KNOWN_BY_TYPE.get(type(arg)) or _kind(arg) for arg in args])
 
 
 def _map_leaves(function: Callable[[Any], Any], arg: Any) -> Any:
@@ -123,7 +123,7 @@ class Launch:
 
     def __init__(self, kernel: Any, device: torch.device, grid: tuple[int, int], *fixed: Any, warps: int = 4) -> None:
         self.kernel, self.device, self.grid, self.fixed, self.warps = kernel, device, grid, fixed, warps
-        self._addresses = tuple(_map_leaves(_address, arg) for arg in fixed)
+        self._trailing = fixed
         self._runners: dict[Hashable, Callable[..., None]] = {}
 
     def __call__(self, *args: Any) -> None:
@@ -146,4 +146,6 @@ class Launch:
             if key not in _compiled:
                 _compiled[key] = compile_kernel(self.kernel, args + self.fixed, self.warps)
             runner = self._runners[variant] = _compiled[key][(*self.grid, 1)]
-        runner(*args, *self._addresses)
+        elif self._trailing is self.fixed:  # it is being reused, and addresses are quicker to pass than tensors
+            self._trailing = tuple(_map_leaves(_address, arg) for arg in self.fixed)
+        runner(*args, *self._trailing)

@@ -18,7 +18,7 @@ from .keys import MAX_ID, key_of, pack, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
 from .noise import Noise, noise_at
 from .scan import Summary, row_mass
-from .scores import CELL, GREEDY, INF, Rules, Step, load_unscaled, setting
+from .scores import CELL, GREEDY, INF, Rules, Step, load_unscaled, setting, weight_of
 from .selection import SWEEP, Field, gather, list_live, load_rows, weigh
 
 HEAT = tl.constexpr(64)  # cells that race at a time
@@ -74,7 +74,7 @@ def _run(
     field: Field, noise: Noise, cells: tl.tensor, lanes: tl.tensor, x: tl.tensor, peak: tl.tensor, runs: tl.tensor
 ) -> tl.tensor:
     """Packed (result, id) keys, in which the lowest id wins a tie. Negative for tokens that do not run."""
-    weight = tl.exp(x - peak)
+    weight = weight_of(x, peak)
     runs &= weight > 0
     result = weight / noise_at(noise, field.first, field.step.vocab, cells, lanes, runs)
     return tl.where(runs, pack(result.to(tl.int32, bitcast=True), MAX_ID - (cells * CELL + lanes)), -1)
@@ -106,25 +106,23 @@ def _race(
 
 @triton.jit
 def _settle(
-    field: Field, noise: Noise, races: tl.tensor, bar: tl.tensor, cut: tl.tensor, peak: tl.tensor, untested: tl.tensor
+    field: Field, noise: Noise, races: tl.tensor, best: tl.tensor, peak: tl.tensor, untested: tl.tensor
 ) -> tl.tensor:
-    """The winner, given that `races` bounds each cell's result from above. `bar` is a guess at the winning result."""
-    token = -1
-    while token < 0:
-        count = list_live(field, key_of(cut), races, to_key(bar))
-        best = _race(field, noise, races, count, 0, 1, cut, peak)
-        if key_of(best) < to_key(bar):  # a cell that did not run may do better
-            bar *= 0.0625
-        else:
-            token = MAX_ID - tie_breaker_of(best)
-            if untested < INF:
-                ahead = pack(to_key(_load_token(field, token)), token) + 1
-                if weigh(field, ahead, peak) >= untested:
-                    token = -1
-                    cut = ahead
-                    bar = to_score(key_of(best)) * 0.125
-        bar = tl.minimum(bar, 1e30)
-    return token
+    """The winner in the nucleus, from the `best` runner of all. `races` bounds each cell's result from above."""
+    testing = untested < INF
+    while testing:
+        token = MAX_ID - tie_breaker_of(best)
+        ahead = pack(to_key(_load_token(field, token)), token) + 1
+        testing = weigh(field, ahead, peak) >= untested
+        if testing:
+            # Only cells that once did better than the bar run again. If none beats it now, another cell may win.
+            bar = tl.minimum(to_score(key_of(best)), 1e30)
+            best = tl.full((), -1, tl.int64)
+            while key_of(best) < to_key(bar):
+                bar *= 0.1
+                count = list_live(field, key_of(ahead), races, to_key(bar))
+                best = _race(field, noise, races, count, 0, 1, ahead, peak)
+    return MAX_ID - tie_breaker_of(best)
 
 
 @triton.jit
@@ -194,7 +192,7 @@ def _choose(
             if spread:
                 count = list_live(field, key_of(cut), None, None)
                 best = _race(field, noise, races, count, tl.program_id(1), parts, cut, peak)
-                tl.atomic_max(summary.tickets + 2 * row + 1, key_of(best))
+                tl.atomic_max(summary.tickets + 2 * row + 1, best)
             else:
                 packed = load_shortlist(lists, found)
                 ids = tie_breaker_of(packed)
@@ -203,15 +201,15 @@ def _choose(
                     tl.max(_run(field, noise, ids // CELL, ids % CELL, x, peak, packed >= cut), 0)
                 )
                 if processed:
-                    mass = tl.sum(tl.where(packed >= cut, tl.exp(x - peak), 0.0), 0)
+                    mass = tl.sum(tl.where(packed >= cut, weight_of(x, peak), 0.0), 0)
 
         # The step's writes change what the other parts read, so they wait for the last one.
         tl.debug_barrier()
         if parts > 1:
             last = tl.atomic_add(summary.tickets + 2 * row, 1) == parts - 1
         if last & spread:
-            bar = to_score(tl.load(summary.tickets + 2 * row + 1, volatile=True))
-            token = _settle(field, noise, races, bar, cut, peak, untested)
+            winner = tl.load(summary.tickets + 2 * row + 1, volatile=True)
+            token = _settle(field, noise, races, winner, peak, untested)
             if processed:
                 mass = weigh(field, cut, peak)
     return last, token, peak, mass

@@ -10,14 +10,15 @@ import triton
 import triton.language as tl
 
 from .keys import NO_KEY, to_key, to_score
-from .launch import Pointer
-from .scores import CELL, INF, TOP_K, Rules, Step, load_scores, load_unscaled, ranking_scores, setting
+from .launch import INTERPRETED, Pointer, ceil_div
+from .scores import CELL, INF, TOP_K, Rules, Step, load_scores, load_unscaled, ranking_scores, setting, weight_of
 
 TILE = tl.constexpr(128)  # cells
+CUSTOM_REDUCTIONS = tl.constexpr(not INTERPRETED)  # the interpreter runs them one element at a time
 
 
 def count_tiles(quads: int) -> int:
-    return triton.cdiv(4 * quads, TILE.value)
+    return ceil_div(4 * quads, TILE.value)
 
 
 class Summary(NamedTuple):
@@ -26,14 +27,14 @@ class Summary(NamedTuple):
     maxima: Pointer  # (row, cell): the largest key
     masses: Pointer  # (row, tile, 2): the largest score, and the sum of exp(score - largest); skipped under top-k
     raw_masses: Pointer  # the same for the logits
-    tickets: Pointer  # (row, 2): zeroed for the next kernel
+    tickets: Pointer  # (row, 2) int64: zeroed for the next kernel
 
 
 @triton.jit
 def _store_mass(masses: tl.tensor, row: tl.tensor, x: tl.tensor, peak: tl.tensor) -> None:
     at = masses + (row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * 2
     tl.store(at, peak)
-    tl.store(at + 1, tl.sum(tl.sum(tl.exp(x - tl.where(peak == -INF, 0.0, peak)), 1), 0))
+    tl.store(at + 1, tl.sum(tl.sum(weight_of(x, tl.where(peak == -INF, 0.0, peak)), 1), 0))
 
 
 @triton.jit
@@ -54,6 +55,20 @@ def row_mass(masses: tl.tensor, row: tl.tensor, quads: tl.tensor) -> tuple[tl.te
         peak = highest
         start += 64
     return peak, tl.where(peak == -INF, float("nan"), mass)
+
+
+@triton.jit
+def _max_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _largest_keys(x: tl.tensor) -> tl.tensor:
+    if CUSTOM_REDUCTIONS:
+        keys = to_key(tl.reduce(x, 1, _max_or_nan))
+    else:
+        keys = tl.max(to_key(x), 1)
+    return keys
 
 
 @triton.jit
@@ -83,12 +98,13 @@ def scan(step: Step, group: tl.tensor, rules: Rules, out: Summary) -> None:
     if out.maxima is not None:
         x, valid = load_scores(step, rules, row, row, peak, log_mass, cells[:, None], lanes)
         x = ranking_scores(x, rules.search, row, ids)
-        maxima = tl.max(tl.where(valid, to_key(x), NO_KEY), 1)
+        x = tl.where(valid, x, -INF)
+        maxima = tl.where(cells * CELL < step.vocab.to(tl.int32), _largest_keys(x), NO_KEY)
         tl.store(out.maxima + row.to(tl.int64) * rules.quads * 4 + cells, maxima, mask=cells < rules.quads * 4)
         if out.masses is not None:
             if setting(rules.settings, row, TOP_K) == 0:
                 top = tl.max(maxima, 0)
-                _store_mass(out.masses, row, tl.where(valid, x, -INF), tl.where(top == NO_KEY, -INF, to_score(top)))
+                _store_mass(out.masses, row, x, tl.where(top == NO_KEY, -INF, to_score(top)))
 
     if out.tickets is not None:
         if tl.program_id(1) == 0:

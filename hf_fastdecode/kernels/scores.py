@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .launch import INTERPRETED, Pointer, Scalar
+from .launch import INTERPRETED, Pointer, Scalar, ceil_div
 
 CELL = tl.constexpr(32)
 SATURATED = tl.constexpr(255)
@@ -22,7 +22,7 @@ TRUE_DIVISION = tl.constexpr(INTERPRETED)
 
 def count_quads(vocab: int) -> int:
     """A row's padded length in fours of cells. It is odd, so that the same token of two beams falls in two groups."""
-    return triton.cdiv(vocab, 4 * CELL.value) | 1
+    return ceil_div(vocab, 4 * CELL.value) | 1
 
 
 class Step(NamedTuple):
@@ -120,6 +120,31 @@ def _divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _penalise(x: tl.tensor, settings: Settings, slot: tl.tensor) -> tl.tensor:
+    penalty = setting(settings, slot, REPETITION)
+    if TRUE_DIVISION:
+        x = tl.where(x < 0, x * penalty, x / penalty)
+    else:
+        x *= tl.where(x < 0, penalty, setting(settings, slot, REPETITION_DIVISOR))
+    return x
+
+
+@triton.jit
+def weight_of(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """exp(x - peak), in fewer instructions than `tl.exp`, which keeps results under 1e-38."""
+    return tl.exp2((x - peak) * 1.4426950408889634)
+
+
+@triton.jit
+def _largest(values: tl.tensor) -> tl.tensor:
+    if len(values.shape) == 2:
+        values = tl.max(tl.max(values, 1), 0)
+    elif len(values.shape) == 1:
+        values = tl.max(values, 0)
+    return values
+
+
+@triton.jit
 def _hold(x: tl.tensor, before: tl.tensor, rules: Rules) -> tl.tensor:
     if rules.largest is not None:
         x = tl.where(tl.abs(before) < INF, tl.minimum(tl.maximum(x, -rules.largest), rules.largest), x)
@@ -199,13 +224,12 @@ def load_scores(
         x = _add_bias(x, rules, slot, cells, ids, live, valid)
     if tallies.seen is not None:
         seen = tl.load(tallies.seen + slot * rules.quads * 4 + cells, mask=live, other=0)
-        shrunk = _divide(x, setting(settings, slot, REPETITION_DIVISOR))
-        penalised = tl.where(x < 0, x * setting(settings, slot, REPETITION), shrunk)
-        x = tl.where((seen & (1 << lanes)) != 0, _hold(penalised, x, rules), x)
+        x = tl.where((seen & (1 << lanes)) != 0, _hold(_penalise(x, settings, slot), x, rules), x)
     if tallies.counts is not None:
         at = slot * rules.quads * (4 * CELL) + ids
-        count = tl.load(tallies.counts + at, mask=valid, other=0).to(tl.int32)
-        count = tl.maximum(count, tl.load(tallies.overflow + at, mask=count == SATURATED, other=0))
+        count = tl.load(tallies.counts + at, mask=live, other=0).to(tl.int32)
+        if _largest(count) == SATURATED:
+            count = tl.maximum(count, tl.load(tallies.overflow + at, mask=count == SATURATED, other=0))
         lowered = x - setting(settings, slot, FREQUENCY) * count.to(tl.float32) - setting(settings, slot, PRESENCE)
         x = tl.where(count > 0, lowered, x)
 

@@ -14,12 +14,12 @@ import triton.language as tl
 
 from .keys import LOWEST_KEY, MAX_ID, NAN_KEY, NO_KEY, pack, to_key, to_score
 from .launch import Pointer, Scalar
-from .scores import CELL, Rules, Step, load_scores, ranking_scores
+from .scores import CELL, Rules, Step, load_scores, ranking_scores, weight_of
 
 SHORTLIST = tl.constexpr(512)  # most tokens that are sorted
 GATHER = tl.constexpr(128)  # cells read at a time
 GROUPS = tl.constexpr(128)
-SWEEP = tl.constexpr(4096)  # maxima read at a time
+SWEEP = tl.constexpr(4096)  # maxima read at a time: 16 for each thread of 8 warps
 
 
 class Field(NamedTuple):
@@ -61,7 +61,7 @@ def gather(field: Field, at: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl
 
 
 @triton.jit
-def bound(field: Field, k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def bound(field: Field, k: tl.tensor, sweep: tl.constexpr = SWEEP) -> tuple[tl.tensor, tl.tensor]:
     """The largest key, and a key that at least `k` tokens reach (all of them, if there are fewer).
 
     The cells are dealt into 128 groups, and the k-th largest group maximum is such a key. For a larger k there are
@@ -76,10 +76,10 @@ def bound(field: Field, k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
         groups = tl.full((GROUPS,), NO_KEY, tl.int32)
         start = current
         while start * GROUPS < field.size:
-            cells = (start + sets * tl.arange(0, 32))[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]
+            cells = (start + sets * tl.arange(0, sweep // GROUPS))[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]
             maxima = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY)
             groups = tl.maximum(groups, tl.max(maxima, 0))
-            start += sets * 32
+            start += sets * (sweep // GROUPS)
         top = tl.maximum(top, tl.max(groups, 0))
         if share > 1:
             reaching = tl.sum((groups[:, None] >= groups[None, :]).to(tl.int32), 0)
@@ -90,7 +90,9 @@ def bound(field: Field, k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def list_live(field: Field, floor: tl.tensor, races: tl.tensor, bar: tl.tensor) -> tl.tensor:
+def list_live(
+    field: Field, floor: tl.tensor, races: tl.tensor, bar: tl.tensor, sweep: tl.constexpr = SWEEP
+) -> tl.tensor:
     """Lists in order the cells that reach `floor` (and whose entry of `races` reaches `bar`); returns how many."""
     tl.debug_barrier()
     count = 0
@@ -98,7 +100,7 @@ def list_live(field: Field, floor: tl.tensor, races: tl.tensor, bar: tl.tensor) 
     while start < field.size:
         # A thread turns a run of 16 cells into one word: a bit for each live cell, and their number above those bits.
         # Loading four at a time keeps the run in that thread, which a prefix sum over all the cells would not.
-        runs = start + 16 * tl.arange(0, SWEEP // 16)
+        runs = start + 16 * tl.arange(0, sweep // 16)
         words = tl.zeros_like(runs)
         for quad in tl.static_range(4):
             within = 4 * quad + tl.arange(0, 4)[None, :]
@@ -114,7 +116,7 @@ def list_live(field: Field, floor: tl.tensor, races: tl.tensor, bar: tl.tensor) 
             bit = (words >> index) & 1
             tl.store(field.live + place, runs + index, mask=bit != 0)
             place += bit
-        start += SWEEP
+        start += sweep
     tl.debug_barrier()
     return count
 
@@ -177,7 +179,7 @@ def weigh(field: Field, cut: tl.tensor, peak: tl.tensor) -> tl.tensor:
     start = 0
     while start < count:
         _, places, x, keys = gather(field, start + tl.arange(0, GATHER), count)
-        mass += tl.sum(tl.where(pack(keys, places) >= cut, tl.exp(x - peak), 0.0), 1)
+        mass += tl.sum(tl.where(pack(keys, places) >= cut, weight_of(x, peak), 0.0), 1)
         start += GATHER
     return tl.sum(mass, 0)
 
@@ -224,7 +226,7 @@ def narrow(
             if peak is None:
                 weight = 1.0
             else:
-                weight = tl.exp(x - peak)
+                weight = weight_of(x, peak)
             from_a += tl.sum(tl.where(keys >= a, weight, 0.0), 1)
             from_b += tl.sum(tl.where(keys >= b, weight, 0.0), 1)
             from_c += tl.sum(tl.where(keys >= c, weight, 0.0), 1)

@@ -19,6 +19,7 @@ LogitBias = BiasMapping | Sequence[BiasMapping | None] | np.ndarray | torch.Tens
 
 MAX_VOCAB = 2**24  # kernels count tokens in float32
 _LARGEST = 1e30  # settings are applied in float32, and so are their reciprocals
+_ARRAYS = (torch.Tensor, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ def is_per_row(value: object) -> bool:
 
 def number(name: str, value: Any, allowed: Range) -> float:
     """One number for the whole batch."""
-    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0:
+    if isinstance(value, _ARRAYS) and value.ndim == 0:
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
         raise TypeError(_refusal(name, allowed.description, value))
     if not allowed.holds(float(value)):
         raise ValueError(_refusal(name, allowed.description, value))
@@ -65,7 +66,7 @@ def setting(name: str, value: Any, allowed: Range, *, trust_device: bool = False
         return value.detach()
     if not is_per_row(value):
         return number(name, value, allowed)
-    entries = value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value
+    entries = value.tolist() if isinstance(value, _ARRAYS) else value
     values = [number(f"{name}[{row}]", entry, allowed) for row, entry in enumerate(entries)]
     return torch.tensor(values, dtype=torch.float64, device="cpu")
 
@@ -102,7 +103,7 @@ def filter_value(value: Any) -> float:
 
 def seed(name: str, value: Any) -> int:
     """Takes what `torch.manual_seed` takes, and returns it as a signed 64-bit number."""
-    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0:
+    if isinstance(value, _ARRAYS) and value.ndim == 0:
         value = value.item()
     wanted = "a whole number from -2**63 to 2**64 - 1"
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -113,7 +114,7 @@ def seed(name: str, value: Any) -> int:
 
 
 def seeds(value: Any) -> torch.Tensor:
-    entries = value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value
+    entries = value.tolist() if isinstance(value, _ARRAYS) else value
     checked = [seed(f"seed[{row}]", entry) for row, entry in enumerate(entries)]
     return torch.tensor(checked, dtype=torch.int64, device="cpu")
 
@@ -153,7 +154,7 @@ def logit_bias(value: LogitBias | None, *, trust_device: bool = False) -> Bias |
         if len({tuple(row.shape) for row in value}) > 1:
             raise ValueError("The rows of a dense `logit_bias` must all have the vocabulary's length.")
         value = torch.stack([torch.as_tensor(row) for row in value])
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, _ARRAYS):
         dense = torch.as_tensor(value).detach().float()
         if dense.ndim not in (1, 2):
             raise ValueError(f"A dense `logit_bias` must be (vocabulary,) or (rows, vocabulary), not {value.shape}.")

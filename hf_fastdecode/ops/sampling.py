@@ -13,7 +13,7 @@ from .devices import capturing, per_row, to_device
 from .penalties import no_ids, row_flags
 from .scoring import check_fits
 from .settings import filter_stage, spare_rows
-from .stage import NOTHING, Stage, fuse
+from .stage import NOTHING, Stage
 from .state import Draw, Progress
 
 EndIds = int | Sequence[int] | Sequence[Sequence[int]] | np.ndarray | torch.Tensor
@@ -24,11 +24,11 @@ class Sampled(NamedTuple):
     logprobs: torch.Tensor | None  # (rows,) float32
 
 
-def run_stages(stages: Sequence[Stage], logits: torch.Tensor, ids: torch.Tensor, *, saturate: bool) -> torch.Tensor:
-    """Applies stages to 2-D logits, keeping no state. Returns a new tensor of the same type."""
+def run_stage(stage: Stage, logits: torch.Tensor, ids: torch.Tensor, *, saturate: bool) -> torch.Tensor:
+    """Applies a stage to 2-D logits, keeping no state. Returns a new tensor of the same type."""
     ops = backend.choose(logits.device).ops
-    for stage in stages or [NOTHING]:
-        scoring = ops.Scoring(stage, *logits.shape, logits.device, finite_in=logits.dtype if saturate else None)
+    for one_pass in stage.passes():
+        scoring = ops.Scoring(one_pass, *logits.shape, logits.device, finite_in=logits.dtype if saturate else None)
         logits = scoring.write(logits, ids, logits.new_empty(logits.shape))
     return logits
 
@@ -59,7 +59,7 @@ def filter_logits(
         trust_device=True,
     )
     check_fits(stage, len(logits))
-    return run_stages(fuse([stage]), logits, no_ids(len(logits), logits.device), saturate=True)
+    return run_stage(stage, logits, no_ids(len(logits), logits.device), saturate=True)
 
 
 def end_id_table(name: str, ids: EndIds, rows: int, vocab: int | None, device: torch.device, unit: str) -> torch.Tensor:

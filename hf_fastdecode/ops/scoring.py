@@ -11,7 +11,7 @@ from .stage import AtLength, Bias, Stage
 
 def check_fits(stage: Stage, rows: int, unit: str = "row") -> None:
     for name, value in vars(stage).items():
-        if isinstance(value, torch.Tensor | Bias):
+        if value is not None and isinstance(value, (torch.Tensor, Bias)):
             check_length(name, value, rows, unit)
 
 

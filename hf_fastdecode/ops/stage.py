@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -61,7 +62,7 @@ class Stage:
     min_tokens_to_keep: int = 1
     filter_value: float = -math.inf
 
-    @property
+    @cached_property
     def steps(self) -> list[str]:
         """The names of the steps that are on, in order."""
         return [name for name in RANKS if getattr(self, name) is not None]
@@ -73,6 +74,10 @@ class Stage:
     @property
     def filters(self) -> bool:
         return self.top_k is not None or self.top_p is not None or self.min_p is not None
+
+    def passes(self) -> list["Stage"]:
+        """Itself, unless a filter has to count the finite scores that an earlier one filled in."""
+        return [self] if self.filter_value == -math.inf else fuse([self]) or [self]
 
     def split(self) -> list["Stage"]:
         """One stage per step."""

@@ -10,9 +10,9 @@ from transformers import LogitsProcessor
 from ..ops import checks
 from ..ops.checks import LogitBias, PerRow, TokenIds
 from ..ops.penalties import no_ids
-from ..ops.sampling import run_stages
+from ..ops.sampling import run_stage
 from ..ops.settings import filter_stage, penalty_stage
-from ..ops.stage import Stage, fuse
+from ..ops.stage import Stage
 
 
 class StageProcessor(LogitsProcessor):
@@ -31,7 +31,7 @@ class StageProcessor(LogitsProcessor):
         if input_ids is not None:
             ids = checks.integer_tensor("input_ids", input_ids, (2,)).to(scores.device)
             checks.check_length("input_ids", ids, len(scores), "row of the scores")
-        return run_stages(fuse([self._stage]), scores, ids, saturate=True)
+        return run_stage(self._stage, scores, ids, saturate=True)
 
 
 class FusedProcessor(StageProcessor):
@@ -39,7 +39,7 @@ class FusedProcessor(StageProcessor):
 
     def __init__(self, build: Callable[..., Stage], **settings: Any) -> None:
         super().__init__(build(**settings), type(self).__name__)
-        vars(self).update(settings, _build=build, _names=tuple(settings))
+        self.__dict__.update(settings, _build=build, _names=tuple(settings))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_names", ()):

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 
 from ...kernels import beam_select, beam_update
-from ...kernels.launch import Launch, Long
+from ...kernels.launch import Launch, Long, ceil_div
 from ...kernels.scan import Summary, scan
 from ...kernels.scores import Rules, Search, Step
-from ...kernels.selection import SHORTLIST
+from ...kernels.selection import SHORTLIST, SWEEP
 from ..state import Candidates, Contest, Pool
 from .scoring import SELECT_WARPS, Scoring
 
@@ -35,12 +35,14 @@ class Selector:
         lists = beam_select.Lists(torch.empty_like(summary.maxima), packed, room)
         self._found = Candidates.empty((contest.items, contest.count), device)
 
-        normalise = (0, _logits_only(rules), summary._replace(maxima=None))
-        self._normalise = Launch(scan, device, scoring.tile_grid, *normalise) if log_softmax else None
+        self._normalise = scoring.scanner(_logits_only(rules), summary._replace(maxima=None)) if log_softmax else None
         group_grid = (rows // contest.groups, scoring.tile_grid[1])
         self._scan = Launch(scan, device, group_grid, rules, summary)
         fixed = (rules, summary.maxima, lists, beam_select.Candidates(*self._found), processed)
-        self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, warps=SELECT_WARPS)
+        # One program reads all the maxima of a search, so a wide search gets the largest program there is.
+        scale = 4 if contest.offsets is None and contest.width * 4 * scoring.quads > 8 * SWEEP.value else 1
+        sweep, warps = tl.constexpr(scale * SWEEP.value), scale * SELECT_WARPS
+        self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, sweep, warps=warps)
         self._step: Step | None = None
 
     def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
@@ -84,6 +86,6 @@ class Updater:
 
 def trace_back(trail: Candidates, endings: torch.Tensor, steps: int) -> torch.Tensor:
     path = torch.empty(len(endings), steps, dtype=torch.int64, device=endings.device)
-    grid = (triton.cdiv(len(endings), 128), 1)
+    grid = (ceil_div(len(endings), 128), 1)
     Launch(beam_update.trace_back, endings.device, grid)(_trail(trail), endings, len(endings), steps, path)
     return path

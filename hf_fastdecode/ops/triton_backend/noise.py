@@ -4,9 +4,8 @@ import functools
 import threading
 
 import torch
-import triton
 
-from ...kernels.launch import INTERPRETED, Launch, Long
+from ...kernels.launch import INTERPRETED, Launch, Long, ceil_div
 from ...kernels.noise import Noise, write_noise
 from ..devices import capturing
 from ..state import Draw
@@ -41,7 +40,7 @@ def can_recompute(device: torch.device) -> bool:
         expected = torch.empty(rows, vocab, dtype=torch.float32, device=device).exponential_(generator=theirs)
         actual = torch.empty_like(expected)
         noise = _reserve(ours, rows * vocab, device)
-        Launch(write_noise, device, (rows, triton.cdiv(vocab, 1024)))(noise, actual, Long(vocab))
+        Launch(write_noise, device, (rows, ceil_div(vocab, 1024)))(noise, actual, Long(vocab))
         if ours.get_offset() != theirs.get_offset() or not torch.equal(actual, expected):
             return False
     return True

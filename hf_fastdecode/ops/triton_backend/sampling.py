@@ -6,7 +6,7 @@ import torch
 
 from ...kernels import sample as kernels
 from ...kernels.launch import Launch, Long
-from ...kernels.scan import Summary, scan
+from ...kernels.scan import Summary
 from ...kernels.selection import SHORTLIST
 from ..state import Draw, Progress
 from .noise import next_noise
@@ -41,7 +41,7 @@ class Sampler:
             maxima=scoring.empty(rows, 4 * scoring.quads),
             masses=scoring.masses() if self._random or processed else None,
             raw_masses=scoring.masses() if draw.logprobs == "raw" else None,
-            tickets=scoring.empty(rows, 2) if self._random else None,
+            tickets=scoring.empty(rows, 2, dtype=torch.int64) if self._random else None,
         )
         ends = progress.end_ids
         state = kernels.Progress(
@@ -57,7 +57,7 @@ class Sampler:
         )
         races = torch.empty_like(summary.maxima) if self._random else None
         fixed = (rules, summary, scoring.scratch(rows * parts), races, state, scoring.min_keep, self._random, processed)
-        self._scan = Launch(scan, device, scoring.tile_grid, 0, rules, summary)
+        self._scan = scoring.scanner(rules, summary)
         self._sample = Launch(kernels.sample, device, (rows, parts), *fixed, scoring.keeps_history, warps=SELECT_WARPS)
 
     def __call__(

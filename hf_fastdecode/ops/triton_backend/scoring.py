@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton
 
 from ...kernels.filters import Scratch, store_cuts
-from ...kernels.launch import Launch, Long, extent
+from ...kernels.launch import Launch, Long, ceil_div, extent
 from ...kernels.ngrams import ban_repeats
 from ...kernels.scan import TILE, Summary, count_tiles, scan
 from ...kernels.scores import CELL, Rules, Search, Step, Tallies, count_quads
@@ -20,7 +19,7 @@ from ..scoring import BaseScoring
 from .history import History, id_arguments
 from .settings import pack_settings
 
-SELECT_WARPS = 8
+SCAN_WARPS, SELECT_WARPS = 4, 8
 _READABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -65,6 +64,9 @@ class Scoring(BaseScoring):
 
     def masses(self) -> torch.Tensor:
         return self.empty(*self.tile_grid, 2, dtype=torch.float32)
+
+    def scanner(self, rules: Rules, summary: Summary) -> Launch:
+        return Launch(scan, self.device, self.tile_grid, 0, rules, summary, warps=SCAN_WARPS)
 
     def scratch(self, programs: int) -> Scratch:
         return Scratch(
@@ -130,7 +132,7 @@ class Scoring(BaseScoring):
         cuts = self.empty(self.rows, dtype=torch.int64)
         cut_arguments = (self.rules, summary, self.scratch(self.rows), self.min_keep, cuts)
         return (
-            Launch(scan, self.device, self.tile_grid, 0, self.rules, summary),
+            self.scanner(self.rules, summary),
             Launch(store_cuts, self.device, (self.rows, 1), *cut_arguments, warps=SELECT_WARPS),
             cuts,
         )
@@ -146,7 +148,7 @@ class Scoring(BaseScoring):
             summarise(step)
             cut(step)
         width = out.shape[1]
-        grid = (self.rows, triton.cdiv(width, TILE.value * CELL.value))
+        grid = (self.rows, ceil_div(width, TILE.value * CELL.value))
         write = Launch(write_scores, self.device, grid, self.rules, cuts, float(self.stage.filter_value))
         write(step, out, extent(out.stride(0)), extent(width))
         return out

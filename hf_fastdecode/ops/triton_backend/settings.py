@@ -20,9 +20,14 @@ def _divisor(value: Value) -> Value:
     return 1 / (value.double() if isinstance(value, torch.Tensor) else value)
 
 
+def _zero_unless_it_cuts(top_k: Value, vocab: int) -> Value:
+    if isinstance(top_k, torch.Tensor):
+        return top_k.where((top_k >= 1) & (top_k < vocab), 0)
+    return top_k if top_k < vocab else 0.0
+
+
 def pack_settings(stage: Stage, greedy: bool | torch.Tensor, slots: int, vocab: int, device: torch.device) -> Settings:
     repetition, top_k = _or(stage.repetition_penalty, 1.0), _or(stage.top_k, 0.0)
-    cuts = (top_k >= 1) & (top_k < vocab)
     columns = [
         repetition,
         _divisor(repetition),
@@ -32,7 +37,7 @@ def pack_settings(stage: Stage, greedy: bool | torch.Tensor, slots: int, vocab: 
         _or(stage.min_length, 0.0),
         stage.prompt_ignore_length,
         stage.count_from,
-        top_k.where(cuts, 0) if isinstance(top_k, torch.Tensor) else top_k * cuts,
+        _zero_unless_it_cuts(top_k, vocab),
         _or(stage.top_p, 1.0),
         _or(stage.min_p, 0.0),
         greedy,
