@@ -57,7 +57,7 @@ class BeamSearch:
         self._rows = items * self._settings.beams
         self._steps = 0
         self._selectors: dict[bool, Any] = {}
-        self._host_divisors = self._tabulate(min(limits.steps, _FIRST_CAPACITY))
+        self._first_divisors = self._tabulate(min(limits.steps, _FIRST_CAPACITY))
 
     def _divide_by(self, lengths: torch.Tensor) -> torch.Tensor:
         lengths = lengths[:, None].repeat(1, self._items)
@@ -100,22 +100,23 @@ class BeamSearch:
         self._vocab, self._device = vocab, device
         self._backend = backend_for_search(device, width, vocab)
         self._update = self._backend.ops.Updater(self._contest, self._pool)
-        self._divisors = to_device(self._host_divisors, device, torch.float32)
-        self._trail = Candidates.empty((len(self._divisors), 2, rows), device)
+        self._start_trail(self._first_divisors)
+
+    def _start_trail(self, divisors: torch.Tensor) -> None:
+        self._divisors = to_device(divisors, self._device, torch.float32)
+        self._trail = Candidates.empty((len(divisors), 2, self._rows), self._device)
+        self._new_tokens, self._new_parents = self._trail.tokens[:, 0], self._trail.parents[:, 0]
 
     def _grow(self) -> None:
-        self._divisors = to_device(
-            self._tabulate(min(2 * self._steps, self._limits.steps)), self._device, torch.float32
-        )
-        longer = Candidates.empty((len(self._divisors), 2, self._rows), self._device)
-        for new, old in zip(longer, self._trail, strict=True):
+        shorter = self._trail
+        self._start_trail(self._tabulate(min(2 * self._steps, self._limits.steps)))
+        for new, old in zip(self._trail, shorter, strict=True):
             new[: self._steps] = old
-        self._trail = longer
 
     def _advance(self, select: Callable[[int], Candidates], stop: Stop | None) -> tuple[torch.Tensor, torch.Tensor]:
         """One step, in which `select` gives each group's candidates. Returns views of the trail."""
         index = self._steps
-        if index == len(self._divisors):
+        if index == self._divisors.shape[0]:
             self._grow()
         for group in range(self._contest.groups):
             found, stopped = select(group), None
@@ -124,7 +125,7 @@ class BeamSearch:
                 stopped = row_flags("stop", answer, found.tokens.numel(), self._device)
             self._update(index, group, index + 1 == self._limits.steps, found, stopped, self._trail, self._divisors)
         self._steps += 1
-        return self._trail.tokens[index, 0], self._trail.parents[index, 0]
+        return self._new_tokens[index], self._new_parents[index]
 
     @torch.no_grad()
     def step(

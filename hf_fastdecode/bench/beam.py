@@ -34,21 +34,21 @@ class _Stopwatch(hf.PreTrainedModel, hf.GenerationMixin):
         self.anchor = torch.nn.Parameter(logits.new_zeros(1))
         self.logits = logits[:, None]
         self.seconds: list[float] = []
-        self.since: float | None = None
+        self.starts: list[float] = []
 
     def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **_: Any) -> dict[str, Any]:
         wait_for(input_ids.device)
-        if self.since is not None:
-            self.seconds.append(time.perf_counter() - self.since)
+        if self.starts:
+            self.seconds.append(time.perf_counter() - self.starts[-1])
         return {}
 
     def forward(self, return_dict: bool = True) -> Any:
         output = CausalLMOutput(logits=self.logits)
-        self.since = time.perf_counter()
+        self.starts.append(time.perf_counter())
         return output
 
     def search(self, prompt: torch.Tensor, beams: int, **options: Any) -> Any:
-        self.seconds, self.since = [], None
+        self.seconds, self.starts = [], []
         ends = {"eos_token_id": self.config.vocab_size - 1, "pad_token_id": 0, "max_new_tokens": STEPS + 2}
         return self.generate(prompt, num_beams=beams, use_cache=False, **ends, **options)
 

@@ -79,7 +79,7 @@ class BeamStep:
         return found._replace(logprobs=raw[found.parents, found.tokens]) if self.draw.logprobs == "raw" else found
 
     def _extend(self, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
-        return torch.cat([self.ids.index_select(0, parents), tokens[:, None]], 1)
+        return torch.cat([self.ids.index_select(0, parents), tokens.unsqueeze(1)], 1)
 
     def _stop(self, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
         return self.criteria(self._extend(tokens, parents), self.outputs.scores).bool()

@@ -21,7 +21,7 @@ class Forward:
         self.inputs = compat.carry_over(self.model, outputs, self.inputs)
         logits = outputs.logits
         # A view would keep the logits of every position alive.
-        return logits[:, -1].to(ids.device, copy=logits.shape[1] > 1)
+        return logits.select(1, -1).to(ids.device, copy=logits.shape[1] > 1)
 
     def prefill(self, ids: torch.Tensor) -> torch.Tensor:
         return self._logits(compat.prefill(self.model, ids, self.config, self.inputs), ids)

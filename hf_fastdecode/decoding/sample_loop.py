@@ -70,15 +70,15 @@ class TokenStep:
             self._sampler = self.plan.backend.ops.Sampler(
                 scoring, replace(self.draw, logprobs=None) if apart else self.draw, self._progress
             )
-        tokens = self._buffer[:, length]
-        logprobs = self._logprobs[:, self.steps] if self.draw.logprobs else None
+        tokens = self._buffer.select(1, length)
+        logprobs = self._logprobs.select(1, self.steps) if self.draw.logprobs else None
         ended = self.finished.clone() if logprobs is not None and (apart or self._progress.finished is None) else None
         self._sampler(scores, self.ids, self.steps, tokens, None if apart else logprobs)
         if logprobs is not None and ended is not None:
             if apart:
                 logprobs.copy_(_logprobs_of(logits, tokens))
             logprobs.masked_fill_(ended, 0.0)
-        self.ids, self.steps = self._buffer[:, : length + 1], self.steps + 1
+        self.ids, self.steps = self._buffer.narrow(1, 0, length + 1), self.steps + 1
         return tokens
 
     def all_finished(self) -> bool:

@@ -90,21 +90,23 @@ def scan(step: Step, group: tl.tensor, rules: Rules, out: Summary) -> None:
         if tl.program_id(1) == 0:
             tl.store(rules.search.norms + 2 * row, peak)
             tl.store(rules.search.norms + 2 * row + 1, log_mass)
-    elif out.raw_masses is not None:
-        exists = ids < step.vocab.to(tl.int32)
-        logits = tl.where(exists, load_unscaled(step, rules, row, ids, exists), -INF)
-        _store_mass(out.raw_masses, row, logits, tl.max(tl.max(logits, 1), 0))
 
     if out.maxima is not None:
+        top_k = setting(rules.settings, row, TOP_K)
         x, valid = load_scores(step, rules, row, row, peak, log_mass, cells[:, None], lanes)
         x = ranking_scores(x, rules.search, row, ids)
         x = tl.where(valid, x, -INF)
         maxima = tl.where(cells * CELL < step.vocab.to(tl.int32), _largest_keys(x), NO_KEY)
         tl.store(out.maxima + row.to(tl.int64) * rules.quads * 4 + cells, maxima, mask=cells < rules.quads * 4)
         if out.masses is not None:
-            if setting(rules.settings, row, TOP_K) == 0:
+            if top_k == 0:
                 top = tl.max(maxima, 0)
                 _store_mass(out.masses, row, x, tl.where(top == NO_KEY, -INF, to_score(top)))
+
+    if (out.raw_masses is not None) & (rules.search.norms is None):
+        exists = ids < step.vocab.to(tl.int32)
+        logits = tl.where(exists, load_unscaled(step, rules, row, ids, exists), -INF)
+        _store_mass(out.raw_masses, row, logits, tl.max(tl.max(logits, 1), 0))
 
     if out.tickets is not None:
         if tl.program_id(1) == 0:

@@ -120,12 +120,11 @@ def _divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _penalise(x: tl.tensor, settings: Settings, slot: tl.tensor) -> tl.tensor:
-    penalty = setting(settings, slot, REPETITION)
+def _penalise(x: tl.tensor, penalty: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     if TRUE_DIVISION:
-        x = tl.where(x < 0, x * penalty, x / penalty)
+        x = tl.where(x < 0, x * penalty, x / divisor)
     else:
-        x *= tl.where(x < 0, penalty, setting(settings, slot, REPETITION_DIVISOR))
+        x *= tl.where(x < 0, penalty, divisor)
     return x
 
 
@@ -168,13 +167,19 @@ def load_unscaled(step: Step, rules: Rules, row: tl.tensor, ids: tl.tensor, vali
 
 
 @triton.jit
-def _add_bias(
-    x: tl.tensor, rules: Rules, slot: tl.tensor, cells: tl.tensor, ids: tl.tensor, live: tl.tensor, valid: tl.tensor
+def _load_bans(
+    step: Step, rules: Rules, row: tl.tensor, slot: tl.tensor, cells: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    bias_row = slot // rules.bias_share
-    if rules.bias_cells is not None:
-        valid &= tl.load(rules.bias_cells + bias_row * rules.quads * 4 + cells, mask=live, other=0) != 0
-    return x + tl.load(rules.bias + bias_row * rules.bias_stride + ids, mask=valid, other=0.0)
+    """A word of bits for each cell. A forced token overrides the bans that come before it in transformers' order."""
+    banned = tl.zeros_like(cells)
+    if rules.early_banned is not None:
+        early = tl.where(step.length < setting(rules.settings, slot, MIN_LENGTH), -1, 0)
+        banned |= tl.load(rules.early_banned + cells, mask=live, other=0) & early
+    if rules.row_banned is not None:
+        banned |= tl.load(rules.row_banned + row.to(tl.int64) * rules.quads * 4 + cells, mask=live, other=0)
+    if step.banned is not None:
+        banned = tl.where(step.forced != 0, 0, banned) | tl.load(step.banned + cells, mask=live, other=0)
+    return banned
 
 
 @triton.jit
@@ -215,36 +220,43 @@ def load_scores(
     settings = rules.settings
     tallies = rules.tallies
 
+    # All loads come first: the compiler moves none across a barrier, and each that follows one waits on its own.
     x = load_unscaled(step, rules, row, ids, valid)
+    temperature = setting(settings, slot, TEMPERATURE_DIVISOR)
+    if tallies.counts is not None:
+        at = slot * rules.quads * (4 * CELL) + ids
+        count = tl.load(tallies.counts + at, mask=live, other=0).to(tl.int32)
+        frequency = setting(settings, slot, FREQUENCY)
+        presence = setting(settings, slot, PRESENCE)
+    if tallies.seen is not None:
+        penalty = setting(settings, slot, REPETITION)
+        divisor = setting(settings, slot, REPETITION_DIVISOR)
+        seen = tl.load(tallies.seen + slot * rules.quads * 4 + cells, mask=live, other=0)
+    banned = _load_bans(step, rules, row, slot, cells, live)
+    if rules.bias is not None:
+        bias_row = (slot.to(tl.int32) // rules.bias_share).to(tl.int64)
+        biased = valid
+        if rules.bias_cells is not None:
+            biased &= tl.load(rules.bias_cells + bias_row * rules.quads * 4 + cells, mask=live, other=0) != 0
+        bias = tl.load(rules.bias + bias_row * rules.bias_stride + ids, mask=biased, other=0.0)
+
     if peak is not None:
         x = (x - peak) - log_mass
     if rules.search.chosen is not None:
         x = _lower_chosen(x, rules.search, first, ids)
     if rules.bias is not None:
-        x = _add_bias(x, rules, slot, cells, ids, live, valid)
+        x += bias
     if tallies.seen is not None:
-        seen = tl.load(tallies.seen + slot * rules.quads * 4 + cells, mask=live, other=0)
-        x = tl.where((seen & (1 << lanes)) != 0, _hold(_penalise(x, settings, slot), x, rules), x)
+        x = tl.where((seen & (1 << lanes)) != 0, _hold(_penalise(x, penalty, divisor), x, rules), x)
     if tallies.counts is not None:
-        at = slot * rules.quads * (4 * CELL) + ids
-        count = tl.load(tallies.counts + at, mask=live, other=0).to(tl.int32)
         if _largest(count) == SATURATED:
             count = tl.maximum(count, tl.load(tallies.overflow + at, mask=count == SATURATED, other=0))
-        lowered = x - setting(settings, slot, FREQUENCY) * count.to(tl.float32) - setting(settings, slot, PRESENCE)
-        x = tl.where(count > 0, lowered, x)
-
-    if (step.banned is not None) | (rules.early_banned is not None) | (rules.row_banned is not None):
-        banned = tl.zeros_like(cells)
-        if rules.early_banned is not None:
-            early = tl.where(step.length < setting(settings, slot, MIN_LENGTH), -1, 0)
-            banned |= tl.load(rules.early_banned + cells, mask=live, other=0) & early
-        if rules.row_banned is not None:
-            banned |= tl.load(rules.row_banned + row.to(tl.int64) * rules.quads * 4 + cells, mask=live, other=0)
-        if step.banned is not None:
-            x = tl.where(step.forced != 0, 0.0, x)
-            banned = tl.where(step.forced != 0, 0, banned) | tl.load(step.banned + cells, mask=live, other=0)
-        x = tl.where((banned & (1 << lanes)) != 0, -INF, x)
-    return _hold(_divide(x, setting(settings, slot, TEMPERATURE_DIVISOR)), x, rules), valid
+        times = count.to(tl.float32)
+        x = tl.where(times > 0, x - frequency * times - presence, x)
+    if step.banned is not None:
+        x = tl.where(step.forced != 0, 0.0, x)
+    x = tl.where((banned & (1 << lanes)) != 0, -INF, x)
+    return _hold(_divide(x, temperature), x, rules), valid
 
 
 @triton.jit

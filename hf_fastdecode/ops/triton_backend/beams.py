@@ -62,14 +62,15 @@ def _trail(trail: Candidates) -> beam_update.Trail:
 
 class Updater:
     def __init__(self, contest: Contest, pool: Pool) -> None:
-        device = pool.scores.device
+        self._device, self._grid = pool.scores.device, (contest.items, 1)
         searches = beam_update.Searches(
             *(contest.width, contest.groups, contest.count, contest.running, contest.bonus, contest.chosen),
             *(pool.scores, pool.endings, pool.status, pool.early, pool.end_ids.flatten(), pool.end_ids.shape[1]),
         )
-        lists = torch.empty(contest.items, 2, contest.count + contest.width, dtype=torch.int64, device=device)
+        lists = torch.empty(contest.items, 2, contest.count + contest.width, dtype=torch.int64, device=self._device)
         block = tl.constexpr(max(triton.next_power_of_2(contest.width), 64))
-        self._update = Launch(beam_update.update_beams, device, (contest.items, 1), searches, lists, block)
+        self._fixed = (searches, lists, block)
+        self._bound_to: tuple[object, object] = (None, None)
 
     def __call__(
         self,
@@ -81,7 +82,11 @@ class Updater:
         trail: Candidates,
         divisors: torch.Tensor,
     ) -> None:
-        self._update(index, group, int(last), beam_select.Candidates(*found), stopped, _trail(trail), divisors)
+        if found is not self._bound_to[0] or trail is not self._bound_to[1]:  # the divisors grow with the trail
+            fixed = (beam_select.Candidates(*found), _trail(trail), divisors, *self._fixed)
+            self._update = Launch(beam_update.update_beams, self._device, self._grid, *fixed)
+            self._bound_to = (found, trail)
+        self._update(index, group, int(last), stopped)
 
 
 def trace_back(trail: Candidates, endings: torch.Tensor, steps: int) -> torch.Tensor:
