@@ -172,6 +172,8 @@ def take_keywords(kwargs: dict[str, Any], defaults: Any) -> tuple[Keywords, dict
     if arguments.get("is_assistant"):  # it inherits the main call's config, and gets that call's processors too
         return Keywords(), kwargs
     seed = arguments.take("seed")
+    if "seed" not in kwargs and not arguments.get("do_sample"):
+        seed = None  # a config serves greedy calls too, as it does with a temperature
     if seed is not None:
         seed = checks.seeds(seed) if checks.is_per_row(seed) else checks.seed("seed", seed)
     penalize_prompt = arguments.take("penalize_prompt")

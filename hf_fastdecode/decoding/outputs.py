@@ -49,7 +49,7 @@ class Outputs:
     def build(
         self, forward: Forward, sequences: torch.Tensor, logprobs: torch.Tensor | None, **beams: torch.Tensor | None
     ) -> Any:
-        if not self._as_dict:
+        if not self._as_dict and logprobs is None:
             return sequences
         fields = {"sequences": sequences, "scores": self.scores, "logits": self.logits, **beams}
         fields[compat.cache_field()] = forward.cache

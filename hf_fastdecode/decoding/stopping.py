@@ -28,6 +28,6 @@ class Stopping:
     def at_limit(self, ids: torch.Tensor) -> bool:
         length = ids.shape[1]
         for criterion in self._lengths:
-            if length - 1 == criterion.max_position_embeddings:
+            if length > (criterion.max_position_embeddings or length):
                 criterion(ids, None)  # for its warning
         return length >= self.max_length

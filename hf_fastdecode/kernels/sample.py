@@ -14,7 +14,7 @@ import triton.language as tl
 
 from .filters import WEIGHTLESS, Scratch, find_cut, load_shortlist, own_memory, row_bound
 from .history import record_token
-from .keys import MAX_ID, key_of, pack, tie_breaker_of, to_key, to_score
+from .keys import MAX_ID, NO_KEY, key_of, pack, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
 from .noise import Noise, noise_at
 from .scan import Summary, row_mass
@@ -90,18 +90,40 @@ def _race(
     parts: tl.tensor,
     cut: tl.tensor,
     peak: tl.tensor,
+    first_round: tl.constexpr,
 ) -> tl.tensor:
-    """Races one part's share of the listed cells, records each cell's best result, and returns the best of all."""
+    """Races one part's share of the listed cells, and returns the best runner.
+
+    `races` has two int32 for each cell: the key of its best result and, a row further on, the bits of its mass.
+    """
     best = tl.full((HEAT,), -1, tl.int64)
     start = part * HEAT
     while start < count:
         cells, places, x, keys = gather(field, start + tl.arange(0, HEAT), count)
         lanes = tl.arange(0, CELL)[None, :]
-        results = tl.max(_run(field, noise, cells[:, None], lanes, x, peak, pack(keys, places) >= cut), 1)
+        runs = pack(keys, places) >= cut
+        results = tl.max(_run(field, noise, cells[:, None], lanes, x, peak, runs), 1)
+        if first_round:
+            mass = tl.sum(tl.where(runs, weight_of(x, peak), 0.0), 1)
+            tl.store(races + field.size + cells, mass.to(tl.int32, bitcast=True), mask=cells >= 0)
         tl.store(races + cells, key_of(results), mask=cells >= 0)
         best = tl.maximum(best, results)
         start += parts * HEAT
     return tl.max(best, 0)
+
+
+@triton.jit
+def _mass_of_cells(field: Field, races: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """At least the mass of the tokens that reach `key`. It is enough to accept most winners without reading any."""
+    mass = tl.full((), 0.0, tl.float32)
+    start = 0
+    while start < field.size:
+        cells = start + tl.arange(0, SWEEP)
+        reaches = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY) >= key
+        bits = tl.load(races + field.size + cells, mask=cells < field.size, other=0, volatile=True)
+        mass += tl.sum(tl.where(reaches, bits.to(tl.float32, bitcast=True), 0.0), 0)
+        start += SWEEP
+    return mass
 
 
 @triton.jit
@@ -113,7 +135,9 @@ def _settle(
     while testing:
         token = MAX_ID - tie_breaker_of(best)
         ahead = pack(to_key(_load_token(field, token)), token) + 1
-        testing = weigh(field, ahead, peak) >= untested
+        testing = _mass_of_cells(field, races, key_of(ahead)) >= untested
+        if testing:
+            testing = weigh(field, ahead, peak) >= untested
         if testing:
             # Only cells that once did better than the bar run again. If none beats it now, another cell may win.
             bar = tl.minimum(to_score(key_of(best)), 1e30)
@@ -121,7 +145,7 @@ def _settle(
             while key_of(best) < to_key(bar):
                 bar *= 0.1
                 count = list_live(field, key_of(ahead), races, to_key(bar))
-                best = _race(field, noise, races, count, 0, 1, ahead, peak)
+                best = _race(field, noise, races, count, 0, 1, ahead, peak, False)
     return MAX_ID - tie_breaker_of(best)
 
 
@@ -180,7 +204,7 @@ def _choose(
 
     last = tl.full((), True, tl.int1)
     if random:
-        races += row.to(tl.int64) * field.size
+        races += row.to(tl.int64) * 2 * field.size
         spread = tl.full((), False, tl.int1)
         cut = pack(top, 0)
         untested = tl.full((), INF, tl.float32)
@@ -191,7 +215,7 @@ def _choose(
             spread = found == 0
             if spread:
                 count = list_live(field, key_of(cut), None, None)
-                best = _race(field, noise, races, count, tl.program_id(1), parts, cut, peak)
+                best = _race(field, noise, races, count, tl.program_id(1), parts, cut, peak, True)
                 tl.atomic_max(summary.tickets + 2 * row + 1, best)
             else:
                 packed = load_shortlist(lists, found)

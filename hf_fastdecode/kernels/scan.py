@@ -104,8 +104,7 @@ def scan(step: Step, group: tl.tensor, rules: Rules, out: Summary) -> None:
                 _store_mass(out.masses, row, x, tl.where(top == NO_KEY, -INF, to_score(top)))
 
     if (out.raw_masses is not None) & (rules.search.norms is None):
-        exists = ids < step.vocab.to(tl.int32)
-        logits = tl.where(exists, load_unscaled(step, rules, row, ids, exists), -INF)
+        logits = load_unscaled(step, rules, row, ids, ids < step.vocab.to(tl.int32))
         _store_mass(out.raw_masses, row, logits, tl.max(tl.max(logits, 1), 0))
 
     if out.tickets is not None:

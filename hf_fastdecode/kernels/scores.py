@@ -154,15 +154,15 @@ def _hold(x: tl.tensor, before: tl.tensor, rules: Rules) -> tl.tensor:
 def load_logits(step: Step, row: tl.tensor, ids: tl.tensor, valid: tl.tensor) -> tl.tensor:
     if step.column_stride is not None:
         ids = ids.to(tl.int64) * step.column_stride
-    return tl.load(step.logits + row.to(tl.int64) * step.row_stride + ids, mask=valid, other=0.0).to(tl.float32)
+    return tl.load(step.logits + row.to(tl.int64) * step.row_stride + ids, mask=valid, other=-INF).to(tl.float32)
 
 
 @triton.jit
 def load_unscaled(step: Step, rules: Rules, row: tl.tensor, ids: tl.tensor, valid: tl.tensor) -> tl.tensor:
-    """The input as logits, before any penalty."""
+    """The input as logits, before any penalty; -inf where not `valid`."""
     x = load_logits(step, row, ids, valid)
     if rules.from_probabilities:
-        x = tl.log(x)
+        x = tl.where(valid, tl.log(x), -INF)
     return x
 
 
@@ -252,7 +252,7 @@ def load_scores(
         if _largest(count) == SATURATED:
             count = tl.maximum(count, tl.load(tallies.overflow + at, mask=count == SATURATED, other=0))
         times = count.to(tl.float32)
-        x = tl.where(times > 0, x - frequency * times - presence, x)
+        x = tl.fma(tl.minimum(times, 1.0), -presence, tl.fma(times, -frequency, x))
     if step.banned is not None:
         x = tl.where(step.forced != 0, 0.0, x)
     x = tl.where((banned & (1 << lanes)) != 0, -INF, x)

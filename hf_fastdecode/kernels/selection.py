@@ -12,9 +12,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .keys import LOWEST_KEY, MAX_ID, NAN_KEY, NO_KEY, pack, to_key, to_score
+from .keys import LOWEST_KEY, MAX_ID, NAN_KEY, NO_KEY, key_of, pack, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
-from .scores import CELL, Rules, Step, load_scores, ranking_scores, weight_of
+from .scores import CELL, INF, Rules, Step, load_scores, ranking_scores, weight_of
 
 SHORTLIST = tl.constexpr(512)  # most tokens that are sorted
 GATHER = tl.constexpr(128)  # cells read at a time
@@ -57,7 +57,7 @@ def gather(field: Field, at: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl
         cells -= beam * field.rules.quads * 4
         x, valid = load_rows(field, field.first + beam, cells, lanes)
         x = ranking_scores(x, field.rules.search, field.first + beam, cells * CELL + lanes)
-    return listed, places, x, tl.where(valid, to_key(x), NO_KEY)
+    return listed, places, tl.where(valid, x, -INF), tl.where(valid, to_key(x), NO_KEY)
 
 
 @triton.jit
@@ -173,13 +173,15 @@ def sort(packed: tl.tensor, count: tl.tensor, out: tl.tensor) -> None:
 
 @triton.jit
 def weigh(field: Field, cut: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    """The sum of exp(score - peak) over the tokens whose packed key reaches `cut`."""
-    count = list_live(field, (cut >> 32).to(tl.int32), None, None)
+    """The sum of exp(score - peak) over the tokens whose packed key reaches `cut`, in a row with no NaN."""
+    count = list_live(field, key_of(cut), None, None)
+    edge = to_score(key_of(cut))
     mass = tl.zeros((GATHER,), tl.float32)
     start = 0
     while start < count:
-        _, places, x, keys = gather(field, start + tl.arange(0, GATHER), count)
-        mass += tl.sum(tl.where(pack(keys, places) >= cut, weight_of(x, peak), 0.0), 1)
+        _, places, x, _keys = gather(field, start + tl.arange(0, GATHER), count)
+        reaches = (x > edge) | ((x == edge) & (places >= tie_breaker_of(cut)))
+        mass += tl.sum(tl.where(reaches, weight_of(x, peak), 0.0), 1)
         start += GATHER
     return tl.sum(mass, 0)
 

@@ -45,7 +45,9 @@ def _checked_offsets(offsets: Indices, rows: int, device: torch.device) -> torch
 
 
 def _row_vector(name: str, values: object, rows: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    vector = torch.as_tensor(values) if dtype.is_floating_point else checks.integer_tensor(name, values, (1,))
+    vector = (
+        torch.as_tensor(values, dtype=dtype) if dtype.is_floating_point else checks.integer_tensor(name, values, (1,))
+    )
     if vector.ndim != 1:
         raise ValueError(f"`{name}` must hold one value per row, not shape {tuple(vector.shape)}.")
     checks.check_length(name, vector, rows)

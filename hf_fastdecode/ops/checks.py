@@ -17,7 +17,7 @@ TokenIds = int | Sequence[int] | np.ndarray | torch.Tensor
 BiasMapping = Mapping[int, float] | Mapping[str, float]
 LogitBias = BiasMapping | Sequence[BiasMapping | None] | np.ndarray | torch.Tensor
 
-MAX_VOCAB = 2**24  # kernels count tokens in float32
+MAX_VOCAB = 2**23  # kernels count tokens in float32, and a grid's second dimension has 16 bits
 _LARGEST = 1e30  # settings are applied in float32, and so are their reciprocals
 _ARRAYS = (torch.Tensor, np.ndarray)
 

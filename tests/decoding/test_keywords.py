@@ -188,6 +188,12 @@ def test_settings_work_in_a_config_and_leave_it_as_it_was(backend):
     assert_same_output(run_patched(model, **prompts(), do_sample=True, temperature=2.0), expected)
 
 
+def test_a_seed_in_a_config_does_not_stop_a_greedy_call():
+    model = build("llama")
+    model.generation_config.seed = 3
+    assert_as_stock(model, **prompts())
+
+
 def test_values_work_as_people_type_them(backend):
     exact = {
         "temperature": 2.0,

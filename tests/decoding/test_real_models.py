@@ -55,6 +55,22 @@ def test_the_kernels_are_the_default_on_a_gpu_pythia():
     assert (fd.last_run(model).loop, fd.last_run(model).backend) == ("fused", "triton")
 
 
+def test_beam_groups_give_what_transformers_4_55_gave():
+    """The expected values are from 4.55.4, the last release with diverse beam search built in."""
+    model, tokenizer = load(T5)
+    settings = {"num_beams": 4, "num_beam_groups": 4, "diversity_penalty": 2.0, "num_return_sequences": 4}
+    inputs = tokenizer(TEXTS[0], return_tensors="pt").to(DEVICE)
+    details = {"max_new_tokens": 30, "return_dict_in_generate": True, "output_scores": True}
+    output = fd.patch(model).generate(**inputs, **settings, **details)
+    assert [row[row > 1].tolist() for row in output.sequences] == [
+        [644, 4598, 183, 9507, 7, 7, 229, 19250, 5],
+        [644, 4598, 46, 74, 9507, 7, 7, 10621, 229, 19250, 5],
+        [316, 3, 18327, 229, 3, 17044, 20654, 5],
+        [37, 629, 19, 1627, 5],
+    ]
+    assert output.sequences_scores.tolist() == pytest.approx([-0.214196, -0.962602, -1.251339, -1.421376], abs=1e-4)
+
+
 @pytest.mark.parametrize("mode", [{}, {"num_beams": 2}], ids=str)
 def test_stop_strings(mode):
     model, tokenizer = load(GPT2)

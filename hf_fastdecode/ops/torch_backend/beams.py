@@ -119,7 +119,7 @@ class Updater:
         if stopped is not None:
             stops |= stopped.view(stops.shape)
 
-        handicap = stops * DEAD
+        handicap = stops.float() * DEAD
         ranked = found.totals if contest.bonus is None else found.totals + contest.bonus[found.parents]
         picked = (ranked + handicap).sort(descending=True, stable=True).indices[:, :width]
         running = (found.totals + handicap).gather(1, picked)

@@ -22,8 +22,10 @@ def _multiprocessors(device: torch.device) -> int:
 def _count_parts(scoring: Scoring) -> int:
     """Programs per row. They help only where many tokens survive, and only while the chip has room."""
     top_k = scoring.stage.top_k
-    if isinstance(top_k, int | float) and 0 < top_k <= SHORTLIST.value // 4:
-        return 1
+    if top_k is not None and not (isinstance(top_k, torch.Tensor) and top_k.is_cuda):
+        values = top_k.tolist() if isinstance(top_k, torch.Tensor) else [top_k]
+        if all(0 < k <= SHORTLIST.value // 4 for k in values):
+            return 1
     room = _multiprocessors(scoring.device) // max(scoring.rows, 1)
     return max(min(room, 4 * scoring.quads // kernels.HEAT.value), 1)
 
@@ -55,7 +57,7 @@ class Sampler:
             end_count=0 if ends is None else ends.shape[1],
             pad=None if progress.pad is None else Long(progress.pad),
         )
-        races = torch.empty_like(summary.maxima) if self._random else None
+        races = scoring.empty(rows, 2 * 4 * scoring.quads) if self._random else None
         fixed = (rules, summary, scoring.scratch(rows * parts), races, state, scoring.min_keep, self._random, processed)
         self._scan = scoring.scanner(rules, summary)
         self._sample = Launch(kernels.sample, device, (rows, parts), *fixed, scoring.keeps_history, warps=SELECT_WARPS)

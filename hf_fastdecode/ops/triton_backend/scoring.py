@@ -19,7 +19,7 @@ from ..scoring import BaseScoring
 from .history import History, id_arguments
 from .settings import pack_settings
 
-SCAN_WARPS, SELECT_WARPS = 4, 8
+SELECT_WARPS = 8
 _READABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -33,6 +33,7 @@ class Scoring(BaseScoring):
         self.keeps_history = self.history is None and (seen or stage.counts)
         if self.keeps_history:
             self.history = History(self.slot_count, self.vocab, self.device, seen=seen, counts=stage.counts)
+        self._writes: dict[int, list[Launch]] = {}  # by the output's width
         self.recorded = 0  # columns of the ids that the history holds
         tallies = Tallies(
             self.history.tallies.seen if seen else None, *(self.history.tallies[1:] if stage.counts else (None, None))
@@ -66,7 +67,8 @@ class Scoring(BaseScoring):
         return self.empty(*self.tile_grid, 2, dtype=torch.float32)
 
     def scanner(self, rules: Rules, summary: Summary) -> Launch:
-        return Launch(scan, self.device, self.tile_grid, 0, rules, summary, warps=SCAN_WARPS)
+        warps = 4 if rules.tallies is None else 8  # penalties need more registers per token
+        return Launch(scan, self.device, self.tile_grid, 0, rules, summary, warps=warps)
 
     def scratch(self, programs: int) -> Scratch:
         return Scratch(
@@ -126,29 +128,27 @@ class Scoring(BaseScoring):
         if self.keeps_history:
             self.history.reorder(parents, width)
 
-    @cached_property
-    def _cutting(self) -> tuple[Launch, Launch, torch.Tensor]:
-        summary = Summary(self.empty(self.rows, 4 * self.quads), self.masses(), None, None)
-        cuts = self.empty(self.rows, dtype=torch.int64)
-        cut_arguments = (self.rules, summary, self.scratch(self.rows), self.min_keep, cuts)
-        return (
-            self.scanner(self.rules, summary),
-            Launch(store_cuts, self.device, (self.rows, 1), *cut_arguments, warps=SELECT_WARPS),
-            cuts,
-        )
+    def _plan_write(self, width: int) -> list[Launch]:
+        """The launches that find each row's cut, if there are filters, and last the one that writes."""
+        cutting, cuts = [], None
+        if self.stage.filters:
+            summary = Summary(self.empty(self.rows, 4 * self.quads), self.masses(), None, None)
+            cuts = self.empty(self.rows, dtype=torch.int64)
+            fixed = (self.rules, summary, self.scratch(self.rows), self.min_keep, cuts)
+            cut = Launch(store_cuts, self.device, (self.rows, 1), *fixed, warps=SELECT_WARPS)
+            cutting = [self.scanner(self.rules, summary), cut]
+        grid = (self.rows, ceil_div(width, TILE.value * CELL.value))
+        return [*cutting, Launch(write_scores, self.device, grid, self.rules, cuts, float(self.stage.filter_value))]
 
     def write(self, logits: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         if out.dtype not in _READABLE or out.stride(1) != 1:
             dtype = out.dtype if out.dtype in _READABLE else torch.float32
             return out.copy_(self.write(logits, ids, self.empty(*out.shape, dtype=dtype)))
-        step = self.begin(logits, ids)
-        cuts = None
-        if self.stage.filters:
-            summarise, cut, cuts = self._cutting
-            summarise(step)
-            cut(step)
-        width = out.shape[1]
-        grid = (self.rows, ceil_div(width, TILE.value * CELL.value))
-        write = Launch(write_scores, self.device, grid, self.rules, cuts, float(self.stage.filter_value))
+        step, width = self.begin(logits, ids), out.shape[1]
+        if width not in self._writes:
+            self._writes[width] = self._plan_write(width)
+        *cutting, write = self._writes[width]
+        for launch in cutting:
+            launch(step)
         write(step, out, extent(out.stride(0)), extent(width))
         return out

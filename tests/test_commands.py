@@ -1,0 +1,83 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from hf_fastdecode import __main__ as demo
+from hf_fastdecode.bench import __main__ as bench
+from hf_fastdecode.bench import generate, step
+
+from .models import tiny
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
+def test_the_demo_compares_both_modes(capsys, name):
+    assert demo.main(["--model", name, "--prompt", "translate English to German: Hello", "--max-new-tokens", "4"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("tokens match: yes") == printed.count("loop:         fused") == 2
+    assert printed.count("tokens/s") == 4
+
+
+def test_a_model_that_cannot_be_loaded_gets_one_line(capsys, tmp_path):
+    assert demo.main(["--model", str(tmp_path)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"error: cannot load the model '{tmp_path}': ")
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("options", "message"), [(["--prompt", ""], "no tokens"), (["--max-new-tokens", "2000"], "1024")]
+)
+def test_the_demo_refuses_a_prompt_that_does_not_fit(capsys, options, message):
+    assert demo.main(["--model", "distilbert/distilgpt2", *options]) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.fixture
+def small(tmp_path):
+    save_file({"logits": 3 * torch.randn(4, 200)}, tmp_path / "logits.safetensors")
+    return ["--logits", str(tmp_path / "logits.safetensors"), "--vocab", "256", "--batch", "2", "--rounds", "1"]
+
+
+@pytest.mark.parametrize(("suite", "rows"), [("step", 4), ("beam", 1), ("controls", 1)])
+def test_a_benchmark_prints_a_table_and_writes_json(capsys, tmp_path, small, suite, rows):
+    assert bench.main([suite, *small, "--json", str(tmp_path / "out.json")]) == 0
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert len(saved["results"]) == rows and saved["environment"]["torch"]
+    assert sum(line.startswith("|") for line in capsys.readouterr().out.splitlines()) == rows + 2
+
+
+def test_the_generate_benchmark_prints_json(capsys, monkeypatch):
+    monkeypatch.setitem(generate.ARCHITECTURES, "tiny", lambda: tiny("llama").config)
+    assert (
+        bench.main(["generate", "--model", "tiny", "--batch", "2", "--new-tokens", "3", "--rounds", "1", "--json"]) == 0
+    )
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [row["mode"] for row in results] == ["greedy", "chat", "beams"]
+    assert all(row["speedup"] == pytest.approx(row["stock_ms_per_step"] / row["our_ms_per_step"]) for row in results)
+
+
+def test_a_wrong_result_is_not_timed(capsys, monkeypatch, small):
+    monkeypatch.setattr(step, "start_ours", lambda processors, logits, ids, draw: lambda: -ids[:, 0] - 1)
+    assert bench.main(["step", *small]) == 2
+    printed = capsys.readouterr()
+    assert not printed.out and "differs from stock's" in printed.err
+
+
+@pytest.mark.parametrize("options", [["--logits", "absent.safetensors"], ["--json", "absent/out.json"]])
+def test_a_bad_path_gets_one_line(capsys, options):
+    assert bench.main(["step", *options]) == 2
+    assert options[1] in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_an_example_runs(capsys, path):
+    runpy.run_path(str(path))
+    assert capsys.readouterr().out.strip()
