@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .keys import MAX_ID, NAN_KEY, tie_breaker_of
+from .keys import MAX_ID, NAN_KEY, flip, tie_breaker_of
 from .launch import Pointer, Scalar
 from .scores import CELL, INF, Rules, Step, accumulate, load_unscaled
 from .selection import Field, bound, collect, list_live, load_rows, narrow, sort
@@ -78,7 +78,7 @@ def select_candidates(
     while start < search.candidates:
         rank = start + tl.arange(0, 256)
         real = rank < tl.minimum(found, search.candidates)
-        place = MAX_ID - tie_breaker_of(tl.load(ranked + rank, mask=real, other=MAX_ID))
+        place = flip(tie_breaker_of(tl.load(ranked + rank, mask=real, other=MAX_ID)))
         row = first + place // (row_cells * CELL)
         row = tl.where(real, row, 0)
         tokens = place % (row_cells * CELL)

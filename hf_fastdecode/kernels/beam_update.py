@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from .beam_select import Candidates
-from .keys import MAX_ID, key_of, pack, tie_breaker_of, to_key, to_score
+from .keys import MAX_ID, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
 from .scores import INF
 from .selection import sort
@@ -108,12 +108,12 @@ def update_beams(
         score = tl.load(found.totals + candidates + rank, mask=real)
         if searches.bonus is not None:
             score += tl.load(searches.bonus + tl.load(found.parents + candidates + rank, mask=real, other=0))
-        tl.store(unsorted + rank, pack(to_key(score + tl.where(stops, DEAD, 0.0)), MAX_ID - rank), mask=real)
+        tl.store(unsorted + rank, pack(to_key(score + tl.where(stops, DEAD, 0.0)), flip(rank)), mask=real)
         going += tl.sum((~stops).to(tl.int32), 0)
         start += 256
     tl.debug_barrier()
     sort(unsorted, searches.candidates, ranked)
-    picked = MAX_ID - tie_breaker_of(tl.load(ranked + beam, mask=inside, other=MAX_ID))
+    picked = flip(tie_breaker_of(tl.load(ranked + beam, mask=inside, other=MAX_ID)))
     running = tl.load(found.totals + candidates + picked)
     running += tl.where(_stops(searches, found, stopped, last, picked), DEAD, 0.0)
     tl.store(searches.running + rows, running, mask=inside)
@@ -127,12 +127,12 @@ def update_beams(
     score = tl.load(found.totals + candidates + beam, mask=inside) / tl.load(divisors)
     pooled = tl.load(searches.pool_scores + rows, mask=inside)
     tl.debug_barrier()
-    tl.store(unsorted + beam, pack(to_key(pooled), MAX_ID - beam), mask=inside)
-    tl.store(unsorted + width + beam, pack(to_key(tl.where(ends, score, -INF)), MAX_ID - width - beam), mask=inside)
+    tl.store(unsorted + beam, pack(to_key(pooled), flip(beam)), mask=inside)
+    tl.store(unsorted + width + beam, pack(to_key(tl.where(ends, score, -INF)), flip(width + beam)), mask=inside)
     tl.debug_barrier()
     sort(unsorted, 2 * width, ranked)
     merged = tl.load(ranked + beam, mask=inside, other=MAX_ID)
-    source = MAX_ID - tie_breaker_of(merged)
+    source = flip(tie_breaker_of(merged))
     endings = tl.load(searches.pool_endings + search * width + source, mask=source < width, other=0)
     endings = tl.where(source < width, endings, index.to(tl.int64) * trail.rows + search * width + source - width)
     pooled = to_score(key_of(merged))

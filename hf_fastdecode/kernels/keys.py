@@ -26,8 +26,14 @@ def to_score(key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pack(key: tl.tensor, tie_breaker: tl.tensor) -> tl.tensor:
-    """`tie_breaker` is not negative: an id where the highest id wins a tie, `MAX_ID - id` where the lowest does."""
+    """`tie_breaker` is not negative: an id where the highest id wins a tie, `flip(id)` where the lowest does."""
     return (tl.cast(key, tl.int64) << 32) | tl.cast(tie_breaker, tl.int64)
+
+
+@triton.jit
+def flip(index: tl.tensor) -> tl.tensor:
+    """Reverses the order of indices. It is its own inverse."""
+    return index ^ MAX_ID
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from .filters import WEIGHTLESS, Scratch, find_cut, load_shortlist, own_memory, row_bound
 from .history import record_token
-from .keys import MAX_ID, NO_KEY, key_of, pack, tie_breaker_of, to_key, to_score
+from .keys import NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
 from .noise import Noise, noise_at
 from .scan import Summary, row_mass
@@ -65,7 +65,7 @@ def _first_with(field: Field, key: tl.tensor) -> tl.tensor:
         cell = tl.min(tl.where(inside & (tl.load(field.maxima + cells, mask=inside) == key), cells, field.size), 0)
         start += SWEEP
     lanes = tl.arange(0, CELL)
-    x, valid = load_rows(field, field.first, cell, lanes)
+    x, valid = load_rows(field, field.first, cell + tl.zeros_like(lanes), lanes)
     return cell * CELL + tl.min(tl.where(valid & (to_key(x) == key), lanes, CELL), 0)
 
 
@@ -77,7 +77,7 @@ def _run(
     weight = weight_of(x, peak)
     runs &= weight > 0
     result = weight / noise_at(noise, field.first, field.step.vocab, cells, lanes, runs)
-    return tl.where(runs, pack(result.to(tl.int32, bitcast=True), MAX_ID - (cells * CELL + lanes)), -1)
+    return tl.where(runs, pack(result.to(tl.int32, bitcast=True), flip(cells * CELL + lanes)), -1)
 
 
 @triton.jit
@@ -133,7 +133,7 @@ def _settle(
     """The winner in the nucleus, from the `best` runner of all. `races` bounds each cell's result from above."""
     testing = untested < INF
     while testing:
-        token = MAX_ID - tie_breaker_of(best)
+        token = flip(tie_breaker_of(best))
         ahead = pack(to_key(_load_token(field, token)), token) + 1
         testing = _mass_of_cells(field, races, key_of(ahead)) >= untested
         if testing:
@@ -146,7 +146,7 @@ def _settle(
                 bar *= 0.1
                 count = list_live(field, key_of(ahead), races, to_key(bar))
                 best = _race(field, noise, races, count, 0, 1, ahead, peak, False)
-    return MAX_ID - tie_breaker_of(best)
+    return flip(tie_breaker_of(best))
 
 
 @triton.jit
@@ -221,8 +221,8 @@ def _choose(
                 packed = load_shortlist(lists, found)
                 ids = tie_breaker_of(packed)
                 x = to_score(key_of(packed))
-                token = MAX_ID - tie_breaker_of(
-                    tl.max(_run(field, noise, ids // CELL, ids % CELL, x, peak, packed >= cut), 0)
+                token = flip(
+                    tie_breaker_of(tl.max(_run(field, noise, ids // CELL, ids % CELL, x, peak, packed >= cut), 0))
                 )
                 if processed:
                     mass = tl.sum(tl.where(packed >= cut, weight_of(x, peak), 0.0), 0)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .keys import LOWEST_KEY, MAX_ID, NAN_KEY, NO_KEY, key_of, pack, tie_breaker_of, to_key, to_score
+from .keys import LOWEST_KEY, MAX_ID, NAN_KEY, NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
 from .scores import CELL, INF, Rules, Step, load_scores, ranking_scores, weight_of
 
@@ -144,7 +144,7 @@ def collect(
         take = (keys >= low) & (keys <= high)
         position, taken = _positions(take)
         if field.rules.search.width is not None:
-            places = MAX_ID - places
+            places = flip(places)
         tl.store(out + found + position, pack(keys, places), mask=take & (found + position < room))
         found += taken
         start += GATHER

@@ -79,7 +79,7 @@ def test_a_result_is_never_the_input_or_an_earlier_result(backend):
 @pytest.mark.parametrize("kind", ["fast", "fused"])
 def test_generate_kwargs_on_an_unpatched_model(backend, monkeypatch, kind, mode):
     model, keep = tiny("llama"), mode.get("num_beams", 1)
-    expected = run(model, **prompts(), **mode, repetition_penalty=1.4, temperature=1.7, top_k=60, top_p=0.95)
+    expected = run(model, **prompts(1), **mode, repetition_penalty=1.4, temperature=1.7, top_k=60, top_p=0.95)
     processors = [
         fd.FusedPenaltyLogitsProcessor(1.4, prompt_ignore_length=0),
         fd.FusedSamplingLogitsWarper(1.7, 60, 0.95, min_tokens_to_keep=keep),
@@ -93,7 +93,7 @@ def test_generate_kwargs_on_an_unpatched_model(backend, monkeypatch, kind, mode)
         ]
     for name, value in {"repetition_penalty": 3.0, "temperature": 0.1, "top_p": 0.1}.items():
         monkeypatch.setattr(model.generation_config, name, value)
-    assert_same_output(run(model, **prompts(), **mode, **fd.generate_kwargs(*processors)), expected)
+    assert_same_output(run(model, **prompts(1), **mode, **fd.generate_kwargs(*processors)), expected)
 
 
 def test_generate_kwargs_switches_off_only_what_is_replaced():

@@ -1,0 +1,46 @@
+import ast
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import hf_fastdecode as fd
+
+from .models import build, prompts
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["patching", "decoding", "processors", "compat", "beams", "ops", "kernels"]
+
+
+def imports_of(path):
+    package = path.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = [*package[: len(package) + 1 - node.level]] if node.level else []
+            yield from (".".join([*base, *filter(None, [node.module]), alias.name]) for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    paths = [*ROOT.glob(f"hf_fastdecode/{layer}.py"), *ROOT.glob(f"hf_fastdecode/{layer}/**/*.py")]
+    forbidden = [f"hf_fastdecode.{above}" for above in LAYERS[: LAYERS.index(layer)]]
+    if LAYERS.index(layer) > LAYERS.index("compat"):
+        forbidden.append("transformers")
+    assert paths
+    assert [(path.name, name) for path in paths for name in imports_of(path) if name.startswith(tuple(forbidden))] == []
+
+
+def test_every_public_name_is_in_the_manual():
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("usage.md", "api.md"))
+    assert [name for name in [*fd.__all__, *fd.ops.__all__] if name not in manual] == []
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_code_in_the_manual_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    for block in blocks:
+        exec(block, {"fd": fd, "torch": torch, "model": build("llama"), "inputs": prompts(1)})
