@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers as hf
 
-from ..ops import checks
 from ..ops.settings import at_least, spare_rows
 from ..ops.stage import RANKS, Stage, larger
 from ..processors.fused import FusedPenaltyLogitsProcessor, FusedProcessor, PartOfFused, StageProcessor
@@ -50,6 +49,17 @@ def _built(processors: list[Any], own: list[Any], classes: tuple[type, ...]) -> 
     return [each for each in processors if type(each) in classes and not any(each is mine for mine in own)]
 
 
+def _place_steps(twins: dict[str, int], home: int) -> dict[int, list[str]]:
+    """The steps that go to each position. One with no twin stays at `home`, as far as their order allows."""
+    steps: dict[int, list[str]] = {}
+    place = 0
+    for step, rank in RANKS.items():
+        later = [twin for other, twin in twins.items() if RANKS[other] >= rank]
+        place = max(place, twins.get(step, min([home, *later])))
+        steps.setdefault(place, []).append(step)
+    return steps
+
+
 def _replace_twins(processors: list[Any], own: list[Any]) -> None:
     for processor in own:
         twins = {step: _built(processors, own, TWINS[step][0]) for step in steps_set_by(processor)}
@@ -59,16 +69,7 @@ def _replace_twins(processors: list[Any], own: list[Any]) -> None:
         home = _index(processors, processor)
         places = {step: _index(processors, found[0]) for step, found in twins.items()}
         if isinstance(processor, FusedProcessor) and stage_of(processor) is not None:
-            # A step with no twin stays where the user put it, as far as the order of the processor's steps allows.
-            steps: dict[int, list[str]] = {}
-            earliest = 0
-            for step, rank in RANKS.items():
-                latest = min(
-                    (place for other, place in places.items() if RANKS[other] >= rank), default=len(processors)
-                )
-                earliest = max(earliest, places.get(step, min(home, latest)))
-                steps.setdefault(earliest, []).append(step)
-            moved = {place: PartOfFused(processor, names) for place, names in steps.items()}
+            moved = {place: PartOfFused(processor, names) for place, names in _place_steps(places, home).items()}
         else:
             moved = {min(places.values()) if len(steps_set_by(processor)) == 1 else home: processor}
         gone = [processor, *(twin for found in twins.values() for twin in found)]
@@ -152,14 +153,3 @@ def arrange(processors: list[Any], own: list[Any], keywords: Keywords, batch: Ba
     if keywords.greedy is not None:
         processors = [_spare_greedy(each, batch.expand(keywords.greedy)) for each in processors]
     return processors
-
-
-def check_against_model(keywords: Keywords, model: Any, prompts: int | None) -> None:
-    """Refuses, before the first forward, what does not fit the batch or the vocabulary."""
-    for name, value in keywords.per_prompt().items():
-        checks.check_length(name, value, prompts or 0, "prompt")
-    if keywords.logit_bias is not None:
-        # Where these two differ, only the first logits can tell the vocabulary, and the bias is checked then.
-        vocab = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
-        if vocab is not None and vocab == getattr(model.get_output_embeddings(), "out_features", None):
-            checks.check_bias_fits(keywords.logit_bias, vocab)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import compat
-from ..beams import BeamSearch, FusedBeamScorer
+from ..beams import BeamSearch
 from ..beams.search import Limits
 from ..ops.stage import Stage
 from ..ops.state import Candidates, Draw
@@ -103,11 +103,6 @@ class BeamStep:
         return parents
 
 
-def _scorer(config: Any, keywords: Keywords) -> FusedBeamScorer:
-    stock = {"length_penalty": config.length_penalty, "early_stopping": config.early_stopping or False}
-    return keywords.beam_scorer or FusedBeamScorer(config.num_beams, **stock | keywords.beams)
-
-
 def beam_search(
     forward: Forward, plan: Plan, prompt: torch.Tensor, criteria: Any, config: Any, keywords: Keywords
 ) -> Any:
@@ -116,7 +111,7 @@ def beam_search(
     items, start = len(prompt) // config.num_beams, prompt.shape[1]
     end_ids = torch.tensor([stopping.end_ids], dtype=torch.int64, device="cpu")
     limits = Limits(max(stopping.max_length - start, 1), max(config.max_length - start, 1), end_ids, len(eos or ()))
-    search = BeamSearch(_scorer(config, keywords), items, limits)
+    search = BeamSearch(keywords.scorer(config), items, limits)
     draw = make_draw(keywords, bool(config.do_sample), items, prompt.device)
     step = BeamStep(plan, prompt, search, draw, outputs, stopping.others)
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from .. import compat
-from ..beams.settings import SearchSettings
 from ..ops import backend
-from .arrange import Batch, arrange, check_against_model
+from .arrange import Batch, arrange
 from .beam_loop import beam_search
 from .forward import Forward
 from .keywords import Keywords
 from .plan import Plan
+from .refusals import check_fit, check_mode
 from .report import Run
 from .sample_loop import sample
 
@@ -58,33 +58,11 @@ class Call:
             )
         self.run = Run("stock", backend.choose(device).name, reasons=(f"The stock loop ran, because {reason}.",))
 
-    def _check_mode(self, config: Any) -> None:
-        keywords = self.keywords
-        scorer = keywords.beam_scorer
-        searching = config.num_beams > 1 or scorer is not None
-        if keywords.beams and not searching:
-            raise ValueError(f"`{next(iter(keywords.beams))}` as given is for beam search, but `num_beams` is 1.")
-        if not config.do_sample:
-            # A wrapper such as Whisper's may go on to sample in a later call.
-            unused = [name for name in keywords.given() if name in ("seed", "temperature", "top_k", "top_p", "min_p")]
-            if unused and not self._wrapper:
-                raise ValueError(f"`{unused[0]}` as given is for sampling, but `do_sample` is not True.")
-        elif searching:
-            diverse = [name for name in ("diversity_rate", "num_beam_groups") if name in keywords.beams]
-            if scorer is not None and (
-                (settings := SearchSettings.of(scorer)).groups > 1 or settings.diversity_rate is not None
-            ):
-                diverse = ["diversity_rate" if settings.groups == 1 else "num_beam_groups"]
-            if diverse:
-                raise ValueError(f"`{diverse[0]}` cannot be honoured by beam sampling. Set `do_sample=False`.")
-            if keywords.greedy is not None:
-                raise ValueError("`temperature` must be above 0 for every prompt in beam sampling.")
-
     def processors(self, built: Any, given: dict[str, Any]) -> Any:
         """Completes the list that stock has `built` from the arguments `given`."""
         config, inputs = given["generation_config"], given.get("encoder_input_ids")
-        self._check_mode(config)
-        check_against_model(self.keywords, self.model, None if inputs is None else len(inputs))
+        check_mode(self.keywords, config, may_sample_later=self._wrapper is not None)
+        check_fit(self.keywords, self.model, None if inputs is None else len(inputs))
         mask_name = "decoder_attention_mask" if self.model.config.is_encoder_decoder else "attention_mask"
         batch = Batch(
             copies=max(config.num_beams, config.num_return_sequences),
@@ -141,9 +119,9 @@ class Call:
 
         inputs.pop("synced_gpus", None)
         searching = loop == compat.BEAM_SEARCH or self.keywords.beam_scorer is not None
-        streamer = inputs.pop("streamer", None)
+        streamer = inputs.pop("streamer", None) if loop == compat.SAMPLE else None
         if searching and streamer is not None:
-            raise ValueError("`streamer` cannot be used with beam search.")
+            raise ValueError("`streamer` cannot be used with `beam_scorer`.")
         forward = Forward(self.model, config, inputs, may_compile=not searching)
         try:
             if searching:

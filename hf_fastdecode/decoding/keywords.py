@@ -69,6 +69,13 @@ class Keywords:
         cold = self.stock.get("temperature", torch.ones(1, device="cpu")) == 0
         return cold if cold.any() else None
 
+    def scorer(self, config: Any) -> FusedBeamScorer:
+        early_stopping = (
+            "never" if config.early_stopping == "never" else config.early_stopping is True
+        )  # as stock reads it
+        stock = {"length_penalty": config.length_penalty, "early_stopping": early_stopping}
+        return self.beam_scorer or FusedBeamScorer(config.num_beams, **stock | self.beams)
+
     def needing_the_fused_loop(self) -> list[str]:
         """Those that no processor can honour."""
         names = [name for name in self.given() if name in ("seed", "output_logprobs", "beam_scorer", *self.beams)]

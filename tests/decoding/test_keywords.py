@@ -250,6 +250,7 @@ SAMPLE = {"do_sample": True}
         ({**SAMPLE, "num_beams": 2, "temperature": [0, 1]}, "`temperature` must be above 0"),
         ({"num_beams": 3, "beam_scorer": fd.FusedBeamScorer(2)}, "`num_beams` is 3, but `beam_scorer` has 2"),
         ({"diversity_rate": 1, "beam_scorer": fd.FusedBeamScorer(2)}, "`diversity_rate` would be overridden"),
+        ({**SAMPLE, "beam_scorer": fd.FusedBeamScorer(1), "num_return_sequences": 2}, "`num_return_sequences` must be"),
         ({"beam_scorer": "best"}, "`beam_scorer` must be a FusedBeamScorer"),
         (
             {**SAMPLE, "top_k": [1, 2], "logits_processor": [fd.FastTopKLogitsWarper(3)]},
