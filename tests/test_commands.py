@@ -73,7 +73,8 @@ def test_a_wrong_result_is_not_timed(capsys, monkeypatch, small):
 @pytest.mark.parametrize("options", [["--logits", "absent.safetensors"], ["--json", "absent/out.json"]])
 def test_a_bad_path_gets_one_line(capsys, options):
     assert bench.main(["step", *options]) == 2
-    assert options[1] in capsys.readouterr().err.splitlines()[-1]
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "error" in line]
+    assert options[1] in line
 
 
 @pytest.mark.hub

@@ -42,8 +42,8 @@ def _run(arguments: argparse.Namespace) -> None:
         raise CommandError(f"--json needs a file in a folder that exists, not {arguments.json!r}")
     device = best_device()
     cases = SUITES[arguments.suite].cases(arguments, device)
-    with torch.no_grad():
-        rows = [case() for case in tqdm(cases, desc=arguments.suite, unit="case", leave=False)]
+    with torch.no_grad(), tqdm(cases, desc=arguments.suite, unit="case", leave=False) as progress:
+        rows = [case() for case in progress]
     setup = environment(device)
     text = json.dumps({"suite": arguments.suite, "environment": setup, "results": rows}, indent=1)
     print(text if arguments.json == "-" else f"{', '.join(f'{k} {v}' for k, v in setup.items())}\n\n{table(rows)}")

@@ -146,7 +146,7 @@ def _settle(
                 bar *= 0.1
                 count = list_live(field, key_of(ahead), races, to_key(bar))
                 best = _race(field, noise, races, count, 0, 1, ahead, peak, False)
-    return flip(tie_breaker_of(best))
+    return best
 
 
 @triton.jit
@@ -204,12 +204,12 @@ def _choose(
 
     last = tl.full((), True, tl.int1)
     if random:
+        exact: tl.constexpr = processed | (min_keep is not None)
         races += row.to(tl.int64) * 2 * field.size
         spread = tl.full((), False, tl.int1)
         cut = pack(top, 0)
         untested = tl.full((), INF, tl.float32)
         if ~greedy & (tl.abs(peak) < INF):
-            exact: tl.constexpr = processed | (min_keep is not None)
             least: tl.constexpr = WEIGHTLESS if processed | (noise.given is not None) else HOPELESS
             cut, found, untested = find_cut(field, lists, summary.masses, top, floor, min_keep, least, exact)
             spread = found == 0
@@ -233,7 +233,9 @@ def _choose(
             last = tl.atomic_add(summary.tickets + 2 * row, 1) == parts - 1
         if last & spread:
             winner = tl.load(summary.tickets + 2 * row + 1, volatile=True)
-            token = _settle(field, noise, races, winner, peak, untested)
+            if not exact:  # Triton 3.6 fails on a loop that it can prove is never entered
+                winner = _settle(field, noise, races, winner, peak, untested)
+            token = flip(tie_breaker_of(winner))
             if processed:
                 mass = weigh(field, cut, peak)
     return last, token, peak, mass

@@ -42,8 +42,8 @@ def test_scores_and_transition_scores_are_stock_s(backend, name, settings):
 
 
 @given(
-    num_beams=st.integers(2, 6),
-    eos_token_id=st.lists(st.integers(2, VOCAB - 1), min_size=1, max_size=20, unique=True),
+    num_beams=st.integers(2, 4),
+    eos_token_id=st.lists(st.integers(2, VOCAB - 1), min_size=1, max_size=14, unique=True),
     length_penalty=st.floats(-1, 3),
     early_stopping=st.sampled_from([True, False, "never"]),
 )

@@ -94,7 +94,7 @@ def test_the_text_generation_pipeline():
     assert complete() == plain != biased == complete(logit_bias={"13": 6})
     assert fd.last_run(model).loop == "fused"
     assert complete(seed=1) == complete(seed=1) != complete(seed=2)
-    assert len(pipeline("Well", output_logprobs=True, max_new_tokens=3, min_new_tokens=3)[0]["logprobs"]) == 3
+    assert np.size(pipeline("Well", output_logprobs=True, max_new_tokens=3, min_new_tokens=3)[0]["logprobs"]) == 3
     made_with = hf.pipeline("text-generation", model=model, tokenizer=tokenizer, device=DEVICE, logit_bias={13: 99})
     assert made_with("Well", max_new_tokens=3)[0]["generated_text"] == "Well..."
 
