@@ -88,10 +88,12 @@ def find_cut(
 
     found = SHORTLIST + 1
     count = list_live(field, floor, None, None)
-    if count <= SHORTLIST:
+    # A guess that this many cells reach has probably missed the nucleus, and is not worth a long sort.
+    few = count <= tl.where(k > 0, SHORTLIST, SHORTLIST // 2)
+    if few:
         found = collect(field, count, floor, NAN_KEY, lists, SHORTLIST)
 
-    overflowed = (count <= SHORTLIST) & (found > SHORTLIST)
+    overflowed = few & (found > SHORTLIST)
     cut = pack(floor, 0)
     untested = tl.full((), INF, tl.float32)
     if found <= SHORTLIST:
@@ -119,7 +121,6 @@ def find_cut(
             floor, _ahead, _cells = narrow(field, floor, top, k.to(tl.float32), None)
         cut = pack(floor, 0)
         if nucleus:
-            # Checking a guess that reaches many cells would cost more than it could save.
             reached = tl.full((), 0.0, tl.float32)
             if (k > 0) | overflowed:
                 reached = weigh(field, cut, peak)
