@@ -64,7 +64,7 @@ def _measure(arguments: argparse.Namespace, device: torch.device, name: str, kin
         "stock_wall_us": stock_wall,
         "our_wall_us": our_wall,
         "speedup": stock_wall / our_wall,
-        "stock_gpu_us": gpu_time(lambda: stock, arguments.rounds, device),
+        "stock_gpu_us": gpu_time(lambda: stock, arguments.rounds, device, steps=4),
         "our_gpu_us": gpu_time(ours, arguments.rounds, device),
     }
 

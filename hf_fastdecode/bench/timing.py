@@ -30,7 +30,7 @@ def wall_times(starts: list[Callable[[], Work]], rounds: int, device: torch.devi
     return [1e6 * statistics.median(seconds) for seconds in samples]
 
 
-def gpu_time(start: Callable[[], Work], rounds: int, device: torch.device) -> float | None:
+def gpu_time(start: Callable[[], Work], rounds: int, device: torch.device, steps: int = STEPS) -> float | None:
     """The median over rounds of the mean time of a call, with all calls queued before the GPU begins the first."""
     if device.type != "cuda":
         return None
@@ -42,13 +42,13 @@ def gpu_time(start: Callable[[], Work], rounds: int, device: torch.device) -> fl
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(delay)
         begin.record()
-        for _ in range(STEPS):
+        for _ in range(steps):
             work()
         end.record()
         queued_in_time = not begin.query()
         end.synchronize()
         if queued_in_time:
-            samples.append(1e3 * begin.elapsed_time(end) / STEPS)
-        elif (delay := 2 * delay) > 2**29:  # the work waits for the device
+            samples.append(1e3 * begin.elapsed_time(end) / steps)
+        elif (delay := 2 * delay) > 2**29:  # the work waits for the device, or overfills its queue
             return None
     return statistics.median(samples)

@@ -137,4 +137,8 @@ class Call:
             reasons += (plan.backend.reason,)
         if unfused and loop == "fused":
             reasons += (f"The scores were written out on every step for {', '.join(unfused)}, which ran unfused.",)
+        elif len(plan.links) > 1 and loop == "fused":
+            reasons += (
+                "The scores were written out on every step, because the processors' order needs several passes.",
+            )
         self.run = Run(loop, plan.backend.name, fused=plan.names(fused=True), unfused=unfused, reasons=reasons)

@@ -45,6 +45,8 @@ def test_a_fused_processor_replaces_each_stage_that_it_sets(backend, top_p):
 def test_a_processor_with_no_twin_stays_where_it_was_put(backend):
     processors = [Spy(), fd.FusedSamplingLogitsWarper(top_p=0.8), hf.RepetitionPenaltyLogitsProcessor(0.5)]
     assert_as_stock(tiny("llama"), **PROMPT, logits_processor=processors, do_sample=True, temperature=3.0)
+    assert_as_stock(tiny("llama"), **PROMPT, logits_processor=processors[1:], do_sample=True, temperature=3.0)
+    assert "several passes" in fd.last_run(tiny("llama")).reasons[-1]
 
 
 def test_fused_processors_alone_need_no_scores_written(backend, launches):
