@@ -70,6 +70,17 @@ def test_a_wrong_result_is_not_timed(capsys, monkeypatch, small):
     assert not printed.out and "differs from stock's" in printed.err
 
 
+def test_an_interrupted_benchmark_keeps_what_it_measured(capsys, monkeypatch, tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(step, "cases", lambda arguments, device: [lambda: {"batch": 7}, interrupt])
+    with pytest.raises(KeyboardInterrupt):
+        bench.main(["step", "--json", str(tmp_path / "out.json")])
+    assert json.loads((tmp_path / "out.json").read_text())["results"] == [{"batch": 7}]
+    assert "7 |" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("options", [["--logits", "absent.safetensors"], ["--json", "absent/out.json"]])
 def test_a_bad_path_gets_one_line(capsys, options):
     assert bench.main(["step", *options]) == 2

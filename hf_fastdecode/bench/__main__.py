@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from ..commands import CommandError, best_device, positive_int
 from . import beam, controls, generate, step
-from .report import environment, table
+from .report import Row, environment, table
 
 SUITES = {"step": step, "beam": beam, "controls": controls, "generate": generate}
 
@@ -42,13 +42,20 @@ def _run(arguments: argparse.Namespace) -> None:
         raise CommandError(f"--json needs a file in a folder that exists, not {arguments.json!r}")
     device = best_device()
     cases = SUITES[arguments.suite].cases(arguments, device)
-    with torch.no_grad(), tqdm(cases, desc=arguments.suite, unit="case", leave=False) as progress:
-        rows = [case() for case in progress]
     setup = environment(device)
-    text = json.dumps({"suite": arguments.suite, "environment": setup, "results": rows}, indent=1)
-    print(text if arguments.json == "-" else f"{', '.join(f'{k} {v}' for k, v in setup.items())}\n\n{table(rows)}")
-    if path:
-        path.write_text(text + "\n")
+    rows: list[Row] = []
+    results = {"suite": arguments.suite, "environment": setup, "results": rows}
+    try:
+        with torch.no_grad(), tqdm(cases, desc=arguments.suite, unit="case", leave=False) as progress:
+            for case in progress:
+                rows.append(case())
+                if path:
+                    path.write_text(json.dumps(results, indent=1) + "\n")
+    finally:  # a run that is cut short keeps what it has measured
+        if rows and arguments.json == "-":
+            print(json.dumps(results, indent=1))
+        elif rows:
+            print(", ".join(f"{name} {value}" for name, value in setup.items()), table(rows), sep="\n\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -234,3 +234,13 @@ def test_no_step_allocates_a_vocabulary_of_floats(kernels, mode):
     extras = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "no_repeat_ngram_size": 3, "output_logprobs": True}
     run_patched(model, **prompts(), **mode, **extras, min_new_tokens=6)
     assert len(growth) == 6 and max(growth[1:-1]) < vocab
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("vocab", [50257, 50304])
+def test_full_size_half_precision_logits_full_of_ties(kernels, vocab):
+    """Eager attention, because with the default one stock did not give the same bfloat16 logits twice."""
+    config = hf.GPT2Config(vocab_size=vocab, n_layer=1)
+    model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().to(DEVICE, torch.bfloat16)
+    settings = {"do_sample": True, "repetition_penalty": 1.1, "temperature": 0.7, "top_p": 0.9, "pad_token_id": 0}
+    assert_as_stock(model, inputs=randint(vocab, 32, 128, low=1), **settings, min_new_tokens=100, max_new_tokens=100)
