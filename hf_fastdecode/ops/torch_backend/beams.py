@@ -95,7 +95,14 @@ class Selector:
 class Updater:
     def __init__(self, contest: Contest, pool: Pool) -> None:
         self.contest, self.pool = contest, pool
-        self._rows = torch.arange(len(pool.scores), device=pool.scores.device)
+        rows = torch.arange(len(pool.scores), device=pool.scores.device)
+        assert contest.running is not None
+        self._first = rows[: contest.width].expand(contest.items, -1)
+        self._statuses = pool.status.view(contest.items, -1).unbind(1)
+        self._views = [
+            [of_group(values, contest, group) for values in (rows, contest.running, pool.scores, pool.endings)]
+            for group in range(contest.groups)
+        ]
 
     def __call__(
         self,
@@ -108,47 +115,44 @@ class Updater:
         divisors: torch.Tensor,
     ) -> None:
         contest, pool, width = self.contest, self.pool, self.contest.width
-        assert contest.running is not None
-
-        def mine(values: torch.Tensor) -> torch.Tensor:
-            return of_group(values, contest, group)
-
-        status = pool.status.view(contest.items, -1)[:, group]
-        active = ((status & (CLOSED | SATISFIED)) == 0)[:, None]
-        stops = (found.tokens[:, :, None] == pool.end_ids[:, None]).any(-1) | last
+        status, (rows, running, pool_scores, pool_endings) = self._statuses[group], self._views[group]
+        active = ((status & (CLOSED | SATISFIED)) == 0).unsqueeze(1)
+        stops = (found.tokens.unsqueeze(2) == pool.end_ids.unsqueeze(1)).any(-1) | last
         if stopped is not None:
             stops |= stopped.view(stops.shape)
 
-        handicap = stops.float() * DEAD
-        ranked = found.totals if contest.bonus is None else found.totals + contest.bonus[found.parents]
-        picked = (ranked + handicap).sort(descending=True, stable=True).indices[:, :width]
-        running = (found.totals + handicap).gather(1, picked)
-        mine(contest.running).copy_(running)
+        totals = ranked = torch.where(stops, found.totals + DEAD, found.totals)
+        if contest.bonus is not None:
+            ranked = totals + contest.bonus[found.parents]
+        picked = ranked.sort(descending=True, stable=True).indices[:, :width]
+        running.copy_(totals.gather(1, picked))
+        entries = torch.cat([picked, self._first], 1)
+        places = torch.cat([rows, rows + pool.scores.numel()], 1) + 2 * index * pool.scores.numel()
         for record, values in zip(trail, found, strict=True):
-            mine(record[index, 0]).copy_(values.gather(1, picked))
-            mine(record[index, 1]).copy_(values[:, :width])
+            record.view(-1).index_put_((places,), values.gather(1, entries))
         if contest.chosen is not None:
-            mine(contest.chosen).copy_(found.tokens.gather(1, picked).where(active, -1))
+            of_group(contest.chosen, contest, group).copy_(found.tokens.gather(1, picked).where(active, -1))
 
-        ended = (found.totals[:, :width] / divisors[index, :, :1]).where(stops[:, :width] & active, -math.inf)
-        scores, sources = torch.cat([mine(pool.scores), ended], 1).sort(descending=True, stable=True)
-        endings = torch.cat([mine(pool.endings), mine(self._rows) + index * len(self._rows)], 1)
-        scores, endings = scores[:, :width], endings.gather(1, sources[:, :width])
-        mine(pool.scores).copy_(scores)
-        mine(pool.endings).copy_(endings)
+        now, hope = divisors[index].unbind(1)
+        ended = (found.totals / now.unsqueeze(1)).where(stops & active, -math.inf)[:, :width]
+        scores, sources = torch.cat([pool_scores, ended], 1).sort(descending=True, stable=True)
+        endings = torch.cat([pool_endings, rows + index * pool.scores.numel()], 1)
+        pool_scores.copy_(scores[:, :width])
+        pool_endings.copy_(endings.gather(1, sources[:, :width]))
 
-        closed = ((status & CLOSED) != 0) | ~(running.amax(1) / divisors[index, :, 1] > scores[:, -1])
-        satisfied = torch.where(pool.early, (endings >= 0).all(1), closed)
-        status.copy_(closed * CLOSED + satisfied * SATISFIED + stops.all(1) * EXHAUSTED)
+        closed = ((status & CLOSED) != 0) | ~(running.amax(1) / hope > scores[:, width - 1])
+        satisfied = torch.where(pool.early, pool_endings.amin(1) >= 0, closed)
+        status.copy_((closed * CLOSED).add_(satisfied, alpha=SATISFIED).add_(stops.all(1), alpha=EXHAUSTED))
 
 
 def trace_back(trail: Candidates, endings: torch.Tensor, steps: int) -> torch.Tensor:
     """(hypothesis, step): the entries of the flattened trail that lead to each ending, and -1 after it."""
     rows = trail.parents.shape[2]
-    final, row = endings.div(rows, rounding_mode="floor"), endings % rows
-    path = endings.new_empty(len(endings), steps)
-    for index in reversed(range(steps)):
-        entry = (2 * index + (final == index)) * rows + row
-        path[:, index] = entry.where(final >= index, -1)
-        row = trail.parents.view(-1)[entry].where(final >= index, row)
-    return path
+    final = endings.div(rows, rounding_mode="floor")
+    index = torch.arange(steps, device=endings.device)[:, None]
+    starts, real = (2 * index + (final == index)) * rows, final >= index
+    parents, row, entries = trail.parents.view(-1), endings % rows, []
+    for start, exists in zip(reversed(starts.unbind()), reversed(real.unbind()), strict=True):
+        entries.append(start + row)
+        row = parents[entries[-1]].where(exists, row)
+    return torch.stack(entries[::-1]).where(real, -1).T.contiguous()
