@@ -41,10 +41,10 @@ def exercise(kernels):
         scoring = kernels.Scoring(stage, 4, 1024, CPU)
         kernels.Sampler(scoring, draw, progress)(logits, ids, 0, ids[:, 0], None)
     scoring.reorder(ids[:, 0], 2)
+    ops.sample(logits.float(), logprobs="processed")
     sampling.next_noise = own_noise
 
     ops.sample(logits.half().t(), top_p=0.9, seed=1, step=0, logprobs="processed", from_probabilities=True)
-    ops.sample(logits.float(), logprobs="processed")
     ops.filter_logits(logits.float()[:, 1:], top_p=0.9, min_tokens_to_keep=2)
     ops.apply_penalties(logits, ids, presence_penalty=1.0, skip=flags)
     ops.beam_step(logits, [0, 1, 4], 2, previous_scores=[0.0] * 4, previous_ids=[0] * 4, end_ids=1)
