@@ -10,9 +10,6 @@ from .. import compat
 class Forward:
     """Calls the model exactly as stock's loops do, so the logits have the same bits."""
 
-    cuda_graph = False
-    shared_cache = False
-
     def __init__(self, model: Any, config: Any, inputs: dict[str, Any], *, may_compile: bool) -> None:
         self.model, self.config, self.inputs = model, config, inputs
         self._call = compat.sampling_forward(model, config, inputs) if may_compile else model

@@ -70,9 +70,8 @@ class Keywords:
         return cold if cold.any() else None
 
     def scorer(self, config: Any) -> FusedBeamScorer:
-        early_stopping = (
-            "never" if config.early_stopping == "never" else config.early_stopping is True
-        )  # as stock reads it
+        # Stock stops early for True itself, and not for 1 or NumPy's true.
+        early_stopping = "never" if config.early_stopping == "never" else config.early_stopping is True
         stock = {"length_penalty": config.length_penalty, "early_stopping": early_stopping}
         return self.beam_scorer or FusedBeamScorer(config.num_beams, **stock | self.beams)
 
