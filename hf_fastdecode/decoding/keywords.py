@@ -164,8 +164,9 @@ def _take_scorer(arguments: Arguments, beams: dict[str, Any], explicit: dict[str
         raise TypeError(f"`beam_scorer` must be a FusedBeamScorer, but is a {type(scorer).__name__}.")
     if explicit.get("num_beams") not in (None, scorer.num_beams):
         raise ValueError(f"`num_beams` is {explicit['num_beams']}, but `beam_scorer` has {scorer.num_beams} beams.")
-    for name in ("num_beam_groups", "diversity_penalty", *beams):
-        if name in explicit and (name in beams or explicit[name] not in (None, 0, 1)):
+    neutral = {"num_beam_groups": 1, "diversity_penalty": 0}
+    for name in (*neutral, *beams):
+        if name in explicit and (name in beams or explicit[name] not in (None, neutral[name])):
             raise ValueError(f"`{name}` would be overridden by `beam_scorer`. Give it to the scorer instead.")
     beams.clear()
     arguments.set("num_beams", int(scorer.num_beams))

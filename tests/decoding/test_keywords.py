@@ -251,6 +251,7 @@ SAMPLE = {"do_sample": True}
         ({"num_beams": 3, "beam_scorer": fd.FusedBeamScorer(2)}, "`num_beams` is 3, but `beam_scorer` has 2"),
         ({"diversity_rate": 1, "beam_scorer": fd.FusedBeamScorer(2)}, "`diversity_rate` would be overridden"),
         ({**SAMPLE, "beam_scorer": fd.FusedBeamScorer(1), "num_return_sequences": 2}, "`num_return_sequences` must be"),
+        ({"diversity_penalty": 1.0, "beam_scorer": fd.FusedBeamScorer(2)}, "`diversity_penalty` would be overridden"),
         ({"beam_scorer": "best"}, "`beam_scorer` must be a FusedBeamScorer"),
         (
             {**SAMPLE, "top_k": [1, 2], "logits_processor": [fd.FastTopKLogitsWarper(3)]},
