@@ -1,7 +1,7 @@
 """Chooses between the Triton kernels and their PyTorch twins.
 
-`triton_backend` and `torch_backend` offer the same names: `History`, `Scoring`, `Sampler`, `Selector`, `Updater` and
-`trace_back`.
+`triton_backend` and `torch_backend` offer the same names: `Attention`, `History`, `Scoring`, `Sampler`, `Selector`,
+`Updater` and `trace_back`.
 """
 
 import functools

@@ -1,8 +1,18 @@
-"""Moves settings to the device without synchronising, also while a CUDA graph is being captured."""
+"""Facts about devices, and moving settings there without synchronising, also while a graph is being captured."""
+
+import functools
+import threading
 
 import torch
 
 from .stage import Value
+
+generator_lock = threading.Lock()  # held while a generator's state is read and then written
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
 def capturing(device: torch.device) -> bool:

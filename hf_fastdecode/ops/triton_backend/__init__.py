@@ -1,9 +1,10 @@
 """Launches the kernels. Importing this imports Triton."""
 
 from ...kernels.launch import INTERPRETED
+from .attention import Attention
 from .beams import Selector, Updater, trace_back
 from .history import History
 from .sampling import Sampler
 from .scoring import Scoring
 
-__all__ = ["INTERPRETED", "History", "Sampler", "Scoring", "Selector", "Updater", "trace_back"]
+__all__ = ["INTERPRETED", "Attention", "History", "Sampler", "Scoring", "Selector", "Updater", "trace_back"]

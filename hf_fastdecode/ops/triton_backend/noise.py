@@ -1,18 +1,16 @@
 """Gives each draw its noise, and moves the generator on exactly as `torch.multinomial` would."""
 
 import functools
-import threading
 
 import torch
 
 from ...kernels.launch import INTERPRETED, Launch, Long, ceil_div
 from ...kernels.noise import Noise, write_noise
-from ..devices import capturing
+from ..devices import capturing, generator_lock
 from ..state import Draw
 
 # PyTorch fills a tensor of more float32 elements than this in several launches, each with its own offset.
 _MOST_IN_ONE_LAUNCH = 2**29
-_generators = threading.Lock()
 
 
 @functools.cache
@@ -24,7 +22,7 @@ def _resident_threads(device: torch.device) -> int:
 def _reserve(generator: torch.Generator, elements: int, device: torch.device) -> Noise:
     """Takes from the generator the numbers that `exponential_` would use."""
     threads = min(256 * ((elements + 255) // 256), _resident_threads(device))
-    with _generators:
+    with generator_lock:
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset(offset + 4 * ((elements - 1) // (4 * threads) + 1))
     return Noise(None, None, None, Long((seed + 2**63) % 2**64 - 2**63), Long(offset // 4), threads)

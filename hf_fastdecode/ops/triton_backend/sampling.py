@@ -1,22 +1,16 @@
 """A whole sampling or greedy step in two launches."""
 
-import functools
-
 import torch
 
 from ...kernels import sample as kernels
 from ...kernels.launch import Launch, Long
 from ...kernels.scan import Summary
 from ...kernels.selection import SHORTLIST
+from ..devices import multiprocessors
 from ..state import Draw, Progress
 from .noise import next_noise
 from .scoring import SELECT_WARPS, Scoring
 from .settings import pack_settings
-
-
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
 def _count_parts(scoring: Scoring) -> int:
@@ -26,7 +20,7 @@ def _count_parts(scoring: Scoring) -> int:
         values = top_k.tolist() if isinstance(top_k, torch.Tensor) else [top_k]
         if all(0 < k <= SHORTLIST.value // 4 for k in values):
             return 1
-    room = _multiprocessors(scoring.device) // max(scoring.rows, 1)
+    room = multiprocessors(scoring.device) // max(scoring.rows, 1)
     return max(min(room, 4 * scoring.quads // kernels.HEAT.value), 1)
 
 

@@ -1,0 +1,290 @@
+"""Attention for one new token a row, over keys and values that the rows of an item share.
+
+A program takes one key-value head of one item, and a tile of the queries that read it: all its query heads, for as
+many beams as fit. So a block of the prompt is read once for all of them. Each beam's generated positions follow, found
+through the lineage and masked for the other beams' queries. The blocks are dealt out among `splits` programs, as many
+as the length is worth, and the last to arrive adds up their parts in a fixed order.
+
+Every address and length of the cache is read from a table on the device. A CUDA graph that holds this kernel therefore
+serves any prompt and any number of steps.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .launch import Pointer, Scalar
+
+
+class Entry(NamedTuple):
+    """A layer's row of the table, in int64."""
+
+    items: int  # those after them only fill the batch up
+    keys: int  # the address of (items, heads, length, dim)
+    values: int
+    length: int
+    mask: int  # the address of (items, total) bytes, of which the keys are the last `length`
+    total: int
+    spans: int  # the address of (items, 2) int64: each item's first live position, and one past its last
+    pages: int  # the address of the pages' addresses
+    place: int  # of the layer in a page
+    lineage: int  # the address of (rows, capacity) int64, or 0 if rows never change places
+    capacity: int
+
+
+ITEMS, KEYS, VALUES, LENGTH, MASK, TOTAL, SPANS, PAGES, PLACE, LINEAGE, CAPACITY = map(tl.constexpr, range(11))
+LOWEST = tl.constexpr(-1e30)  # below every score, and finite so that differences are
+
+
+class Vectors(NamedTuple):
+    """(row, head, dim), with consecutive dims."""
+
+    start: Pointer
+    row_stride: Scalar
+    head_stride: Scalar
+
+
+class Shape(NamedTuple):
+    """Compile-time constants."""
+
+    group: Scalar  # query heads for each key-value head
+    dim: Scalar
+    turned: Scalar  # dims that the rotary embedding turns
+    width: Scalar  # `dim` as a power of two
+    tile: Scalar  # queries
+    block: Scalar  # keys
+    page: Scalar
+    vector_bytes: Scalar  # of a stored key
+    alignment: Scalar
+    stored: Pointer  # only for its type, which is the cache's
+
+
+class Scoring(NamedTuple):
+    scale: Scalar
+    window: Scalar
+    softcap: Scalar
+    bias: Pointer  # (query head, bias_width)
+    bias_width: Scalar
+    cos: Pointer  # (row, turned)
+    sin: Pointer
+
+
+@triton.jit
+def _load_vectors(vectors: Vectors, row: tl.tensor, head: tl.tensor, dims: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    start = vectors.start + row * vectors.row_stride + head * vectors.head_stride
+    return tl.load(start[:, None] + dims[None, :], mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_rotated(
+    vectors: Vectors, row: tl.tensor, head: tl.tensor, real: tl.tensor, scoring: Scoring, shape: Shape
+) -> tl.tensor:
+    dims = tl.arange(0, shape.width)
+    plain = _load_vectors(vectors, row, head, dims, real[:, None] & (dims < shape.dim)[None, :])
+    if scoring.cos is not None:
+        turns = real[:, None] & (dims < shape.turned)[None, :]
+        low = dims < shape.turned // 2
+        partner = _load_vectors(vectors, row, head, (dims + shape.turned // 2) % shape.turned, turns)
+        angle = row[:, None] * shape.turned + dims[None, :]
+        cos = tl.load(scoring.cos + angle, mask=turns, other=1.0).to(tl.float32)
+        sin = tl.load(scoring.sin + angle, mask=turns, other=0.0).to(tl.float32)
+        plain = plain * cos + partner * tl.where(low[None, :], -sin, sin)
+    return plain
+
+
+@triton.jit
+def _stored_at(address: tl.tensor, shape: Shape) -> tl.tensor:
+    """Pointers to the vectors that start at these addresses."""
+    start = tl.multiple_of(address.to(shape.stored.dtype), shape.alignment)
+    return start[:, None] + tl.arange(0, shape.width)[None, :]
+
+
+@triton.jit
+def _score(products: tl.tensor, query_head: tl.tensor, distance: tl.tensor, scoring: Scoring) -> tl.tensor:
+    scores = products * scoring.scale
+    if scoring.softcap is not None:
+        ratio = scores / scoring.softcap
+        square = ratio * ratio
+        near_zero = ratio * (1.0 + square * (square * (2.0 / 15.0 - square * (17.0 / 315.0)) - 1.0 / 3.0))
+        scores = tl.where(square < 0.04, near_zero, 1.0 - 2.0 / (tl.exp(2.0 * ratio) + 1.0)) * scoring.softcap  # tanh
+    if scoring.bias is not None:
+        column = scoring.bias_width - 1 - tl.minimum(tl.maximum(distance, 0), scoring.bias_width - 1)
+        scores += tl.load(scoring.bias + query_head * scoring.bias_width + column).to(tl.float32)
+    return scores
+
+
+@triton.jit
+def _absorb(
+    top: tl.tensor,
+    mass: tl.tensor,
+    mixed: tl.tensor,
+    queries: tl.tensor,
+    query_head: tl.tensor,
+    key_address: tl.tensor,
+    value_address: tl.tensor,
+    exists: tl.tensor,
+    seen: tl.tensor,
+    distance: tl.tensor,
+    scoring: Scoring,
+    shape: Shape,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Takes a block of positions into a running softmax."""
+    mask = exists[:, None] & (tl.arange(0, shape.width) < shape.dim)[None, :]
+    keys = tl.load(_stored_at(key_address, shape), mask=mask, other=0.0).to(queries.dtype)
+    values = tl.load(_stored_at(value_address, shape), mask=mask, other=0.0).to(queries.dtype)
+    products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+    scores = tl.where(seen, _score(products, query_head[:, None], distance[None, :], scoring), float("-inf"))
+    higher = tl.maximum(top, tl.max(scores, 1))
+    fade = tl.exp(top - higher)
+    weights = tl.exp(scores - higher[:, None])
+    mixed = tl.dot(weights.to(queries.dtype), values, mixed * fade[:, None], input_precision="ieee")
+    return higher, mass * fade + tl.sum(weights, 1), mixed
+
+
+@triton.jit
+def _add_up(parts: tl.tensor, count: tl.tensor, real: tl.tensor, shape: Shape) -> tl.tensor:
+    """Merges `count` running softmaxes. Each is (tile, width) sums, then a maximum and a mass for each query."""
+    query = tl.arange(0, shape.tile)
+    cells = query[:, None] * shape.width + tl.arange(0, shape.width)[None, :]
+    top = tl.full([shape.tile], LOWEST, tl.float32)
+    mass = tl.zeros([shape.tile], tl.float32)
+    mixed = tl.zeros([shape.tile, shape.width], tl.float32)
+    first = 0
+    while first < count:
+        for offset in tl.static_range(4):  # so that their loads overlap
+            part = parts + (first + offset) * (shape.tile * (shape.width + 2))
+            there = real & (query * 0 + first + offset < count)
+            tail = part + shape.tile * shape.width + query
+            its_top = tl.load(tail, mask=there, other=LOWEST, cache_modifier=".cg")
+            its_mass = tl.load(tail + shape.tile, mask=there, other=0.0, cache_modifier=".cg")
+            its_mixed = tl.load(part + cells, mask=there[:, None], other=0.0, cache_modifier=".cg")
+            higher = tl.maximum(top, its_top)
+            fade, share = tl.exp(top - higher), tl.exp(its_top - higher)
+            mixed = mixed * fade[:, None] + its_mixed * share[:, None]
+            mass = mass * fade + its_mass * share
+            top = higher
+        first += 4
+    return mixed / mass[:, None]
+
+
+@triton.jit
+def attend(
+    new_queries: Vectors,
+    new_keys: Vectors,
+    new_values: Vectors,
+    out: tl.tensor,
+    entry: tl.tensor,
+    clock: tl.tensor,
+    parts: tl.tensor,
+    tickets: tl.tensor,
+    heads: tl.tensor,
+    copies: tl.tensor,
+    scoring: Scoring,
+    shape: Shape,
+    grows: tl.constexpr,
+) -> None:
+    """The grid is (item x head x tile, split). `clock` holds the step, and `tickets` are zero between launches.
+
+    If the layer `grows`, the new key and value are written to their page. They are attended from registers.
+    """
+    program, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    tiles = tl.cdiv(copies * shape.group, shape.tile)
+    item, head, tile = program // tiles // heads, program // tiles % heads, (program % tiles).to(tl.int32)
+    query = tile * shape.tile + tl.arange(0, shape.tile)
+    beam = query // shape.group
+    real = beam < copies
+    row, query_head = item * copies + beam, head * shape.group + query % shape.group
+    dims = tl.arange(0, shape.width)
+    cells = real[:, None] & (dims < shape.dim)[None, :]
+    results = out + ((row * heads * shape.group + query_head) * shape.dim)[:, None] + dims[None, :]
+    vector_bytes: tl.constexpr = shape.vector_bytes
+
+    items, length, total = tl.load(entry + ITEMS), tl.load(entry + LENGTH), tl.load(entry + TOTAL)
+    spans = tl.load(entry + SPANS).to(tl.pointer_type(tl.int64)) + 2 * tl.minimum(item, items - 1)
+    shared = (item * heads + head) * length * vector_bytes
+    keys, values = tl.load(entry + KEYS) + shared, tl.load(entry + VALUES) + shared
+    live = tl.load(entry + MASK).to(tl.pointer_type(tl.uint8)) + (item + 1) * total - length
+    pages = tl.load(entry + PAGES).to(tl.pointer_type(tl.int64))
+    lineage, capacity = tl.load(entry + LINEAGE), tl.load(entry + CAPACITY)
+    head_bytes: tl.constexpr = shape.page * vector_bytes
+    plane = items * copies * heads * head_bytes  # from a key to its value
+    in_page = 2 * tl.load(entry + PLACE) * plane + head * head_bytes
+    step = tl.load(clock).to(tl.int32)
+    queries = _load_rotated(new_queries, row, query_head, real, scoring, shape).to(out.dtype.element_ty)
+
+    # The blocks of the shared positions come first, then those of the tile's beams, laid end to end.
+    begin = tl.maximum(tl.load(spans) - (total - length), 0).to(tl.int32)
+    end = (tl.load(spans + 1) - (total - length)).to(tl.int32)
+    own_count = step if grows else 0
+    if scoring.window is not None:
+        begin = tl.maximum(begin, length.to(tl.int32) + step - scoring.window + 1)
+        own_count = tl.minimum(own_count, scoring.window - 1)
+    first_beam = tile * shape.tile // shape.group
+    beams = tl.minimum(tl.cdiv((tile + 1) * shape.tile, shape.group), copies) - first_beam
+    shared_blocks = tl.cdiv(tl.maximum(end - begin, 0), shape.block)
+    blocks = shared_blocks + tl.cdiv(beams * own_count, shape.block)
+    splits = tl.where(blocks > 2, tl.minimum(blocks, tl.num_programs(1)), 1)
+    if item >= items:
+        tl.store(results, tl.zeros_like(queries), mask=cells)
+        return
+    if split >= splits:
+        return
+
+    top = tl.full([shape.tile], LOWEST, tl.float32)
+    mass = tl.zeros([shape.tile], tl.float32)
+    mixed = tl.zeros([shape.tile, shape.width], tl.float32)
+    if grows:  # noqa: SIM102 (one test is made at compile time, and one at run time)
+        if split == splits - 1:
+            key = _load_rotated(new_keys, row, head + 0 * row, real, scoring, shape).to(shape.stored.dtype.element_ty)
+            mixed = _load_vectors(new_values, row, head + 0 * row, dims, cells)
+            home = tl.load(pages + step // shape.page) + in_page
+            home += row * heads * head_bytes + step % shape.page * vector_bytes
+            once = cells & (query % shape.group == 0)[:, None]
+            tl.store(_stored_at(home, shape), key, mask=once)
+            tl.store(_stored_at(home + plane, shape), mixed.to(shape.stored.dtype.element_ty), mask=once)
+            product = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)
+            top = _score(product, query_head, 0 * query, scoring)
+            mass += 1.0
+
+    lane = tl.arange(0, shape.block)
+    block = split
+    while block < shared_blocks:
+        position = begin + block * shape.block + lane
+        exists = position < end
+        seen = (tl.load(live + position, mask=exists, other=0) != 0)[None, :]
+        offset = position.to(tl.int64) * vector_bytes
+        distance = length.to(tl.int32) + step - position
+        top, mass, mixed = _absorb(
+            top, mass, mixed, queries, query_head, keys + offset, values + offset, exists, seen, distance, scoring, shape
+        )
+        block += splits
+    if grows:
+        while block < blocks:
+            index = (block - shared_blocks) * shape.block + lane
+            exists = index < beams * own_count
+            owner, when = first_beam + index // own_count, step - own_count + index % own_count
+            source = item * copies + owner
+            if lineage != 0:
+                source = tl.load(lineage.to(tl.pointer_type(tl.int64)) + source * capacity + when, mask=exists, other=0)
+            at = tl.load(pages + when // shape.page, mask=exists, other=0) + in_page
+            at += source * heads * head_bytes + when % shape.page * vector_bytes
+            mine = (beam[:, None] == owner[None, :]) & exists[None, :]
+            top, mass, mixed = _absorb(
+                top, mass, mixed, queries, query_head, at, at + plane, exists, mine, step - when, scoring, shape
+            )
+            block += splits
+
+    if splits == 1:
+        tl.store(results, (mixed / mass[:, None]).to(queries.dtype), mask=cells)
+        return
+    parts += program * tl.num_programs(1) * (shape.tile * (shape.width + 2))
+    part = parts + split * (shape.tile * (shape.width + 2))
+    place = tl.arange(0, shape.tile)
+    tl.store(part + place[:, None] * shape.width + dims[None, :], mixed, mask=real[:, None])
+    tl.store(part + shape.tile * shape.width + place, top)
+    tl.store(part + shape.tile * (shape.width + 1) + place, mass)
+    tl.debug_barrier()
+    if tl.atomic_add(tickets + program, 1, sem="acq_rel") == splits - 1:
+        tl.store(results, _add_up(parts, splits, real, shape).to(queries.dtype), mask=cells)
+        tl.store(tickets + program, 0)

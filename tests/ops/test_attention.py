@@ -1,0 +1,212 @@
+"""Decode attention on the shared store, against float64 attention on a cache that is copied as stock copies it."""
+
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hf_fastdecode.ops.backend import choose, load
+from hf_fastdecode.ops.key_values import PAGE, KeyValues, Layer, Query
+
+from ..helpers import DEVICE, INF, assert_same_bits, randint, randn
+
+
+@dataclasses.dataclass
+class Case:
+    items: int = 2
+    copies: int = 1
+    heads: int = 2
+    group: int = 1
+    dim: int = 16
+    length: int = 9
+    steps: int = 3
+    spare_items: int = 0
+    beams: bool = False
+    cross: bool = False
+    padded: bool = False
+    window: int | None = None
+    softcap: float | None = None
+    bias: int = 0
+    turned: int = 0
+    dtype: torch.dtype = torch.float32
+    every: int = 1  # steps in between are written by the twin, which is quicker than the interpreter
+
+
+def rotated(vectors, query):
+    if query.cos is None:
+        return vectors.double()
+    half = query.cos.shape[1] // 2
+    vectors = vectors.double()
+    pairs = torch.complex(vectors[..., :half], vectors[..., half : 2 * half])
+    pairs = pairs * torch.complex(query.cos.double(), query.sin.double())[:, None, :half]
+    return torch.cat([pairs.real, pairs.imag, vectors[..., 2 * half :]], -1)
+
+
+def additive_mask(case, query, mask):
+    distance = torch.arange(mask.shape[1] - 1, -1, -1, device=DEVICE)
+    added = torch.zeros(mask.shape, dtype=torch.float64, device=DEVICE).masked_fill(~mask, -INF)[:, None, None]
+    if case.window:
+        added = added.masked_fill(distance >= case.window, -INF)
+    if case.bias:
+        added = added + query.bias.flip(1)[:, None, distance.clamp(max=case.bias - 1)].double()
+    return added
+
+
+def make_query(case, step):
+    rows, seed = (case.items + case.spare_items) * case.copies, 10 * step
+    fused = randn(rows, case.heads * (case.group + 2), case.dim, dtype=case.dtype, seed=seed + 1)
+    queries, keys, values = fused.split([case.heads * case.group, case.heads, case.heads], 1)
+    angles = randn(rows, case.turned // 2, scale=3, seed=seed + 2).repeat(1, 2)
+    return Query(
+        *(queries, *((None, None) if case.cross else (keys, values))),
+        *(2 * case.dim**-0.5, case.window, case.softcap),
+        randn(case.heads * case.group, case.bias, dtype=case.dtype, seed=5) if case.bias else None,
+        *((angles.cos().to(case.dtype), angles.sin().to(case.dtype)) if case.turned else ()),
+    )
+
+
+def decode(case):
+    """Yields our result, the exact one, and PyTorch's in the case's dtype. Checks the store's contents at the end."""
+    shape, rows = (case.items, case.heads, case.length, case.dim), case.items * case.copies
+    keys, values = randn(*shape, dtype=case.dtype, seed=3), randn(*shape, dtype=case.dtype, seed=4)
+    mask = torch.ones(case.items, case.length, dtype=torch.bool, device=DEVICE)
+    if case.padded:
+        mask[0, : case.length * 2 // 3] = mask[-1, 1::4] = False
+        mask[-1, case.length - case.length // 4 * case.cross :] = False
+        mask[:, case.length * 2 // 3] = True
+    stored = slice(1 - case.window, None) if case.window else slice(None)
+    layer = Layer(keys[:, :, stored].clone(), values[:, :, stored].clone(), mask, not case.cross, case.window)
+    store = KeyValues([layer._replace(keys=layer.keys * 0), layer], case.copies, reorders=case.beams)
+    attention = choose(DEVICE).ops.Attention(store, case.items + case.spare_items)
+    twin = load("torch").ops.Attention(store, case.items + case.spare_items)
+    keys, values, mask = (each.repeat_interleave(case.copies, 0) for each in (keys.double(), values.double(), mask))
+
+    for step in range(case.steps):
+        query = make_query(case, step)
+        if store.make_room():
+            attention.bind(store)
+            for pages in store.pages.values():
+                pages[-1].fill_(torch.nan)
+        attention.step.fill_(step)
+        checked = (case.steps - 1 - step) % case.every == 0
+        ours = (attention if checked else twin)(1, query)
+        store.steps += 1
+        if not case.cross:
+            keys = torch.cat([keys, rotated(query.keys, query)[:rows, :, None]], 2)
+            values = torch.cat([values, query.values[:rows, :, None]], 2)
+            mask = torch.nn.functional.pad(mask, (0, 1), value=True)
+        if checked:
+            assert not ours[rows:].any()
+            queries, added = rotated(query.queries, query)[:rows, :, None], additive_mask(case, query, mask)
+            wide = [each.repeat_interleave(case.group, 1) for each in (keys, values)]
+            scores = queries @ wide[0].mT * query.scale
+            scores = (scores / case.softcap).tanh() * case.softcap if case.softcap else scores
+            narrow = [each.to(case.dtype) for each in (queries, *wide, added)]
+            sdpa = torch.nn.functional.scaled_dot_product_attention(*narrow, scale=query.scale)
+            yield ours[:rows], ((scores + added).softmax(-1) @ wide[1])[:, :, 0], sdpa[:, :, 0]
+        if case.beams:
+            first = torch.arange(rows, device=DEVICE) // case.copies * case.copies
+            parents = first + randint(case.copies, rows, seed=step)
+            store.reorder(parents)
+            keys, values = keys[parents], values[parents]
+
+    for actual, expected in zip(store.expand(1), (keys, values), strict=True):
+        torch.testing.assert_close(actual, expected[:, :, stored].to(case.dtype))
+
+
+def assert_exact(case):
+    for ours, exact, _ in decode(case):
+        torch.testing.assert_close(ours, exact.float(), rtol=1e-5, atol=1e-5)
+
+
+CASES = {
+    "plain": Case(),
+    "one position": Case(items=1, heads=1, length=1),
+    "grouped heads and left padding": Case(group=3, padded=True, length=40),
+    "a batch that is filled up": Case(items=1, spare_items=2, copies=2),
+    "samples over a page": Case(copies=3, steps=PAGE + 3, every=PAGE + 1, turned=16),
+    "beams over two pages": Case(copies=4, group=2, beams=True, steps=2 * PAGE + 2, every=PAGE, turned=16),
+    "beams in several tiles": Case(items=1, heads=1, copies=7, group=5, beams=True, steps=5, every=2),
+    "split along the sequence": Case(items=1, heads=1, length=400, padded=True, copies=2, beams=True),
+    "a window inside the prompt": Case(window=6, steps=9, every=2, padded=True),
+    "a window that drops pages": Case(window=20, copies=2, beams=True, steps=4 * PAGE + 1, every=PAGE),
+    "soft-capping": Case(softcap=1.5, length=40),
+    "gentle soft-capping": Case(softcap=50.0, length=40),
+    "position bias": Case(bias=7, copies=2, beams=True, length=2, steps=10, every=3),
+    "cross-attention": Case(cross=True, copies=3, beams=True, length=150, padded=True),
+    "partial rotation of an odd size": Case(dim=20, turned=6),
+    "vectors that are not aligned": Case(dim=6, turned=6, copies=2),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention_is_exact(backend, name):
+    assert_exact(CASES[name])
+
+
+@given(
+    st.builds(
+        Case,
+        items=st.integers(1, 2),
+        copies=st.integers(1, 5),
+        heads=st.just(1),
+        group=st.just(2),
+        length=st.integers(1, 130),
+        steps=st.integers(1, 70),
+        beams=st.booleans(),
+        padded=st.booleans(),
+        window=st.none() | st.integers(2, 80),
+        every=st.just(40),
+    )
+)
+def test_attention_is_exact_at_any_length(backend, case):
+    assert_exact(case)
+
+
+HALF = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]  # the interpreter has no bf16 products
+REAL = {
+    "llama": Case(heads=8, group=4, dim=64, turned=64, length=700, padded=True),
+    "llama beams": Case(heads=8, group=4, dim=64, turned=64, length=700, copies=16, beams=True),
+    "qwen": Case(items=1, heads=2, group=7, dim=128, turned=128, length=5000),
+    "gemma": Case(heads=1, group=4, dim=256, turned=256, length=700, window=512, copies=4, beams=True),
+    "phi": Case(items=9, heads=32, dim=96, turned=96, length=200),
+    "bart": Case(items=32, heads=16, dim=64, length=1024, copies=4, cross=True, padded=True),
+}
+
+
+@pytest.mark.parametrize("dtype", HALF, ids=str)
+@pytest.mark.parametrize("name", ["small", *(pytest.param(name, marks=pytest.mark.gpu) for name in REAL)])
+def test_half_precision_is_within_twice_sdpa_s_error(kernels, name, dtype):
+    case = REAL.get(name, Case(group=2, copies=2, beams=True, length=150, turned=16))
+    for ours, exact, sdpa in decode(dataclasses.replace(case, dtype=dtype, steps=PAGE + 2, every=PAGE + 1)):
+        assert ours.dtype == dtype
+        assert (ours - exact).norm() <= 2 * (sdpa - exact).norm()
+
+
+@pytest.mark.gpu
+def test_split_attention_repeats_bit_for_bit(kernels):
+    case = dataclasses.replace(REAL["qwen"], dtype=torch.bfloat16, steps=40)
+    first, second = (torch.stack([ours for ours, *_ in decode(case)]) for _ in range(2))
+    assert_same_bits(first, second)
+
+
+@pytest.mark.gpu
+def test_a_prompt_of_more_than_2_to_the_31_elements(kernels):
+    keys = torch.zeros(33, 8, 2**16, 128, dtype=torch.bfloat16, device=DEVICE)
+    keys[-1, -1, -1] = 8.0
+    mask = torch.ones(33, 2**16, dtype=torch.bool, device=DEVICE)
+    store = KeyValues([Layer(keys, keys, mask, grows=False)], 1, reorders=False)
+    attention = choose(DEVICE).ops.Attention(store, 33)
+    attention.bind(store)
+    out = attention(0, Query(torch.ones_like(keys[:, :, 0]), None, None, 1.0))
+    assert out[-1, -1].eq(8).all() and out.count_nonzero() == 128
+
+
+def test_a_window_keeps_a_bounded_number_of_pages():
+    keys = randn(1, 1, 3, 4)
+    store = KeyValues([Layer(keys, keys, keys.new_ones(1, 3).bool(), window=PAGE)], 1, reorders=False)
+    for store.steps in range(50 * PAGE):
+        store.make_room()
+    assert [sum(page is not None for page in pages) for pages in store.pages.values()] == [3]
