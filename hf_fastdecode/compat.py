@@ -7,11 +7,12 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationMixin, modeling_utils
 from transformers.generation import utils as generation
 
 GENERATE = "generate"
@@ -35,6 +36,17 @@ _REPLACED = {
         "_update_finished_beams",
     ),
 }
+
+# What a stock step calls on the model besides its forward, and what has repeated the inputs for the beams.
+STEP_METHODS = (
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+    "_prefill",
+    "_expand_inputs_for_generation",
+)
+# Globals of a modeling file, which its attention layers use.
+ATTENTION_TABLE = "ALL_ATTENTION_FUNCTIONS"
+ROTATE = "apply_rotary_pos_emb"
 
 
 @functools.cache
@@ -130,3 +142,27 @@ def sorts_drawn_beams() -> bool:
 def phrase_min_length(processor: Any, ids: tuple[int, ...]) -> int:
     """How long a row must be for a sequence bias to apply. Older releases want one id more than the prefix."""
     return len(ids) - hasattr(processor, "multi_token_biases")
+
+
+def attention_name(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def attention_function(config: Any) -> Any:
+    """None for eager attention, which each modeling file has its own function for."""
+    return getattr(modeling_utils, ATTENTION_TABLE).get(attention_name(config))
+
+
+def attention_table(function: Callable[..., Any]) -> Any:
+    """Stands in for the table of attention functions, and gives this one whatever the config names."""
+    return types.SimpleNamespace(get_interface=lambda name, default: function)
+
+
+def is_idle_hook(hook: Any) -> bool:
+    """Hooks that transformers and PEFT leave on a model, and that do nothing in a decode step."""
+    ours = str(getattr(hook, "__module__", "")).startswith(("transformers.", "peft."))
+    return ours and getattr(hook, "__name__", "") in (
+        "output_capturing_hook",
+        "make_inputs_require_grad",
+        "make_inputs_require_grads",
+    )

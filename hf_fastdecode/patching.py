@@ -20,6 +20,7 @@ from transformers import GenerationMixin
 
 from . import compat
 from .decoding.call import Call, Options, unknown_loop
+from .decoding.forward import Shelf
 from .decoding.keywords import NEW, Keywords, take_keywords
 from .decoding.report import Run
 from .ops import checks
@@ -31,6 +32,7 @@ _lock = threading.RLock()
 _everyone: Options | None = None
 _models: "weakref.WeakKeyDictionary[Any, Options | None]" = weakref.WeakKeyDictionary()  # None opts out of _everyone
 _runs: "weakref.WeakKeyDictionary[Any, tuple[int, Run]]" = weakref.WeakKeyDictionary()
+_shelves: "weakref.WeakKeyDictionary[Any, Shelf]" = weakref.WeakKeyDictionary()
 _clock = itertools.count()
 _installed: dict[str, tuple[Method, Method]] = {}  # name -> (stock, wrapper)
 _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("hf_fastdecode_call", default=None)
@@ -38,6 +40,11 @@ _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("hf_fastd
 
 def _options(model: Any) -> Options | None:
     return _models.get(model, _everyone)
+
+
+def _shelf(model: Any) -> Shelf:
+    with _lock:
+        return _shelves.setdefault(model, Shelf())
 
 
 def _record(call: Call) -> None:
@@ -54,7 +61,7 @@ def _call_for(model: Any, config: Any) -> Iterator[Call | None]:
     elif options is None:
         yield None
     else:
-        call = Call(model, options, take_keywords({"generation_config": config}, None)[0])
+        call = Call(model, options, _shelf(model), take_keywords({"generation_config": config}, None)[0])
         try:
             yield call
         finally:
@@ -75,12 +82,12 @@ def _wrap_generate(stock: Method) -> Method:
             configured = take_keywords(
                 kwargs if paged else {"generation_config": kwargs.get("generation_config")}, self.generation_config
             )[0]
-            call = Call(self, options, Keywords())
+            call = Call(self, options, _shelf(self), Keywords())
             reason = "`custom_generate` was given" if custom else "continuous batching has a loop of its own"
             call.fall_back(reason, self.device, [name for name in configured.given() if name in NEW])
         else:
             keywords, kwargs = take_keywords(kwargs, self.generation_config)
-            call = Call(self, options, keywords, kwargs.get("assistant_model"))
+            call = Call(self, options, _shelf(self), keywords, kwargs.get("assistant_model"))
         token = _current.set(call)
         try:
             return stock(self, *args[:1], **kwargs)
@@ -127,8 +134,11 @@ _WRAPPERS: dict[str, Callable[[Method], Method]] = {
 }
 
 
-def _update_class() -> None:
-    """Wraps the methods if any model is patched, and else restores them."""
+def _apply() -> None:
+    """Wraps the methods if any model is patched, and else restores them. Frees the graphs that are no longer wanted."""
+    for model in list(_shelves):
+        if (options := _options(model)) is None or not options.fast_forward:
+            del _shelves[model]
     wanted = _everyone is not None or any(options is not None for options in _models.values())
     for name, wrap in _WRAPPERS.items():
         present = vars(GenerationMixin).get(name)
@@ -168,7 +178,7 @@ def patch(model: Model | None = None, fast_forward: bool = True, strict: bool = 
             _models.clear()
         else:
             _models.update(dict.fromkeys(_generators(model), options))
-        _update_class()
+        _apply()
     return model  # type: ignore[return-value]
 
 
@@ -181,7 +191,7 @@ def unpatch(model: Any = None) -> None:
             _models.clear()
         else:
             _models.update(dict.fromkeys(_generators(model)))
-        _update_class()
+        _apply()
 
 
 @contextlib.contextmanager
@@ -202,7 +212,7 @@ def patched(model: Model | None = None, fast_forward: bool = True, strict: bool 
                 _models.pop(each, None)
                 if each in before:
                     _models[each] = before[each]
-            _update_class()
+            _apply()
 
 
 def last_run(model: Any) -> Run | None:

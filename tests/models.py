@@ -13,17 +13,66 @@ VOCAB, PAD, BOS, EOS = 64, 0, 1, 2
 _SPECIAL = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
 
 
-def build(name):
+WINDOW = 8
+
+
+def _decoder(layers, heads):
+    sizes = {"hidden_size": 16 * heads, "intermediate_size": 64, "num_attention_heads": heads}
+    return sizes | _SPECIAL | {"num_hidden_layers": layers, "initializer_range": 0.3}
+
+
+def _two_sides(layers):
+    sizes = {"layers": layers, "attention_heads": 2, "ffn_dim": 64}
+    sides = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in sizes.items()}
+    return sides | _SPECIAL | {"d_model": 32, "init_std": 0.3}
+
+
+def _gemma3_with_vision(text):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = hf.Gemma3Config(text_config=text, vision_config=vision | {"image_size": 28, "patch_size": 14})
+    config.mm_tokens_per_image, config.image_token_index = 4, VOCAB - 1
+    return hf.Gemma3ForConditionalGeneration(config)
+
+
+def _constructors(layers):
+    """Each takes changes to the config."""
+    grouped = _decoder(layers, 4) | {"num_key_value_heads": 2, "head_dim": 16}
+    mixed = grouped | {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"][:layers]}
+    gemma = mixed | {"query_pre_attn_scalar": 24, "tie_word_embeddings": False}
+    free = _two_sides(layers) | {"forced_eos_token_id": None}
+    starts = {"decoder_start_token_id": BOS}
+    t5 = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": layers, "num_heads": 2, "initializer_factor": 2.0}
+    t5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
+    whisper = {"num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens": None}
+    return {
+        "llama": (hf.LlamaForCausalLM, _decoder(layers, 2)),
+        "gpt2": (
+            hf.GPT2LMHeadModel,
+            {"n_embd": 32, "n_layer": layers, "n_head": 2, "initializer_range": 0.3} | _SPECIAL,
+        ),
+        "qwen2": (hf.Qwen2ForCausalLM, mixed | {"use_sliding_window": True}),
+        "qwen3": (hf.Qwen3ForCausalLM, grouped),
+        "mistral": (hf.MistralForCausalLM, grouped | {"sliding_window": WINDOW}),
+        "gemma2": (hf.Gemma2ForCausalLM, gemma | {"attn_logit_softcapping": 2.0, "attn_implementation": "eager"}),
+        "gemma3": (hf.Gemma3ForCausalLM, gemma),
+        "gemma3 with vision": (_gemma3_with_vision, gemma),
+        "phi3": (hf.Phi3ForCausalLM, grouped),
+        "neox": (hf.GPTNeoXForCausalLM, _decoder(layers, 2)),
+        "bart": (hf.BartForConditionalGeneration, free),
+        "marian": (hf.MarianMTModel, free | starts),
+        "t5": (hf.T5ForConditionalGeneration, t5 | _SPECIAL | starts),
+        "whisper": (hf.WhisperForConditionalGeneration, _two_sides(layers) | whisper | starts),
+    }
+
+
+FAMILIES = tuple(_constructors(1))
+
+
+def build(name, layers=1, **changes):
+    cls, settings = _constructors(layers)[name]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(1)
-        if name == "llama":
-            sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-            model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, **_SPECIAL, initializer_range=0.3))
-        else:
-            sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
-            sides = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in sizes.items()}
-            config = hf.BartConfig(d_model=32, **sides, **_SPECIAL, init_std=0.3, forced_eos_token_id=None)
-            model = hf.BartForConditionalGeneration(config)
+        model = cls(cls.config_class(**settings | changes) if isinstance(cls, type) else settings | changes)
     return model.eval().to(DEVICE)
 
 

@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 
 from hf_fastdecode import __main__ as demo
 from hf_fastdecode.bench import __main__ as bench
-from hf_fastdecode.bench import generate, step
+from hf_fastdecode.bench import step, workloads
+from hf_fastdecode.decoding.forward.program import Program
 
 from .models import tiny
 
@@ -54,13 +55,33 @@ def test_a_benchmark_prints_a_table_and_writes_json(capsys, tmp_path, small, sui
 
 
 def test_the_generate_benchmark_prints_json(capsys, monkeypatch):
-    monkeypatch.setitem(generate.ARCHITECTURES, "tiny", lambda: tiny("llama").config)
+    monkeypatch.setitem(workloads.ARCHITECTURES, "tiny", lambda: tiny("llama").config)
     assert (
         bench.main(["generate", "--model", "tiny", "--batch", "2", "--new-tokens", "3", "--rounds", "1", "--json"]) == 0
     )
     results = json.loads(capsys.readouterr().out)["results"]
     assert [row["mode"] for row in results] == ["greedy", "chat", "beams"]
     assert all(row["speedup"] == pytest.approx(row["stock_ms_per_step"] / row["our_ms_per_step"]) for row in results)
+
+
+@pytest.mark.parametrize(("name", "mode"), [("llama", "rollouts"), ("bart", "summary"), ("whisper", "5-beams")])
+def test_the_generate_benchmark_checks_the_shared_cache(capsys, monkeypatch, name, mode):
+    monkeypatch.setitem(workloads.ARCHITECTURES, name, lambda: tiny(name).config)
+    monkeypatch.setenv("HF_FASTDECODE_BACKEND", "triton" if torch.cuda.is_available() else "torch")
+    arguments = ["generate", "--model", name, "--mode", mode, "--batch", "2", "--new-tokens", "6", "--rounds", "1"]
+    assert bench.main(arguments) == 0
+    feed = Program.feed
+    monkeypatch.setattr(Program, "feed", lambda self, tokens, store: feed(self, tokens + 7 * store.steps, store))
+    assert bench.main(arguments) == 2
+    assert "differs from stock's" in capsys.readouterr().err
+
+
+def test_the_benchmark_of_random_calls(capsys, monkeypatch):
+    monkeypatch.setitem(workloads.ARCHITECTURES, "tiny", lambda: tiny("llama").config)
+    assert bench.main(["calls", "--model", "tiny", "--calls", "4", "--tokens", "16", "--rounds", "2", "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["results"]
+    assert row["speedup"] == pytest.approx(row["warm_stock_s"] / row["our_s"])
+    assert row["replayed"] == 4 * torch.cuda.is_available()
 
 
 def test_a_wrong_result_is_not_timed(capsys, monkeypatch, small):

@@ -7,8 +7,9 @@ import torch
 from ..ops import checks
 from ..ops.checks import PerRow, TokenIds
 from ..ops.sampling import end_id_table
-from .search import BeamSearch, Limits
+from .search import BeamSearch
 from .settings import EarlyStopping, SearchSettings
+from .state import Limits, SearchState
 
 
 class FusedBeamScorer:
@@ -69,4 +70,4 @@ class FusedBeamScorer:
         nested = checks.is_per_row(eos_token_id) and any(map(checks.is_per_row, eos_token_id))  # type: ignore[arg-type]
         ends = eos_token_id if nested else [checks.token_ids("eos_token_id", eos_token_id)]  # type: ignore[arg-type]
         table = end_id_table("eos_token_id", ends, items, None, torch.device("cpu"), "item")  # type: ignore[arg-type]
-        return BeamSearch(self, items, Limits(steps, steps, table, table.shape[1]))
+        return BeamSearch(SearchState(self, items, Limits(steps, steps, table, table.shape[1])))

@@ -10,10 +10,10 @@ import torch
 from tqdm import tqdm
 
 from ..commands import CommandError, best_device, positive_int
-from . import beam, controls, generate, step
+from . import beam, calls, controls, generate, step
 from .report import Row, environment, table
 
-SUITES = {"step": step, "beam": beam, "controls": controls, "generate": generate}
+SUITES = {"step": step, "beam": beam, "controls": controls, "generate": generate, "calls": calls}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,109 +1,150 @@
-"""All of generate(), prefill included: greedy decoding, the chat setting and 4 beams."""
+"""All of generate(), prefill included: time and memory beside stock, and beside stock with torch.compile."""
 
 import argparse
-import contextlib
+import copy
 import functools
 import statistics
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers as hf
+from transformers import GenerationMixin
 
-from ..commands import load_model, positive_int, timed
-from ..patching import patched
-from .logits import history
+from ..commands import positive_int, timed
+from ..patching import last_run, patch
+from . import memory
 from .report import Row
 from .timing import check
+from .workloads import MODES, Pair, Work, add_model_option, models
 
-
-def _shape(vocab: int, hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
-    return {
-        "vocab_size": vocab,
-        "hidden_size": hidden,
-        "intermediate_size": intermediate,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-    }
-
-
-ARCHITECTURES: dict[str, Callable[[], Any]] = {
-    "gpt2": hf.GPT2Config,
-    "qwen2.5-0.5b": lambda: hf.Qwen2Config(**_shape(151936, 896, 4864, 24, 14, 2), tie_word_embeddings=True),
-    "llama-3.2-1b": lambda: hf.LlamaConfig(**_shape(128256, 2048, 8192, 16, 32, 8), tie_word_embeddings=True),
-    "llama-3.1-8b": lambda: hf.LlamaConfig(**_shape(128256, 4096, 14336, 32, 32, 8)),
-}
-MODES: dict[str, dict[str, Any]] = {
-    "greedy": {"do_sample": False},
-    "chat": {"do_sample": True, "repetition_penalty": 1.1, "temperature": 0.7, "top_k": 50, "top_p": 0.9},
-    "beams": {"do_sample": False, "num_beams": 4},
-}
+_STANDARD = [
+    ("llama-3.2-1b", 1, "chat", 128),
+    ("llama-3.2-1b", 32, "chat", 128),
+    ("llama-3.2-1b", 1, "beams", 128),
+    ("llama-3.2-1b", 8, "16-beams", 2048),
+    ("llama-3.2-1b", 8, "rollouts", 1024),
+    ("qwen2.5-0.5b", 1, "chat", 128),
+    ("llama-3.1-8b", 1, "chat", 128),
+    ("llama-3.1-8b", 32, "chat", 128),
+    ("bart-large", 32, "summary", 1024),
+    ("whisper-small", 16, "5-beams", 1500),
+]
+_COMPILED = _STANDARD[:2]  # each takes most of a minute to compile
+_CHECKED_STEPS = 8
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    models = f"an architecture with random weights ({', '.join(ARCHITECTURES)}), a Hub name or a folder"
-    parser.add_argument("--model", nargs="+", metavar="NAME", help=models)
-    parser.add_argument("--mode", nargs="+", choices=MODES, default=list(MODES))
-    parser.add_argument("--prompt-tokens", type=positive_int, default=128, metavar="N", help="(%(default)s)")
-    parser.add_argument("--new-tokens", type=positive_int, default=48, metavar="N", help="(%(default)s)")
+    add_model_option(parser)
+    parser.add_argument("--mode", nargs="+", choices=MODES, help="(greedy chat beams)")
+    parser.add_argument("--prompt-tokens", type=positive_int, nargs="+", metavar="N", help="(128)")
+    parser.add_argument("--new-tokens", type=positive_int, default=128, metavar="N", help="(%(default)s)")
+    parser.add_argument(
+        "--against",
+        nargs="*",
+        choices=("stock", "compile"),
+        help="what else to time (stock, and in two standard cases also compile, which takes no beams)",
+    )
 
 
-@functools.lru_cache(maxsize=1)
-def _model(name: str, device: torch.device) -> Any:
-    if name not in ARCHITECTURES:
-        return load_model(name, device)[0]
+def _logits_are_the_model_s(model: Any, keywords: dict[str, Any], output: Any) -> bool:
+    """Compares the logits along the last sequence with those of one plain forward over all of it."""
+    sequence, steps = output.sequences[-1:], len(output.logits)
+    rows = output.beam_indices[-1].tolist() if "beam_indices" in output else [-1] * steps
+    ours = torch.stack([logits[row] for logits, row in zip(output.logits, rows, strict=True)])
+    inputs = {"input_ids": sequence[:, :-1]}
+    if model.config.is_encoder_decoder:
+        inputs = {"decoder_input_ids": sequence[:, :-1], model.main_input_name: keywords[model.main_input_name][-1:]}
+    expected = model(**inputs, use_cache=False).logits[0, -steps:].float()
+    return bool((ours - expected).norm() < 0.25 * (expected - expected.mean(1, keepdim=True)).norm())
+
+
+def _tokens_are_stock_s(model: Any, keywords: dict[str, Any], output: Any) -> bool:
+    """Gives stock the very logits that the patched call chose from."""
+    logits = list(output.logits)
+
+    def replace(module: Any, inputs: Any, result: Any) -> None:
+        result.logits = logits.pop(0)[:, None]
+
     torch.manual_seed(0)
-    with device:
-        return hf.AutoModelForCausalLM.from_config(ARCHITECTURES[name]()).eval()
+    with model.register_forward_hook(replace):
+        return torch.equal(GenerationMixin.generate(model, **keywords), output.sequences)
 
 
-def _same_tokens(model: Any, generate: Callable[[bool, int], Any], steps: int) -> bool:
-    """Gives the patched call the very logits that stock got, because a forward need not repeat bit for bit."""
-    logits: list[torch.Tensor] = []
-
-    def record(module: Any, inputs: Any, output: Any) -> None:
-        logits.append(output.logits[:, -1:].clone())
-
-    def replay(module: Any, inputs: Any, output: Any) -> None:
-        output.logits = logits.pop(0)
-
-    with model.register_forward_hook(record):
-        expected, _ = generate(False, steps)
-    with model.register_forward_hook(replay):
-        return torch.equal(generate(True, steps)[0], expected)
-
-
-def _measure(arguments: argparse.Namespace, device: torch.device, name: str, batch: int, mode: str) -> Row:
-    model, new_tokens = _model(name, device), arguments.new_tokens
-    ids = history(batch, arguments.prompt_tokens, model.config.get_text_config().vocab_size, device)
-
-    def generate(ours: bool, steps: int) -> tuple[torch.Tensor, float]:
-        lengths = {"min_new_tokens": steps, "max_new_tokens": steps}
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "pad_token_id": 0}
-        torch.manual_seed(0)
-        with patched(model, strict=True) if ours else contextlib.nullcontext():
-            return timed(lambda: model.generate(**inputs, **lengths, **MODES[mode]), device)
-
+def check_work(pair: Pair, work: Work) -> None:
+    keywords = work._replace(new_tokens=min(work.new_tokens, _CHECKED_STEPS)).keywords(pair.ours)
+    torch.manual_seed(0)
+    output = GenerationMixin.generate(pair.ours, **keywords, output_logits=True, return_dict_in_generate=True)
     # Half-precision logits tie, and the order of tied beams is unspecified.
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    model.to(torch.float32 if mode == "beams" else dtype)
-    check(_same_tokens(model, generate, min(new_tokens, 8)), f"{name} at batch {batch}, {mode}")
-    model.to(dtype)
-    seconds: dict[bool, list[float]] = {False: [], True: []}
-    for index in range(arguments.rounds + 1):
-        for ours in (bool(index % 2), not index % 2):
-            seconds[ours].append(generate(ours, new_tokens)[1])
-    stock, patch = (1e3 * statistics.median(seconds[ours][1:]) / new_tokens for ours in (False, True))
-    row = {"model": name, "batch": batch, "mode": mode}
-    return row | {"stock_ms_per_step": stock, "our_ms_per_step": patch, "speedup": stock / patch}
+    may_tie = "num_beams" in keywords and pair.ours.dtype != torch.float32
+    same = _logits_are_the_model_s(pair.stock, keywords, output)
+    same = same and (may_tie or _tokens_are_stock_s(pair.stock, keywords, output))
+    check(same, f"{work.model} at batch {work.batch}, {work.mode}")
+
+
+def _time_compiled(model: Any, work: Work, rounds: int) -> tuple[float, float]:
+    """The seconds of the first call and of a warm one."""
+    call = work.call(copy.copy(model), ours=False, cache_implementation="static")
+    try:
+        first, _, *warm = (timed(call, model.device)[1] for _ in range(rounds + 2))
+    finally:
+        torch.compiler.reset()
+    return first, statistics.median(warm)
+
+
+def _measure(work: Work, against: list[str], rounds: int, device: torch.device) -> Row:
+    pair = models(work.model, device)
+    calls = {"ours": work.call(pair.ours, ours=True)}
+    stock_mib = None
+    if "stock" in against:
+        calls["stock"] = work.call(pair.stock, ours=False)
+        stock_mib = memory.peak(calls["stock"], pair.stock, with_graphs=False)
+    patch(pair.ours, strict=True)
+    first_call = timed(calls["ours"], device)[1]
+    check_work(pair, work)
+    our_mib = memory.peak(calls["ours"], pair.ours, with_graphs=True)
+
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
+    for index in range(rounds):
+        for name in sorted(calls, reverse=not index % 2):
+            seconds[name].append(timed(calls[name], device)[1])
+    warm, used, first_compiled = (
+        {name: statistics.median(each) for name, each in seconds.items()},
+        last_run(pair.ours),
+        None,
+    )
+    if "compile" in against and "num_beams" not in MODES[work.mode]:
+        first_compiled, warm["compile"] = _time_compiled(pair.stock, work, rounds)
+
+    per_step = {name: 1e3 * each / work.new_tokens for name, each in warm.items()}
+    return work._asdict() | {
+        "cuda_graph": used is not None and used.cuda_graph,
+        "stock_ms_per_step": per_step.get("stock"),
+        "compile_ms_per_step": per_step.get("compile"),
+        "our_ms_per_step": per_step["ours"],
+        "speedup": warm["stock"] / warm["ours"] if "stock" in warm else None,
+        "stock_mib": stock_mib,
+        "our_mib": our_mib,
+        "our_first_call_s": first_call,
+        "compile_first_call_s": first_compiled,
+    }
 
 
 def cases(arguments: argparse.Namespace, device: torch.device) -> list[Callable[[], Row]]:
-    on_cpu = device.type == "cpu"
+    on_gpu = device.type == "cuda"
+    standard = on_gpu and not (arguments.model or arguments.batch or arguments.mode or arguments.prompt_tokens)
+    chosen = [
+        (name, batch, mode, length)
+        for name in arguments.model or ["llama-3.2-1b" if on_gpu else "gpt2"]
+        for batch in arguments.batch or ([1, 32] if on_gpu else [1])
+        for mode in arguments.mode or ["greedy", "chat", "beams"]
+        for length in arguments.prompt_tokens or [128]
+    ]
+
+    def against(case: tuple[str, int, str, int]) -> list[str]:
+        usual = ["stock", "compile"] if standard and case in _COMPILED else ["stock"]
+        return usual if arguments.against is None else arguments.against
+
     return [
-        functools.partial(_measure, arguments, device, name, batch, mode)
-        for name in arguments.model or (["gpt2"] if on_cpu else ["gpt2", "llama-3.2-1b"])
-        for batch in arguments.batch or ([1] if on_cpu else [1, 32])
-        for mode in arguments.mode
+        functools.partial(_measure, Work._make((*case, arguments.new_tokens)), against(case), arguments.rounds, device)
+        for case in (_STANDARD if standard else chosen)
     ]

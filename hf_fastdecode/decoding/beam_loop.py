@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from .. import compat
-from ..beams import BeamSearch
-from ..beams.search import Limits
+from ..beams.state import Limits, SearchState, is_done
 from ..ops.stage import Stage
 from ..ops.state import Candidates, Draw
 from ..ops.torch_backend.beams import candidates_at, lower_chosen, of_group
 from ..ops.torch_backend.sampling import draw_tokens
 from .forward import Forward
 from .keywords import Keywords
+from .lookout import Lookout
 from .outputs import Outputs
 from .plan import Plan
 from .randomness import check_sampled, make_draw
@@ -28,7 +28,7 @@ class BeamStep:
     """
 
     def __init__(
-        self, plan: Plan, prompt: torch.Tensor, search: BeamSearch, draw: Draw, outputs: Outputs, criteria: Any
+        self, plan: Plan, prompt: torch.Tensor, search: SearchState, draw: Draw, outputs: Outputs, criteria: Any
     ) -> None:
         self.plan, self.search, self.draw, self.outputs, self.criteria = plan, search, draw, outputs, criteria
         self.ids = prompt
@@ -40,7 +40,7 @@ class BeamStep:
 
     def _select(self, scoring: Any, from_logits: bool) -> Any:
         if self._selector is None or self._selector.scoring is not scoring or self._from_logits != from_logits:
-            contest = self.search._contest if from_logits else replace(self.search._contest, chosen=None)
+            contest = self.search.contest if from_logits else replace(self.search.contest, chosen=None)
             processed = self.draw.logprobs == "processed"
             self._selector = self.plan.backend.ops.Selector(
                 scoring, contest, log_softmax=from_logits, processed=processed
@@ -49,17 +49,17 @@ class BeamStep:
         return self._selector
 
     def _draw(self, scores: torch.Tensor) -> Candidates:
-        contest = self.search._contest
+        contest = self.search.contest
         assert contest.running is not None
         totals = (scores + contest.running[:, None]).reshape(contest.items, -1)
-        columns, failed = draw_tokens(totals, self.draw, self.search._steps, contest.count)
-        check_sampled(failed.tolist(), self.search._steps, "the beams of row")
+        columns, failed = draw_tokens(totals, self.draw, self.search.steps, contest.count)
+        check_sampled(failed.tolist(), self.search.steps, "the beams of row")
         if compat.sorts_drawn_beams():
             columns = columns.gather(1, totals.gather(1, columns).sort(descending=True).indices)
         return candidates_at(columns, totals, scores, contest, 0)
 
     def _from_scores(self, logits: torch.Tensor, group: int) -> Candidates:
-        contest, outputs = self.search._contest, self.outputs
+        contest, outputs = self.search.contest, self.outputs
         raw = logits.log_softmax(-1, dtype=torch.float32)
         if contest.chosen is not None:
             scores = lower_chosen(raw, contest, group)
@@ -86,9 +86,9 @@ class BeamStep:
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         """Returns each new beam's parent row."""
-        if not self.search._steps:
-            self.search._allocate(logits.shape[1], logits.device)
-            self.plan.backend = self.search._backend
+        if not self.search.steps:
+            self.search.allocate(logits.shape[1], logits.device)
+            self.plan.backend = self.search.backend
         if self.outputs.logits is not None:
             self.outputs.logits += (logits.to(torch.float32, copy=True),)
         scoring = self.plan.tail(logits, self.ids, self._takes)
@@ -97,8 +97,8 @@ class BeamStep:
         else:
             select = self._select(scoring, from_logits=True)
             select.begin(logits, self.ids)
-        tokens, parents = self.search._advance(select, self._stop if self.criteria else None)
-        self.plan.reorder(parents, self.search._contest.width)
+        tokens, parents = self.search.advance(select, self._stop if self.criteria else None)
+        self.plan.reorder(parents, self.search.contest.width)
         self.ids = self._extend(tokens, parents)
         return parents
 
@@ -111,21 +111,28 @@ def beam_search(
     items, start = len(prompt) // config.num_beams, prompt.shape[1]
     end_ids = torch.tensor([stopping.end_ids], dtype=torch.int64, device="cpu")
     limits = Limits(max(stopping.max_length - start, 1), max(config.max_length - start, 1), end_ids, len(eos or ()))
-    search = BeamSearch(keywords.scorer(config), items, limits)
+    search = SearchState(keywords.scorer(config), items, limits)
     draw = make_draw(keywords, bool(config.do_sample), items, prompt.device)
     step = BeamStep(plan, prompt, search, draw, outputs, stopping.others)
+
+    lookout = Lookout(lambda status, _: is_done(status))
+    unobserved = draw.greedy is True and not stopping.others and not plan.unfused
 
     logits = forward.prefill(prompt)
     while True:
         parents = step(logits)
         del logits
-        forward.reorder(parents)
-        if stopping.at_limit(step.ids) or search.done:
+        last = stopping.at_limit(step.ids)
+        forward.reorder(search.last_parents() if last else parents)
+        ahead = unobserved and forward.can_undo and search.stays_done and not last
+        if lookout.sees_end(search.status, now=not ahead) or last:
             break
         logits = forward.step(step.ids)
+    forward.finish(lookout.overrun)
+    outputs.undo(lookout.overrun)
 
     count = config.num_return_sequences
-    steps, real, scores = search._trace(count)
+    steps, real, scores = search.trace(count)
     # A hypothesis continues the prompt of the row that its first token came from.
     origins = torch.arange(items, device=prompt.device).repeat_interleave(count) * config.num_beams
     if real.shape[1]:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import StoppingCriteriaList
 
 from .. import compat
 from ..ops import backend
 from .arrange import Batch, arrange
 from .beam_loop import beam_search
-from .forward import Forward
+from .forward import Forward, Shelf, choose_forward
 from .keywords import Keywords
 from .plan import Plan
 from .refusals import check_fit, check_mode
@@ -38,8 +39,9 @@ def unknown_loop(method: Callable[..., Any]) -> str:
 
 
 class Call:
-    def __init__(self, model: Any, options: Options, keywords: Keywords, assistant: Any = None) -> None:
+    def __init__(self, model: Any, options: Options, shelf: Shelf, keywords: Keywords, assistant: Any = None) -> None:
         self.model, self.options, self.keywords, self.assistant = model, options, keywords, assistant
+        self._shelf = shelf if options.fast_forward else None
         self.run: Run | None = None
         self._wrapper = compat.generate_wrapper(model)
         if self._wrapper and keywords.output_logprobs:
@@ -115,24 +117,27 @@ class Call:
             try:
                 return stock(self.model, ids, plan.for_stock_loop(), stopping_criteria, config, **inputs)
             finally:
-                self._report("stock", plan, reasons)
+                self._report(plan, reasons, None)
 
         inputs.pop("synced_gpus", None)
         searching = loop == compat.BEAM_SEARCH or self.keywords.beam_scorer is not None
         streamer = inputs.pop("streamer", None) if loop == compat.SAMPLE else None
         if searching and streamer is not None:
             raise ValueError("`streamer` cannot be used with `beam_scorer`.")
-        forward = Forward(self.model, config, inputs, may_compile=not searching)
+        listed = stopping_criteria if type(stopping_criteria) is StoppingCriteriaList else [stopping_criteria]
+        callbacks = [*plan.unfused, *listed, *([] if streamer is None else [streamer])]
+        forward = choose_forward(self.model, config, inputs, ids, self._shelf, callbacks, beams=searching)
         try:
             if searching:
                 return beam_search(forward, plan, ids, stopping_criteria, config, self.keywords)
             return sample(forward, plan, ids, stopping_criteria, config, self.keywords, streamer)
         finally:
-            eager = "The forward ran eagerly, because this release has no replayed forward or shared cache."
-            self._report("fused", plan, (eager,) if self.options.fast_forward else ())
+            forward.close()
+            self._report(plan, forward.reasons, forward)
 
-    def _report(self, loop: str, plan: Plan, reasons: tuple[str, ...]) -> None:
-        unfused = plan.names(fused=False)
+    def _report(self, plan: Plan, reasons: tuple[str, ...], forward: Forward | None) -> None:
+        """The stock loop has no `forward`."""
+        loop, unfused = "stock" if forward is None else "fused", plan.names(fused=False)
         if plan.backend.reason:
             reasons += (plan.backend.reason,)
         if unfused and loop == "fused":
@@ -141,4 +146,5 @@ class Call:
             reasons += (
                 "The scores were written out on every step, because the processors' order needs several passes.",
             )
-        self.run = Run(loop, plan.backend.name, fused=plan.names(fused=True), unfused=unfused, reasons=reasons)
+        used = (False, False) if forward is None else (forward.cuda_graph, forward.shared_cache)
+        self.run = Run(loop, plan.backend.name, *used, plan.names(fused=True), unfused, reasons)

@@ -46,6 +46,10 @@ class Outputs:
         self.scores: tuple[torch.Tensor, ...] | None = () if self._as_dict and config.output_scores else None
         self.logits: tuple[torch.Tensor, ...] | None = () if self._as_dict and config.output_logits else None
 
+    def undo(self, steps: int) -> None:
+        if steps:
+            self.scores, self.logits = (each and each[:-steps] for each in (self.scores, self.logits))
+
     def build(
         self, forward: Forward, sequences: torch.Tensor, logprobs: torch.Tensor | None, **beams: torch.Tensor | None
     ) -> Any:

@@ -69,6 +69,11 @@ class Plan:
             check_fits(link.stage or NOTHING, rows)
         self._nothing = Link([], NOTHING)
 
+    @property
+    def unfused(self) -> list[Any]:
+        """The processors that run their own code."""
+        return [each for link in self.links if link.stage is None for each in link.processors]
+
     def names(self, fused: bool) -> tuple[str, ...]:
         """The class names of the processors that run inside kernels, or of the others."""
         inside = [

@@ -1,10 +1,15 @@
 """Where a call's random numbers come from."""
 
+import collections
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
-from ..ops.devices import to_device
+from ..ops.devices import generator_lock, to_device
 from ..ops.state import Draw
 from .keywords import Keywords
+from .lookout import PATIENCE
 
 
 def make_draw(keywords: Keywords, do_sample: bool, rows: int, device: torch.device) -> Draw:
@@ -19,6 +24,38 @@ def make_draw(keywords: Keywords, do_sample: bool, rows: int, device: torch.devi
     elif seed is not None:
         generator = torch.Generator(device).manual_seed(seed)
     return Draw(greedy, generator, seeds, logprobs=keywords.output_logprobs)
+
+
+class Rewinder:
+    """Gives the global generator back the numbers that were drawn past the end of a call."""
+
+    def __init__(self, draw: Draw, device: torch.device) -> None:
+        self._generator: torch.Generator | None = None
+        if draw.greedy is not True and draw.generator is None and draw.seeds is None:
+            cuda = device.type == "cuda"
+            self._generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+        self._states: collections.deque[tuple[torch.Tensor, torch.Tensor]] = collections.deque(maxlen=PATIENCE)
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """Around a step that may have to be undone."""
+        if self._generator is None:
+            yield
+            return
+        before = self._generator.get_state()
+        yield
+        self._states.append((before, self._generator.get_state()))
+
+    def undo(self, steps: int) -> None:
+        """Stops at numbers that another thread has taken since, which must not be given out twice."""
+        if self._generator is None:
+            return
+        with generator_lock:
+            for _ in range(steps):
+                before, after = self._states.pop()
+                if not torch.equal(self._generator.get_state(), after):
+                    break
+                self._generator.set_state(before)
 
 
 def check_sampled(failed: list[bool], step: int, unit: str = "row") -> None:

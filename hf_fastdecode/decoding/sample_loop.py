@@ -1,5 +1,6 @@
 """Greedy decoding and sampling."""
 
+import contextlib
 import math
 from dataclasses import replace
 from typing import Any
@@ -12,9 +13,10 @@ from ..ops.stage import Stage
 from ..ops.state import Draw, Progress
 from .forward import Forward
 from .keywords import Keywords
+from .lookout import Lookout
 from .outputs import Outputs
 from .plan import Plan
-from .randomness import check_sampled, make_draw
+from .randomness import Rewinder, check_sampled, make_draw
 from .stopping import Stopping
 
 
@@ -29,8 +31,8 @@ class TokenStep:
         self.ids, self.steps = prompt, 0
         self._buffer = prompt.long()
         self._logprobs = prompt.new_empty(len(prompt), 0, dtype=torch.float32)
-        self._flags = prompt.new_zeros(2, len(prompt), dtype=torch.bool)
-        self.finished, failed = self._flags
+        self.flags = prompt.new_zeros(2, len(prompt), dtype=torch.bool)
+        self.finished, failed = self.flags
         self._progress = Progress(failed=failed)
         if pad is not None:
             ends = id_tensor([end_ids], prompt.device) if end_ids else None
@@ -81,11 +83,15 @@ class TokenStep:
         self.ids, self.steps = self._buffer.narrow(1, 0, length + 1), self.steps + 1
         return tokens
 
-    def all_finished(self) -> bool:
-        """Waits for the device, and raises if a row could not be sampled."""
-        finished, failed = self._flags.tolist()
-        check_sampled(failed, self.steps - 1)
-        return all(finished)
+    def undo(self, steps: int) -> None:
+        self.ids, self.steps = self.ids[:, : self.ids.shape[1] - steps], self.steps - steps
+        self.outputs.undo(steps)
+
+
+def _all_finished(flags: list[list[bool]], step: int) -> bool:
+    finished, failed = flags
+    check_sampled(failed, step)
+    return all(finished)
 
 
 def _logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
@@ -103,20 +109,30 @@ def sample(
     draw = make_draw(keywords, bool(config.do_sample), len(prompt), prompt.device)
     step = TokenStep(plan, prompt, draw, outputs, stopping.end_ids, pad)
 
+    lookout, rewinder = Lookout(_all_finished), Rewinder(draw, prompt.device)
+    unobserved = streamer is None and not stopping.others and not plan.unfused
+
     logits = forward.prefill(prompt)
     with compat.sampling_mode(forward.model):
+        ahead = False
         while True:
-            tokens = step(logits)
+            with rewinder.noting() if ahead else contextlib.nullcontext():
+                tokens = step(logits)
             del logits
-            done = step.all_finished()
             if stopping.others:
+                check_sampled(step.flags[1].tolist(), step.steps - 1)
                 step.finished |= stopping.others(step.ids.contiguous(), outputs.scores)
-                done = step.all_finished()
+            last = stopping.at_limit(step.ids)
+            ahead = unobserved and forward.can_undo and not last
+            done = lookout.sees_end(step.flags, now=not ahead)
             if streamer is not None:
                 streamer.put(tokens.to("cpu", copy=True, memory_format=torch.contiguous_format))
-            if stopping.at_limit(step.ids) or done:
+            if done or last:
                 break
             logits = forward.step(step.ids)
+    forward.finish(lookout.overrun)
+    step.undo(lookout.overrun)
+    rewinder.undo(lookout.overrun)
     if streamer is not None:
         streamer.end()
     return outputs.build(forward, step.ids.clone(memory_format=torch.contiguous_format), step.logprobs)

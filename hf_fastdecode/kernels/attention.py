@@ -234,7 +234,7 @@ def attend(
     top = tl.full([shape.tile], LOWEST, tl.float32)
     mass = tl.zeros([shape.tile], tl.float32)
     mixed = tl.zeros([shape.tile, shape.width], tl.float32)
-    if grows:  # noqa: SIM102 (one test is made at compile time, and one at run time)
+    if grows:
         if split == splits - 1:
             key = _load_rotated(new_keys, row, head + 0 * row, real, scoring, shape).to(shape.stored.dtype.element_ty)
             mixed = _load_vectors(new_values, row, head + 0 * row, dims, cells)
@@ -256,7 +256,18 @@ def attend(
         offset = position.to(tl.int64) * vector_bytes
         distance = length.to(tl.int32) + step - position
         top, mass, mixed = _absorb(
-            top, mass, mixed, queries, query_head, keys + offset, values + offset, exists, seen, distance, scoring, shape
+            top,
+            mass,
+            mixed,
+            queries,
+            query_head,
+            keys + offset,
+            values + offset,
+            exists,
+            seen,
+            distance,
+            scoring,
+            shape,
         )
         block += splits
     if grows:

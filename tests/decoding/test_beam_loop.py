@@ -118,7 +118,7 @@ def test_a_constraint_that_leaves_fewer_tokens_than_beams(backend):
 
 
 def test_the_trail_outgrows_its_first_buffer(backend, monkeypatch):
-    monkeypatch.setattr("hf_fastdecode.beams.search._FIRST_CAPACITY", 2)
+    monkeypatch.setattr("hf_fastdecode.beams.state._FIRST_CAPACITY", 2)
     assert_as_stock(tiny("llama"), **prompts(), num_beams=2, max_new_tokens=7, return_dict_in_generate=True)
     assert (
         run_patched(

@@ -9,6 +9,7 @@ import transformers as hf
 
 import hf_fastdecode as fd
 
+from ..forward.helpers import DETAILS, compare
 from ..helpers import DEVICE, ON_GPU
 from ..models import assert_as_stock
 
@@ -139,3 +140,25 @@ def test_whisper_takes_scalar_keywords_and_refuses_what_it_would_lose(sound):
     for name, value in {"output_logprobs": True, "presence_penalty": [1.0]}.items():
         with pytest.raises(ValueError, match=f"`{name}`.*Whisper"):
             model.generate(**inputs, **{name: value})
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", [GPT2, T5, pytest.param(PYTHIA, marks=pytest.mark.gpu)])
+def test_the_shared_cache_gives_stock_s_tokens(name, mode, monkeypatch):
+    monkeypatch.setenv("HF_FASTDECODE_BACKEND", "triton" if ON_GPU else "torch")
+    model, tokenizer = load(name)
+    inputs = tokenizer(TEXTS, padding=True, return_tensors="pt").to(DEVICE)
+    plain = {"return_dict_in_generate": False} if name == PYTHIA else {"output_scores": mode == "beams"}
+    compare(model, **inputs, **MODES[mode] | plain, max_new_tokens=70 if ON_GPU else 20)
+
+
+@pytest.mark.parametrize("through", ["its own generate", "the ordinary one"])
+def test_the_shared_cache_gives_whisper_s_beams(sound, through, monkeypatch):
+    monkeypatch.setenv("HF_FASTDECODE_BACKEND", "triton" if ON_GPU else "torch")
+    model, _ = load(WHISPER)
+    features = hf.AutoFeatureExtractor.from_pretrained(WHISPER)(sound, sampling_rate=16000, return_tensors="pt")
+    settings = {"language": "en", "return_timestamps": True}
+    if through == "the ordinary one":  # which returns the scores and beam indices as they are
+        monkeypatch.delattr(type(model).__mro__[1], "generate")
+        settings = DETAILS
+    compare(model, input_features=features.input_features.to(DEVICE), num_beams=3, max_new_tokens=8, **settings)

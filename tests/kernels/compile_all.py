@@ -13,6 +13,7 @@ from hf_fastdecode import FusedBeamScorer, ops
 from hf_fastdecode.kernels import launch
 from hf_fastdecode.kernels.noise import Noise, write_noise
 from hf_fastdecode.ops import backend
+from hf_fastdecode.ops.key_values import KeyValues, Layer, Query
 from hf_fastdecode.ops.penalties import no_ids
 from hf_fastdecode.ops.stage import AtLength, Bias, Stage
 from hf_fastdecode.ops.state import Draw, Progress
@@ -50,8 +51,21 @@ def exercise(kernels):
     ops.beam_step(logits, [0, 1, 4], 2, previous_scores=[0.0] * 4, previous_ids=[0] * 4, end_ids=1)
     search = FusedBeamScorer(4, diversity_rate=0.1, num_beam_groups=2, diversity_penalty=1.0).start(1, max_new_tokens=2)
     search.step(logits)
-    kernels.trace_back(search._trail, no_ids(1, CPU).new_zeros(4), 1)
+    kernels.trace_back(search._state.trail, no_ids(1, CPU).new_zeros(4), 1)
     launch.Launch(write_noise, CPU, (1, 1))(TORCH_NOISE, logits.float(), launch.Long(1024))
+
+
+def exercise_the_forward(kernels):
+    half, mask = torch.zeros(1, 2, 4, 64, dtype=torch.bfloat16), torch.ones(1, 4, dtype=torch.bool)
+    new, angles = half[0].transpose(0, 1), half[0, 0]
+    attention = kernels.Attention(KeyValues([Layer(half, half, mask, grows=False)], 4, reorders=True), 1)
+    attention(0, Query(new, None, None, 1.0))
+    attention(0, Query(new, new, new, 1.0, cos=angles, sin=angles))
+    full, new = half.float(), new.float()
+    attention = kernels.Attention(KeyValues([Layer(full, full, mask)], 4, reorders=True), 1)
+    attention(0, Query(new, new, new, 1.0, window=2, softcap=2.0, bias=full[0, 0]))
+    kernels.rms_norm(half, angles[0], 1e-6, around_one=True)
+    kernels.gate(half, half, gelu=True)
 
 
 def main(capability):
@@ -66,6 +80,7 @@ def main(capability):
     torch.empty = torch.zeros  # no kernel runs, and their outputs are used as indices
     backend.choose = lambda device: backend.load("triton")
     exercise(backend.load("triton").ops)
+    exercise_the_forward(backend.load("triton").ops)
     print(json.dumps(built))
 
 

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 KERNELS = {
     *("scan", "sample", "store_cuts", "write_scores", "write_noise", "record_ids", "inherit", "ban_repeats"),
-    *("select_candidates", "update_beams", "trace_back"),
+    *("select_candidates", "update_beams", "trace_back", "attend", "rms_norm", "gate"),
 }
 
 
@@ -23,5 +23,6 @@ def test_every_kernel_compiles_with_no_gpu(capability):
     built = json.loads(result.stdout.splitlines()[-1])
     assert {kernel["name"] for kernel in built} == KERNELS
     assert all(kernel["bytes"] > 0 for kernel in built)
-    first_scan = next(kernel for kernel in built if kernel["name"] == "scan")
-    assert first_scan["wide_loads"], "aligned logits should be read 16 bytes at a time"
+    for name in ("scan", "attend"):
+        first = next(kernel for kernel in built if kernel["name"] == name)
+        assert first["wide_loads"], f"{name} should read aligned inputs 16 bytes at a time"

@@ -4,7 +4,19 @@ from ...kernels.launch import INTERPRETED
 from .attention import Attention
 from .beams import Selector, Updater, trace_back
 from .history import History
+from .layers import gate, rms_norm
 from .sampling import Sampler
 from .scoring import Scoring
 
-__all__ = ["INTERPRETED", "Attention", "History", "Sampler", "Scoring", "Selector", "Updater", "trace_back"]
+__all__ = [
+    "INTERPRETED",
+    "Attention",
+    "History",
+    "Sampler",
+    "Scoring",
+    "Selector",
+    "Updater",
+    "gate",
+    "rms_norm",
+    "trace_back",
+]

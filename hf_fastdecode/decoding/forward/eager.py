@@ -1,14 +1,17 @@
-"""The model's side of a loop: logits for the next token, and the cache behind them."""
+"""The forward that stock runs."""
 
 from typing import Any
 
 import torch
 
-from .. import compat
+from ... import compat
 
 
 class Forward:
     """Calls the model exactly as stock's loops do, so the logits have the same bits."""
+
+    cuda_graph = shared_cache = False  # whether they were used
+    reasons: tuple[str, ...] = ()  # and if not, why
 
     def __init__(self, model: Any, config: Any, inputs: dict[str, Any], *, may_compile: bool) -> None:
         self.model, self.config, self.inputs = model, config, inputs
@@ -24,13 +27,25 @@ class Forward:
         return self._logits(compat.prefill(self.model, ids, self.config, self.inputs), ids)
 
     def step(self, ids: torch.Tensor) -> torch.Tensor:
-        """`ids` are the whole sequences, the newest token included."""
+        """`ids` are the whole sequences, the newest token included. The logits are valid until the next step."""
         return self._logits(self._call(**compat.next_inputs(self.model, ids, self.inputs), return_dict=True), ids)
 
     def reorder(self, parents: torch.Tensor) -> None:
         key = compat.cache_key(self.inputs)
         if key is not None:
             self.inputs[key] = compat.reorder_cache(self.model, self.inputs[key], parents)
+
+    @property
+    def can_undo(self) -> bool:
+        """Whether the next step is harmless if it turns out to lie past the end of the call."""
+        return False
+
+    def finish(self, undone: int) -> None:
+        """Brings `cache` up to date, without the last `undone` steps."""
+        assert not undone
+
+    def close(self) -> None:
+        """Called at the end of every call, whether it has succeeded or not."""
 
     @property
     def cache(self) -> Any:

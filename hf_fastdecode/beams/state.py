@@ -1,0 +1,142 @@
+"""The tensors of a running beam search, and the step that moves them on. `BeamSearch` and `generate()` drive it."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ..ops.beams import backend_for_search
+from ..ops.devices import per_row, to_device
+from ..ops.penalties import row_flags
+from ..ops.state import DEAD, Candidates, Contest, Pool
+from .settings import SearchSettings
+
+Stop = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+_FIRST_CAPACITY = 256  # steps; doubled as needed, so that a limit that is never reached costs nothing
+
+
+class Limits(NamedTuple):
+    steps: int  # at which every candidate stops
+    horizon: int  # the length at which early_stopping="never" rates a running beam
+    end_ids: torch.Tensor  # (1 or items, ids), on the host
+    end_count: int  # ends per beam that the candidates must leave room for
+
+
+class Traced(NamedTuple):
+    """Hypotheses as padded arrays, each item's best first. A place that no hypothesis filled has length 0."""
+
+    steps: Candidates  # (hypothesis, step)
+    real: torch.Tensor  # which of those entries exist
+    scores: torch.Tensor
+
+
+def is_done(status: list[int]) -> bool:
+    return functools.reduce(operator.and_, set(status)) != 0
+
+
+class SearchState:
+    """It must be allocated before the first step."""
+
+    def __init__(self, scorer: Any, items: int, limits: Limits) -> None:
+        self.settings = SearchSettings.of(scorer)
+        self.settings.check_fits(items)
+        self._length_divisor, self.items, self.limits = scorer.length_divisor, items, limits
+        self.rows = items * self.settings.beams
+        self.steps = 0
+        self._first_divisors = self._tabulate(min(limits.steps, _FIRST_CAPACITY))
+
+    def _divide_by(self, lengths: torch.Tensor) -> torch.Tensor:
+        lengths = lengths[:, None].repeat(1, self.items)
+        divisors = self._length_divisor(lengths)
+        if not isinstance(divisors, torch.Tensor) or divisors.shape != lengths.shape or not (divisors > 0).all():
+            raise ValueError(
+                "`length_divisor` must return a tensor of positive numbers, of the shape that it is given."
+            )
+        return divisors.detach().cpu().float()
+
+    def _tabulate(self, steps: int) -> torch.Tensor:
+        """(step, item, 2): the divisor of a hypothesis that ends there, and of the best that may still come."""
+        now = hope = self._divide_by(torch.arange(1, steps + 1, device="cpu"))
+        never = self.settings.stopping_is("never", self.items)
+        if never.any():
+            furthest = self._divide_by(torch.tensor([self.limits.horizon], device="cpu"))
+            hope = torch.where(never, torch.maximum(now, furthest), now)
+        return torch.stack([now, hope], -1)
+
+    def allocate(self, vocab: int, device: torch.device) -> None:
+        settings, items, rows = self.settings, self.items, self.rows
+        width = settings.beams // settings.groups
+        rank = torch.arange(rows, device=device) % width
+        bonus = chosen = penalty = None
+        if settings.diversity_rate is not None:
+            bonus = (rank.view(items, -1) * per_row(settings.diversity_rate, items, device)[:, None]).flatten()
+        if settings.diversity_penalty is not None:
+            chosen, penalty = torch.full_like(rank, -1), per_row(settings.diversity_penalty, items, device)
+        # All beams start alike, so only the first is alive. Twice the beams, or more, leaves enough that do not end.
+        running = torch.zeros(rows, dtype=torch.float32, device=device).masked_fill_(rank > 0, DEAD)
+        count = width * min(max(2, 1 + self.limits.end_count), vocab)
+        self.contest = Contest(items, width, count, settings.groups, running, bonus, chosen, penalty)
+        self._pool = Pool(
+            scores=torch.full_like(running, DEAD),
+            endings=torch.full_like(rank, -1),
+            status=torch.zeros(items * settings.groups, dtype=torch.int32, device=device),
+            early=to_device(settings.stopping_is(True, items), device, torch.bool),
+            end_ids=to_device(self.limits.end_ids, device, torch.int64).expand(items, -1).contiguous(),
+        )
+        self.vocab, self.device = vocab, device
+        self.backend = backend_for_search(device, width, vocab)
+        self._update = self.backend.ops.Updater(self.contest, self._pool)
+        self._start_trail(self._first_divisors)
+
+    def _start_trail(self, divisors: torch.Tensor) -> None:
+        self._divisors = to_device(divisors, self.device, torch.float32)
+        self.trail = Candidates.empty((len(divisors), 2, self.rows), self.device)
+        self._new_tokens, self._new_parents = self.trail.tokens[:, 0], self.trail.parents[:, 0]
+
+    def _grow(self) -> None:
+        shorter = self.trail
+        self._start_trail(self._tabulate(min(2 * self.steps, self.limits.steps)))
+        for new, old in zip(self.trail, shorter, strict=True):
+            new[: self.steps] = old
+
+    def advance(self, select: Callable[[int], Candidates], stop: Stop | None) -> tuple[torch.Tensor, torch.Tensor]:
+        """One step, in which `select` gives each group's candidates. Returns views of the trail."""
+        index = self.steps
+        if index == self._divisors.shape[0]:
+            self._grow()
+        for group in range(self.contest.groups):
+            found, stopped = select(group), None
+            if stop is not None:
+                answer = stop(found.tokens.flatten().clone(), found.parents.flatten().clone())
+                stopped = row_flags("stop", answer, found.tokens.numel(), self.device)
+            self._update(index, group, index + 1 == self.limits.steps, found, stopped, self.trail, self._divisors)
+        self.steps, self._found = index + 1, found
+        return self._new_tokens[index], self._new_parents[index]
+
+    def last_parents(self) -> torch.Tensor:
+        """At the limit all candidates stop, and `DEAD` makes them tie. Stock's cache follows what `topk` takes."""
+        if self.contest.groups > 1:
+            return self._new_parents[self.steps - 1]
+        taken = (self._found.totals + DEAD).topk(self.contest.width).indices
+        return self._found.parents.gather(1, taken).flatten()
+
+    @property
+    def status(self) -> torch.Tensor:
+        """For `is_done`."""
+        return self._pool.status
+
+    @property
+    def stays_done(self) -> bool:
+        """Whether steps after the end change no hypothesis. They may where every candidate can be an end id."""
+        return self.limits.end_ids.shape[1] <= self.limits.end_count < self.vocab
+
+    def trace(self, count: int) -> Traced:
+        scores, order = self._pool.scores.view(self.items, -1).sort(descending=True, stable=True)
+        endings = self._pool.endings.view(self.items, -1).gather(1, order[:, :count]).flatten()
+        path = self.backend.ops.trace_back(self.trail, endings, self.steps)
+        path = path[:, : int((path >= 0).sum(1).max())]
+        steps = Candidates(*(record.view(-1)[path.clamp(min=0)] for record in self.trail))
+        return Traced(steps, path >= 0, scores[:, :count].flatten())

@@ -1,0 +1,34 @@
+"""GPU memory over the weights, in MiB."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def _graph_pools(field: str) -> int:
+    return sum(segment[field] for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"]))
+
+
+def _over_weights(allocated: int, model: Any, *, with_graphs: bool) -> float:
+    """The allocator does not count what a graph uses in passing, so its pools are counted whole, or not at all."""
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    pools = (_graph_pools("total_size") if with_graphs else 0) - _graph_pools("allocated_size")
+    return (allocated - weights + pools) / 2**20
+
+
+def peak(work: Callable[[], object], model: Any, *, with_graphs: bool) -> float | None:
+    """Runs the work once, on any device."""
+    if model.device.type == "cuda":
+        torch.cuda.empty_cache()  # releases the pools of graphs that are gone
+        torch.cuda.reset_peak_memory_stats()
+    work()
+    if model.device.type != "cuda":
+        return None
+    return _over_weights(torch.cuda.max_memory_allocated(), model, with_graphs=with_graphs)
+
+
+def kept(model: Any) -> float | None:
+    if model.device.type != "cuda":
+        return None
+    return _over_weights(torch.cuda.memory_allocated(), model, with_graphs=True)

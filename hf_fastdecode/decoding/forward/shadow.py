@@ -1,0 +1,149 @@
+"""A model's decode step on the shared cache.
+
+It runs the model's own code, on shallow copies of its modules that share the weights. In the copies, attention and
+the rotary embedding go to one kernel, and some small layers to others. The model, its config and transformers'
+registries stay as they are, so other threads and the model's own `forward` see nothing of this.
+"""
+
+import functools
+import inspect
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Cache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from ... import compat
+from ...ops.key_values import Query
+from .families import OUTSIDE_THE_STEP, Unsupported
+from .stand_ins import stand_in
+from .survey import is_own_method
+
+Attend = Callable[[int, Query], torch.Tensor]
+
+# Keywords that reach the attention function and mean nothing to it.
+_IRRELEVANT = frozenset({"position_ids", "use_cache", "return_dict", "logits_to_keep", "encoder_attention_mask"})
+
+
+class _NoCache(Cache):
+    """Hands each new key and value on to the attention function. Its length is a tensor, which no graph can freeze."""
+
+    def __init__(self, layers: list[Any], length: Callable[[], torch.Tensor | int]) -> None:
+        super().__init__(layers=layers)
+        self._length = length
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return keys, values
+
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> Any:
+        return self._length()
+
+
+def _with_globals(function: Any, replacements: dict[str, Any]) -> Any:
+    copy = types.FunctionType(
+        function.__code__, function.__globals__ | replacements, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _bias_by_distance(module: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """T5's bias for a query at the distance from which all keys get the same."""
+    furthest = module.relative_attention_max_distance
+    return module.compute_bias(1, furthest + 1, past_seen_tokens=furthest)
+
+
+class Shadow:
+    """`attend` takes the index of a layer: first those with these `windows`, then any for cross-attention."""
+
+    def __init__(
+        self, model: Any, attend: Attend, windows: list[int | None], cache_key: str, *, with_kernels: bool
+    ) -> None:
+        self._cache_key = cache_key
+        self._attend, self._windows, self._with_kernels = attend, windows, with_kernels
+        self._caps = compat.attention_name(model.config) != "sdpa"  # transformers' SDPA path ignores `softcap`
+        self._angles: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._encoded = torch.empty(1, 1, 1, 1, dtype=model.dtype, device=model.device)
+        self._globals = {compat.ATTENTION_TABLE: compat.attention_table(self._attention), compat.ROTATE: self._rotate}
+        self._rebound: dict[type, Any] = {}
+        self._copies: list[nn.Module] = []
+        self._model = self._copy(model)
+
+    def close(self) -> None:
+        """The copies refer to themselves, and would hold on to the weights until a garbage collection."""
+        for each in (*self._copies, self):
+            vars(each).clear()
+
+    def _copy(self, module: nn.Module) -> Any:
+        cls = type(module)
+        copy: Any = object.__new__(cls)
+        self._copies.append(copy)
+        attributes = vars(copy)
+        attributes.update({name: each for name, each in vars(module).items() if not is_own_method(module, name, each)})
+        attributes.update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+        attributes["_modules"] = {
+            name: child if child is None or name in OUTSIDE_THE_STEP else self._copy(child)
+            for name, child in module._modules.items()
+        }
+        if cls not in self._rebound:
+            forward = inspect.unwrap(cls.forward)
+            attends = compat.ATTENTION_TABLE in forward.__code__.co_names
+            self._rebound[cls] = _with_globals(forward, self._globals) if attends else None
+        forward = self._rebound[cls] or (stand_in(module) if self._with_kernels else None)
+        if forward is not None:
+            attributes["forward"] = types.MethodType(forward, copy)
+        if attributes.get("has_relative_attention_bias"):
+            attributes["compute_bias"] = functools.partial(_bias_by_distance, module)
+        return copy
+
+    def _rotate(self, queries: torch.Tensor, keys: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Any:
+        self._angles = (cos[:, 0].expand(len(queries), -1), sin[:, 0].expand(len(queries), -1))
+        return queries, keys
+
+    def _attention(
+        self,
+        module: Any,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        mask: Any,
+        scaling: float,
+        sliding_window: int | None = None,
+        softcap: float | None = None,
+        position_bias: torch.Tensor | None = None,
+        **others: Any,
+    ) -> tuple[torch.Tensor, None]:
+        for name, value in others.items():
+            if name not in _IRRELEVANT and (isinstance(value, torch.Tensor) or value):
+                raise Unsupported(f"the attention takes `{name}`, which the kernel does not know")
+        if keys is self._encoded:
+            if position_bias is not None and module.has_relative_attention_bias:
+                raise Unsupported("the cross-attention has a position bias")
+            query = Query(queries[:, :, 0], None, None, scaling)
+            return self._attend(len(self._windows) + module.layer_idx, query)[:, None], None
+        angles, self._angles = self._angles or (None, None), None
+        window = min(filter(None, (sliding_window, self._windows[module.layer_idx])), default=None)
+        query = Query(
+            *(queries[:, :, 0], keys[:, :, 0], values[:, :, 0], scaling, window, softcap if self._caps else None),
+            *(None if position_bias is None else position_bias[0, :, 0], *angles),
+        )
+        return self._attend(module.layer_idx, query)[:, None], None
+
+    def __call__(self, tokens: torch.Tensor, positions: torch.Tensor | None, length: torch.Tensor) -> torch.Tensor:
+        """Logits for (rows, 1) tokens. `length` is that of the cache, padding included."""
+        encoded = types.SimpleNamespace(keys=self._encoded, values=self._encoded)
+        layers = [encoded] * len(self._windows)
+        cache: Cache = _NoCache(layers, lambda: length)
+        # transformers takes a mask of four dimensions as it is, and the kernel has its own.
+        inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": self._encoded}
+        if positions is not None:
+            inputs["position_ids"] = positions
+        if self._model.config.is_encoder_decoder:
+            cache = EncoderDecoderCache(cache, _NoCache(layers, lambda: 1))
+            inputs = {f"decoder_{name}": value for name, value in inputs.items()}
+            inputs.update(attention_mask=self._encoded, encoder_outputs=BaseModelOutput(self._encoded[0]))  # type: ignore[arg-type]
+        return self._model(**inputs, **{self._cache_key: cache}, use_cache=True, return_dict=True).logits[:, 0]

@@ -1,0 +1,106 @@
+"""Compares the default forward with stock. On a GPU it must have been replayed; on the CPU it runs uncaptured."""
+
+import functools
+
+import torch
+import transformers as hf
+
+import hf_fastdecode as fd
+from hf_fastdecode import compat, patching
+
+from ..helpers import ON_GPU, randn, random_state
+from ..models import build, prompts, run
+
+CACHE = compat.cache_field()
+DETAILS = {"return_dict_in_generate": True, "output_scores": True}
+MODES = {
+    "greedy": {},
+    "samples": {"do_sample": True, "num_return_sequences": 2},
+    "beams": {"num_beams": 3, "num_return_sequences": 2},
+}
+
+
+def fresh(name, **changes):
+    """Two layers, with no weight left at a neutral value."""
+    model = build(name, layers=2, **changes)
+    with torch.no_grad():
+        for seed, parameter in enumerate(each for each in model.parameters() if each.ndim == 1):
+            parameter += randn(len(parameter), scale=0.1, seed=seed)
+    return model
+
+
+small = functools.cache(fresh)
+
+
+def inputs_for(model, rows=2, length=5):
+    if model.config.model_type == "whisper":
+        return {"input_features": randn(rows, 8, 20)}
+    return prompts(rows, length)
+
+
+def steps(count):
+    return {"min_new_tokens": count, "max_new_tokens": count}
+
+
+def tensors_of(cache):
+    parts = [cache]
+    if isinstance(cache, hf.EncoderDecoderCache):
+        parts = [cache.self_attention_cache, cache.cross_attention_cache]
+    return [[(layer.get_seq_length(), layer.keys, layer.values) for layer in part.layers] for part in parts]
+
+
+def assert_alike(actual, expected):
+    """Ids must be equal. Floats come from another order of operations."""
+    assert type(actual) is type(expected)
+    if isinstance(expected, hf.Cache):
+        actual, expected = tensors_of(actual), tensors_of(expected)
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        for name in expected:
+            assert_alike(actual[name], expected[name])
+    elif isinstance(expected, torch.Tensor) and not expected.is_floating_point():
+        assert actual.tolist() == expected.tolist()
+    else:
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=2e-3)
+
+
+def assert_fast(model):
+    used = fd.last_run(model)
+    assert (used.loop, used.shared_cache, used.cuda_graph) == ("fused", True, ON_GPU), used
+    assert not any("eagerly" in reason for reason in used.reasons), used
+
+
+def assert_eager(model, because):
+    used = fd.last_run(model)
+    assert (used.loop, used.shared_cache, used.cuda_graph) == ("fused", False, False), used
+    assert any("eagerly" in reason and because in reason for reason in used.reasons), used
+
+
+def run_stock(model, **kwargs):
+    """Leaves the model patched, with its graphs."""
+    options, patching._options = patching._options, lambda model: None
+    try:
+        return run(model, **kwargs)
+    finally:
+        patching._options = options
+
+
+def compare(model, eager_because=None, **kwargs):
+    """The patched call goes first, so that it meets the model as the test has left it."""
+    fd.patch(model, strict=True)
+    actual, state = run(model, **kwargs), random_state()
+    assert_alike(actual, run_stock(model, **kwargs))
+    assert torch.equal(random_state(), state)
+    if eager_because is None:
+        assert_fast(model)
+    elif eager_because:
+        assert_eager(model, eager_because)
+    return actual
+
+
+def with_lora(model, **settings):
+    import peft
+
+    targets = ["c_attn"] if model.config.model_type == "gpt2" else "all-linear"
+    config = peft.LoraConfig(r=2, init_lora_weights=False, **{"target_modules": targets} | settings)
+    return peft.get_peft_model(model, config).eval()

@@ -1,0 +1,267 @@
+"""Running ahead of the device, callbacks, threads, interruptions, and what is kept between calls."""
+
+import gc
+import threading
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers as hf
+
+import hf_fastdecode as fd
+from hf_fastdecode import patching
+from hf_fastdecode.decoding.forward import shelf
+from hf_fastdecode.decoding.forward.program import Program, bucket
+from hf_fastdecode.decoding.lookout import PATIENCE
+
+from ..helpers import DEVICE, INF, ON_GPU
+from ..models import VOCAB, Spy, prompts, run
+from .helpers import DETAILS, MODES, assert_alike, assert_fast, compare, fresh, run_stock, small, steps
+
+
+@pytest.fixture
+def forwards(monkeypatch):
+    """Grows by one with each decode step."""
+    seen, step = [], Program.run
+    monkeypatch.setattr(Program, "run", lambda self: seen.append(None) or step(self))
+    return seen
+
+
+def ending_after(count):
+    """EOS is banned for so many tokens, and then all but certain."""
+    return {"min_new_tokens": count, "max_new_tokens": 10**9, "logit_bias": {2: 99.0}}
+
+
+@pytest.mark.parametrize("count", range(1, PATIENCE + 3))
+@pytest.mark.parametrize("mode", MODES)
+def test_steps_past_the_end_leave_no_trace(mode, count, forwards):
+    call = {"min_new_tokens": count, "max_new_tokens": 99, "sequence_bias": [[[2], 99.0]], "early_stopping": True}
+    output = compare(small("gemma3"), **prompts(), **call, **MODES[mode], **DETAILS, output_logits=True)
+    assert len(output.scores) == count + 1
+    assert count < len(forwards) <= count + PATIENCE
+
+
+def test_log_probs_end_with_the_sequences():
+    model = fd.patch(small("llama"))
+    output = run(model, **prompts(), **ending_after(5), do_sample=True, output_logprobs=True)
+    assert_fast(model)
+    assert output.logprobs.shape == (2, 6) and output.sequences.shape == (2, 11)
+
+
+def test_a_pad_id_outside_the_vocabulary_is_not_fed_past_the_end():
+    call = {"min_new_tokens": 2, "sequence_bias": [[[2], 99.0]], "pad_token_id": VOCAB + 5}
+    compare(small("llama"), **prompts(1), **call, max_new_tokens=20)
+
+
+def test_a_row_that_cannot_be_sampled_is_named_with_its_step():
+    model = fd.patch(fresh("gpt2"))
+    model.transformer.wpe.weight.data[9] = INF  # the unpadded row reaches it first
+    with pytest.raises(RuntimeError, match="row 0 at step 5"):
+        run(model, **prompts(), **steps(30), do_sample=True)
+    compare(model, **prompts(), **steps(4), do_sample=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", MODES)
+def test_the_host_does_not_wait_for_each_step(mode, monkeypatch, recwarn):
+    model, waits, wait = fd.patch(small("llama")), [], torch.cuda.Event.synchronize
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(None) or wait(event))
+
+    def count_waits(count):
+        recwarn.clear(), waits.clear()
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            run(model, **prompts(), **steps(count), **MODES[mode])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing" in str(each.message) for each in recwarn), len(waits)
+
+    warnings.simplefilter("always")
+    count_waits(5)
+    (short, _), (long, lagging) = count_waits(10), count_waits(101)
+    assert 0 < short == long and 0 < lagging <= 100 // PATIENCE
+
+
+class Watcher(hf.StoppingCriteria):
+    """Also a streamer."""
+
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, input_ids, scores, **kwargs):
+        self.seen.append(input_ids.tolist())
+        return torch.full((len(input_ids),), input_ids.shape[1] >= 12, device=DEVICE)
+
+    def put(self, tokens):
+        self.seen.append(tokens.tolist())
+
+    def end(self):
+        self.seen.append("end")
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_callbacks_see_stock_s_calls_and_no_step_runs_past_the_end(beams, forwards):
+    model, seen = fd.patch(small("llama")), []
+    for call in (run, run_stock):
+        watcher, spy = Watcher(), Spy()
+        callbacks = {
+            "stopping_criteria": [watcher],
+            "logits_processor": [spy],
+            "streamer": watcher if beams == 1 else None,
+        }
+        call(model, **prompts(), **steps(30), **callbacks, num_beams=beams)
+        seen.append((watcher.seen, spy.seen))
+    assert_fast(model)
+    assert seen[0][0] == seen[1][0]
+    assert_alike(seen[0][1], seen[1][1])
+    assert len(forwards) == 6
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_interrupted_call_leaves_everything_sound(error, captures):
+    def interrupt(input_ids, scores):
+        if input_ids.shape[1] == 8:
+            raise error
+        return scores
+
+    model = fd.patch(small("llama"))
+    with pytest.raises(error):
+        run(model, **prompts(), **steps(9), num_beams=2, logits_processor=[interrupt])
+    compare(model, **prompts(2, 7), **steps(9), num_beams=2, **DETAILS)
+    assert len(captures) == ON_GPU
+
+
+def test_a_call_inside_a_call_has_buffers_of_its_own():
+    model = small("llama")
+
+    def look_ahead(input_ids, scores):
+        model.generate(input_ids=input_ids.flip(0), **steps(3))
+        return scores
+
+    compare(model, **prompts(), **steps(4), logits_processor=[look_ahead], **DETAILS)
+
+
+@pytest.mark.parametrize("streams", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_threads_generate_on_one_model(streams):
+    model = small("gemma3")
+    calls = [prompts(1 + index % 3, 4 + index) | steps(20) | {"num_beams": 1 + index % 2} for index in range(12)]
+    expected = [model.generate(**call).tolist() for call in calls]
+    fd.patch(model)
+
+    def work(call):
+        with torch.cuda.stream(torch.cuda.Stream() if streams else None):
+            return model.generate(**call).tolist()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(work, calls * 2)) == expected * 2
+    assert_fast(model)
+    assert not any(isinstance(entry, str) for _, entry in patching._shelves[model]._entries)
+
+
+@pytest.mark.gpu
+def test_another_thread_draws_and_calls_the_model_during_a_capture(monkeypatch):
+    model, step, results = small("llama"), Program._step, []
+
+    def meanwhile():
+        results.append((torch.rand(3, device=DEVICE).tolist(), model(**prompts()).logits.tolist()))
+
+    def step_with_company(self):
+        if torch.cuda.is_current_stream_capturing():
+            (thread := threading.Thread(target=meanwhile)).start()
+            thread.join()
+        return step(self)
+
+    monkeypatch.setattr(Program, "_step", step_with_company)
+    run(fd.patch(model), **prompts(), **steps(5))
+    assert_fast(model)
+    torch.manual_seed(0)
+    meanwhile()
+    assert results[0] == results[1]
+
+
+@pytest.mark.gpu
+def test_a_graph_survives_the_release_of_cublas_s_workspaces():
+    model = fresh("gpt2", n_embd=1024, n_head=16, initializer_range=0.02)
+    compare(model, **prompts(), **steps(5))
+    torch._C._cuda_clearCublasWorkspaces()
+    compare(other := fresh("llama"), **prompts(), **steps(5))
+    fd.unpatch(other)
+    torch.cuda.empty_cache()
+    bystanders = [torch.zeros(2**23, device=DEVICE) for _ in range(4)]
+    compare(model, **prompts(), **steps(5), **DETAILS)
+    assert not any(each.any() for each in bystanders)
+
+
+@pytest.mark.gpu
+def test_one_graph_serves_every_length_and_a_bucket_of_batch_sizes(captures):
+    for rows, length, count in [(5, 3, 4), (8, 300, 70), (6, 40, 200)]:
+        compare(small("mistral"), **prompts(rows, length), **steps(count))
+    assert len(captures) == 1
+
+
+def test_buckets_waste_little():
+    assert [bucket(items) for items in (1, 2, 3, 9, 17, 25, 33, 49)] == [1, 2, 4, 16, 24, 32, 48, 64]
+    assert all(items <= bucket(items) < 1.5 * items for items in range(11, 3000))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("limit", "value", "kept"), [("MOST_KEPT", 3, 3), ("MOST_BYTES", 1, 1)])
+def test_what_is_kept_is_bounded(limit, value, kept, monkeypatch, captures):
+    monkeypatch.setattr(shelf, limit, value)
+    model = fd.patch(small("llama"))
+    for rows in (1, 2, 4, 8, 16, 16):
+        run(model, **prompts(rows), **steps(3))
+    assert (len(patching._shelves[model]), len(captures)) == (kept, 5)
+
+
+@pytest.mark.gpu
+def test_a_limit_that_is_never_reached_costs_no_memory():
+    model, peaks = fd.patch(small("llama")), []
+    for limit in (300, 300, 10**9):
+        torch.cuda.reset_peak_memory_stats()
+        run(model, **prompts(), **ending_after(3) | {"max_new_tokens": limit}, num_beams=2, early_stopping=True)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[2] <= peaks[1]
+
+
+@pytest.fixture
+def no_garbage_collection():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_a_deleted_model_is_freed_at_once(no_garbage_collection):
+    model = fd.patch(fresh("t5"))
+    output = run(model, **prompts(), **steps(3), num_beams=2, **DETAILS)
+    assert_fast(model)
+    weights = [weakref.ref(each) for each in model.parameters()]
+    del model
+    assert not any(each() is not None for each in weights)
+    assert len(output.scores) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["unpatch", "del"])
+def test_graphs_and_buffers_are_freed(how, no_garbage_collection):
+    def held():
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    def use(model):
+        run(fd.patch(model), **prompts(32), **steps(3))
+        assert_fast(model)
+        return model
+
+    kept = fresh("llama", vocab_size=2**18)
+    fd.unpatch(use(kept))
+    before = held()
+    model = use(kept if how == "unpatch" else fresh("llama", vocab_size=2**18))
+    assert held() > before + 2**24
+    if how == "unpatch":
+        fd.unpatch(model)
+    del model
+    assert held() <= before + 2**21

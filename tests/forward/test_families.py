@@ -1,0 +1,177 @@
+"""Every known family gives stock's results on the shared cache, and on a GPU from a graph."""
+
+import pytest
+import torch
+import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import hf_fastdecode as fd
+from hf_fastdecode.decoding.forward import families, program
+from hf_fastdecode.ops.key_values import PAGE
+from hf_fastdecode.ops.torch_backend import Attention
+
+from ..helpers import ON_GPU, randint
+from ..models import FAMILIES, VOCAB, WINDOW, prompts, run
+from .helpers import DETAILS, MODES, assert_fast, compare, fresh, inputs_for, run_stock, small, steps, with_lora
+
+
+def test_every_known_family_is_tested():
+    assert {type(small(name)).__name__ for name in FAMILIES} == set(families._FAMILIES)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_results_are_stock_s_past_a_page_and_a_window(name, mode):
+    model = small(name)
+    settings = {"temperature": 1.0} if (name, mode) == ("whisper", "samples") else {}
+    compare(model, **inputs_for(model, rows=3), **steps(PAGE + 6), **MODES[mode], **settings, **DETAILS)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_kernels_serve_every_family(kernels, launches, name):
+    model = small(name)
+    compare(model, **inputs_for(model, rows=1, length=WINDOW + 1), **steps(3), **DETAILS)
+    assert "attend" in launches
+    has_rms_norm = name not in ("gpt2", "neox", "bart", "marian", "whisper")
+    assert ("rms_norm" in launches, "gate" in launches) == (has_rms_norm, has_rms_norm and name != "t5")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_with_lora(name):
+    model = with_lora(fresh(name))
+    compare(model, **inputs_for(model), **steps(WINDOW + 2), num_beams=2, **DETAILS)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"use_dora": True}, {"target_modules": ["embed_tokens", "v_proj"], "modules_to_save": ["lm_head", "norm"]}],
+    ids=["dora", "embeddings"],
+)
+def test_with_other_kinds_of_lora(settings):
+    compare(with_lora(fresh("llama"), task_type="CAUSAL_LM", **settings), **prompts(), **steps(5), **DETAILS)
+
+
+@given(
+    name=st.sampled_from(["llama", "gemma3", "bart"]),
+    mode=st.sampled_from(list(MODES)),
+    rows=st.integers(1, 9),
+    length=st.integers(3, 40),
+    count=st.integers(2, 40),
+    ends=st.integers(1, 20),
+)
+def test_results_are_stock_s_wherever_a_call_ends(name, mode, rows, length, count, ends):
+    limits = {"min_new_tokens": 2, "max_new_tokens": count, "eos_token_id": list(range(2, 2 + ends))}
+    compare(small(name), **prompts(rows, length), **limits, **MODES[mode], **DETAILS, output_logits=True)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral"])
+def test_masks_with_holes_and_positions_of_one_s_own(name):
+    inputs = prompts(3, 12)
+    inputs["attention_mask"][0, 6:8] = inputs["attention_mask"][2, -2:] = 0
+    compare(small(name), **inputs, **steps(10), **DETAILS)
+    compare(small(name), **inputs, position_ids=randint(50, 3, 12), **steps(10), num_beams=2, **DETAILS)
+
+
+@pytest.mark.parametrize("name", ["bart", "t5"])
+def test_a_padded_prompt_for_the_decoder(name):
+    decoder = {f"decoder_{key}": value for key, value in prompts(2, 4).items()}
+    compare(small(name), **prompts(), **decoder, **steps(5), num_beams=2, **DETAILS)
+
+
+@pytest.mark.parametrize("name", ["llama", "bart"])
+def test_inputs_embeds(name):
+    model, inputs = small(name), prompts()
+    embeds = model.get_input_embeddings()(inputs.pop("input_ids")).detach()
+    compare(model, inputs_embeds=embeds, **inputs, **steps(5), num_beams=2, **DETAILS)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "settings"),
+    [
+        ("llama", {"sliding_window": 4}, {}),  # which only the cache heeds
+        ("llama", {"hidden_act": "relu", "attention_bias": True}, {}),
+        ("llama", {}, {"prefill_chunk_size": 2}),
+        ("llama", {}, {"num_beams": 2, "do_sample": True}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {}),
+        ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 6}, {}),
+        ("t5", {"feed_forward_proj": "gated-gelu", "num_decoder_layers": 1}, {}),
+        ("whisper", {"decoder_layers": 1}, {}),
+    ],
+    ids=str,
+)
+def test_less_common_configs(name, changes, settings):
+    model = fresh(name, **changes)
+    compare(model, **inputs_for(model), **steps(8), **settings, **DETAILS)
+
+
+@pytest.mark.skipif(not hf.Gemma2ForCausalLM._supports_sdpa, reason="this release refuses it")
+def test_scores_are_not_capped_where_stock_s_sdpa_does_not_cap_them():
+    compare(fresh("gemma2", attn_implementation="sdpa"), **prompts(), **steps(5), **DETAILS)
+
+
+def test_gemma_3_takes_the_token_types_of_its_processor():
+    inputs = prompts()
+    compare(small("gemma3 with vision"), **inputs, token_type_ids=inputs["input_ids"] * 0, **steps(5), **DETAILS)
+
+
+@pytest.mark.parametrize("name", ["llama", "bart"])
+def test_each_prompt_is_prefilled_once(name, monkeypatch):
+    rows, linear = [], torch.nn.functional.linear
+
+    def record(inputs, *args):
+        rows.extend(inputs.shape[:1] * (inputs.shape[1:2] == (7,) and inputs.ndim == 3))
+        return linear(inputs, *args)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", record)
+    model = fd.patch(small(name))
+    run(model, **prompts(2, 7), num_beams=4)
+    assert_fast(model)
+    assert set(rows) == {2}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "t5", "whisper"])
+def test_half_precision_is_as_near_to_float32_as_stock_is(name, dtype):
+    model, path = fresh(name).to(dtype).float(), randint(VOCAB, 30, low=3).tolist()
+    settings = steps(20) | {"prefix_allowed_tokens_fn": lambda row, ids: [path[len(ids)]]}
+    settings |= {"return_dict_in_generate": True, "output_logits": True}
+    inputs = inputs_for(model, rows=4)
+    exact = torch.stack(run(model, **inputs, **settings).logits)
+    inputs = {key: value.to(dtype) if value.is_floating_point() else value for key, value in inputs.items()}
+    fd.patch(model.to(dtype))
+    ours, stock = (torch.stack(each(model, **inputs, **settings).logits) for each in (run, run_stock))
+    assert_fast(model)
+    assert (ours - exact).norm() < 2 * (stock - exact).norm()
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.add(function.__name__.partition(".")[0])
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.skipif(ON_GPU, reason="there the capture itself fails")
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_step_moves_nothing_between_host_and_device(name, monkeypatch):
+    seen, step, attend = Operations(), program.Program._step, Attention.__call__
+
+    def watched(self):
+        with seen:
+            return step(self)
+
+    def unwatched(*args):
+        with torch.utils._python_dispatch._disable_current_modes():
+            return attend(*args)
+
+    monkeypatch.setattr(program.Program, "_step", watched)
+    monkeypatch.setattr(Attention, "__call__", unwatched)
+    model = with_lora(fresh(name))
+    compare(model, **inputs_for(model), **steps(2))
+    assert "embedding" in seen.names
+    assert not seen.names & {"_local_scalar_dense", "nonzero", "lift_fresh", "equal", "is_nonzero"}

@@ -1,0 +1,245 @@
+"""What cannot be replayed runs eagerly, gives stock's results, and says why."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import transformers as hf
+from transformers.models.llama import modeling_llama
+
+import hf_fastdecode as fd
+from hf_fastdecode.decoding.forward import shadow
+from hf_fastdecode.decoding.forward.program import Program
+
+from ..helpers import DEVICE, ON_GPU, assert_same_bits
+from ..models import VOCAB, prompts, run
+from .helpers import CACHE, DETAILS, assert_alike, compare, fresh, run_stock, small, steps, with_lora
+
+CALL = steps(6) | DETAILS
+SIZES = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs the CPU")
+def test_the_cpu_runs_the_model_s_own_forward(monkeypatch):
+    monkeypatch.delenv("HF_FASTDECODE_BACKEND")
+    compare(small("llama"), "the inputs are on cpu", **prompts(), **CALL)
+
+
+def test_fast_forward_off_keeps_the_bits_and_gives_no_reason():
+    model = fd.patch(small("llama"), fast_forward=False)
+    ours, stock = (each(model, **prompts(), **CALL, output_logits=True).logits for each in (run, run_stock))
+    assert_same_bits(ours, stock)
+    used = fd.last_run(model)
+    assert not (used.cuda_graph or used.shared_cache or any("forward" in reason for reason in used.reasons))
+
+
+@pytest.mark.gpu
+def test_the_torch_backend_shares_the_cache_and_captures_nothing(monkeypatch):
+    monkeypatch.setenv("HF_FASTDECODE_BACKEND", "torch")
+    compare(model := small("llama"), "", **prompts(), **CALL, num_beams=2)
+    assert (fd.last_run(model).shared_cache, fd.last_run(model).cuda_graph) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, num_attention_heads=2, num_key_value_heads=2)),
+        lambda: hf.MambaForCausalLM(hf.MambaConfig(**SIZES)),
+        lambda: type("LlamaForCausalLM", (hf.LlamaForCausalLM,), {})(small("llama").config),
+    ],
+    ids=["experts", "state space", "subclass"],
+)
+def test_an_unknown_model(make):
+    compare(make().eval().to(DEVICE), "not among the models", **prompts(), **steps(4))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "because"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary embedding"),
+        ("llama", {"head_dim": 264}, "up to 256"),
+        ("llama", {"is_causal": False}, "not causal"),
+        ("gpt2", {"reorder_and_upcast_attn": True}, "`reorder_and_upcast_attn`"),
+    ],
+    ids=["dynamic rope", "wide heads", "bidirectional", "upcast"],
+)
+def test_a_config(name, changes, because):
+    compare(fresh(name, **changes), because, **prompts(), **CALL, num_beams=2)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "because"),
+    [
+        ({"use_cache": False}, "`use_cache` is off"),
+        ({"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
+        ({"token_type_ids": prompts()["attention_mask"]}, "`token_type_ids` was given"),
+        pytest.param({"cache_implementation": "offloaded"}, "offloaded", marks=pytest.mark.gpu),
+    ],
+    ids=["no cache", "static cache", "token types", "offloaded cache"],
+)
+def test_a_keyword(keywords, because):
+    compare(small("gpt2"), because, **prompts(), **steps(4), **keywords)
+
+
+def test_an_encoder_input_that_is_all_padding():
+    inputs = prompts()
+    inputs["attention_mask"][1] = 0
+    compare(small("t5"), "hides the whole input", **inputs, **CALL)
+
+
+def test_float64():
+    compare(fresh("llama").double(), "torch.float64", **prompts(), **steps(4))
+
+
+class Doubling(torch.nn.Module):
+    def forward(self, inputs):
+        return inputs * 2
+
+
+class Packed(torch.nn.Parameter):
+    pass
+
+
+def wrapped(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+def replace(owner, name, because):
+    return lambda model, patch: patch.setattr(owner(model), name, wrapped(getattr(owner(model), name))), because
+
+
+TAMPERING = {
+    "layer": (lambda model, patch: patch.setattr(model.model, "norm", Doubling()), "Doubling, which is not a known"),
+    "weight": (
+        lambda model, patch: patch.setattr(model.lm_head, "weight", Packed(model.lm_head.weight.data)),
+        "Packed",
+    ),
+    "quantiser": (lambda model, patch: patch.setattr(model, "hf_quantizer", Quantiser(), False), "quantised"),
+    "instance": replace(lambda model: model.lm_head, "forward", "`forward` of `lm_head`"),
+    "class": replace(lambda model: modeling_llama.LlamaRMSNorm, "forward", "`LlamaRMSNorm.forward`"),
+    "function": replace(lambda model: modeling_llama, "rotate_half", "`rotate_half`"),
+    "inputs": replace(lambda model: model, "prepare_inputs_for_generation", "`prepare_inputs_for_generation`"),
+}
+
+
+class Quantiser:
+    is_compileable = False
+
+
+@pytest.mark.parametrize("name", TAMPERING)
+def test_other_code_in_the_model(name, monkeypatch):
+    tamper, because = TAMPERING[name]
+    compare(model := fresh("llama"), **prompts(), **CALL)
+    tamper(model, monkeypatch)
+    compare(model, because, **prompts(), **CALL)
+
+
+def test_an_attention_function_of_one_s_own(monkeypatch):
+    monkeypatch.setitem(hf.AttentionInterface._global_mapping, "mine", wrapped(hf.AttentionInterface()["sdpa"]))
+    compare(fresh("llama", attn_implementation="mine"), "'mine'", **prompts(1), **CALL)
+
+
+def test_a_global_hook():
+    with torch.nn.modules.module.register_module_forward_hook(lambda *args: None):
+        compare(small("llama"), "for all modules", **prompts(), **CALL)
+
+
+def test_offloading():
+    from accelerate import cpu_offload
+
+    compare(cpu_offload(fresh("llama"), DEVICE), "accelerate", **prompts(), **CALL)
+
+
+def test_an_adapter_with_virtual_tokens():
+    import peft
+
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(fresh("llama"), config).eval()
+    compare(model, "virtual tokens", **prompts(), **CALL)
+
+
+def test_adapters_chosen_by_row():
+    model = with_lora(fresh("llama"), task_type="CAUSAL_LM")
+    compare(model, "has a hook", **prompts(), **CALL, adapter_names=["default", "__base__"])
+
+
+def test_an_attention_feature_that_the_kernel_does_not_know(monkeypatch):
+    attention = shadow.Shadow._attention
+    sinks = torch.zeros(2)
+    monkeypatch.setattr(shadow.Shadow, "_attention", lambda *args, **kwargs: attention(*args, **kwargs, s_aux=sinks))
+    compare(small("llama"), "takes `s_aux`", **prompts(), **CALL, num_beams=2)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "bart"])
+def test_a_program_that_disagrees_with_the_model_is_not_used_or_tried_again(name, monkeypatch):
+    step, steps_taken = Program._step, []
+    monkeypatch.setattr(Program, "_step", lambda self: steps_taken.append(None) or step(self) * 1.01)
+    for _ in range(2):
+        compare(small(name), "other logits than the model's own", **prompts(), **steps(12), **DETAILS, num_beams=3)
+    assert len(steps_taken) == 1 + ON_GPU
+
+
+def test_no_memory_for_the_buffers_is_not_held_against_the_next_call(monkeypatch):
+    def exhausted(self):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Program, "_step", exhausted)
+        compare(small("llama"), "no memory", **prompts(), **CALL, do_sample=True, num_return_sequences=2)
+    compare(small("llama"), **prompts(), **CALL, do_sample=True, num_return_sequences=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [lambda logits: logits.sum().item(), lambda logits: 1 / 0], ids=["read", "raise"])
+def test_a_failed_capture_leaves_the_device_and_its_generator_usable(fault, monkeypatch):
+    step = Program._step
+
+    def faulty(self):
+        logits = step(self)
+        return fault(logits) if torch.cuda.is_current_stream_capturing() else logits
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Program, "_step", faulty)
+        compare(small("llama"), "capturing the step failed", **prompts(), **CALL, do_sample=True)
+    torch.empty(2**28, device=DEVICE)
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < reserved
+    compare(fresh("llama"), **prompts(), **CALL, do_sample=True)
+
+
+def test_logits_that_are_not_finite_prove_nothing_about_a_graph():
+    model = fresh("llama")
+    model.lm_head.weight.data[7] = torch.nan
+    compare(model, "not finite", **prompts(), **steps(3))
+    model.lm_head.weight.data[7] = 0.0
+    compare(model, **prompts(), **steps(3))
+
+
+@pytest.mark.parametrize("length", [5, 9, 12])
+def test_phi_3_drops_its_cache_where_stock_does(length):
+    model = fresh("phi3", original_max_position_embeddings=9)
+    compare(model, None if length > 9 else "", **prompts(1, length), **steps(8), **DETAILS, num_beams=2)
+    assert any("`original_max_position_embeddings`" in each for each in fd.last_run(model).reasons) == (length <= 9)
+
+
+def test_no_step_runs_past_the_last_position():
+    """The call ends on an EOS in the last position that the model has, with `max_new_tokens` far beyond."""
+    model = fresh("gpt2", n_positions=11)
+    last = int(run(model, **prompts(1), **steps(7))[0, -1])
+    bias = {"sequence_bias": [[[last], 100.0]], "min_new_tokens": 6, "eos_token_id": last}
+    assert compare(model, **prompts(1), **bias, max_new_tokens=50).shape[1] == 12
+
+
+def test_a_passed_cache_that_differs_among_beams():
+    model = small("llama")
+    first = run(model, **prompts(1), **steps(4), do_sample=True, num_return_sequences=2, **DETAILS)
+    fd.patch(model)
+
+    def carry_on(call, **keywords):
+        return call(model, input_ids=first.sequences[:1], **{CACHE: copy.deepcopy(first[CACHE])}, **CALL, **keywords)
+
+    for keywords, shared in [({"num_beams": 2}, False), ({"do_sample": True, "num_return_sequences": 2}, True)]:
+        assert_alike(carry_on(run, **keywords), carry_on(run_stock, **keywords))
+        assert fd.last_run(model).shared_cache == shared
