@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+import transformers
 from tqdm import tqdm
 
 from ..commands import CommandError, best_device, positive_int
@@ -41,6 +42,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise CommandError(f"--json needs a file in a folder that exists, not {arguments.json!r}")
     device = best_device()
+    transformers.logging.set_verbosity_error()
     cases = SUITES[arguments.suite].cases(arguments, device)
     setup = environment(device)
     rows: list[Row] = []

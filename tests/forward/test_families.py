@@ -33,7 +33,7 @@ def test_results_are_stock_s_past_a_page_and_a_window(name, mode):
 def test_the_kernels_serve_every_family(kernels, launches, name):
     model = small(name)
     compare(model, **inputs_for(model, rows=1, length=WINDOW + 1), **steps(3), **DETAILS)
-    assert "attend" in launches
+    assert {"attend", "project"} <= set(launches)
     has_rms_norm = name not in ("gpt2", "neox", "bart", "marian", "whisper")
     assert ("rms_norm" in launches, "gate" in launches) == (has_rms_norm, has_rms_norm and name != "t5")
 
@@ -42,6 +42,7 @@ def test_the_kernels_serve_every_family(kernels, launches, name):
 def test_with_lora(name):
     model = with_lora(fresh(name))
     compare(model, **inputs_for(model), **steps(WINDOW + 2), num_beams=2, **DETAILS)
+    compare(model, **inputs_for(model, rows=1), **steps(3), **DETAILS)
 
 
 @pytest.mark.parametrize(

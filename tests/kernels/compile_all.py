@@ -66,6 +66,8 @@ def exercise_the_forward(kernels):
     attention(0, Query(new, new, new, 1.0, window=2, softcap=2.0, bias=full[0, 0]))
     kernels.rms_norm(half, angles[0], 1e-6, around_one=True)
     kernels.gate(half, half, gelu=True)
+    kernels.project(angles[:1], [(angles, angles[0])] * 3)
+    kernels.project(angles, [(angles, None)])
 
 
 def main(capability):

@@ -78,7 +78,7 @@ class Shadow:
         for each in (*self._copies, self):
             vars(each).clear()
 
-    def _copy(self, module: nn.Module) -> Any:
+    def _copy(self, module: nn.Module, own_name: str = "") -> Any:
         cls = type(module)
         copy: Any = object.__new__(cls)
         self._copies.append(copy)
@@ -86,16 +86,17 @@ class Shadow:
         attributes.update({name: each for name, each in vars(module).items() if not is_own_method(module, name, each)})
         attributes.update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
         attributes["_modules"] = {
-            name: child if child is None or name in OUTSIDE_THE_STEP else self._copy(child)
+            name: child if child is None or name in OUTSIDE_THE_STEP else self._copy(child, name)
             for name, child in module._modules.items()
         }
         if cls not in self._rebound:
             forward = inspect.unwrap(cls.forward)
             attends = compat.ATTENTION_TABLE in forward.__code__.co_names
             self._rebound[cls] = _with_globals(forward, self._globals) if attends else None
-        forward = self._rebound[cls] or (stand_in(module) if self._with_kernels else None)
-        if forward is not None:
-            attributes["forward"] = types.MethodType(forward, copy)
+        if self._rebound[cls] is not None:
+            attributes["forward"] = types.MethodType(self._rebound[cls], copy)
+        if self._with_kernels:
+            stand_in(copy, own_name)
         if attributes.get("has_relative_attention_bias"):
             attributes["compute_bias"] = functools.partial(_bias_by_distance, module)
         return copy

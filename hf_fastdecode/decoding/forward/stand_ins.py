@@ -1,9 +1,11 @@
-"""Forwards for the small layers that a model spells out in many PyTorch operations, each of which is a launch."""
+"""Forwards that take fewer or shorter launches than a layer's own. In a replay, launches are most of the cost."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...ops import backend
 
@@ -26,8 +28,47 @@ def _gate(activation: Any, gates: torch.Tensor, ups: torch.Tensor) -> torch.Tens
     return backend.load("triton").ops.gate(gates, ups, gelu=gelu)
 
 
+def _can_project(inputs: torch.Tensor, layers: list[Any], most_rows: int) -> bool:
+    """Whether the kernel takes these layers. It only pays up to so many rows."""
+    if torch.is_autocast_enabled(inputs.device.type) or any(type(layer) is not nn.Linear for layer in layers):
+        return False
+    tensors = [each for layer in layers for each in (layer.weight, layer.bias) if each is not None]
+    depth = inputs.shape[-1]
+    fits = depth % 8 == 0 and inputs.numel() // depth <= (1 if inputs.dtype == torch.float32 else most_rows)
+    return fits and all(each.dtype == inputs.dtype and each.is_contiguous() for each in tensors)
+
+
+def _project(inputs: torch.Tensor, layers: list[Any]) -> list[torch.Tensor]:
+    return backend.load("triton").ops.project(inputs, [(layer.weight, layer.bias) for layer in layers])
+
+
+def _linear(module: Any, inputs: torch.Tensor) -> torch.Tensor:
+    if _can_project(inputs, [module], 128 if module.out_features % 8 else 1):
+        return _project(inputs, [module])[0]
+    return nn.Linear.forward(module, inputs)
+
+
+class _Together:
+    """The forwards of layers that are called in turn on one input. The first call does the work of all."""
+
+    def __init__(self, layers: list[Any]) -> None:
+        self._layers = layers
+        self._inputs: torch.Tensor | None = None
+        self._results: list[torch.Tensor] = []
+
+    def forward(self, index: int, inputs: torch.Tensor) -> torch.Tensor:
+        if not index and _can_project(inputs, self._layers, 32):
+            self._inputs, self._results = inputs, _project(inputs, self._layers)
+        result = self._results[index] if inputs is self._inputs else _linear(self._layers[index], inputs)
+        if index == len(self._layers) - 1:
+            self._inputs, self._results = None, []
+        return result
+
+
 def _gated_mlp(module: Any, inputs: torch.Tensor) -> torch.Tensor:
-    return module.down_proj(_gate(module.act_fn, module.gate_proj(inputs), module.up_proj(inputs)))
+    layers = [module.gate_proj, module.up_proj]
+    both = _project(inputs, layers) if _can_project(inputs, layers, 1) else [layer(inputs) for layer in layers]
+    return module.down_proj(_gate(module.act_fn, *both))
 
 
 def _joint_gated_mlp(module: Any, inputs: torch.Tensor) -> torch.Tensor:
@@ -38,6 +79,7 @@ def _tanh_gelu(module: Any, inputs: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.gelu(inputs, approximate="tanh")
 
 
+_SELF_ATTENTION = {"self_attn": ("q_proj", "k_proj", "v_proj"), "SelfAttention": ("q", "k", "v")}
 _LIKE_LLAMA = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3")
 _STAND_INS: dict[str, Callable[..., torch.Tensor]] = {
     **{f"{family}RMSNorm": _norm for family in (*_LIKE_LLAMA, "Phi3")},
@@ -48,6 +90,13 @@ _STAND_INS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def stand_in(module: Any) -> Callable[..., torch.Tensor] | None:
-    """The module must have passed the survey, which vouches that a class of this name is transformers' own."""
-    return _STAND_INS.get(type(module).__name__)
+def stand_in(module: Any, name: str) -> None:
+    """Changes a copy of a module, after its children. The survey has vouched that these classes are the libraries'."""
+    forward = _linear if type(module) is nn.Linear else _STAND_INS.get(type(module).__name__)
+    if forward is not None:
+        module.forward = functools.partial(forward, module)
+    layers = [getattr(module, each, None) for each in _SELF_ATTENTION.get(name, ())]
+    if all(type(layer) is nn.Linear for layer in layers):
+        together = _Together(layers)
+        for index, layer in enumerate(layers):
+            vars(layer)["forward"] = functools.partial(together.forward, index)

@@ -4,7 +4,7 @@ from ...kernels.launch import INTERPRETED
 from .attention import Attention
 from .beams import Selector, Updater, trace_back
 from .history import History
-from .layers import gate, rms_norm
+from .layers import gate, project, rms_norm
 from .sampling import Sampler
 from .scoring import Scoring
 
@@ -17,6 +17,7 @@ __all__ = [
     "Selector",
     "Updater",
     "gate",
+    "project",
     "rms_norm",
     "trace_back",
 ]

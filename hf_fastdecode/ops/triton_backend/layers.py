@@ -1,11 +1,14 @@
 """Launches the kernels that stand in for small layers. Their twins are the models' own modules."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 
 from ...kernels import layers as kernels
-from ...kernels.launch import Launch, ceil_div, extent
+from ...kernels import projection
+from ...kernels.launch import INTERPRETED, Launch, ceil_div, extent
 
 
 def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, epsilon: float, *, around_one: bool) -> torch.Tensor:
@@ -26,3 +29,23 @@ def gate(gates: torch.Tensor, ups: torch.Tensor, *, gelu: bool) -> torch.Tensor:
     launch = Launch(kernels.gate, out.device, (len(out), ceil_div(size, 1024)))
     launch(gates, ups, out, extent(gates.stride(0)), extent(size), gelu)
     return out.view(shape)
+
+
+def _tile(rows: int, depth: int) -> tuple[int, int, int, int]:
+    height = 1 if rows == 1 else max(triton.next_power_of_2(rows), 16)
+    stride = max(min(triton.next_power_of_2(depth), 2048 if height == 1 else 128 if height <= 32 else 64), 16)
+    outputs = min(4096 // stride, 64) if height > 1 else max(min(4096 // stride, 4), 2)
+    return height, 512 if INTERPRETED else outputs, stride, depth  # the interpreter pays for each program
+
+
+def project(inputs: torch.Tensor, layers: Sequence[tuple[torch.Tensor, torch.Tensor | None]]) -> list[torch.Tensor]:
+    """Applies one to three contiguous (weight, bias) pairs to at most 128 rows, or to one row of float32."""
+    rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+    tile = _tile(*rows.shape)
+    linears = []
+    for weight, bias in layers:
+        shift = (weight[0], 0) if bias is None else (bias, len(bias))
+        linears.append(projection.Linear(weight, *shift, rows.new_empty(len(rows), len(weight)), len(weight)))
+    launch = Launch(projection.project, rows.device, (sum(ceil_div(each.size, tile[1]) for each in linears), 1))
+    launch(rows, len(rows), *(linears * 3)[:3], projection.Tile(*map(tl.constexpr, tile)))  # no program gets a repeat
+    return [each.out.view(*inputs.shape[:-1], -1) for each in linears]
