@@ -53,7 +53,9 @@ class Shape(NamedTuple):
     turned: Scalar  # dims that the rotary embedding turns
     width: Scalar  # `dim` as a power of two
     tile: Scalar  # queries
+    used: Scalar  # of those, as a power of two
     block: Scalar  # keys
+    merged: Scalar  # parts added up at a time
     page: Scalar
     vector_bytes: Scalar  # of a stored key
     alignment: Scalar
@@ -143,29 +145,39 @@ def _absorb(
 
 
 @triton.jit
-def _add_up(parts: tl.tensor, count: tl.tensor, real: tl.tensor, shape: Shape) -> tl.tensor:
-    """Merges `count` running softmaxes. Each is (tile, width) sums, then a maximum and a mass for each query."""
-    query = tl.arange(0, shape.tile)
-    cells = query[:, None] * shape.width + tl.arange(0, shape.width)[None, :]
-    top = tl.full([shape.tile], LOWEST, tl.float32)
-    mass = tl.zeros([shape.tile], tl.float32)
-    mixed = tl.zeros([shape.tile, shape.width], tl.float32)
+def _add_up(parts: tl.tensor, count: tl.tensor, shape: Shape) -> tl.tensor:
+    """Merges `count` running softmaxes. Each is (used, width) sums, then a maximum and a mass for each query."""
+    query, dims = tl.arange(0, shape.used), tl.arange(0, shape.width)
+    top = tl.full([shape.used], LOWEST, tl.float32)
+    mass = tl.zeros([shape.used], tl.float32)
+    mixed = tl.zeros([shape.used, shape.width], tl.float32)
     first = 0
     while first < count:
-        for offset in tl.static_range(4):  # so that their loads overlap
-            part = parts + (first + offset) * (shape.tile * (shape.width + 2))
-            there = real & (query * 0 + first + offset < count)
-            tail = part + shape.tile * shape.width + query
-            its_top = tl.load(tail, mask=there, other=LOWEST, cache_modifier=".cg")
-            its_mass = tl.load(tail + shape.tile, mask=there, other=0.0, cache_modifier=".cg")
-            its_mixed = tl.load(part + cells, mask=there[:, None], other=0.0, cache_modifier=".cg")
-            higher = tl.maximum(top, its_top)
-            fade, share = tl.exp(top - higher), tl.exp(its_top - higher)
-            mixed = mixed * fade[:, None] + its_mixed * share[:, None]
-            mass = mass * fade + its_mass * share
-            top = higher
-        first += 4
+        index = (first + tl.arange(0, shape.merged))[:, None]
+        part = parts + index * (shape.used * (shape.width + 2))
+        sums = (part + query[None, :] * shape.width)[:, :, None] + dims[None, None, :]
+        sums = tl.load(sums, mask=(index < count)[:, :, None], other=0.0, cache_modifier=".cg")
+        tail = part + shape.used * shape.width + query[None, :]
+        tops = tl.load(tail, mask=index < count, other=LOWEST, cache_modifier=".cg")
+        masses = tl.load(tail + shape.used, mask=index < count, other=0.0, cache_modifier=".cg")
+        higher = tl.maximum(top, tl.max(tops, 0))
+        fade, shares = tl.exp(top - higher), tl.exp(tops - higher[None, :])
+        mixed = mixed * fade[:, None] + tl.sum(sums * shares[:, :, None], 0)
+        mass = mass * fade + tl.sum(masses * shares, 0)
+        top = higher
+        first += shape.merged
     return mixed / mass[:, None]
+
+
+@triton.jit
+def _write(
+    out: tl.tensor, results: tl.tensor, query: tl.tensor, heads: tl.tensor, copies: tl.tensor, shape: Shape
+) -> None:
+    """`out` points at the first query of this item and key-value head."""
+    dims, beam = tl.arange(0, shape.width), query // shape.group
+    start = out + (beam.to(tl.int64) * heads * shape.group + query % shape.group) * shape.dim
+    cells = (beam < copies)[:, None] & (dims < shape.dim)[None, :]
+    tl.store(start[:, None] + dims[None, :], results.to(out.dtype.element_ty), mask=cells)
 
 
 @triton.jit
@@ -197,7 +209,7 @@ def attend(
     row, query_head = item * copies + beam, head * shape.group + query % shape.group
     dims = tl.arange(0, shape.width)
     cells = real[:, None] & (dims < shape.dim)[None, :]
-    results = out + ((row * heads * shape.group + query_head) * shape.dim)[:, None] + dims[None, :]
+    out += (item * copies * heads + head) * shape.group * shape.dim
     vector_bytes: tl.constexpr = shape.vector_bytes
 
     items, length, total = tl.load(entry + ITEMS), tl.load(entry + LENGTH), tl.load(entry + TOTAL)
@@ -226,7 +238,7 @@ def attend(
     blocks = shared_blocks + tl.cdiv(beams * own_count, shape.block)
     splits = tl.where(blocks > 2, tl.minimum(blocks, tl.num_programs(1)), 1)
     if item >= items:
-        tl.store(results, tl.zeros_like(queries), mask=cells)
+        _write(out, tl.zeros_like(queries), query, heads, copies, shape)
         return
     if split >= splits:
         return
@@ -287,15 +299,15 @@ def attend(
             block += splits
 
     if splits == 1:
-        tl.store(results, (mixed / mass[:, None]).to(queries.dtype), mask=cells)
+        _write(out, mixed / mass[:, None], query, heads, copies, shape)
         return
-    parts += program * tl.num_programs(1) * (shape.tile * (shape.width + 2))
-    part = parts + split * (shape.tile * (shape.width + 2))
+    parts += program * tl.num_programs(1) * (shape.used * (shape.width + 2))
+    part = parts + split * (shape.used * (shape.width + 2))
     place = tl.arange(0, shape.tile)
-    tl.store(part + place[:, None] * shape.width + dims[None, :], mixed, mask=real[:, None])
-    tl.store(part + shape.tile * shape.width + place, top)
-    tl.store(part + shape.tile * (shape.width + 1) + place, mass)
+    tl.store(part + place[:, None] * shape.width + dims[None, :], mixed, mask=(place < shape.used)[:, None])
+    tl.store(part + shape.used * shape.width + place, top, mask=place < shape.used)
+    tl.store(part + shape.used * (shape.width + 1) + place, mass, mask=place < shape.used)
     tl.debug_barrier()
     if tl.atomic_add(tickets + program, 1, sem="acq_rel") == splits - 1:
-        tl.store(results, _add_up(parts, splits, real, shape).to(queries.dtype), mask=cells)
+        _write(out, _add_up(parts, splits, shape), tile * shape.tile + tl.arange(0, shape.used), heads, copies, shape)
         tl.store(tickets + program, 0)

@@ -50,7 +50,7 @@ class FusedProcessor(StageProcessor):
 class PartOfFused(StageProcessor):
     """Some of a fused processor's steps, which follow later assignments to its attributes."""
 
-    def __init__(self, whole: FusedProcessor, steps: list[str]) -> None:
+    def __init__(self, whole: "FusedProcessor | PartOfFused", steps: list[str]) -> None:
         self._whole, self._steps, self._label = whole, steps, whole._label
 
     @property

@@ -63,35 +63,37 @@ class Attention:
         self._table.copy_(id_tensor(entries, device))
         self._pointed_at = [*spans.values(), *pages.values()]
 
-    def _shape(self, query: Query, group: int) -> tuple[int, ...]:
+    def _shape(self, query: Query, group: int) -> kernels.Shape:
         """Tiles as large as the registers hold. Products in float32 use no tensor cores, and need many more."""
-        dim = query.queries.shape[2]
-        width = max(triton.next_power_of_2(dim), 16)
-        half = query.dtype != torch.float32
-        tile = max(min(triton.next_power_of_2(self._copies * group), 64 if half else 16, 8192 // width), 16)
-        block = max(min((8192 if half else 2048) // width, 128 if half else 32, 4096 // tile), 16)
-        return group, dim, 0 if query.cos is None else query.cos.shape[1], width, tile, block
+        dim, half = query.queries.shape[2], query.dtype != torch.float32
+        width, queries = max(triton.next_power_of_2(dim), 16), triton.next_power_of_2(self._copies * group)
+        tile = max(min(queries, 64 if half else 16, 8192 // width), 16)
+        used = min(queries, tile)
+        # Without grouped heads there are many programs, and smaller ones leave fewer of them waiting.
+        block = max(min((8192 if half else 2048) // width, 4096 // tile, 128 if group > 1 else 64), 16)
+        merged = max(min(8192 // (used * width), _MOST_SPLITS), 2)
+        turned, size = 0 if query.cos is None else query.cos.shape[1], dim * self._stored.itemsize
+        return kernels.Shape(group, dim, turned, width, tile, used, block, merged, PAGE, size, math.gcd(16, size), None)
 
     def __call__(self, index: int, query: Query) -> torch.Tensor:
         device, heads = self._table.device, self._heads[index]
-        sizes = group, dim, _, width, tile, _ = self._shape(query, query.queries.shape[1] // heads)
-        size = dim * self._stored.itemsize
-        shape = kernels.Shape._make([*map(tl.constexpr, (*sizes, PAGE, size, math.gcd(16, size))), self._stored])
-        programs = self._items * heads * ceil_div(self._copies * group, tile)
-        splits = max(min(2 * multiprocessors(device) // programs, _MOST_SPLITS), 1)
+        shape = self._shape(query, query.queries.shape[1] // heads)
+        programs = self._items * heads * ceil_div(self._copies * shape.group, shape.tile)
+        resident = 4 if (shape.tile + shape.block) * shape.width <= 5120 else 2  # on one multiprocessor
+        splits = max(min(resident * multiprocessors(device) // programs, _MOST_SPLITS), 1)
         if programs not in self._tickets:
             self._tickets[programs] = torch.zeros(programs, dtype=torch.int32, device=device)
         room = programs * splits if splits > 1 else 1
-        parts = torch.empty(room, tile * (width + 2), dtype=torch.float32, device=device)
+        parts = torch.empty(room, shape.used * (shape.width + 2), dtype=torch.float32, device=device)
         out = torch.empty(query.queries.shape, dtype=query.dtype, device=device)
         scoring = kernels.Scoring(
             *(float(query.scale), query.window, None if query.softcap is None else float(query.softcap)),
             *(_dense(query.bias), None if query.bias is None else query.bias.shape[1]),
             *(_dense(query.cos), _dense(query.sin)),
         )
-        Launch(kernels.attend, device, (programs, splits), warps=8 if tile * width > 4096 else 4)(
+        Launch(kernels.attend, device, (programs, splits), warps=8 if shape.tile * shape.width > 4096 else 4)(
             *map(_vectors, query[:3]),
             *(out, self._table[index], self.step, parts, self._tickets[programs], heads, self._copies),
-            *(scoring, shape, query.keys is not None),
+            *(scoring, kernels.Shape._make([*map(tl.constexpr, shape[:-1]), self._stored]), query.keys is not None),
         )
         return out
