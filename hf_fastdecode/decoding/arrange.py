@@ -136,7 +136,7 @@ def _add_counts(processors: list[Any], keywords: Keywords, batch: Batch) -> None
     place = max((index + 1 for index, each in enumerate(processors) if _repeats(each)), default=0)
     if place and isinstance(whole := processors[place - 1], FusedProcessor | PartOfFused):
         later = [step for step in RANKS if RANKS[step] > RANKS["frequency_penalty"]]
-        if any(getattr(stage_of(whole), step) is not None for step in later):  # such as its temperature
+        if any(getattr(stage_of(whole), step, None) is not None for step in later):  # such as its temperature
             earlier = [step for step in RANKS if step not in later]
             processors[place - 1 : place] = PartOfFused(whole, earlier), PartOfFused(whole, later)
     processors.insert(place or _after_leading(processors, _BEFORE_COUNTS), StageProcessor(stage, _PENALTIES))

@@ -61,7 +61,7 @@ def test_fused_processors_alone_need_no_scores_written(backend, launches):
 
 
 def test_keyword_penalties_come_before_the_temperature_of_a_fused_processor():
-    model, call = tiny("llama"), prompts() | {"return_dict_in_generate": True, "output_scores": True}
+    model, call = tiny("llama"), PROMPT
     whole = fd.FusedPenaltyLogitsProcessor(1.3, 0.7, temperature=0.5, count_from=5)
     rest = fd.FusedPenaltyLogitsProcessor(1.3, temperature=0.5)
     ours = run_patched(model, **call, logits_processor=[rest], presence_penalty=0.7)
