@@ -98,6 +98,7 @@ def _measure(work: Work, against: list[str], rounds: int, device: torch.device) 
     if "stock" in against:
         calls["stock"] = work.call(pair.stock, ours=False)
         stock_mib = memory.peak(calls["stock"], pair.stock, with_graphs=False)
+    memory.release(device)
     patch(pair.ours, strict=True)
     first_call = timed(calls["ours"], device)[1]
     check_work(pair, work)

@@ -17,10 +17,16 @@ def _over_weights(allocated: int, model: Any, *, with_graphs: bool) -> float:
     return (allocated - weights + pools) / 2**20
 
 
+def release(device: torch.device) -> None:
+    """Gives back what earlier work has left with the allocator: stock's outgrown caches, and pools of dead graphs."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
 def peak(work: Callable[[], object], model: Any, *, with_graphs: bool) -> float | None:
     """Runs the work once, on any device."""
+    release(model.device)
     if model.device.type == "cuda":
-        torch.cuda.empty_cache()  # releases the pools of graphs that are gone
         torch.cuda.reset_peak_memory_stats()
     work()
     if model.device.type != "cuda":

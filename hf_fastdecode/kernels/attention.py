@@ -146,27 +146,25 @@ def _absorb(
 
 @triton.jit
 def _add_up(parts: tl.tensor, count: tl.tensor, shape: Shape) -> tl.tensor:
-    """Merges `count` running softmaxes. Each is (used, width) sums, then a maximum and a mass for each query."""
-    query, dims = tl.arange(0, shape.used), tl.arange(0, shape.width)
-    top = tl.full([shape.used], LOWEST, tl.float32)
-    mass = tl.zeros([shape.used], tl.float32)
-    mixed = tl.zeros([shape.used, shape.width], tl.float32)
+    """Merges `count` results. Each is (used, width) means, and then the log of their mass, repeated in the same shape.
+
+    The repeats let each thread work alone, so that no barrier holds back the next part's loads.
+    """
+    cell = tl.arange(0, shape.used)[:, None] * shape.width + tl.arange(0, shape.width)[None, :]
+    top = tl.full([shape.used, shape.width], LOWEST, tl.float32)
+    mass, mixed = tl.zeros_like(top), tl.zeros_like(top)
     first = 0
     while first < count:
-        index = (first + tl.arange(0, shape.merged))[:, None]
-        part = parts + index * (shape.used * (shape.width + 2))
-        sums = (part + query[None, :] * shape.width)[:, :, None] + dims[None, None, :]
-        sums = tl.load(sums, mask=(index < count)[:, :, None], other=0.0, cache_modifier=".cg")
-        tail = part + shape.used * shape.width + query[None, :]
-        tops = tl.load(tail, mask=index < count, other=LOWEST, cache_modifier=".cg")
-        masses = tl.load(tail + shape.used, mask=index < count, other=0.0, cache_modifier=".cg")
-        higher = tl.maximum(top, tl.max(tops, 0))
-        fade, shares = tl.exp(top - higher), tl.exp(tops - higher[None, :])
-        mixed = mixed * fade[:, None] + tl.sum(sums * shares[:, :, None], 0)
-        mass = mass * fade + tl.sum(masses * shares, 0)
-        top = higher
+        for offset in tl.static_range(shape.merged):
+            part = parts + (first + offset) * (2 * shape.used * shape.width) + cell
+            there = tl.zeros_like(cell) + first + offset < count
+            mean = tl.load(part, mask=there, other=0.0, cache_modifier=".cg")
+            level = tl.load(part + shape.used * shape.width, mask=there, other=float("-inf"), cache_modifier=".cg")
+            higher = tl.maximum(top, level)
+            fade, share = tl.exp(top - higher), tl.exp(level - higher)
+            top, mass, mixed = higher, mass * fade + share, mixed * fade + mean * share
         first += shape.merged
-    return mixed / mass[:, None]
+    return mixed / mass
 
 
 @triton.jit
@@ -298,15 +296,17 @@ def attend(
             )
             block += splits
 
+    mean = mixed / tl.where(mass == 0.0, 1.0, mass)[:, None]  # a part may hold nothing but padding
     if splits == 1:
-        _write(out, mixed / mass[:, None], query, heads, copies, shape)
+        _write(out, mean, query, heads, copies, shape)
         return
-    parts += program * tl.num_programs(1) * (shape.used * (shape.width + 2))
-    part = parts + split * (shape.used * (shape.width + 2))
-    place = tl.arange(0, shape.tile)
-    tl.store(part + place[:, None] * shape.width + dims[None, :], mixed, mask=(place < shape.used)[:, None])
-    tl.store(part + shape.used * shape.width + place, top, mask=place < shape.used)
-    tl.store(part + shape.used * (shape.width + 1) + place, mass, mask=place < shape.used)
+    parts += program * tl.num_programs(1) * (2 * shape.used * shape.width)
+    place = tl.arange(0, shape.tile)[:, None]
+    part = parts + split * (2 * shape.used * shape.width) + place * shape.width + dims[None, :]
+    tl.store(part, mean, mask=place < shape.used)
+    tl.store(
+        part + shape.used * shape.width, (top + tl.log(mass))[:, None] + tl.zeros_like(mean), mask=place < shape.used
+    )
     tl.debug_barrier()
     if tl.atomic_add(tickets + program, 1, sem="acq_rel") == splits - 1:
         _write(out, _add_up(parts, splits, shape), tile * shape.tile + tl.arange(0, shape.used), heads, copies, shape)

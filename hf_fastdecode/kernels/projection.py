@@ -26,6 +26,7 @@ class Tile(NamedTuple):
     rows: Scalar  # all of them
     outputs: Scalar
     stride: Scalar  # inputs in each turn of the loop
+    stages: Scalar  # turns that are loaded at a time
     depth: Scalar  # inputs in all
 
 
@@ -46,7 +47,7 @@ def project(inputs: tl.tensor, rows: tl.tensor, first: Linear, second: Linear, t
     shift = tl.load(bias + output, mask=output < bias_size, other=0.0)
     # Tensor cores want 16 rows, and their operands pass through shared memory. One row is quicker without.
     sums = tl.zeros([tile.outputs, tile.stride] if tile.rows == 1 else [tile.rows, tile.outputs], tl.float32)
-    for start in tl.range(0, tile.depth, tile.stride, num_stages=1 if tile.rows == 1 else 4):
+    for start in tl.range(0, tile.depth, tile.stride, num_stages=tile.stages):
         column = (start + lane)[None, :]
         inside = column < tile.depth
         left = tl.load(inputs + row[:, None] * tile.depth + column, mask=(row < rows)[:, None] & inside, other=0.0)

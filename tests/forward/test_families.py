@@ -75,10 +75,11 @@ def test_masks_with_holes_and_positions_of_one_s_own(name):
     compare(small(name), **inputs, position_ids=randint(50, 3, 12), **steps(10), num_beams=2, **DETAILS)
 
 
-@pytest.mark.parametrize("name", ["bart", "t5"])
+@pytest.mark.parametrize("name", ["bart", "t5", "whisper"])
 def test_a_padded_prompt_for_the_decoder(name):
-    decoder = {f"decoder_{key}": value for key, value in prompts(2, 4).items()}
-    compare(small(name), **prompts(), **decoder, **steps(5), num_beams=2, **DETAILS)
+    model, decoder = small(name), {f"decoder_{key}": value for key, value in prompts(2, 4).items()}
+    for prompt in ({}, decoder):  # the second call may replay the graph of the first
+        compare(model, **inputs_for(model), **prompt, **steps(5), num_beams=2, **DETAILS)
 
 
 @pytest.mark.parametrize("name", ["llama", "bart"])

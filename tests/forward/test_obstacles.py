@@ -35,10 +35,9 @@ def test_fast_forward_off_keeps_the_bits_and_gives_no_reason():
 
 
 @pytest.mark.gpu
-def test_the_torch_backend_shares_the_cache_and_captures_nothing(monkeypatch):
+def test_a_gpu_without_triton(monkeypatch):
     monkeypatch.setenv("HF_FASTDECODE_BACKEND", "torch")
-    compare(model := small("llama"), "", **prompts(), **CALL, num_beams=2)
-    assert (fd.last_run(model).shared_cache, fd.last_run(model).cuda_graph) == (True, False)
+    compare(small("llama"), "needs compiled Triton kernels", **prompts(), **CALL, num_beams=2)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +85,18 @@ def test_an_encoder_input_that_is_all_padding():
     inputs = prompts()
     inputs["attention_mask"][1] = 0
     compare(small("t5"), "hides the whole input", **inputs, **CALL)
+
+
+def test_a_window_that_was_changed_in_the_config_alone():
+    compare(model := fresh("gemma3"), **prompts(), **CALL)
+    model.config.sliding_window *= 2
+    compare(model, "disagree about the sliding window", **prompts(), **steps(15), **DETAILS)
+
+
+def test_one_encoder_output_for_several_decoder_prompts():
+    model = fresh("bart", attn_implementation="eager")
+    encoded = model.get_encoder()(prompts(1)["input_ids"])
+    compare(model, "another batch size", encoder_outputs=encoded, decoder_input_ids=prompts()["input_ids"], **steps(4))
 
 
 def test_float64():
@@ -188,6 +199,20 @@ def test_no_memory_for_the_buffers_is_not_held_against_the_next_call(monkeypatch
         patch.setattr(Program, "_step", exhausted)
         compare(small("llama"), "no memory", **prompts(), **CALL, do_sample=True, num_return_sequences=2)
     compare(small("llama"), **prompts(), **CALL, do_sample=True, num_return_sequences=2)
+
+
+@pytest.mark.gpu
+def test_memory_that_the_allocator_hoards_does_not_stop_a_capture():
+    model = fresh("llama", vocab_size=2**18)
+    compare(model, **prompts(1), **steps(2))
+    torch.cuda.empty_cache()
+    torch.empty(2**28, device=DEVICE)  # freed at once, and kept by the allocator
+    total = torch.cuda.get_device_properties(DEVICE).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**24) / total)
+    try:
+        compare(model, **prompts(64), **steps(2))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.mark.gpu

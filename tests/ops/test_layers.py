@@ -44,7 +44,7 @@ def test_gate(kernels, gelu, dtype):
         (1, 8, torch.float16),
         (5, 136, torch.float16),
         (70, 72, torch.float16),
-        *(pytest.param(rows, 4096, torch.bfloat16, marks=pytest.mark.gpu) for rows in (1, 32, 128)),
+        *(pytest.param(rows, 4096, torch.bfloat16, marks=pytest.mark.gpu) for rows in (1, 32, 64, 128)),
     ],
     ids=str,
 )

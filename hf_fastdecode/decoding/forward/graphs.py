@@ -95,6 +95,10 @@ class Graph:
             before = shared.workspace_owner  # outlives the captures, because deleting a graph may drop the workspace
             pool = torch.cuda.graph_pool_handle() if before is None else before.pool()
             shared.workspace_owner = _capture(multiply, pool, device)[0]
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self._graph, self.result = _capture(work, torch.cuda.graph_pool_handle(), device)
+                return
+            torch.cuda.empty_cache()  # which the allocator cannot do for itself during a capture
             self._graph, self.result = _capture(work, torch.cuda.graph_pool_handle(), device)
 
     def replay(self) -> None:

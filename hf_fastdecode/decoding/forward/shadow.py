@@ -57,6 +57,13 @@ def _bias_by_distance(module: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     return module.compute_bias(1, furthest + 1, past_seen_tokens=furthest)
 
 
+def _masked_window(module: Any) -> int | None:
+    """The window of the mask that stock would build. It follows the config, also where that was changed later."""
+    kinds = getattr(module.config, "layer_types", None)
+    slides = kinds is None or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if slides else None
+
+
 class Shadow:
     """`attend` takes the index of a layer: first those with these `windows`, then any for cross-attention."""
 
@@ -113,11 +120,13 @@ class Shadow:
         values: torch.Tensor,
         mask: Any,
         scaling: float,
-        sliding_window: int | None = None,
         softcap: float | None = None,
         position_bias: torch.Tensor | None = None,
         **others: Any,
     ) -> tuple[torch.Tensor, None]:
+        sliding_window = others.get("sliding_window")
+        if "sliding_window" in others and others.pop("sliding_window") != _masked_window(module):
+            raise Unsupported("the attention layers and the config disagree about the sliding window")
         for name, value in others.items():
             if name not in _IRRELEVANT and (isinstance(value, torch.Tensor) or value):
                 raise Unsupported(f"the attention takes `{name}`, which the kernel does not know")

@@ -11,16 +11,13 @@ from ... import compat
 from ...ops import backend
 from ...ops.key_values import KeyValues
 from . import caches
+from .checks import check_logits, check_store
 from .eager import Forward
 from .families import Unsupported, family_of
 from .inputs import check_inputs, first_copies
 from .program import Program, bucket
 from .shelf import Shelf
-from .survey import survey, uses_tf32
-
-_WIDEST_HEAD = 256
-# How far a new program's logits may lie from the model's own, as a share of their spread. Rounding stays well inside.
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+from .survey import survey
 
 
 def _eager_because(reason: object) -> str:
@@ -46,11 +43,11 @@ class SharedForward(Forward):
     ) -> None:
         super().__init__(model, config, inputs, may_compile=False)
         self._device, self._backend = ids.device, backend.choose(ids.device)
-        self._captures = ids.device.type == "cuda" and self._backend.name == "triton"
-        self._captures = self._captures and not self._backend.ops.INTERPRETED
-        if not self._captures and not os.environ.get(backend.VARIABLE):
-            cuda = ids.device.type == "cuda"
-            raise Unsupported("it needs the Triton kernels" if cuda else f"the inputs are on {ids.device.type}")
+        self._captures = ids.device.type == "cuda"
+        if self._captures and (self._backend.name != "triton" or self._backend.ops.INTERPRETED):
+            raise Unsupported("the replayed one needs compiled Triton kernels")
+        if not self._captures and not (ids.is_cpu and os.environ.get(backend.VARIABLE)):  # which is for tests
+            raise Unsupported(f"the inputs are on {ids.device.type}")
         self._family = family_of(model)
         self._survey = survey(model, ids.device)
         self._names = check_inputs(model, self._family, inputs, len(ids))
@@ -79,22 +76,16 @@ class SharedForward(Forward):
         self.reasons = ("No graph was replayed, because the call ended with its first token.",)
         return logits if copies == 1 else logits.repeat_interleave(copies, 0)
 
-    def _check_store(self, store: KeyValues, length: int) -> None:
-        for layer in store.layers:
-            if layer.keys.shape != layer.values.shape or layer.keys.shape[3] > _WIDEST_HEAD:
-                raise Unsupported(f"the attention kernel takes keys and values of one size, up to {_WIDEST_HEAD}")
-            if layer.mask.shape[1] != (length if layer.grows else layer.keys.shape[2]):
-                raise Unsupported("the attention mask has another length than the cache")
-
     def _steps_allowed(self, positions: torch.Tensor | None, length: int) -> int:
         limit = getattr(self.model.config, self._family.limit or "", None)
         if limit is None or (self._family.limit_is_switch and length > limit):
             return sys.maxsize
         return limit - (length if positions is None or self._family.limit_is_switch else int(positions.max()))
 
-    def _take_program(self, store: KeyValues, with_positions: bool) -> Program | None:
+    def _take_program(self, store: KeyValues, given: frozenset[str]) -> Program | None:
+        """A program has been checked against the model only for the inputs that were `given` then."""
         layers = tuple((layer.kind, layer.grows, layer.keys.dtype) for layer in store.layers)
-        shape = (bucket(store.items), store.copies, self._vocab, with_positions, self._captures, self._backend.name)
+        shape = (bucket(store.items), store.copies, self._vocab, given)
         self._key = (shape, layers, self._survey.state)
         found = self._shelf.take(self._key)
         if isinstance(found, str):
@@ -115,32 +106,32 @@ class SharedForward(Forward):
         try:
             program.build(self.model, store, self._names.cache, with_positions=with_positions, capture=self._captures)
             logits = program.run()
-            tolerance = _TOLERANCE[torch.float16 if uses_tf32() and logits.dtype == torch.float32 else logits.dtype]
-            actual, expected = logits[: store.rows : self._copies].float(), expected.float()
-            spread = (expected - expected.mean(1, keepdim=True)).norm()
-            if not (actual - expected).norm() <= tolerance * spread:
-                raise Unsupported("a step on the shared cache gave other logits than the model's own")
+            check_logits(logits[: store.rows : self._copies], expected)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            failure = f"capturing the step failed ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-            reason = str(error) if isinstance(error, Unsupported) else failure
+            reason = str(error).strip().partition("\n")[0]
+            if not isinstance(error, Unsupported):
+                reason = f"capturing the step failed ({type(error).__name__}: {reason})"
             self._shelf.put(self._key, reason)
             raise Unsupported(reason) from None
         return logits
 
     def _first_step(self, store: KeyValues, ids: torch.Tensor) -> torch.Tensor:
-        length, positions = self._items.cache.get_seq_length(), self._items.inputs.get(self._names.positions)
-        self._check_store(store, length)
+        # The model says where its rows stand: Whisper, for one, works that out from the mask.
+        prepared = compat.next_inputs(self.model, ids[:: self._copies], self._items.inputs)
+        given = frozenset(name for name, value in prepared.items() if value is not None)
+        length, positions = self._items.cache.get_seq_length(), prepared.get(self._names.positions)
+        check_store(store, length)
         if positions is not None:
             positions = positions[:, -1].repeat_interleave(self._copies)
         self._most_steps = self._steps_allowed(positions, length)
         self._check_length(store)
-        program = self._take_program(store, positions is not None)
+        program = self._take_program(store, given)
         if program is None:
             # A first forward may settle things, as PEFT does when an adapter is both merged and disabled.
             self._survey = survey(self.model, self._device)
-            program = self._take_program(store, positions is not None)
+            program = self._take_program(store, given)
         is_new = program is None
         try:
             program = program or Program(store, self._backend, self._vocab)
@@ -168,8 +159,7 @@ class SharedForward(Forward):
             raise Unsupported("the model was changed during the call")
         if not store.steps:
             self.cuda_graph = self._captures
-            uncaptured = "No graph was replayed, because that needs compiled Triton kernels on a CUDA device."
-            self.reasons = () if self._captures else (uncaptured,)
+            self.reasons = () if self._captures else ("No graph was replayed, because the inputs are on cpu.",)
         store.steps += 1
         return logits[: store.rows]
 

@@ -57,7 +57,7 @@ class _Together:
         self._results: list[torch.Tensor] = []
 
     def forward(self, index: int, inputs: torch.Tensor) -> torch.Tensor:
-        if not index and _can_project(inputs, self._layers, 32):
+        if not index and _can_project(inputs, self._layers, 64):
             self._inputs, self._results = inputs, _project(inputs, self._layers)
         result = self._results[index] if inputs is self._inputs else _linear(self._layers[index], inputs)
         if index == len(self._layers) - 1:

@@ -71,7 +71,7 @@ class Attention:
         used = min(queries, tile)
         # Without grouped heads there are many programs, and smaller ones leave fewer of them waiting.
         block = max(min((8192 if half else 2048) // width, 4096 // tile, 128 if group > 1 else 64), 16)
-        merged = max(min(8192 // (used * width), _MOST_SPLITS), 2)
+        merged = max(min(4096 // (used * width), 8), 1)
         turned, size = 0 if query.cos is None else query.cos.shape[1], dim * self._stored.itemsize
         return kernels.Shape(group, dim, turned, width, tile, used, block, merged, PAGE, size, math.gcd(16, size), None)
 
@@ -84,7 +84,7 @@ class Attention:
         if programs not in self._tickets:
             self._tickets[programs] = torch.zeros(programs, dtype=torch.int32, device=device)
         room = programs * splits if splits > 1 else 1
-        parts = torch.empty(room, shape.used * (shape.width + 2), dtype=torch.float32, device=device)
+        parts = torch.empty(room, 2 * shape.used * shape.width, dtype=torch.float32, device=device)
         out = torch.empty(query.queries.shape, dtype=query.dtype, device=device)
         scoring = kernels.Scoring(
             *(float(query.scale), query.window, None if query.softcap is None else float(query.softcap)),

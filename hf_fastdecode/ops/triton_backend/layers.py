@@ -31,11 +31,16 @@ def gate(gates: torch.Tensor, ups: torch.Tensor, *, gelu: bool) -> torch.Tensor:
     return out.view(shape)
 
 
-def _tile(rows: int, depth: int) -> tuple[int, int, int, int]:
-    height = 1 if rows == 1 else max(triton.next_power_of_2(rows), 16)
-    stride = max(min(triton.next_power_of_2(depth), 2048 if height == 1 else 128 if height <= 32 else 64), 16)
-    outputs = min(4096 // stride, 64) if height > 1 else max(min(4096 // stride, 4), 2)
-    return height, 512 if INTERPRETED else outputs, stride, depth  # the interpreter pays for each program
+def _tile(rows: int, depth: int) -> projection.Tile:
+    """It needs at most 96 KiB of shared memory, which every supported GPU has."""
+    if rows == 1:
+        stride = max(min(triton.next_power_of_2(depth), 2048), 16)
+        tile = projection.Tile(1, 2 if stride == 2048 else 4, stride, 1, depth)
+    elif rows <= 64:
+        tile = projection.Tile(max(triton.next_power_of_2(rows), 16), 32, 128, 6 if rows <= 32 else 4, depth)
+    else:
+        tile = projection.Tile(128, 64, 64, 4, depth)
+    return tile._replace(outputs=512) if INTERPRETED else tile  # the interpreter pays for each program
 
 
 def project(inputs: torch.Tensor, layers: Sequence[tuple[torch.Tensor, torch.Tensor | None]]) -> list[torch.Tensor]:
@@ -46,6 +51,6 @@ def project(inputs: torch.Tensor, layers: Sequence[tuple[torch.Tensor, torch.Ten
     for weight, bias in layers:
         shift = (weight[0], 0) if bias is None else (bias, len(bias))
         linears.append(projection.Linear(weight, *shift, rows.new_empty(len(rows), len(weight)), len(weight)))
-    launch = Launch(projection.project, rows.device, (sum(ceil_div(each.size, tile[1]) for each in linears), 1))
+    launch = Launch(projection.project, rows.device, (sum(ceil_div(each.size, tile.outputs) for each in linears), 1))
     launch(rows, len(rows), *(linears * 3)[:3], projection.Tile(*map(tl.constexpr, tile)))  # no program gets a repeat
     return [each.out.view(*inputs.shape[:-1], -1) for each in linears]
