@@ -56,12 +56,12 @@ def test_a_benchmark_prints_a_table_and_writes_json(capsys, tmp_path, small, sui
 
 def test_the_generate_benchmark_prints_json(capsys, monkeypatch):
     monkeypatch.setitem(workloads.ARCHITECTURES, "tiny", lambda: tiny("llama").config)
-    assert (
-        bench.main(["generate", "--model", "tiny", "--batch", "2", "--new-tokens", "3", "--rounds", "1", "--json"]) == 0
-    )
+    sizes = ["--batch", "2", "--new-tokens", "3", "--rounds", "1"]
+    assert bench.main(["generate", "--model", "tiny", *sizes, "--against", "stock", "eager", "--json"]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
     assert [row["mode"] for row in results] == ["greedy", "chat", "beams"]
     assert all(row["speedup"] == pytest.approx(row["stock_ms_per_step"] / row["our_ms_per_step"]) for row in results)
+    assert all(row["eager_ms_per_step"] > 0 for row in results)
 
 
 @pytest.mark.parametrize(("name", "mode"), [("llama", "rollouts"), ("bart", "summary"), ("whisper", "5-beams")])

@@ -41,8 +41,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--against",
         nargs="*",
-        choices=("stock", "compile"),
-        help="what else to time (stock, and in two standard cases also compile, which takes no beams)",
+        choices=("stock", "eager", "compile"),
+        help="what else to time: stock, the patch with fast_forward=False, and stock with torch.compile, which takes "
+        "no beams (stock; all three in the first two standard cases)",
     )
 
 
@@ -104,15 +105,16 @@ def _measure(work: Work, against: list[str], rounds: int, device: torch.device) 
     check_work(pair, work)
     our_mib = memory.peak(calls["ours"], pair.ours, with_graphs=True)
 
+    if "eager" in against:
+        calls["eager"] = work.call(patch(copy.copy(pair.stock), fast_forward=False, strict=True), ours=True)
+        calls["eager"]()
+
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     for index in range(rounds):
         for name in sorted(calls, reverse=not index % 2):
             seconds[name].append(timed(calls[name], device)[1])
-    warm, used, first_compiled = (
-        {name: statistics.median(each) for name, each in seconds.items()},
-        last_run(pair.ours),
-        None,
-    )
+    warm = {name: statistics.median(each) for name, each in seconds.items()}
+    used, first_compiled = last_run(pair.ours), None
     if "compile" in against and "num_beams" not in MODES[work.mode]:
         first_compiled, warm["compile"] = _time_compiled(pair.stock, work, rounds)
 
@@ -120,6 +122,7 @@ def _measure(work: Work, against: list[str], rounds: int, device: torch.device) 
     return work._asdict() | {
         "cuda_graph": used is not None and used.cuda_graph,
         "stock_ms_per_step": per_step.get("stock"),
+        "eager_ms_per_step": per_step.get("eager"),
         "compile_ms_per_step": per_step.get("compile"),
         "our_ms_per_step": per_step["ours"],
         "speedup": warm["stock"] / warm["ours"] if "stock" in warm else None,
@@ -142,7 +145,7 @@ def cases(arguments: argparse.Namespace, device: torch.device) -> list[Callable[
     ]
 
     def against(case: tuple[str, int, str, int]) -> list[str]:
-        usual = ["stock", "compile"] if standard and case in _COMPILED else ["stock"]
+        usual = ["stock", "eager", "compile"] if standard and case in _COMPILED else ["stock"]
         return usual if arguments.against is None else arguments.against
 
     return [

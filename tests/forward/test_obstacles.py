@@ -10,7 +10,10 @@ from transformers.models.llama import modeling_llama
 
 import hf_fastdecode as fd
 from hf_fastdecode.decoding.forward import shadow
+from hf_fastdecode.decoding.forward.checks import check_store
+from hf_fastdecode.decoding.forward.families import Unsupported
 from hf_fastdecode.decoding.forward.program import Program
+from hf_fastdecode.ops.key_values import KeyValues, Layer
 
 from ..helpers import DEVICE, ON_GPU, assert_same_bits
 from ..models import VOCAB, prompts, run
@@ -93,10 +96,12 @@ def test_a_window_that_was_changed_in_the_config_alone():
     compare(model, "disagree about the sliding window", **prompts(), **steps(15), **DETAILS)
 
 
-def test_one_encoder_output_for_several_decoder_prompts():
-    model = fresh("bart", attn_implementation="eager")
-    encoded = model.get_encoder()(prompts(1)["input_ids"])
-    compare(model, "another batch size", encoder_outputs=encoded, decoder_input_ids=prompts()["input_ids"], **steps(4))
+@pytest.mark.parametrize(("items", "positions", "because"), [(1, 3, "batch size"), (2, 4, "another length")])
+def test_the_kernel_is_never_pointed_at_shapes_that_do_not_fit(items, positions, because):
+    keys, mask = torch.zeros(2, 1, 3, 8), torch.ones(2, 4, dtype=torch.bool)
+    encoded = Layer(keys[:items], keys[:items], mask[:items, :positions], grows=False)
+    with pytest.raises(Unsupported, match=because):
+        check_store(KeyValues([Layer(keys, keys, mask[:, :3]), encoded], 1, reorders=False), 3)
 
 
 def test_float64():
