@@ -211,7 +211,7 @@ def test_memory_that_the_allocator_hoards_does_not_stop_a_capture():
     model = fresh("llama", vocab_size=2**18)
     compare(model, **prompts(1), **steps(2))
     torch.cuda.empty_cache()
-    torch.empty(2**28, device=DEVICE)  # freed at once, and kept by the allocator
+    [torch.empty(2**24, device=DEVICE) for _ in range(16)]  # freed at once, and kept by the allocator
     total = torch.cuda.get_device_properties(DEVICE).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**24) / total)
     try:
