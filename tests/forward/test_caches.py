@@ -111,3 +111,10 @@ def test_the_model_and_its_config_are_untouched():
     assert seen == [True] * 6
     assert (pickle.dumps(model.config), [sorted(vars(each)) for each in model.modules()]) == before
     assert list(hf.AttentionInterface()) == registered
+
+
+def test_a_patched_assistant_crops_and_continues_its_cache():
+    model, assistant = small("llama"), small("qwen3")
+    expected = run(model, **prompts(1), **steps(12), assistant_model=assistant)
+    assert_alike(run(model, **prompts(1), **steps(12), assistant_model=fd.patch(assistant)), expected)
+    assert fd.last_run(assistant).shared_cache
