@@ -76,6 +76,11 @@ def loop_for(config: Any, assistant: Any) -> str | None:
     return method if method in _SIGNATURES else None
 
 
+def rows_per_prompt(config: Any) -> int:
+    """How many times `generate()` repeats each input before a loop starts."""
+    return max(config.num_beams, config.num_return_sequences)
+
+
 class SpecialTokens(NamedTuple):
     pad: int | None
     eos: list[int] | None

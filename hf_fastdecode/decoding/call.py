@@ -67,7 +67,7 @@ class Call:
         check_fit(self.keywords, self.model, None if inputs is None else len(inputs))
         mask_name = "decoder_attention_mask" if self.model.config.is_encoder_decoder else "attention_mask"
         batch = Batch(
-            copies=max(config.num_beams, config.num_return_sequences),
+            copies=compat.rows_per_prompt(config),
             prompt_length=given.get("input_ids_seq_length") or 0,
             mask=(given.get("model_kwargs") or {}).get(mask_name),
         )

@@ -18,6 +18,7 @@ BiasMapping = Mapping[int, float] | Mapping[str, float]
 LogitBias = BiasMapping | Sequence[BiasMapping | None] | np.ndarray | torch.Tensor
 
 MAX_VOCAB = 2**23  # kernels count tokens in float32, and a grid's second dimension has 16 bits
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _LARGEST = 1e30  # settings are applied in float32, and so are their reciprocals
 _ARRAYS = (torch.Tensor, np.ndarray)
 

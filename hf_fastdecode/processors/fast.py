@@ -5,6 +5,7 @@ from typing import ClassVar
 import torch
 import transformers as hf
 
+from ..ops.checks import KERNEL_DTYPES
 from ..ops.penalties import no_ids
 from ..ops.sampling import run_stage
 from .stock import read_as
@@ -17,7 +18,7 @@ class FastProcessor:
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         stage = read_as(self.twin, self)
-        plain = scores.ndim == 2 and scores.numel() and scores.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        plain = scores.ndim == 2 and scores.numel() and scores.dtype in KERNEL_DTYPES
         if stage is not None and plain and not (scores.requires_grad and torch.is_grad_enabled()):
             if stage.filters:
                 return run_stage(stage, scores, no_ids(len(scores), scores.device), saturate=False)

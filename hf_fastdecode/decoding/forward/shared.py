@@ -51,7 +51,7 @@ class SharedForward(Forward):
         self._family = family_of(model)
         self._survey = survey(model, ids.device)
         self._names = check_inputs(model, self._family, inputs, len(ids))
-        self._copies = max(config.num_beams, config.num_return_sequences)
+        self._copies = compat.rows_per_prompt(config)
         if not caches.has_equal_copies(self.cache, len(ids), self._copies):
             if beams:
                 raise Unsupported("the cache that was passed in differs among the beams of a prompt")

@@ -16,6 +16,7 @@ from torch import nn
 from transformers import PretrainedConfig
 
 from ... import compat
+from ...ops.checks import KERNEL_DTYPES
 from .families import OUTSIDE_THE_STEP, Unsupported
 
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
@@ -29,7 +30,6 @@ _LAYER_SOURCES = frozenset(
     }
 )
 _SAME_ATTENTION = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Survey(NamedTuple):
@@ -187,7 +187,7 @@ def survey(model: Any, device: torch.device) -> Survey:
     if getattr(model, "hf_quantizer", None) is not None:
         raise Unsupported("the model is quantised")
     surveyor.visit(model)
-    if model.dtype not in _FLOATS:
+    if model.dtype not in KERNEL_DTYPES:
         raise Unsupported(f"the weights are {model.dtype}")
     for name in compat.STEP_METHODS:
         method = getattr(model, name)

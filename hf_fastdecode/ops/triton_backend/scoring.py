@@ -14,13 +14,13 @@ from ...kernels.scan import TILE, Summary, count_tiles, scan
 from ...kernels.scores import CELL, Rules, Search, Step, Tallies, count_quads
 from ...kernels.selection import SHORTLIST
 from ...kernels.write import write_scores
+from ..checks import KERNEL_DTYPES
 from ..devices import to_device
 from ..scoring import BaseScoring
 from .history import History, id_arguments
 from .settings import pack_settings
 
 SELECT_WARPS = 8
-_READABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Scoring(BaseScoring):
@@ -117,7 +117,7 @@ class Scoring(BaseScoring):
             self._ban_repeats(*id_arguments(ids), length)
         if self.bias is not None:
             self.bias.follow(ids)
-        if logits.dtype not in _READABLE:
+        if logits.dtype not in KERNEL_DTYPES:
             logits = logits.float()
         row_stride, column_stride = logits.stride()
         banned, forced = self._bans_by_length.get(length, self._usual_bans)
@@ -141,8 +141,8 @@ class Scoring(BaseScoring):
         return [*cutting, Launch(write_scores, self.device, grid, self.rules, cuts, float(self.stage.filter_value))]
 
     def write(self, logits: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        if out.dtype not in _READABLE or out.stride(1) != 1:
-            dtype = out.dtype if out.dtype in _READABLE else torch.float32
+        if out.dtype not in KERNEL_DTYPES or out.stride(1) != 1:
+            dtype = out.dtype if out.dtype in KERNEL_DTYPES else torch.float32
             return out.copy_(self.write(logits, ids, self.empty(*out.shape, dtype=dtype)))
         step, width = self.begin(logits, ids), out.shape[1]
         if width not in self._writes:
