@@ -46,7 +46,7 @@ def small(tmp_path):
     return ["--logits", str(tmp_path / "logits.safetensors"), "--vocab", "256", "--batch", "2", "--rounds", "1"]
 
 
-@pytest.mark.parametrize(("suite", "rows"), [("step", 4), ("beam", 1), ("controls", 1)])
+@pytest.mark.parametrize(("suite", "rows"), [("step", 13), ("mask", 13), ("beam", 1), ("controls", 1)])
 def test_a_benchmark_prints_a_table_and_writes_json(capsys, tmp_path, small, suite, rows):
     assert bench.main([suite, *small, "--json", str(tmp_path / "out.json")]) == 0
     saved = json.loads((tmp_path / "out.json").read_text())

@@ -11,10 +11,10 @@ import transformers
 from tqdm import tqdm
 
 from ..commands import CommandError, best_device, positive_int
-from . import beam, calls, controls, generate, step
+from . import beam, calls, controls, generate, mask, rivals, step
 from .report import Row, environment, table
 
-SUITES = {"step": step, "beam": beam, "controls": controls, "generate": generate, "calls": calls}
+SUITES = {"step": step, "mask": mask, "beam": beam, "controls": controls, "generate": generate, "calls": calls}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -51,6 +51,7 @@ def _run(arguments: argparse.Namespace) -> None:
         with torch.no_grad(), tqdm(cases, desc=arguments.suite, unit="case", leave=False) as progress:
             for case in progress:
                 rows.append(case())
+                setup |= rivals.versions()
                 if path:
                     path.write_text(json.dumps(results, indent=1) + "\n")
     finally:  # a run that is cut short keeps what it has measured

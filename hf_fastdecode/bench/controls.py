@@ -10,8 +10,9 @@ import torch
 from ..ops.state import Draw
 from ..processors import FusedPenaltyLogitsProcessor, FusedSamplingLogitsWarper
 from . import logits as sources
+from .cells import VOCAB
 from .report import Row
-from .step import VOCAB, start_ours, stock_processors
+from .step import start_ours, stock_processors
 from .timing import check, gpu_time, wall_times
 
 add_options = sources.add_options

@@ -38,8 +38,14 @@ def _real_rows(path: str | None, name: str, device: torch.device) -> torch.Tenso
 
 
 def make(kind: str, rows: int, vocab: int, arguments: argparse.Namespace, device: torch.device) -> torch.Tensor:
-    """bfloat16 logits: "flat" ones are 2 * randn, and "real" ones are a model's, widened with its own tail."""
+    """bfloat16 logits: "real" ones are a model's, widened with its own tail, and "flat" ones are 2 * randn.
+
+    "equal" ones are all 0, and so are "one-hot" ones, but for one token in each row that has nearly all the mass.
+    """
     generator = torch.Generator(device).manual_seed(0)
+    if kind in ("equal", "one-hot"):
+        logits = torch.zeros(rows, vocab, dtype=torch.bfloat16, device=device)
+        return logits if kind == "equal" else logits.scatter_(1, history(rows, 1, vocab, device), 30.0)
     if kind == "flat":
         return (2 * torch.randn(rows, vocab, generator=generator, device=device)).bfloat16()
     real = _real_rows(arguments.logits, arguments.model, device).bfloat16()

@@ -21,6 +21,8 @@ def environment(device: torch.device) -> dict[str, str]:
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, float) and 0.99 < value < 1:  # such as a top-p of 0.999
+        return f"{value:.3f}"
     if isinstance(value, float):
         return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
     return "" if value is None else str(value).replace("|", "\\|")

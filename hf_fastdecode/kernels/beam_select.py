@@ -1,6 +1,10 @@
 """Picks each search's best (beam, token) candidates after a scan, best first, with no vocabulary-sized output.
 
-The grid is one program per search, which sees its beams' rows laid end to end. Ties go to the lowest (beam, id).
+The grid is one program per search. It selects twice: among the tiles of its beams by their tops, and then among the
+tokens of those that can hold a candidate, laid end to end. Ties go to the lowest (beam, id).
+
+Where the rules only ban or force tokens, a row's scores rise with its logits, rounding included. One scan of the logits
+is then enough: it is `raw`, and its maxima are turned into those of the scores here.
 """
 
 from typing import NamedTuple
@@ -8,10 +12,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .keys import MAX_ID, NAN_KEY, flip, tie_breaker_of
+from .keys import MAX_ID, NAN_KEY, NO_KEY, flip, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
-from .scores import CELL, INF, Rules, Step, accumulate, load_unscaled
-from .selection import Field, bound, collect, list_live, load_rows, narrow, sort
+from .lists import sort
+from .scan import TILE, Summary, row_mass, tiles_of
+from .scores import CELL, INF, Rules, Step, accumulate, load_unscaled, ranking_scores
+from .selection import SWEEP, Field, bound, collect, list_live, load_rows, locate, narrow
+
+TOPS = tl.constexpr(1024)  # read at a time
 
 
 class Candidates(NamedTuple):
@@ -24,9 +32,64 @@ class Candidates(NamedTuple):
 
 
 class Lists(NamedTuple):
-    live: Pointer  # (row, cell) int32
+    tiles: Pointer  # (row, tile) int32
+    maxima: Pointer  # (row, tile, cell) int32
+    live: Pointer  # the same
     packed: Pointer  # (item, 2, room) int64
     room: Scalar
+
+
+@triton.jit
+def _store_norms(rules: Rules, masses: tl.tensor, first: tl.tensor, rows: tl.tensor) -> None:
+    start = 0
+    while start < rows:
+        row = first + tl.minimum(start + tl.arange(0, 16), rows - 1)[:, None]
+        peak, mass = row_mass(masses, row, rules.quads)
+        tl.store(rules.search.norms + 2 * row, peak)
+        tl.store(rules.search.norms + 2 * row + 1, tl.log(mass))
+        start += 16
+    tl.debug_barrier()
+
+
+@triton.jit
+def _as_ranked(step: Step, rules: Rules, row: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """From a raw scan's maxima to the keys that the same tokens are ranked by."""
+    logits = to_score(keys)
+    x = (logits - tl.load(rules.search.norms + 2 * row)) - tl.load(rules.search.norms + 2 * row + 1)
+    if step.banned is not None:
+        x = tl.where(step.forced != 0, logits, x)
+    x = tl.where(logits == -INF, -INF, x)  # a ban holds in a row with NaN too
+    return tl.where(keys == NO_KEY, NO_KEY, to_key(ranking_scores(x, rules.search, row, None)))
+
+
+@triton.jit
+def _rank_tops(tiles: Field) -> None:
+    start = 0
+    while start < tiles.size:
+        tile = start + tl.arange(0, TOPS)
+        inside = tile < tiles.size
+        row = tiles.first + tl.where(inside, tile, 0) // tiles_of(tiles.rules.quads)
+        tops = _as_ranked(tiles.step, tiles.rules, row, tl.load(tiles.maxima + tile, mask=inside))
+        tl.store(tiles.maxima + tile, tops, mask=inside)
+        start += TOPS
+    tl.debug_barrier()
+
+
+@triton.jit
+def _copy_maxima(field: Field, maxima: tl.tensor, raw: tl.constexpr) -> None:
+    row_cells = field.rules.quads * 4
+    start = 0
+    while start < field.size:
+        tile = start + TILE * tl.arange(0, SWEEP // TILE)[:, None]
+        within = tl.arange(0, TILE)[None, :]
+        row, cells = locate(field, tl.where(tile < field.size, tile, 0))
+        cells = cells // TILE * TILE + within  # which tells the compiler that the loads are aligned
+        keys = tl.load(maxima + row.to(tl.int64) * row_cells + cells, mask=cells < row_cells, other=NO_KEY)
+        if raw:
+            keys = _as_ranked(field.step, field.rules, row, keys)
+        tl.store(field.maxima + tile + within, keys, mask=tile < field.size)
+        start += SWEEP
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -34,11 +97,11 @@ def select_candidates(
     step: Step,
     group: tl.tensor,
     rules: Rules,
-    maxima: tl.tensor,
+    summary: Summary,
     lists: Lists,
     out: Candidates,
+    raw: tl.constexpr,
     processed: tl.constexpr,
-    sweep: tl.constexpr,
 ) -> None:
     """`out.logprobs` are those that went into the totals if `processed`, and else those before any penalty."""
     item = tl.program_id(0)
@@ -49,17 +112,25 @@ def select_candidates(
     else:
         first = tl.minimum(tl.maximum(tl.load(search.offsets + item), 0), search.width).to(tl.int32)
         rows = tl.minimum(tl.maximum(tl.load(search.offsets + item + 1), first), search.width).to(tl.int32) - first
-    row_cells = rules.quads * 4
-    at = first.to(tl.int64) * row_cells
-    field = Field(step, rules, first, rows * row_cells, maxima + at, lists.live + at)
     collected = lists.packed + item.to(tl.int64) * 2 * lists.room
     ranked = collected + lists.room
+    at = first.to(tl.int64) * tiles_of(rules.quads)
 
-    top, floor = bound(field, search.candidates, sweep)
-    count = list_live(field, floor, None, None, sweep)
+    tiles = Field(step, rules, first, rows * tiles_of(rules.quads), summary.tops + at, lists.tiles + at, None)
+    if raw:
+        _store_norms(rules, summary.raw_masses, first, rows)
+        _rank_tops(tiles)
+    _, least_top = bound(tiles, search.candidates, TOPS)
+    size = list_live(tiles, least_top, None, None, TOPS) * TILE
+    field = Field(step, rules, first, size, lists.maxima + at * TILE, lists.live + at * TILE, tiles.live)
+    _copy_maxima(field, summary.maxima, raw)
+
+    top, floor = bound(field, search.candidates)
+    floor = tl.maximum(floor, least_top)
+    count = list_live(field, floor)
     found = lists.room + 1
     if count <= lists.room:
-        found = collect(field, count, floor, NAN_KEY, collected, lists.room)
+        found = collect(field, count, floor, None, collected, lists.room)
     if found > lists.room:
         edge, _above, count = narrow(field, floor, top, search.candidates.to(tl.float32), None)
         # The ties at the edge go after the tokens above it, and so only the first few of them find room.
@@ -67,7 +138,7 @@ def select_candidates(
         low = edge + 1
         high = tl.full((), NAN_KEY, tl.int32)
         while low >= edge:
-            count = list_live(field, low, None, None)
+            count = list_live(field, low)
             found += collect(field, count, low, high, collected + found, search.candidates - found)
             low -= 1
             high = edge
@@ -79,10 +150,10 @@ def select_candidates(
         rank = start + tl.arange(0, 256)
         real = rank < tl.minimum(found, search.candidates)
         place = flip(tie_breaker_of(tl.load(ranked + rank, mask=real, other=MAX_ID)))
-        row = first + place // (row_cells * CELL)
+        row, cells = locate(field, tl.where(real, place // CELL, -1))
         row = tl.where(real, row, 0)
-        tokens = place % (row_cells * CELL)
-        logprobs, _ = load_rows(field, row, tokens // CELL, tokens % CELL)
+        tokens = tl.maximum(cells, 0) * CELL + place % CELL
+        logprobs, _valid = load_rows(field, row, cells, place % CELL)
         totals = accumulate(logprobs, search, row, tokens)
         if not processed:
             logprobs = load_unscaled(step, rules, row, tokens, real)

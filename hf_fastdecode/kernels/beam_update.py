@@ -12,8 +12,8 @@ import triton.language as tl
 from .beam_select import Candidates
 from .keys import MAX_ID, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
+from .lists import sort
 from .scores import INF
-from .selection import sort
 
 DEAD = tl.constexpr(-1e9)  # transformers' arithmetic for a beam that is out of the search
 CLOSED, SATISFIED, EXHAUSTED = map(tl.constexpr, (1, 2, 4))

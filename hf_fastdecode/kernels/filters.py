@@ -11,9 +11,10 @@ import triton.language as tl
 
 from .keys import LOWEST_KEY, NAN_KEY, key_of, pack, to_key, to_score
 from .launch import Pointer
+from .lists import sort
 from .scan import Summary, row_mass
 from .scores import INF, MIN_P, TOP_K, TOP_P, Rules, Step, setting, weight_of
-from .selection import SHORTLIST, Field, bound, collect, cut_ties, list_live, narrow, sort, weigh
+from .selection import SHORTLIST, Field, bound, collect, cut_ties, list_live, narrow, weigh
 
 # A nucleus is first looked for among the tokens that each hold more than 1/256 of the mass that it leaves out.
 FIRST_GUESS = tl.constexpr(256.0)
@@ -48,27 +49,46 @@ def _key_at(peak: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_shortlist(lists: tl.tensor, found: tl.tensor) -> tl.tensor:
+def _load_list(entries: tl.tensor, count: tl.tensor) -> tl.tensor:
     at = tl.arange(0, SHORTLIST)
-    return tl.load(lists + SHORTLIST + at, mask=at < found, other=-(2**63))
+    return tl.load(entries + at, mask=at < count, other=-(2**63))
+
+
+@triton.jit
+def survey(field: Field, masses: tl.tensor, min_keep: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A row's largest key, a key that k and `min_keep` tokens reach, and without top-k the row's whole mass."""
+    k = setting(field.rules.settings, field.first, TOP_K).to(tl.int32)
+    top = tl.full((), NAN_KEY, tl.int32)
+    total = tl.full((), 1.0, tl.float32)
+    if masses is None:
+        k = tl.maximum(k, 1)
+    elif k == 0:
+        peak, total = row_mass(masses, field.first, field.rules.quads)
+        top = to_key(peak)
+    floor = top
+    if min_keep is not None:
+        k = tl.maximum(k, min_keep)
+    if k > 0:
+        top, floor = bound(field, k)
+    return top, floor, total
 
 
 @triton.jit
 def find_cut(
     field: Field,
     lists: tl.tensor,
-    masses: tl.tensor,
     top: tl.tensor,
     floor: tl.tensor,
+    total: tl.tensor,
     min_keep: tl.tensor,
     least_weight: tl.constexpr,
     exact: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the cut, the length of the sorted shortlist that holds all survivors (or 0), and a mass still to test.
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the cut, a mass still to test, a shortlist of packed keys, and whether that holds all the survivors.
 
-    `top` and `floor` come from `bound`, for k or else for `min_keep`, which is None for 1. Tokens with less than
-    `least_weight` times the top probability are dropped too. Unless `exact`, a nucleus too large for the shortlist is
-    left uncut: a token that reaches the cut is then in the nucleus if less than the returned mass ranks above it.
+    `top`, `floor` and `total` come from `survey`, and `min_keep` is None for 1. Tokens with less than `least_weight`
+    times the top probability are dropped too. Unless `exact`, the nucleus may be left uncut: a token that reaches the
+    cut is then in it if less than the returned mass ranks above the token.
     """
     settings = field.rules.settings
     k = setting(settings, field.first, TOP_K).to(tl.int32)
@@ -78,42 +98,46 @@ def find_cut(
     nucleus = finite & (top_p < 1.0)
     least = tl.where(finite, _key_at(peak, tl.maximum(setting(settings, field.first, MIN_P), least_weight)), LOWEST_KEY)
 
-    total = tl.full((), 1.0, tl.float32)
     if k == 0:
-        _, total = row_mass(masses, field.first, field.rules.quads)
         guess = tl.where(nucleus, _key_at(peak, (1.0 - top_p) * total / FIRST_GUESS), LOWEST_KEY)
         floor = tl.minimum(floor, tl.maximum(guess, least))
     if least_weight > 0:  # a draw has no use for tokens without mass, such as the many at -inf in a masked row
         floor = tl.maximum(floor, _key_at(peak, tl.full((), WEIGHTLESS, tl.float32)))
 
     found = SHORTLIST + 1
-    count = list_live(field, floor, None, None)
-    # A guess that this many cells reach has probably missed the nucleus, and is not worth a long sort.
+    count = list_live(field, floor)
+    # A guess that this many cells reach has probably missed the nucleus, and is not worth reading.
     few = count <= tl.where(k > 0, SHORTLIST, SHORTLIST // 2)
     if few:
-        found = collect(field, count, floor, NAN_KEY, lists, SHORTLIST)
+        found = collect(field, count, floor, None, lists, SHORTLIST)
 
     overflowed = few & (found > SHORTLIST)
     cut = pack(floor, 0)
     untested = tl.full((), INF, tl.float32)
+    packed = tl.zeros((SHORTLIST,), tl.int64)
     if found <= SHORTLIST:
-        sort(lists, found, lists + SHORTLIST)
-        packed = load_shortlist(lists, found)
+        ranks = (k > 0) | exact
+        if ranks:
+            sort(lists, found, lists + SHORTLIST)
+            lists += SHORTLIST
+        packed = _load_list(lists, found)
         keys = key_of(packed)
-        rank = tl.arange(0, SHORTLIST)
-        stays = keys >= key_of(tl.load(lists + SHORTLIST + tl.where(k > 0, tl.minimum(k, found), found) - 1))
+        stays = keys >= key_of(tl.load(lists + tl.minimum(k, found) - 1, mask=k > 0, other=cut))
         weight = tl.where(stays, weight_of(to_score(keys), peak), 0.0)
         mass = tl.sum(weight, 0)
-        need = _nucleus_mass(top_p, tl.where(k > 0, mass, total))
-        passes = (keys >= least) & ~(tl.cumsum(weight, 0) - weight >= tl.where(nucleus, need, INF))
-        if min_keep is not None:
-            passes |= rank < min_keep
-        cut = tl.min(tl.where(stays & (passes | (rank == 0)), packed, 2**63 - 1), 0)
+        need = tl.where(nucleus, _nucleus_mass(top_p, tl.where(k > 0, mass, total)), INF)
+        if ranks:
+            rank = tl.arange(0, SHORTLIST)
+            passes = (keys >= least) & ~(tl.cumsum(weight, 0) - weight >= need)
+            if min_keep is not None:
+                passes |= rank < min_keep
+            cut = tl.min(tl.where(stays & (passes | (rank == 0)), packed, 2**63 - 1), 0)
+        else:
+            untested = need
         if nucleus & (k == 0) & (mass < need) & (floor > least):
             found = SHORTLIST + 1
 
     if found > SHORTLIST:
-        found = 0
         if min_keep is not None:
             last, ahead, cells = narrow(field, floor, top, min_keep.to(tl.float32), None)
             protected = cut_ties(field, cells, last, min_keep - ahead.to(tl.int32))
@@ -137,15 +161,7 @@ def find_cut(
         cut = tl.maximum(cut, pack(least, 0))
         if min_keep is not None:
             cut = tl.minimum(cut, tl.where(k > 0, tl.maximum(protected, pack(floor, 0)), protected))
-    return cut, found, untested
-
-
-@triton.jit
-def row_bound(field: Field, min_keep: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    k = setting(field.rules.settings, field.first, TOP_K).to(tl.int32)
-    if min_keep is not None:
-        k = tl.maximum(k, min_keep)
-    return bound(field, tl.maximum(k, 1))
+    return cut, untested, packed, found <= SHORTLIST
 
 
 @triton.jit
@@ -153,8 +169,8 @@ def store_cuts(
     step: Step, rules: Rules, summary: Summary, scratch: Scratch, min_keep: tl.tensor, cuts: tl.tensor
 ) -> None:
     maxima, live, lists = own_memory(rules.quads * 4, summary, scratch)
-    field = Field(step, rules, tl.program_id(0), rules.quads * 4, maxima, live)
-    top, floor = row_bound(field, min_keep)
-    cut, _found, _untested = find_cut(field, lists, summary.masses, top, floor, min_keep, 0.0, True)
+    field = Field(step, rules, tl.program_id(0), rules.quads * 4, maxima, live, None)
+    top, floor, total = survey(field, summary.masses, min_keep)
+    cut, _untested, _packed, _short = find_cut(field, lists, top, floor, total, min_keep, 0.0, True)
     # Nothing is less than NaN, so a cut there removes nothing.
     tl.store(cuts + field.first, tl.where(key_of(cut) == NAN_KEY, pack(LOWEST_KEY, 0), cut))

@@ -14,7 +14,7 @@ compiled variant, and arguments that stay the same from step to step are looked 
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,6 +47,16 @@ class Aligned(int):
     """A 64-bit argument that is a multiple of 8, which allows 16-byte loads."""
 
 
+class Size(NamedTuple):
+    """Of one program."""
+
+    warps: int
+    registers: int | None = None  # the most for a thread
+
+
+SMALL, LARGE = Size(4), Size(8)
+
+
 def ceil_div(a: int, b: int) -> int:
     """`triton.cdiv` takes microseconds on the host."""
     return -(-a // b)
@@ -58,23 +68,31 @@ def extent(value: int) -> int:
 
 
 _SCALARS = {int: "i32", float: "fp32", Long: "i64", Aligned: "i64"}
-_KNOWN_BY_TYPE = _SCALARS | {Aligned: "aligned", type(None): "none"}
-_compiled: dict[Hashable, Any] = {}
+_KNOWN_BY_TYPE = {*_SCALARS, type(None)}
+_compiled: dict[Hashable, dict[Hashable, "_Code"]] = {}  # by the variant of the trailing arguments, then the leading
 
 
 def _is_aligned(tensor: torch.Tensor) -> bool:
     return tensor.ndim > 1 and tensor.data_ptr() % 16 == 0
 
 
-def _kind(arg: Any) -> Hashable:
-    if isinstance(arg, tuple):
-        return _variant(arg)
-    return (arg.dtype, _is_aligned(arg)) if isinstance(arg, torch.Tensor) else repr(arg)
-
-
-def _variant(args: tuple[Any, ...]) -> tuple[Hashable, ...]:
-    """All that the compiled code depends on."""
-    return tuple([_KNOWN_BY_TYPE.get(type(arg)) or _kind(arg) for arg in args])
+def _lower(args: tuple[Any, ...], variant: list[Hashable]) -> tuple[Any, ...]:
+    """Replaces CUDA tensors by their addresses, and adds to `variant` all that the compiled code depends on."""
+    lowered = []
+    for arg in args:
+        kind: Hashable = type(arg)
+        if kind in _KNOWN_BY_TYPE:
+            pass
+        elif isinstance(arg, tuple):
+            arg = _lower(arg, variant)
+        elif isinstance(arg, torch.Tensor):
+            kind = (arg.dtype, _is_aligned(arg))
+            arg = arg.data_ptr() if arg.is_cuda else arg  # Triton then refuses one that is elsewhere
+        else:
+            kind = repr(arg)
+        variant.append(kind)
+        lowered.append(arg)
+    return tuple(lowered)
 
 
 def _map_leaves(function: Callable[[Any], Any], arg: Any) -> Any:
@@ -83,7 +101,7 @@ def _map_leaves(function: Callable[[Any], Any], arg: Any) -> Any:
     return function(arg)
 
 
-def compile_kernel(kernel: Any, args: tuple[Any, ...], warps: int, target: Any = None) -> Any:
+def compile_kernel(kernel: Any, args: tuple[Any, ...], size: Size, target: Any = None) -> Any:
     """Compiles the variant that `args` call for, for `target` or else the current device."""
     constants, hints = {}, {}
 
@@ -104,7 +122,7 @@ def compile_kernel(kernel: Any, args: tuple[Any, ...], warps: int, target: Any =
     named = enumerate(zip(kernel.arg_names, args, strict=True))
     signature = {name: declare(arg, (index,)) for index, (name, arg) in named}
     # Without fused multiply-adds a score has the same bits in every kernel, and the same as in PyTorch.
-    options = {"num_warps": warps, "enable_fp_fusion": False}
+    options = {"num_warps": size.warps, "maxnreg": size.registers, "enable_fp_fusion": False}
     return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
 
 
@@ -114,17 +132,25 @@ def _for_interpreter(arg: Any) -> Any:
     return int(arg) if isinstance(arg, int) else arg
 
 
-def _address(arg: Any) -> Any:
-    return arg.data_ptr() if isinstance(arg, torch.Tensor) else arg
+class _Code:
+    """A loaded kernel. Its launcher is called as TorchInductor calls it: directly, and without Triton's hooks."""
+
+    def __init__(self, compiled: Any) -> None:
+        self._compiled, self.run = compiled, compiled.run  # reading `run` loads the code
+        self.handles = (compiled.function, compiled.packed_metadata, None, None, None)
+        self.current_stream = triton.runtime.driver.active.get_current_stream
 
 
 class Launch:
     """A kernel bound to a device, a grid and its trailing arguments. Calling it passes the leading ones."""
 
-    def __init__(self, kernel: Any, device: torch.device, grid: tuple[int, int], *fixed: Any, warps: int = 4) -> None:
-        self.kernel, self.device, self.grid, self.fixed, self.warps = kernel, device, grid, fixed, warps
-        self._trailing = fixed
-        self._runners: dict[Hashable, Callable[..., None]] = {}
+    def __init__(
+        self, kernel: Any, device: torch.device, grid: tuple[int, int], *fixed: Any, size: Size = SMALL
+    ) -> None:
+        self.kernel, self.device, self.grid, self.fixed, self.size = kernel, device, grid, fixed, size
+        variant: list[Hashable] = [kernel.fn, device.index, size]
+        self._trailing = _lower(fixed, variant)
+        self._variants = _compiled.setdefault(tuple(variant), {})
 
     def __call__(self, *args: Any) -> None:
         if 0 in self.grid:
@@ -139,13 +165,9 @@ class Launch:
                 self._run(args)
 
     def _run(self, args: tuple[Any, ...]) -> None:
-        variant = _variant(args)
-        runner = self._runners.get(variant)
-        if runner is None:
-            key = (self.kernel.fn, self.device.index, self.warps, variant, _variant(self.fixed))
-            if key not in _compiled:
-                _compiled[key] = compile_kernel(self.kernel, args + self.fixed, self.warps)
-            runner = self._runners[variant] = _compiled[key][(*self.grid, 1)]
-        elif self._trailing is self.fixed:  # it is being reused, and addresses are quicker to pass than tensors
-            self._trailing = tuple(_map_leaves(_address, arg) for arg in self.fixed)
-        runner(*args, *self._trailing)
+        variant: list[Hashable] = []
+        leading = _lower(args, variant)
+        code = self._variants.get(tuple(variant))
+        if code is None:
+            code = self._variants[tuple(variant)] = _Code(compile_kernel(self.kernel, args + self.fixed, self.size))
+        code.run(*self.grid, 1, code.current_stream(self.device.index), *code.handles, *leading, *self._trailing)

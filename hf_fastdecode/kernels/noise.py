@@ -34,6 +34,21 @@ def _uniform(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _philox(
+    seed: tl.tensor, c0: tl.tensor, c1: tl.tensor, c2: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Philox4x32-10 with a last counter word of 0. `tl.philox` spends two instructions on each product."""
+    k0, k1 = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    c0, c1, c2, c3 = c0.to(tl.uint32), c1.to(tl.uint32), c2.to(tl.uint32), tl.zeros_like(c2).to(tl.uint32)
+    for _ in tl.static_range(10):
+        left, right = c0.to(tl.uint64) * 0xD2511F53, c2.to(tl.uint64) * 0xCD9E8D57
+        c0, c2 = (right >> 32).to(tl.uint32) ^ c1 ^ k0, (left >> 32).to(tl.uint32) ^ c3 ^ k1
+        c1, c3 = right.to(tl.uint32), left.to(tl.uint32)
+        k0, k1 = tl.add(k0, 0x9E3779B9, sanitize_overflow=False), tl.add(k1, 0xBB67AE85, sanitize_overflow=False)
+    return c0, c1, c2, c3
+
+
+@triton.jit
 def noise_at(
     noise: Noise, row: tl.tensor, vocab: tl.tensor, cells: tl.tensor, lanes: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
@@ -46,7 +61,7 @@ def noise_at(
             step += tl.load(noise.steps + row).to(tl.int32)
         stream = tl.load(noise.seeds + 2 * row + 1).to(tl.int32)
         zero = tl.zeros_like(ids)
-        word, _1, _2, _3 = tl.philox(tl.load(noise.seeds + 2 * row), ids, zero + step, zero + stream, zero)
+        word, _1, _2, _3 = _philox(tl.load(noise.seeds + 2 * row), ids, zero + step, zero + stream)
         q = tl.maximum(-tl.log(_uniform(word)), SMALLEST)
     else:
         # Element i is output `turn % 4` of call `turn // 4` in thread `i % threads`, where `turn = i // threads`.
@@ -55,7 +70,7 @@ def noise_at(
         turn = start // noise.threads + (thread >= noise.threads).to(tl.int32)
         thread = tl.where(thread >= noise.threads, thread - noise.threads, thread)
         call = noise.counter.to(tl.int64) + (turn >> 2)
-        w0, w1, w2, w3 = tl.philox(noise.seed, call.to(tl.int32), (call >> 32).to(tl.int32), thread, thread * 0)
+        w0, w1, w2, w3 = _philox(noise.seed.to(tl.int64), call, call >> 32, thread)
         odd = (turn & 1) != 0
         u = _uniform(tl.where((turn & 2) != 0, tl.where(odd, w3, w2), tl.where(odd, w1, w0)))
         if FAST_LOG:

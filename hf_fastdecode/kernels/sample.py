@@ -12,16 +12,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .filters import WEIGHTLESS, Scratch, find_cut, load_shortlist, own_memory, row_bound
+from .filters import WEIGHTLESS, Scratch, find_cut, own_memory, survey
 from .history import record_token
 from .keys import NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
+from .lists import scatter
 from .noise import Noise, noise_at
 from .scan import Summary, row_mass
 from .scores import CELL, GREEDY, INF, Rules, Step, load_unscaled, setting, weight_of
-from .selection import SWEEP, Field, gather, list_live, load_rows, weigh
+from .selection import SWEEP, Field, gather, list_live, load_rows, reaches, weigh
 
-HEAT = tl.constexpr(64)  # cells that race at a time
+HEAT = tl.constexpr(128)  # cells that race at a time
+RERUN = tl.constexpr(32)  # the same after a rejection, when few are left
 
 # Recomputed noise lies between 2**-25 and 23, so a token this much less likely than the best one cannot win.
 HOPELESS = tl.constexpr(1e-9)
@@ -96,19 +98,19 @@ def _race(
 
     `races` has two int32 for each cell: the key of its best result and, a row further on, the bits of its mass.
     """
-    best = tl.full((HEAT,), -1, tl.int64)
-    start = part * HEAT
+    size: tl.constexpr = HEAT if first_round else RERUN
+    best = tl.full((size,), -1, tl.int64)
+    start = part * size
     while start < count:
-        cells, places, x, keys = gather(field, start + tl.arange(0, HEAT), count)
-        lanes = tl.arange(0, CELL)[None, :]
-        runs = pack(keys, places) >= cut
-        results = tl.max(_run(field, noise, cells[:, None], lanes, x, peak, runs), 1)
+        cells, places, x, _ = gather(field, start + tl.arange(0, size), count)
+        runs = reaches(x, places, cut)
+        results = tl.max(_run(field, noise, cells[:, None], tl.arange(0, CELL)[None, :], x, peak, runs), 1)
         if first_round:
             mass = tl.sum(tl.where(runs, weight_of(x, peak), 0.0), 1)
-            tl.store(races + field.size + cells, mass.to(tl.int32, bitcast=True), mask=cells >= 0)
-        tl.store(races + cells, key_of(results), mask=cells >= 0)
+            scatter(races + field.size + cells, mass.to(tl.int32, bitcast=True), cells >= 0)
+        scatter(races + cells, key_of(results), cells >= 0)
         best = tl.maximum(best, results)
-        start += parts * HEAT
+        start += parts * size
     return tl.max(best, 0)
 
 
@@ -119,9 +121,9 @@ def _mass_of_cells(field: Field, races: tl.tensor, key: tl.tensor) -> tl.tensor:
     start = 0
     while start < field.size:
         cells = start + tl.arange(0, SWEEP)
-        reaches = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY) >= key
+        counts = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY) >= key
         bits = tl.load(races + field.size + cells, mask=cells < field.size, other=0, volatile=True)
-        mass += tl.sum(tl.where(reaches, bits.to(tl.float32, bitcast=True), 0.0), 0)
+        mass += tl.sum(tl.where(counts, bits.to(tl.float32, bitcast=True), 0.0), 0)
         start += SWEEP
     return mass
 
@@ -144,8 +146,33 @@ def _settle(
             best = tl.full((), -1, tl.int64)
             while key_of(best) < to_key(bar):
                 bar *= 0.1
-                count = list_live(field, key_of(ahead), races, to_key(bar))
+                count = list_live(field, ahead, races, to_key(bar))
                 best = _race(field, noise, races, count, 0, 1, ahead, peak, False)
+    return best
+
+
+@triton.jit
+def _draw_listed(
+    field: Field,
+    noise: Noise,
+    packed: tl.tensor,
+    cut: tl.tensor,
+    peak: tl.tensor,
+    untested: tl.tensor,
+    exact: tl.constexpr,
+) -> tl.tensor:
+    """The race and its test for a shortlist, which needs no memory."""
+    ids = tie_breaker_of(packed)
+    x = tl.where(packed >= cut, to_score(key_of(packed)), -INF)
+    results = _run(field, noise, ids // CELL, ids % CELL, x, peak, packed >= cut)
+    best = tl.max(results, 0)
+    if not exact:
+        testing = untested < INF
+        while testing:
+            ahead = packed > tl.max(tl.where(results == best, packed, cut), 0)
+            testing = tl.sum(tl.where(ahead, weight_of(x, peak), 0.0), 0) >= untested
+            if testing:
+                best = tl.max(tl.where(ahead, results, -1), 0)
     return best
 
 
@@ -190,17 +217,15 @@ def _choose(
     """Returns whether this part came last and, if so, the token, the top score and (if `processed`) the kept mass."""
     row = field.first
     parts = tl.num_programs(1)
-    top, floor = row_bound(field, min_keep)
+    top, floor, total = survey(field, summary.masses, min_keep)
     peak = to_score(top)
     token = -1
-    mass = tl.full((), 1.0, tl.float32)
+    mass = total
     greedy = tl.full((), True, tl.int1)
     if random:
         greedy = setting(field.rules.settings, row, GREEDY) != 0
     if greedy:
         token = _first_with(field, top)
-        if processed:
-            _, mass = row_mass(summary.masses, row, field.rules.quads)
 
     last = tl.full((), True, tl.int1)
     if random:
@@ -211,21 +236,16 @@ def _choose(
         untested = tl.full((), INF, tl.float32)
         if ~greedy & (tl.abs(peak) < INF):
             least: tl.constexpr = WEIGHTLESS if processed | (noise.given is not None) else HOPELESS
-            cut, found, untested = find_cut(field, lists, summary.masses, top, floor, min_keep, least, exact)
-            spread = found == 0
+            cut, untested, packed, short = find_cut(field, lists, top, floor, total, min_keep, least, exact)
+            spread = ~short
             if spread:
-                count = list_live(field, key_of(cut), None, None)
+                count = list_live(field, cut)
                 best = _race(field, noise, races, count, tl.program_id(1), parts, cut, peak, True)
                 tl.atomic_max(summary.tickets + 2 * row + 1, best)
             else:
-                packed = load_shortlist(lists, found)
-                ids = tie_breaker_of(packed)
-                x = to_score(key_of(packed))
-                token = flip(
-                    tie_breaker_of(tl.max(_run(field, noise, ids // CELL, ids % CELL, x, peak, packed >= cut), 0))
-                )
+                token = flip(tie_breaker_of(_draw_listed(field, noise, packed, cut, peak, untested, exact)))
                 if processed:
-                    mass = tl.sum(tl.where(packed >= cut, weight_of(x, peak), 0.0), 0)
+                    mass = tl.sum(tl.where(packed >= cut, weight_of(to_score(key_of(packed)), peak), 0.0), 0)
 
         # The step's writes change what the other parts read, so they wait for the last one.
         tl.debug_barrier()
@@ -261,7 +281,7 @@ def sample(
     Log-probs are of the filtered scores if `processed`, else of the logits. `record` adds the token to the tallies.
     """
     maxima, live, lists = own_memory(rules.quads * 4, summary, scratch)
-    field = Field(step, rules, tl.program_id(0), rules.quads * 4, maxima, live)
+    field = Field(step, rules, tl.program_id(0), rules.quads * 4, maxima, live, None)
     row = field.first.to(tl.int64)
     idle = tl.full((), False, tl.int1)
     if progress.skip is not None:

@@ -24,10 +24,11 @@ def count_tiles(quads: int) -> int:
 class Summary(NamedTuple):
     """What a scan writes. Parts that are None are not computed."""
 
-    maxima: Pointer  # (row, cell): the largest key
-    masses: Pointer  # (row, tile, 2): the largest score, and the sum of exp(score - largest); skipped under top-k
-    raw_masses: Pointer  # the same for the logits
-    tickets: Pointer  # (row, 2) int64: zeroed for the next kernel
+    maxima: Pointer = None  # (row, cell): the largest key
+    tops: Pointer = None  # (row, tile): the largest key
+    masses: Pointer = None  # (row, tile, 2): the largest score, and the sum of exp(score - largest); not under top-k
+    raw_masses: Pointer = None  # the same for the logits
+    tickets: Pointer = None  # (row, 2) int64: zeroed for the next kernel
 
 
 @triton.jit
@@ -38,37 +39,49 @@ def _store_mass(masses: tl.tensor, row: tl.tensor, x: tl.tensor, peak: tl.tensor
 
 
 @triton.jit
-def row_mass(masses: tl.tensor, row: tl.tensor, quads: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A row's largest score and the sum of exp(score - largest), which is NaN where softmax would be."""
-    tiles = (4 * quads + TILE - 1) // TILE
-    masses += row.to(tl.int64) * tiles * 2
-    peak = tl.full((), -INF, tl.float32)
-    mass = tl.full((), 0.0, tl.float32)
-    start = 0
-    while start < tiles:
-        tile = start + tl.arange(0, 64)
-        peaks = tl.load(masses + 2 * tile, mask=tile < tiles, other=-INF)
-        parts = tl.load(masses + 2 * tile + 1, mask=tile < tiles, other=0.0)
-        highest = tl.maximum(peak, tl.max(peaks, 0))
-        origin = tl.where(highest == -INF, 0.0, highest)
-        mass = mass * tl.exp(peak - origin) + tl.sum(parts * tl.exp(peaks - origin), 0)
-        peak = highest
-        start += 64
-    return peak, tl.where(peak == -INF, float("nan"), mass)
-
-
-@triton.jit
 def _max_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _largest_keys(x: tl.tensor) -> tl.tensor:
+def _highest(x: tl.tensor, keep_dims: tl.constexpr) -> tl.tensor:
+    """Along the last axis. NaN beats every number."""
     if CUSTOM_REDUCTIONS:
-        keys = to_key(tl.reduce(x, 1, _max_or_nan))
+        x = tl.reduce(x, -1, _max_or_nan, keep_dims=keep_dims)
     else:
-        keys = tl.max(to_key(x), 1)
-    return keys
+        x = to_score(tl.max(to_key(x), -1, keep_dims=keep_dims))
+    return x
+
+
+@triton.jit
+def tiles_of(quads: tl.tensor) -> tl.tensor:
+    return (4 * quads + TILE - 1) // TILE
+
+
+@triton.jit
+def row_mass(masses: tl.tensor, row: tl.tensor, quads: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The largest score and the sum of exp(score - largest), which is NaN where softmax would be.
+
+    `row` is one row, or a column of them.
+    """
+    column: tl.constexpr = len(row.shape) > 0
+    tiles = tiles_of(quads)
+    masses += row.to(tl.int64) * tiles * 2
+    peak = tl.full(row.shape, -INF, tl.float32)
+    mass = tl.full(row.shape, 0.0, tl.float32)
+    start = 0
+    while start < tiles:
+        tile = start + tl.arange(0, 32)
+        if column:
+            tile = tile[None, :]
+        peaks = tl.load(masses + 2 * tile, mask=tile < tiles, other=-INF)
+        parts = tl.load(masses + 2 * tile + 1, mask=tile < tiles, other=0.0)
+        highest = _max_or_nan(peak, _highest(peaks, column))
+        origin = tl.where(highest == -INF, 0.0, highest)
+        mass = mass * tl.exp(peak - origin) + tl.sum(parts * tl.exp(peaks - origin), -1, keep_dims=column)
+        peak = highest
+        start += 32
+    return peak, tl.where(peak == -INF, float("nan"), mass)
 
 
 @triton.jit
@@ -96,12 +109,13 @@ def scan(step: Step, group: tl.tensor, rules: Rules, out: Summary) -> None:
         x, valid = load_scores(step, rules, row, row, peak, log_mass, cells[:, None], lanes)
         x = ranking_scores(x, rules.search, row, ids)
         x = tl.where(valid, x, -INF)
-        maxima = tl.where(cells * CELL < step.vocab.to(tl.int32), _largest_keys(x), NO_KEY)
+        maxima = tl.where(cells * CELL < step.vocab.to(tl.int32), to_key(_highest(x, False)), NO_KEY)
         tl.store(out.maxima + row.to(tl.int64) * rules.quads * 4 + cells, maxima, mask=cells < rules.quads * 4)
+        if out.tops is not None:
+            tl.store(out.tops + row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1), tl.max(maxima, 0))
         if out.masses is not None:
             if top_k == 0:
-                top = tl.max(maxima, 0)
-                _store_mass(out.masses, row, x, tl.where(top == NO_KEY, -INF, to_score(top)))
+                _store_mass(out.masses, row, x, to_score(tl.max(maxima, 0)))
 
     if (out.raw_masses is not None) & (rules.search.norms is None):
         logits = load_unscaled(step, rules, row, ids, ids < step.vocab.to(tl.int32))

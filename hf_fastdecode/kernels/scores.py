@@ -21,8 +21,8 @@ TRUE_DIVISION = tl.constexpr(INTERPRETED)
 
 
 def count_quads(vocab: int) -> int:
-    """A row's padded length in fours of cells. It is odd, so that the same token of two beams falls in two groups."""
-    return ceil_div(vocab, 4 * CELL.value) | 1
+    """A row's padded length in fours of cells."""
+    return ceil_div(vocab, 4 * CELL.value)
 
 
 class Step(NamedTuple):
@@ -69,7 +69,7 @@ class Tallies(NamedTuple):
 
 
 class Search(NamedTuple):
-    """How rows compete in a beam search; all None outside one. An item has `groups` searches of `width` search."""
+    """How rows compete in a beam search; all None outside one. An item has `groups` searches of `width` rows."""
 
     width: Scalar = None
     groups: Scalar = None
@@ -151,6 +151,14 @@ def _hold(x: tl.tensor, before: tl.tensor, rules: Rules) -> tl.tensor:
 
 
 @triton.jit
+def existing(step: Step, cells: tl.tensor, lanes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Which cells hold any token, and which of their ids are tokens."""
+    vocab = step.vocab.to(tl.int32)
+    live = (cells >= 0) & (cells * CELL < vocab)
+    return live, live & (cells * CELL + lanes < vocab)
+
+
+@triton.jit
 def load_logits(step: Step, row: tl.tensor, ids: tl.tensor, valid: tl.tensor) -> tl.tensor:
     if step.column_stride is not None:
         ids = ids.to(tl.int64) * step.column_stride
@@ -210,10 +218,8 @@ def load_scores(
     `row` is one row or one per cell, all in the group of beams that holds row `first`. `peak` and `log_mass` are the
     log-softmax's two terms, or None.
     """
-    vocab = step.vocab.to(tl.int32)
     ids = cells * CELL + lanes
-    live = (cells >= 0) & (cells * CELL < vocab)
-    valid = live & (ids < vocab)
+    live, valid = existing(step, cells, lanes)
     slot = row.to(tl.int64)
     if rules.slots is not None:
         slot = tl.maximum(tl.load(rules.slots + row), 0)

@@ -14,6 +14,8 @@ import triton.language as tl
 
 from .keys import LOWEST_KEY, MAX_ID, NAN_KEY, NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
+from .lists import scatter
+from .scan import TILE, tiles_of
 from .scores import CELL, INF, Rules, Step, load_scores, ranking_scores, weight_of
 
 SHORTLIST = tl.constexpr(512)  # most tokens that are sorted
@@ -23,7 +25,7 @@ SWEEP = tl.constexpr(4096)  # maxima read at a time: 16 for each thread of 8 war
 
 
 class Field(NamedTuple):
-    """The tokens to select among: one row, or the rows of one search laid end to end. Built inside a kernel."""
+    """The tokens to select among: one row, or some tiles of one search laid end to end. Built inside a kernel."""
 
     step: Step
     rules: Rules
@@ -31,6 +33,7 @@ class Field(NamedTuple):
     size: Scalar  # cells
     maxima: Pointer
     live: Pointer  # scratch for `size` cell numbers
+    tiles: Pointer  # in a search, the ascending numbers of the tiles, counted from row `first`
 
 
 @triton.jit
@@ -44,19 +47,26 @@ def load_rows(field: Field, row: tl.tensor, cells: tl.tensor, lanes: tl.tensor) 
 
 
 @triton.jit
+def locate(field: Field, cells: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The row of each cell of a search's field, and its number there. A negative cell stays negative."""
+    tile = tl.load(field.tiles + cells // TILE, mask=cells >= 0, other=0)
+    beam = tile // tiles_of(field.rules.quads)
+    return field.first + beam, (tile - beam * tiles_of(field.rules.quads)) * TILE + cells % TILE
+
+
+@triton.jit
 def gather(field: Field, at: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Reads entries `at` of a list of `count` live cells: cell numbers, and each token's place, score and key."""
     listed = tl.load(field.live + at, mask=(at >= 0) & (at < count), other=-1)
     cells = listed[:, None]
     lanes = tl.arange(0, CELL)[None, :]
     places = tl.maximum(cells, 0) * CELL + lanes
-    if field.rules.search.width is None:
+    if field.tiles is None:
         x, valid = load_rows(field, field.first, cells, lanes)
     else:
-        beam = tl.maximum(cells, 0) // (field.rules.quads * 4)
-        cells -= beam * field.rules.quads * 4
-        x, valid = load_rows(field, field.first + beam, cells, lanes)
-        x = ranking_scores(x, field.rules.search, field.first + beam, cells * CELL + lanes)
+        row, cells = locate(field, cells)
+        x, valid = load_rows(field, row, cells, lanes)
+        x = ranking_scores(x, field.rules.search, row, cells * CELL + lanes)
     return listed, places, tl.where(valid, x, -INF), tl.where(valid, to_key(x), NO_KEY)
 
 
@@ -65,7 +75,8 @@ def bound(field: Field, k: tl.tensor, sweep: tl.constexpr = SWEEP) -> tuple[tl.t
     """The largest key, and a key that at least `k` tokens reach (all of them, if there are fewer).
 
     The cells are dealt into 128 groups, and the k-th largest group maximum is such a key. For a larger k there are
-    several sets of groups, each of which answers for its share.
+    several sets of groups, each of which answers for its share. Each round of the deal starts four groups further on,
+    so that the same token of two beams falls in two groups.
     """
     sets = tl.maximum(tl.minimum((k + 63) // 64, field.size // GROUPS), 1)
     share = (k + sets - 1) // sets
@@ -76,7 +87,8 @@ def bound(field: Field, k: tl.tensor, sweep: tl.constexpr = SWEEP) -> tuple[tl.t
         groups = tl.full((GROUPS,), NO_KEY, tl.int32)
         start = current
         while start * GROUPS < field.size:
-            cells = (start + sets * tl.arange(0, sweep // GROUPS))[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]
+            rounds = tl.arange(0, sweep // GROUPS)[:, None]
+            cells = (start + sets * rounds) * GROUPS + (tl.arange(0, GROUPS)[None, :] + 4 * rounds) % GROUPS
             maxima = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY)
             groups = tl.maximum(groups, tl.max(maxima, 0))
             start += sets * (sweep // GROUPS)
@@ -91,9 +103,12 @@ def bound(field: Field, k: tl.tensor, sweep: tl.constexpr = SWEEP) -> tuple[tl.t
 
 @triton.jit
 def list_live(
-    field: Field, floor: tl.tensor, races: tl.tensor, bar: tl.tensor, sweep: tl.constexpr = SWEEP
+    field: Field, floor: tl.tensor, races: tl.tensor = None, bar: tl.tensor = None, sweep: tl.constexpr = SWEEP
 ) -> tl.tensor:
-    """Lists in order the cells that reach `floor` (and whose entry of `races` reaches `bar`); returns how many."""
+    """Lists in order the cells that reach `floor`, and whose entry of `races` reaches `bar`. Returns how many.
+
+    With a packed `floor`, most cells that only tie with it at lower ids are left out.
+    """
     tl.debug_barrier()
     count = 0
     start = 0
@@ -102,19 +117,23 @@ def list_live(
         # Loading four at a time keeps the run in that thread, which a prefix sum over all the cells would not.
         runs = start + 16 * tl.arange(0, sweep // 16)
         words = tl.zeros_like(runs)
+        if floor.dtype == tl.int64:
+            least = (key_of(floor) + (runs + 16 <= tie_breaker_of(floor) // CELL).to(tl.int32))[:, None]
+        else:
+            least = floor
         for quad in tl.static_range(4):
             within = 4 * quad + tl.arange(0, 4)[None, :]
             cells = runs[:, None] + within
-            take = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY) >= floor
+            take = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY) >= least
             if races is not None:
                 take &= tl.load(races + cells, mask=cells < field.size, other=NO_KEY, volatile=True) >= bar
             words += tl.sum(tl.where(take, (1 << 16) + (1 << within), 0), 1)
         taken = words >> 16
         place = count + tl.cumsum(taken, 0) - taken
         count += tl.sum(taken, 0)
-        for index in range(16):
+        for index in tl.static_range(16):
             bit = (words >> index) & 1
-            tl.store(field.live + place, runs + index, mask=bit != 0)
+            scatter(field.live + place, runs + index, bit != 0)
             place += bit
         start += sweep
     tl.debug_barrier()
@@ -135,17 +154,19 @@ def collect(
 ) -> tl.tensor:
     """Writes the packed keys of the first `room` tokens within [low, high]. Returns their number, or more than `room`.
 
-    Among equal scores the highest id ranks first in a filter, and the lowest beam and id in a search.
+    `high` may be None. Among ties the highest id ranks first in a filter, and the lowest beam and id in a search.
     """
     found = 0
     start = 0
     while (start < count) & (found <= room):
         _, places, _x, keys = gather(field, start + tl.arange(0, GATHER), count)
-        take = (keys >= low) & (keys <= high)
+        take = keys >= low
+        if high is not None:
+            take &= keys <= high
         position, taken = _positions(take)
-        if field.rules.search.width is not None:
+        if field.tiles is not None:
             places = flip(places)
-        tl.store(out + found + position, pack(keys, places), mask=take & (found + position < room))
+        scatter(out + (found + position), pack(keys, places), take & (found + position < room))
         found += taken
         start += GATHER
     tl.debug_barrier()
@@ -153,36 +174,22 @@ def collect(
 
 
 @triton.jit
-def sort(packed: tl.tensor, count: tl.tensor, out: tl.tensor) -> None:
-    """Sorts a short list of distinct packed keys, largest first, by counting for each how many beat it."""
-    start = 0
-    while start < count:
-        at = start + tl.arange(0, 256)
-        mine = tl.load(packed + at, mask=at < count, other=0)
-        rank = tl.zeros((256,), tl.int32)
-        rivals = 0
-        while rivals < count:
-            rival_at = rivals + tl.arange(0, 32)
-            rival = tl.load(packed + rival_at, mask=rival_at < count, other=-(2**63))
-            rank += tl.sum((rival[:, None] > mine[None, :]).to(tl.int32), 0)
-            rivals += 32
-        tl.store(out + rank, mine, mask=at < count)
-        start += 256
-    tl.debug_barrier()
+def reaches(x: tl.tensor, places: tl.tensor, cut: tl.tensor) -> tl.tensor:
+    """Whether packed keys would reach `cut`, in a row with no NaN."""
+    return x >= tl.where(places >= tie_breaker_of(cut), to_score(key_of(cut)), to_score(key_of(cut) + 1))
 
 
 @triton.jit
 def weigh(field: Field, cut: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """The sum of exp(score - peak) over the tokens whose packed key reaches `cut`, in a row with no NaN."""
-    count = list_live(field, key_of(cut), None, None)
-    edge = to_score(key_of(cut))
+    count = list_live(field, cut)
     mass = tl.zeros((GATHER,), tl.float32)
     start = 0
     while start < count:
-        _, places, x, _keys = gather(field, start + tl.arange(0, GATHER), count)
-        reaches = (x > edge) | ((x == edge) & (places >= tie_breaker_of(cut)))
-        mass += tl.sum(tl.where(reaches, weight_of(x, peak), 0.0), 1)
-        start += GATHER
+        for _turn in tl.static_range(2):  # so that more loads are in flight
+            _, places, x, _keys = gather(field, start + tl.arange(0, GATHER), count)
+            mass += tl.sum(tl.where(reaches(x, places, cut), weight_of(x, peak), 0.0), 1)
+            start += GATHER
     return tl.sum(mass, 0)
 
 
@@ -211,7 +218,7 @@ def narrow(
     that occur, and drops the cells that hold none. Returns the key, the weight above it, and the number of cells left
     in the list, which hold every token with that key.
     """
-    count = list_live(field, low, None, None)
+    count = list_live(field, low)
     above = tl.full((), 0.0, tl.float32)
     while low < high:
         a, b, c = _pivots(low, high)
@@ -237,7 +244,7 @@ def narrow(
             most = tl.maximum(most, maxima)
             stays = (maxima != NO_KEY).to(tl.int32)
             tl.debug_barrier()  # the list shrinks in place
-            tl.store(field.live + kept + tl.cumsum(stays, 0) - 1, cells, mask=stays != 0)
+            scatter(field.live + (kept + tl.cumsum(stays, 0) - 1), cells, stays != 0)
             kept += tl.sum(stays, 0)
             start += GATHER
         tl.debug_barrier()

@@ -6,9 +6,9 @@ The grid is (row, tile of 4,096 ids). Each program reads and writes the same ids
 import triton
 import triton.language as tl
 
-from .keys import pack, to_key
+from .keys import NO_KEY, key_of, pack, to_key
 from .scan import TILE
-from .scores import CELL, INF, Rules, Step, load_logits, load_scores
+from .scores import CELL, INF, Rules, Step, existing, load_logits, load_scores
 
 
 @triton.jit
@@ -18,6 +18,7 @@ def write_scores(
     out_stride: tl.tensor,
     width: tl.tensor,
     rules: Rules,
+    maxima: tl.tensor,
     cuts: tl.tensor,
     filter_value: tl.tensor,
 ) -> None:
@@ -26,9 +27,15 @@ def write_scores(
     cells = (tl.program_id(1) * TILE + tl.arange(0, TILE))[:, None]
     lanes = tl.arange(0, CELL)[None, :]
     ids = cells * CELL + lanes
-    x, valid = load_scores(step, rules, row, row, None, None, cells, lanes)
+    live, valid = existing(step, cells, lanes)
+    wanted = cells
+    if cuts is not None:  # a cell that lies wholly under the cut is not read
+        cut = tl.load(cuts + row)
+        highest = tl.load(maxima + row.to(tl.int64) * rules.quads * 4 + cells, mask=live, other=NO_KEY)
+        wanted = tl.where(highest >= key_of(cut), cells, -1)
+    x, read = load_scores(step, rules, row, row, None, None, wanted, lanes)
     if cuts is not None:
-        x = tl.where(pack(to_key(x), ids) >= tl.load(cuts + row), x, filter_value)
+        x = tl.where(read & (pack(to_key(x), ids) >= cut), x, filter_value)
     x = tl.where(valid, x, -INF)
     inside = ids < width.to(tl.int32)
     if rules.slots is not None:

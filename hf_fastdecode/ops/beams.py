@@ -29,7 +29,7 @@ class BeamStep(NamedTuple):
 def backend_for_search(device: torch.device, rows: int, vocab: int) -> backend.Backend:
     """For a search among `rows` beams."""
     chosen = backend.choose(device)
-    if chosen.name == "triton" and rows * (vocab + 256) > MOST_CANDIDATES:
+    if chosen.name == "triton" and rows * (vocab + 4096) > MOST_CANDIDATES:
         return backend.load(
             "torch", f"The Triton kernels did not run, because {rows} beams of {vocab} ids are too many."
         )
@@ -41,7 +41,7 @@ def _checked_offsets(offsets: Indices, rows: int, device: torch.device) -> torch
     on_host = offsets.device.type == "cpu"
     if not len(offsets) or (on_host and (offsets[0] != 0 or offsets[-1] > rows or (offsets.diff() < 0).any())):
         raise ValueError(f"`offsets` must start at 0, never fall, and end at or before the {rows} rows of `scores`.")
-    return to_device(offsets, device, torch.int64).clamp(0, rows)
+    return to_device(offsets, device, torch.int64).clamp(0, rows).cummax(0).values  # items must not share scratch
 
 
 def _row_vector(name: str, values: object, rows: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:

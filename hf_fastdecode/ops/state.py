@@ -22,6 +22,7 @@ class Draw:
     seeds: torch.Tensor | None = None  # (rows, 2) int64: a seed and one of its streams, in place of a generator
     steps: torch.Tensor | None = None  # per row, added to the step that seeded draws depend on
     logprobs: str | None = None  # "raw" or "processed"
+    position: tuple[int, int] | None = None  # a CUDA generator's seed and offset at step 0, to capture its draws
 
 
 @dataclass(frozen=True, eq=False)

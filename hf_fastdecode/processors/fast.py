@@ -6,8 +6,7 @@ import torch
 import transformers as hf
 
 from ..ops.checks import KERNEL_DTYPES
-from ..ops.penalties import no_ids
-from ..ops.sampling import run_stage
+from .bindings import run_for
 from .stock import read_as
 
 
@@ -21,9 +20,9 @@ class FastProcessor:
         plain = scores.ndim == 2 and scores.numel() and scores.dtype in KERNEL_DTYPES
         if stage is not None and plain and not (scores.requires_grad and torch.is_grad_enabled()):
             if stage.filters:
-                return run_stage(stage, scores, no_ids(len(scores), scores.device), saturate=False)
+                return run_for(self, stage, scores, None, saturate=False)
             if input_ids is not None and input_ids.ndim == 2 and len(input_ids) == len(scores):
-                return run_stage(stage, scores, input_ids.to(scores.device), saturate=False)
+                return run_for(self, stage, scores, input_ids.to(scores.device), saturate=False)
         return self.twin.__call__(self, input_ids, scores)
 
 

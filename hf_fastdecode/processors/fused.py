@@ -9,10 +9,9 @@ from transformers import LogitsProcessor
 
 from ..ops import checks
 from ..ops.checks import LogitBias, PerRow, TokenIds
-from ..ops.penalties import no_ids
-from ..ops.sampling import run_stage
 from ..ops.settings import filter_stage, penalty_stage
 from ..ops.stage import Stage
+from .bindings import run_for
 
 
 class StageProcessor(LogitsProcessor):
@@ -27,11 +26,11 @@ class StageProcessor(LogitsProcessor):
             raise ValueError(f"{self._label} has no gradient. Call it under torch.no_grad(), or detach `scores`.")
         if scores.ndim == 3:  # as in transformers' repetition penalty, the ids lead up to the last position
             return torch.cat([scores[:, :-1], self(input_ids, scores[:, -1])[:, None]], 1)
-        ids = no_ids(len(scores), scores.device)
+        ids = None
         if input_ids is not None:
             ids = checks.integer_tensor("input_ids", input_ids, (2,)).to(scores.device)
             checks.check_length("input_ids", ids, len(scores), "row of the scores")
-        return run_stage(self._stage, scores, ids, saturate=True)
+        return run_for(self, self._stage, scores, ids, saturate=True)
 
 
 class FusedProcessor(StageProcessor):

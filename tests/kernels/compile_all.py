@@ -74,7 +74,7 @@ def main(capability):
     built = []
 
     def compile_only(self, *args):
-        compiled = launch.compile_kernel(self.kernel, args + self.fixed, self.warps, GPUTarget("cuda", capability, 32))
+        compiled = launch.compile_kernel(self.kernel, args + self.fixed, self.size, GPUTarget("cuda", capability, 32))
         wide_loads = "ld.global.v4.b32" in compiled.asm["ptx"]
         built.append({"name": compiled.name, "bytes": len(compiled.asm["cubin"]), "wide_loads": wide_loads})
 

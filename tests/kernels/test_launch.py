@@ -12,7 +12,9 @@ def test_batch_history_settings_and_seed_compile_nothing_new(kernels, monkeypatc
     variants, call = set(), launch.Launch.__call__
 
     def record(self, *args):
-        variants.add((self.kernel.__name__, launch._variant(args + self.fixed)))
+        variant = [self.kernel.__name__, self.size]
+        launch._lower(args + self.fixed, variant)
+        variants.add(tuple(variant))
         call(self, *args)
 
     def work(rows, length, k, p, seed):

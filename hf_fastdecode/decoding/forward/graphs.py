@@ -83,23 +83,30 @@ def _multiply(matrix: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.linear(matrix @ matrix, matrix, matrix[0])
 
 
+def _capture_beside_workspace(
+    work: Callable[[], torch.Tensor], device: torch.device
+) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+    """Captures `work` in a pool of its own, once cuBLAS's workspace is in the permanent one."""
+    shared = _shared_by(device)
+    multiply = functools.partial(_multiply, torch.zeros(16, 16, device=device))
+    multiply()
+    before = shared.workspace_owner  # outlives the captures, because deleting a graph may drop the workspace
+    pool = torch.cuda.graph_pool_handle() if before is None else before.pool()
+    shared.workspace_owner = _capture(multiply, pool, device)[0]
+    return _capture(work, torch.cuda.graph_pool_handle(), device)
+
+
 class Graph:
     """`work` must have run before, so that its kernels are loaded. Each replay writes its `result` again."""
 
     def __init__(self, work: Callable[[], torch.Tensor], device: torch.device) -> None:
         self._device = device
         with _lock, torch.cuda.device(device), _undisturbed():
-            shared = _shared_by(device)
-            multiply = functools.partial(_multiply, torch.zeros(16, 16, device=device))
-            multiply()
-            before = shared.workspace_owner  # outlives the captures, because deleting a graph may drop the workspace
-            pool = torch.cuda.graph_pool_handle() if before is None else before.pool()
-            shared.workspace_owner = _capture(multiply, pool, device)[0]
             with contextlib.suppress(torch.OutOfMemoryError):
-                self._graph, self.result = _capture(work, torch.cuda.graph_pool_handle(), device)
+                self._graph, self.result = _capture_beside_workspace(work, device)
                 return
             torch.cuda.empty_cache()  # which the allocator cannot do for itself during a capture
-            self._graph, self.result = _capture(work, torch.cuda.graph_pool_handle(), device)
+            self._graph, self.result = _capture_beside_workspace(work, device)
 
     def replay(self) -> None:
         shared, stream = _shared_by(self._device), torch.cuda.current_stream(self._device)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ...kernels import attention as kernels
-from ...kernels.launch import Launch, ceil_div, extent
+from ...kernels.launch import LARGE, SMALL, Launch, ceil_div, extent
 from ..devices import id_tensor, multiprocessors
 from ..key_values import PAGE, KeyValues, Query
 
@@ -91,7 +91,7 @@ class Attention:
             *(_dense(query.bias), None if query.bias is None else query.bias.shape[1]),
             *(_dense(query.cos), _dense(query.sin)),
         )
-        Launch(kernels.attend, device, (programs, splits), warps=8 if shape.tile * shape.width > 4096 else 4)(
+        Launch(kernels.attend, device, (programs, splits), size=LARGE if shape.tile * shape.width > 4096 else SMALL)(
             *map(_vectors, query[:3]),
             *(out, self._table[index], self.step, parts, self._tickets[programs], heads, self._copies),
             *(scoring, kernels.Shape._make([*map(tl.constexpr, shape[:-1]), self._stored]), query.keys is not None),

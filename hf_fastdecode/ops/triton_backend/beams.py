@@ -6,11 +6,14 @@ import triton.language as tl
 
 from ...kernels import beam_select, beam_update
 from ...kernels.launch import Launch, Long, ceil_div
-from ...kernels.scan import Summary, scan
+from ...kernels.scan import TILE, Summary, scan
 from ...kernels.scores import Rules, Search, Step
-from ...kernels.selection import SHORTLIST, SWEEP
+from ...kernels.selection import SHORTLIST
 from ..state import Candidates, Contest, Pool
-from .scoring import SELECT_WARPS, Scoring
+from .scoring import SELECTING, Scoring
+
+# Steps that only ban or force tokens, and so need no log-softmax to find the best of a row.
+_KEEP_ORDER = {"no_repeat_ngram_size", "min_length", "forced_bos", "forced_eos", "suppress", "begin_suppress"}
 
 
 def _logits_only(rules: Rules) -> Rules:
@@ -29,29 +32,36 @@ class Selector:
             *(contest.chosen, contest.diversity_penalty, contest.running, contest.bonus, contest.frozen),
         )
         rules = scoring.rules._replace(search=search)
-        summary = Summary(scoring.empty(rows, 4 * scoring.quads), None, scoring.masses() if log_softmax else None, None)
+        masses = scoring.masses() if log_softmax else None
+        summary = Summary(scoring.empty(rows, 4 * scoring.quads), scoring.empty(*scoring.tile_grid), raw_masses=masses)
         room = max(2 * contest.count, SHORTLIST.value)
+        cells = (*scoring.tile_grid, TILE.value)
         packed = scoring.empty(contest.items, 2, room, dtype=torch.int64)
-        lists = beam_select.Lists(torch.empty_like(summary.maxima), packed, room)
+        lists = beam_select.Lists(
+            torch.empty_like(summary.tops), scoring.empty(*cells), scoring.empty(*cells), packed, room
+        )
         self._found = Candidates.empty((contest.items, contest.count), device)
 
-        self._normalise = scoring.scanner(_logits_only(rules), summary._replace(maxima=None)) if log_softmax else None
-        group_grid = (rows // contest.groups, scoring.tile_grid[1])
-        self._scan = Launch(scan, device, group_grid, rules, summary)
-        fixed = (rules, summary.maxima, lists, beam_select.Candidates(*self._found), processed)
-        # One program reads all the maxima of a search, so a wide search gets the largest program there is.
-        scale = 4 if contest.offsets is None and contest.width * 4 * scoring.quads > 8 * SWEEP.value else 1
-        sweep, warps = tl.constexpr(scale * SWEEP.value), scale * SELECT_WARPS
-        self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, sweep, warps=warps)
+        raw = log_softmax and contest.chosen is None and _KEEP_ORDER.issuperset(scoring.stage.steps)
+        self._scan_all = self._scan_group = None
+        if raw:
+            self._scan_all = scoring.scanner(scoring.rules, summary)
+        else:
+            self._scan_group = Launch(scan, device, (rows // contest.groups, scoring.tile_grid[1]), rules, summary)
+            if log_softmax:
+                self._scan_all = scoring.scanner(_logits_only(rules), Summary(raw_masses=masses))
+        fixed = (rules, summary, lists, beam_select.Candidates(*self._found), raw, processed)
+        self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, size=SELECTING)
         self._step: Step | None = None
 
     def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
         self._step = self.scoring.begin(logits, ids)
-        if self._normalise is not None:
-            self._normalise(self._step)
+        if self._scan_all is not None:
+            self._scan_all(self._step)
 
     def __call__(self, group: int) -> Candidates:
-        self._scan(self._step, group)
+        if self._scan_group is not None:
+            self._scan_group(self._step, group)
         self._select(self._step, group)
         return self._found
 

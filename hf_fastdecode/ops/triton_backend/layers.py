@@ -8,14 +8,14 @@ import triton.language as tl
 
 from ...kernels import layers as kernels
 from ...kernels import projection
-from ...kernels.launch import INTERPRETED, Launch, ceil_div, extent
+from ...kernels.launch import INTERPRETED, Launch, Size, ceil_div, extent
 
 
 def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, epsilon: float, *, around_one: bool) -> torch.Tensor:
     size = inputs.shape[-1]
     rows, block = inputs.reshape(-1, size).contiguous(), triton.next_power_of_2(size)
     out = torch.empty_like(rows)
-    launch = Launch(kernels.rms_norm, rows.device, (len(rows), 1), warps=max(min(block // 256, 16), 1))
+    launch = Launch(kernels.rms_norm, rows.device, (len(rows), 1), size=Size(max(min(block // 256, 16), 1)))
     launch(rows, weight.contiguous()[None], out, float(epsilon), tl.constexpr(size), tl.constexpr(block), around_one)
     return out.view(inputs.shape)
 

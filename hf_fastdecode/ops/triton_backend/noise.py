@@ -19,13 +19,23 @@ def _resident_threads(device: torch.device) -> int:
     return 256 * properties.multi_processor_count * (properties.max_threads_per_multi_processor // 256)
 
 
+def _layout(elements: int, device: torch.device) -> tuple[int, int]:
+    """The threads that `exponential_` would use, and how far it would move the generator's offset."""
+    threads = min(256 * ((elements + 255) // 256), _resident_threads(device))
+    return threads, 4 * ((elements - 1) // (4 * threads) + 1)
+
+
+def _at(seed: int, offset: int, threads: int) -> Noise:
+    return Noise(None, None, None, Long((seed + 2**63) % 2**64 - 2**63), Long(offset // 4), threads)
+
+
 def _reserve(generator: torch.Generator, elements: int, device: torch.device) -> Noise:
     """Takes from the generator the numbers that `exponential_` would use."""
-    threads = min(256 * ((elements + 255) // 256), _resident_threads(device))
+    threads, advance = _layout(elements, device)
     with generator_lock:
         seed, offset = generator.initial_seed(), generator.get_offset()
-        generator.set_offset(offset + 4 * ((elements - 1) // (4 * threads) + 1))
-    return Noise(None, None, None, Long((seed + 2**63) % 2**64 - 2**63), Long(offset // 4), threads)
+        generator.set_offset(offset + advance)
+    return _at(seed, offset, threads)
 
 
 @functools.cache
@@ -47,6 +57,9 @@ def can_recompute(device: torch.device) -> bool:
 def next_noise(draw: Draw, step: int, rows: int, vocab: int, device: torch.device) -> Noise:
     if draw.seeds is not None:
         return Noise(None, draw.seeds, draw.steps, None, Long(step), None)
+    if draw.position is not None:
+        (seed, offset), (threads, advance) = draw.position, _layout(rows * vocab, device)
+        return _at(seed, offset + step * advance, threads)
     if capturing(device):
         # A replay cannot read the generator from the host. Its own random ops do move on, so they supply seeds.
         seeds = torch.empty(rows, 2, dtype=torch.int64, device=device).random_(generator=draw.generator)

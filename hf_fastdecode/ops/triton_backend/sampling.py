@@ -9,7 +9,7 @@ from ...kernels.selection import SHORTLIST
 from ..devices import multiprocessors
 from ..state import Draw, Progress
 from .noise import next_noise
-from .scoring import SELECT_WARPS, Scoring
+from .scoring import SELECTING, Scoring
 from .settings import pack_settings
 
 
@@ -54,7 +54,7 @@ class Sampler:
         races = scoring.empty(rows, 2 * 4 * scoring.quads) if self._random else None
         fixed = (rules, summary, scoring.scratch(rows * parts), races, state, scoring.min_keep, self._random, processed)
         self._scan = scoring.scanner(rules, summary)
-        self._sample = Launch(kernels.sample, device, (rows, parts), *fixed, scoring.keeps_history, warps=SELECT_WARPS)
+        self._sample = Launch(kernels.sample, device, (rows, parts), *fixed, scoring.keeps_history, size=SELECTING)
 
     def __call__(
         self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None

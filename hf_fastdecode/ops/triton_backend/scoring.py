@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ...kernels.filters import Scratch, store_cuts
-from ...kernels.launch import Launch, Long, ceil_div, extent
+from ...kernels.launch import LARGE, SMALL, Launch, Long, Size, ceil_div, extent
 from ...kernels.ngrams import ban_repeats
 from ...kernels.scan import TILE, Summary, count_tiles, scan
 from ...kernels.scores import CELL, Rules, Search, Step, Tallies, count_quads
@@ -20,7 +20,7 @@ from ..scoring import BaseScoring
 from .history import History, id_arguments
 from .settings import pack_settings
 
-SELECT_WARPS = 8
+SELECTING = Size(8, registers=128)  # two programs fit a multiprocessor
 
 
 class Scoring(BaseScoring):
@@ -67,8 +67,8 @@ class Scoring(BaseScoring):
         return self.empty(*self.tile_grid, 2, dtype=torch.float32)
 
     def scanner(self, rules: Rules, summary: Summary) -> Launch:
-        warps = 4 if rules.tallies is None else 8  # penalties need more registers per token
-        return Launch(scan, self.device, self.tile_grid, 0, rules, summary, warps=warps)
+        penalised = any(table is not None for table in rules.tallies or ())  # which needs more registers per token
+        return Launch(scan, self.device, self.tile_grid, 0, rules, summary, size=LARGE if penalised else SMALL)
 
     def scratch(self, programs: int) -> Scratch:
         return Scratch(
@@ -130,15 +130,16 @@ class Scoring(BaseScoring):
 
     def _plan_write(self, width: int) -> list[Launch]:
         """The launches that find each row's cut, if there are filters, and last the one that writes."""
-        cutting, cuts = [], None
+        cutting, summary, cuts = [], Summary(), None
         if self.stage.filters:
-            summary = Summary(self.empty(self.rows, 4 * self.quads), self.masses(), None, None)
+            summary = Summary(self.empty(self.rows, 4 * self.quads), masses=self.masses())
             cuts = self.empty(self.rows, dtype=torch.int64)
-            fixed = (self.rules, summary, self.scratch(self.rows), self.min_keep, cuts)
-            cut = Launch(store_cuts, self.device, (self.rows, 1), *fixed, warps=SELECT_WARPS)
+            tables = (self.rules, summary, self.scratch(self.rows), self.min_keep, cuts)
+            cut = Launch(store_cuts, self.device, (self.rows, 1), *tables, size=SELECTING)
             cutting = [self.scanner(self.rules, summary), cut]
         grid = (self.rows, ceil_div(width, TILE.value * CELL.value))
-        return [*cutting, Launch(write_scores, self.device, grid, self.rules, cuts, float(self.stage.filter_value))]
+        fixed = (self.rules, summary.maxima, cuts, float(self.stage.filter_value))
+        return [*cutting, Launch(write_scores, self.device, grid, *fixed)]
 
     def write(self, logits: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         if out.dtype not in KERNEL_DTYPES or out.stride(1) != 1:
