@@ -116,6 +116,10 @@ class SearchState:
         self.steps, self._found = index + 1, found
         return self._new_tokens[index], self._new_parents[index]
 
+    def extend(self, ids: torch.Tensor, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
+        """The ids of the beams that `advance` has returned, from those of the beams before."""
+        return self._update.extend(ids, tokens, parents)
+
     def last_parents(self) -> torch.Tensor:
         """At the limit all candidates stop, and `DEAD` makes them tie. Stock's cache follows what `topk` takes."""
         if self.contest.groups > 1:

@@ -9,7 +9,7 @@ from .. import compat
 from ..beams.state import Limits, SearchState, is_done
 from ..ops.stage import Stage
 from ..ops.state import Candidates, Draw
-from ..ops.torch_backend.beams import candidates_at, lower_chosen, of_group
+from ..ops.torch_backend.beams import candidates_at, extend, lower_chosen, of_group
 from ..ops.torch_backend.sampling import draw_tokens
 from .forward import Forward
 from .keywords import Keywords
@@ -78,11 +78,8 @@ class BeamStep:
             found = self._draw(scores)
         return found._replace(logprobs=raw[found.parents, found.tokens]) if self.draw.logprobs == "raw" else found
 
-    def _extend(self, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
-        return torch.cat([self.ids.index_select(0, parents), tokens.unsqueeze(1)], 1)
-
     def _stop(self, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
-        return self.criteria(self._extend(tokens, parents), self.outputs.scores).bool()
+        return self.criteria(extend(self.ids, tokens, parents), self.outputs.scores).bool()
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         """Returns each new beam's parent row."""
@@ -99,7 +96,7 @@ class BeamStep:
             select.begin(logits, self.ids)
         tokens, parents = self.search.advance(select, self._stop if self.criteria else None)
         self.plan.reorder(parents, self.search.contest.width)
-        self.ids = self._extend(tokens, parents)
+        self.ids = self.search.extend(self.ids, tokens, parents)
         return parents
 
 

@@ -15,9 +15,10 @@ import triton.language as tl
 from .keys import MAX_ID, NAN_KEY, NO_KEY, flip, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
 from .lists import sort
+from .narrow import narrow
 from .scan import TILE, Summary, row_mass, tiles_of
 from .scores import CELL, INF, Rules, Step, accumulate, load_unscaled, ranking_scores
-from .selection import SWEEP, Field, bound, collect, list_live, load_rows, locate, narrow
+from .selection import GATHER, SWEEP, Field, bound, collect, list_live, load_rows, locate
 
 TOPS = tl.constexpr(1024)  # read at a time
 
@@ -34,7 +35,7 @@ class Candidates(NamedTuple):
 class Lists(NamedTuple):
     tiles: Pointer  # (row, tile) int32
     maxima: Pointer  # (row, tile, cell) int32
-    live: Pointer  # the same
+    live: Pointer  # twice that
     packed: Pointer  # (item, 2, room) int64
     room: Scalar
 
@@ -115,14 +116,15 @@ def select_candidates(
     collected = lists.packed + item.to(tl.int64) * 2 * lists.room
     ranked = collected + lists.room
     at = first.to(tl.int64) * tiles_of(rules.quads)
+    bulk = tl.arange(0, GATHER)
 
-    tiles = Field(step, rules, first, rows * tiles_of(rules.quads), summary.tops + at, lists.tiles + at, None)
+    tiles = Field(step, rules, first, rows * tiles_of(rules.quads), summary.tops + at, lists.tiles + at, None, bulk)
     if raw:
         _store_norms(rules, summary.raw_masses, first, rows)
         _rank_tops(tiles)
     _, least_top = bound(tiles, search.candidates, TOPS)
     size = list_live(tiles, least_top, None, None, TOPS) * TILE
-    field = Field(step, rules, first, size, lists.maxima + at * TILE, lists.live + at * TILE, tiles.live)
+    field = Field(step, rules, first, size, lists.maxima + at * TILE, lists.live + at * (2 * TILE), tiles.live, bulk)
     _copy_maxima(field, summary.maxima, raw)
 
     top, floor = bound(field, search.candidates)

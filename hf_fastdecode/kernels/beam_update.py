@@ -1,7 +1,7 @@
 """Turns ranked candidates into the next beams and finished hypotheses, and traces hypotheses back at the end.
 
-The grid is one program per search. No sequence is ever copied: each step adds one entry to a *trail* for each new
-beam, and one for each of the best `width` candidates, which are those that may end a hypothesis.
+The grid is one program per search. The search itself copies no sequence: a step adds one entry to a *trail*
+for each new beam, and one for each of the best `width` candidates, which are those that may end a hypothesis.
 """
 
 from typing import NamedTuple
@@ -146,6 +146,20 @@ def update_beams(
     satisfied = tl.where(tl.load(searches.early + item) != 0, full, closed)
     status = tl.where(closed, CLOSED, 0) | tl.where(satisfied, SATISFIED, 0) | tl.where(going == 0, EXHAUSTED, 0)
     tl.store(searches.status + search, status)
+
+
+@triton.jit
+def extend_ids(ids: tl.tensor, length: tl.tensor, tokens: tl.tensor, parents: tl.tensor, out: tl.tensor) -> None:
+    """Writes each beam's parent's ids and its own token, for code that reads whole rows. The grid is the rows."""
+    row = tl.program_id(0).to(tl.int64)
+    ids += tl.load(parents + row) * length
+    out += row * (length + 1)
+    tl.store(out + length, tl.load(tokens + row))
+    start = 0
+    while start < length:
+        at = start + tl.arange(0, 2048)
+        tl.store(out + at, tl.load(ids + at, mask=at < length), mask=at < length)
+        start += 2048
 
 
 @triton.jit

@@ -12,9 +12,10 @@ import triton.language as tl
 from .keys import LOWEST_KEY, NAN_KEY, key_of, pack, to_key, to_score
 from .launch import Pointer
 from .lists import sort
+from .narrow import cut_ties, narrow
 from .scan import Summary, row_mass
 from .scores import INF, MIN_P, TOP_K, TOP_P, Rules, Step, setting, weight_of
-from .selection import SHORTLIST, Field, bound, collect, cut_ties, list_live, narrow, weigh
+from .selection import SHORTLIST, Field, bound, collect, list_live, weigh
 
 # A nucleus is first looked for among the tokens that each hold more than 1/256 of the mass that it leaves out.
 FIRST_GUESS = tl.constexpr(256.0)
@@ -24,7 +25,7 @@ WEIGHTLESS = tl.constexpr(1e-37)
 class Scratch(NamedTuple):
     """Working memory for each program."""
 
-    live: Pointer  # (program, cell) int32
+    live: Pointer  # (program, 2, cell) int32
     lists: Pointer  # (program, 2, SHORTLIST) int64: collected, then sorted
 
 
@@ -33,7 +34,7 @@ def own_memory(size: tl.tensor, summary: Summary, scratch: Scratch) -> tuple[tl.
     """This program's row of maxima, its list of live cells, and its two shortlists."""
     row = tl.program_id(0).to(tl.int64)
     program = row * tl.num_programs(1) + tl.program_id(1)
-    return summary.maxima + row * size, scratch.live + program * size, scratch.lists + program * 2 * SHORTLIST
+    return summary.maxima + row * size, scratch.live + program * 2 * size, scratch.lists + program * 2 * SHORTLIST
 
 
 @triton.jit
@@ -166,10 +167,16 @@ def find_cut(
 
 @triton.jit
 def store_cuts(
-    step: Step, rules: Rules, summary: Summary, scratch: Scratch, min_keep: tl.tensor, cuts: tl.tensor
+    step: Step,
+    rules: Rules,
+    summary: Summary,
+    scratch: Scratch,
+    min_keep: tl.tensor,
+    cuts: tl.tensor,
+    bulk: tl.constexpr,
 ) -> None:
     maxima, live, lists = own_memory(rules.quads * 4, summary, scratch)
-    field = Field(step, rules, tl.program_id(0), rules.quads * 4, maxima, live, None)
+    field = Field(step, rules, tl.program_id(0), rules.quads * 4, maxima, live, None, tl.arange(0, bulk))
     top, floor, total = survey(field, summary.masses, min_keep)
     cut, _untested, _packed, _short = find_cut(field, lists, top, floor, total, min_keep, 0.0, True)
     # Nothing is less than NaN, so a cut there removes nothing.

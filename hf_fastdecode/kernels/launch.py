@@ -13,6 +13,7 @@ compiled variant, and arguments that stay the same from step to step are looked 
 | named tuple | a struct of the above |
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -132,6 +133,11 @@ def _for_interpreter(arg: Any) -> Any:
     return int(arg) if isinstance(arg, int) else arg
 
 
+@functools.cache
+def _has_one_gpu() -> bool:
+    return torch.cuda.device_count() == 1
+
+
 class _Code:
     """A loaded kernel. Its launcher is called as TorchInductor calls it: directly, and without Triton's hooks."""
 
@@ -158,7 +164,7 @@ class Launch:
         if INTERPRETED:
             with np.errstate(all="ignore"):  # masked lanes hold infinities, as they do on a GPU
                 self.kernel[self.grid](*(_map_leaves(_for_interpreter, arg) for arg in args + self.fixed))
-        elif self.device.index == torch.cuda.current_device():
+        elif _has_one_gpu() or self.device.index == torch.cuda.current_device():
             self._run(args)
         else:
             with torch.cuda.device(self.device):

@@ -66,9 +66,10 @@ def noise_at(
     else:
         # Element i is output `turn % 4` of call `turn // 4` in thread `i % threads`, where `turn = i // threads`.
         start = row * vocab.to(tl.int32) + tl.maximum(cells, 0) * CELL
-        thread = start % noise.threads + lanes
-        turn = start // noise.threads + (thread >= noise.threads).to(tl.int32)
-        thread = tl.where(thread >= noise.threads, thread - noise.threads, thread)
+        threads = noise.threads.to(tl.int32)
+        thread = start % threads + lanes
+        turn = start // threads + (thread >= threads).to(tl.int32)
+        thread = tl.where(thread >= threads, thread - threads, thread)
         call = noise.counter.to(tl.int64) + (turn >> 2)
         w0, w1, w2, w3 = _philox(noise.seed.to(tl.int64), call, call >> 32, thread)
         odd = (turn & 1) != 0

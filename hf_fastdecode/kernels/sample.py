@@ -275,13 +275,14 @@ def sample(
     random: tl.constexpr,
     processed: tl.constexpr,
     record: tl.constexpr,
+    bulk: tl.constexpr,
 ) -> None:
     """Unless `random`, every row is greedy. A row that cannot be sampled gets token -1.
 
     Log-probs are of the filtered scores if `processed`, else of the logits. `record` adds the token to the tallies.
     """
     maxima, live, lists = own_memory(rules.quads * 4, summary, scratch)
-    field = Field(step, rules, tl.program_id(0), rules.quads * 4, maxima, live, None)
+    field = Field(step, rules, tl.program_id(0), rules.quads * 4, maxima, live, None, tl.arange(0, bulk))
     row = field.first.to(tl.int64)
     idle = tl.full((), False, tl.int1)
     if progress.skip is not None:

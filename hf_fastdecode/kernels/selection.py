@@ -1,8 +1,8 @@
 """Exact selection by one program, from the cell maxima that a scan left. Shared by the filters and the beam step.
 
 The plan is always the same. Bound the answer from below with the maxima, list the *live* cells that reach the bound,
-and read only those. Nearly always few tokens reach it, and they are collected and sorted. Otherwise `narrow` closes in
-on the cut, with no limit on how many tokens lie above it. Every sum is taken in a fixed order, so results repeat.
+and read only those. Nearly always few tokens reach it, and they are collected and sorted. Otherwise `narrow.py` closes
+in on the cut, however many tokens lie above it. Every sum is taken in a fixed order, so results repeat.
 
 Lists live in a program's own scratch memory, and each function that writes one ends with a barrier.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .keys import LOWEST_KEY, MAX_ID, NAN_KEY, NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
+from .keys import LOWEST_KEY, NAN_KEY, NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
 from .lists import scatter
 from .scan import TILE, tiles_of
@@ -32,8 +32,9 @@ class Field(NamedTuple):
     first: Scalar  # row
     size: Scalar  # cells
     maxima: Pointer
-    live: Pointer  # scratch for `size` cell numbers
+    live: Pointer  # scratch for `size` cell numbers, and as many marks after them
     tiles: Pointer  # in a search, the ascending numbers of the tiles, counted from row `first`
+    bulk: tl.tensor  # counts the cells read at a time where many are live: 16 ids for each thread
 
 
 @triton.jit
@@ -141,7 +142,7 @@ def list_live(
 
 
 @triton.jit
-def _positions(take: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def positions(take: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Numbers the marked tokens of a tile from 0, and counts them."""
     taken = take.to(tl.int32)
     per_cell = tl.sum(taken, 1)
@@ -163,7 +164,7 @@ def collect(
         take = keys >= low
         if high is not None:
             take &= keys <= high
-        position, taken = _positions(take)
+        position, taken = positions(take)
         if field.tiles is not None:
             places = flip(places)
         scatter(out + (found + position), pack(keys, places), take & (found + position < room))
@@ -171,6 +172,11 @@ def collect(
         start += GATHER
     tl.debug_barrier()
     return found
+
+
+@triton.jit
+def total_of(values: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(values, 1), 0)
 
 
 @triton.jit
@@ -183,99 +189,11 @@ def reaches(x: tl.tensor, places: tl.tensor, cut: tl.tensor) -> tl.tensor:
 def weigh(field: Field, cut: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """The sum of exp(score - peak) over the tokens whose packed key reaches `cut`, in a row with no NaN."""
     count = list_live(field, cut)
-    mass = tl.zeros((GATHER,), tl.float32)
+    mass = tl.zeros((field.bulk.shape[0], CELL), tl.float32)
     start = 0
     while start < count:
         for _turn in tl.static_range(2):  # so that more loads are in flight
-            _, places, x, _keys = gather(field, start + tl.arange(0, GATHER), count)
-            mass += tl.sum(tl.where(reaches(x, places, cut), weight_of(x, peak), 0.0), 1)
-            start += GATHER
-    return tl.sum(mass, 0)
-
-
-@triton.jit
-def _pivots(low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Three ascending keys in (low, high]: the quarters of the range of scores, or of keys where that is no guide."""
-    bottom = to_score(low)
-    span = to_score(high) - bottom
-    by_score = (span > 1e-3) & (span < 1e3)
-    wide = high.to(tl.int64) - low.to(tl.int64)
-    a = tl.where(by_score, to_key(bottom + 0.25 * span), (low + wide // 4).to(tl.int32))
-    b = tl.where(by_score, to_key(bottom + 0.5 * span), (low + wide // 2).to(tl.int32))
-    c = tl.where(by_score, to_key(bottom + 0.75 * span), (low + wide * 3 // 4).to(tl.int32))
-    a = tl.minimum(tl.maximum(a, low + 1), high)
-    b = tl.minimum(tl.maximum(b, a), high)
-    return a, b, tl.minimum(tl.maximum(c, b), high)
-
-
-@triton.jit
-def narrow(
-    field: Field, low: tl.tensor, high: tl.tensor, need: tl.tensor, peak: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Finds the highest key in [low, high] at which the tokens from the top weigh `need` (or else the lowest key).
-
-    A token weighs exp(score - peak), or 1 if `peak` is None. Each pass splits the range in four, shrinks it to the keys
-    that occur, and drops the cells that hold none. Returns the key, the weight above it, and the number of cells left
-    in the list, which hold every token with that key.
-    """
-    count = list_live(field, low)
-    above = tl.full((), 0.0, tl.float32)
-    while low < high:
-        a, b, c = _pivots(low, high)
-        from_a = tl.zeros((GATHER,), tl.float32)
-        from_b = tl.zeros((GATHER,), tl.float32)
-        from_c = tl.zeros((GATHER,), tl.float32)
-        least = tl.full((GATHER,), NAN_KEY, tl.int32)
-        most = tl.full((GATHER,), NO_KEY, tl.int32)
-        kept = 0
-        start = 0
-        while start < count:
-            cells, _, x, keys = gather(field, start + tl.arange(0, GATHER), count)
-            keys = tl.where((keys >= low) & (keys <= high), keys, NO_KEY)
-            if peak is None:
-                weight = 1.0
-            else:
-                weight = weight_of(x, peak)
-            from_a += tl.sum(tl.where(keys >= a, weight, 0.0), 1)
-            from_b += tl.sum(tl.where(keys >= b, weight, 0.0), 1)
-            from_c += tl.sum(tl.where(keys >= c, weight, 0.0), 1)
-            least = tl.minimum(least, tl.min(tl.where(keys == NO_KEY, NAN_KEY, keys), 1))
-            maxima = tl.max(keys, 1)
-            most = tl.maximum(most, maxima)
-            stays = (maxima != NO_KEY).to(tl.int32)
-            tl.debug_barrier()  # the list shrinks in place
-            scatter(field.live + (kept + tl.cumsum(stays, 0) - 1), cells, stays != 0)
-            kept += tl.sum(stays, 0)
-            start += GATHER
-        tl.debug_barrier()
-        count = kept
-        smallest = tl.min(least, 0)
-        weight_a = above + tl.sum(from_a, 0)
-        weight_b = above + tl.sum(from_b, 0)
-        weight_c = above + tl.sum(from_c, 0)
-        # Rounding can leave the range just short of `need`, so a part with no token under it is also taken.
-        if (weight_c >= need) | (c <= smallest):
-            low = c
-        elif (weight_b >= need) | (b <= smallest):
-            low, high, above = b, c - 1, weight_c
-        elif (weight_a >= need) | (a <= smallest):
-            low, high, above = a, b - 1, weight_b
-        else:
-            high, above = a - 1, weight_a
-        low = tl.maximum(low, smallest)
-        high = tl.minimum(high, tl.max(most, 0))
-    return low, above, count
-
-
-@triton.jit
-def cut_ties(field: Field, count: tl.tensor, key: tl.tensor, keep: tl.tensor) -> tl.tensor:
-    """The packed key that keeps the `keep` highest ids among the listed tokens with `key`."""
-    lowest = tl.full((GATHER,), MAX_ID, tl.int32)
-    end = count
-    while (end > 0) & (keep > 0):
-        _, places, _x, keys = gather(field, end - GATHER + tl.arange(0, GATHER), count)
-        position, ties = _positions(keys == key)
-        lowest = tl.minimum(lowest, tl.min(tl.where((keys == key) & (ties - position <= keep), places, MAX_ID), 1))
-        keep -= ties
-        end -= GATHER
-    return pack(key, tl.min(lowest, 0))
+            _, places, x, _keys = gather(field, start + field.bulk, count)
+            mass = tl.where(reaches(x, places, cut), mass + weight_of(x, peak), mass)
+            start += field.bulk.shape[0]
+    return total_of(mass)

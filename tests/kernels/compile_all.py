@@ -20,7 +20,7 @@ from hf_fastdecode.ops.state import Draw, Progress
 from hf_fastdecode.ops.triton_backend import sampling
 
 CPU = torch.device("cpu")
-TORCH_NOISE = Noise(None, None, None, launch.Long(1), launch.Long(2), 256)
+TORCH_NOISE = Noise(None, None, None, launch.Long(1), launch.Long(2), launch.Aligned(256))
 
 
 def exercise(kernels):
@@ -50,7 +50,8 @@ def exercise(kernels):
     ops.apply_penalties(logits, ids, presence_penalty=1.0, skip=flags)
     ops.beam_step(logits, [0, 1, 4], 2, previous_scores=[0.0] * 4, previous_ids=[0] * 4, end_ids=1)
     search = FusedBeamScorer(4, diversity_rate=0.1, num_beam_groups=2, diversity_penalty=1.0).start(1, max_new_tokens=2)
-    search.step(logits)
+    search._state.extend(ids, *search.step(logits))
+    FusedBeamScorer(4).start(1, max_new_tokens=2).step(logits)
     kernels.trace_back(search._state.trail, no_ids(1, CPU).new_zeros(4), 1)
     launch.Launch(write_noise, CPU, (1, 1))(TORCH_NOISE, logits.float(), launch.Long(1024))
 

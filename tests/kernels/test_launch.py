@@ -27,9 +27,11 @@ def test_batch_history_settings_and_seed_compile_nothing_new(kernels, monkeypatc
         FusedBeamScorer(rows, length_penalty=p).start(1, max_new_tokens=length, eos_token_id=1).step(logits)
 
     monkeypatch.setattr(launch.Launch, "__call__", record)
+    # A row that may keep many tokens gets a larger program while the chip has room, so there are two sets of variants.
     work(2, 7, 5, 0.5, 0)
+    work(2, 7, 0, 0.5, 0)
     first = set(variants)
-    for arguments in [(1, 1, 1, 0.9, 2**63 + 1), (3, 16, 16, 1.0, 1), (16, 40, 0, 0.25, 2**32)]:
+    for arguments in [(1, 1, 1, 0.9, 2**63 + 1), (3, 16, 16, 1.0, 1), (4, 9, 0, 0.7, 5), (16, 40, 0, 0.25, 2**32)]:
         work(*arguments)
     assert variants == first
 

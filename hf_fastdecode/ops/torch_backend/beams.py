@@ -92,7 +92,13 @@ class Selector:
         return candidates_at(columns, of_group(totals, contest, group).flatten(1), logprobs, contest, group)
 
 
+def extend(ids: torch.Tensor, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
+    return torch.cat([ids.index_select(0, parents), tokens.unsqueeze(1)], 1)
+
+
 class Updater:
+    extend = staticmethod(extend)
+
     def __init__(self, contest: Contest, pool: Pool) -> None:
         self.contest, self.pool = contest, pool
         rows = torch.arange(len(pool.scores), device=pool.scores.device)

@@ -38,14 +38,16 @@ class Selector:
         cells = (*scoring.tile_grid, TILE.value)
         packed = scoring.empty(contest.items, 2, room, dtype=torch.int64)
         lists = beam_select.Lists(
-            torch.empty_like(summary.tops), scoring.empty(*cells), scoring.empty(*cells), packed, room
+            torch.empty_like(summary.tops), scoring.empty(*cells), scoring.empty(2, *cells), packed, room
         )
         self._found = Candidates.empty((contest.items, contest.count), device)
 
         raw = log_softmax and contest.chosen is None and _KEEP_ORDER.issuperset(scoring.stage.steps)
         self._scan_all = self._scan_group = None
         if raw:
-            self._scan_all = scoring.scanner(scoring.rules, summary)
+            # With no bans the scores are the logits, whose mass then comes at less cost.
+            written = summary if scoring.stage.steps else summary._replace(masses=masses, raw_masses=None)
+            self._scan_all = scoring.scanner(scoring.rules, written)
         else:
             self._scan_group = Launch(scan, device, (rows // contest.groups, scoring.tile_grid[1]), rules, summary)
             if log_softmax:
@@ -80,6 +82,7 @@ class Updater:
         lists = torch.empty(contest.items, 2, contest.count + contest.width, dtype=torch.int64, device=self._device)
         block = tl.constexpr(max(triton.next_power_of_2(contest.width), 64))
         self._fixed = (searches, lists, block)
+        self._extend = Launch(beam_update.extend_ids, self._device, (len(pool.scores), 1))
         self._bound_to: tuple[object, object] = (None, None)
 
     def __call__(
@@ -97,6 +100,12 @@ class Updater:
             self._update = Launch(beam_update.update_beams, self._device, self._grid, *fixed)
             self._bound_to = (found, trail)
         self._update(index, group, int(last), stopped)
+
+    def extend(self, ids: torch.Tensor, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
+        rows, length = ids.shape
+        out = tokens.new_empty((rows, length + 1))
+        self._extend(ids.long().contiguous(), length, tokens, parents, out)
+        return out
 
 
 def trace_back(trail: Candidates, endings: torch.Tensor, steps: int) -> torch.Tensor:

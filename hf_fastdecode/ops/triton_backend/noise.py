@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from ...kernels.launch import INTERPRETED, Launch, Long, ceil_div
+from ...kernels.launch import INTERPRETED, Aligned, Launch, Long, ceil_div
 from ...kernels.noise import Noise, write_noise
 from ..devices import capturing, generator_lock
 from ..state import Draw
@@ -26,7 +26,7 @@ def _layout(elements: int, device: torch.device) -> tuple[int, int]:
 
 
 def _at(seed: int, offset: int, threads: int) -> Noise:
-    return Noise(None, None, None, Long((seed + 2**63) % 2**64 - 2**63), Long(offset // 4), threads)
+    return Noise(None, None, None, Long((seed + 2**63) % 2**64 - 2**63), Long(offset // 4), Aligned(threads))
 
 
 def _reserve(generator: torch.Generator, elements: int, device: torch.device) -> Noise:

@@ -3,25 +3,12 @@
 import torch
 
 from ...kernels import sample as kernels
-from ...kernels.launch import Launch, Long
+from ...kernels.launch import Long, ceil_div
 from ...kernels.scan import Summary
-from ...kernels.selection import SHORTLIST
-from ..devices import multiprocessors
 from ..state import Draw, Progress
 from .noise import next_noise
-from .scoring import SELECTING, Scoring
+from .scoring import Scoring
 from .settings import pack_settings
-
-
-def _count_parts(scoring: Scoring) -> int:
-    """Programs per row. They help only where many tokens survive, and only while the chip has room."""
-    top_k = scoring.stage.top_k
-    if top_k is not None and not (isinstance(top_k, torch.Tensor) and top_k.is_cuda):
-        values = top_k.tolist() if isinstance(top_k, torch.Tensor) else [top_k]
-        if all(0 < k <= SHORTLIST.value // 4 for k in values):
-            return 1
-    room = multiprocessors(scoring.device) // max(scoring.rows, 1)
-    return max(min(room, 4 * scoring.quads // kernels.HEAT.value), 1)
 
 
 class Sampler:
@@ -32,7 +19,8 @@ class Sampler:
             rules = rules._replace(settings=pack_settings(scoring.stage, draw.greedy, rows, scoring.vocab, device))
         self._random = draw.greedy is not True
         processed = draw.logprobs == "processed"
-        parts = _count_parts(scoring) if self._random else 1
+        heats = ceil_div(4 * scoring.quads, kernels.HEAT.value)
+        parts = max(min(scoring.programs_per_row, heats), 1) if self._random else 1
         summary = Summary(
             maxima=scoring.empty(rows, 4 * scoring.quads),
             masses=scoring.masses() if self._random or processed else None,
@@ -54,7 +42,7 @@ class Sampler:
         races = scoring.empty(rows, 2 * 4 * scoring.quads) if self._random else None
         fixed = (rules, summary, scoring.scratch(rows * parts), races, state, scoring.min_keep, self._random, processed)
         self._scan = scoring.scanner(rules, summary)
-        self._sample = Launch(kernels.sample, device, (rows, parts), *fixed, scoring.keeps_history, size=SELECTING)
+        self._sample = scoring.selector(kernels.sample, parts, *fixed, scoring.keeps_history, filters=self._random)
 
     def __call__(
         self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton.language as tl
 
 from ...kernels.filters import Scratch, store_cuts
 from ...kernels.launch import LARGE, SMALL, Launch, Long, Size, ceil_div, extent
@@ -15,12 +16,13 @@ from ...kernels.scores import CELL, Rules, Search, Step, Tallies, count_quads
 from ...kernels.selection import SHORTLIST
 from ...kernels.write import write_scores
 from ..checks import KERNEL_DTYPES
-from ..devices import to_device
+from ..devices import multiprocessors, to_device
 from ..scoring import BaseScoring
 from .history import History, id_arguments
 from .settings import pack_settings
 
 SELECTING = Size(8, registers=128)  # two programs fit a multiprocessor
+_SWEEPING = Size(16, registers=128)  # slower on a shortlist, and quicker on a pass over many cells
 
 
 class Scoring(BaseScoring):
@@ -72,8 +74,23 @@ class Scoring(BaseScoring):
 
     def scratch(self, programs: int) -> Scratch:
         return Scratch(
-            self.empty(programs, 4 * self.quads), self.empty(programs, 2 * SHORTLIST.value, dtype=torch.int64)
+            self.empty(programs, 2 * 4 * self.quads), self.empty(programs, 2 * SHORTLIST.value, dtype=torch.int64)
         )
+
+    @property
+    def programs_per_row(self) -> int:
+        """That the chip has room for, where many tokens may survive. 0 if a small top-k rules that out."""
+        top_k = self.stage.top_k
+        if top_k is not None and not (isinstance(top_k, torch.Tensor) and top_k.is_cuda):
+            values = top_k.tolist() if isinstance(top_k, torch.Tensor) else [top_k]
+            if all(0 < k <= SHORTLIST.value // 4 for k in values):
+                return 0
+        return multiprocessors(self.device) // max(self.rows, 1)
+
+    def selector(self, kernel: Any, parts: int, *fixed: Any, filters: bool = True) -> Launch:
+        """A launch that selects in each row. Its last argument is the number of cells that it reads in bulk."""
+        size = _SWEEPING if filters and self.programs_per_row else SELECTING
+        return Launch(kernel, self.device, (self.rows, parts), *fixed, tl.constexpr(16 * size.warps), size=size)
 
     @property
     def min_keep(self) -> int | None:
@@ -135,8 +152,7 @@ class Scoring(BaseScoring):
             summary = Summary(self.empty(self.rows, 4 * self.quads), masses=self.masses())
             cuts = self.empty(self.rows, dtype=torch.int64)
             tables = (self.rules, summary, self.scratch(self.rows), self.min_keep, cuts)
-            cut = Launch(store_cuts, self.device, (self.rows, 1), *tables, size=SELECTING)
-            cutting = [self.scanner(self.rules, summary), cut]
+            cutting = [self.scanner(self.rules, summary), self.selector(store_cuts, 1, *tables)]
         grid = (self.rows, ceil_div(width, TILE.value * CELL.value))
         fixed = (self.rules, summary.maxima, cuts, float(self.stage.filter_value))
         return [*cutting, Launch(write_scores, self.device, grid, *fixed)]
