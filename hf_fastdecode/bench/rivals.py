@@ -84,7 +84,7 @@ def _flashinfer(
 def routes(task: Task, calls: int) -> dict[str, list[Route]]:
     """By rival. A route may be called with the numbers under `calls`."""
     penalties = _module("vllm.v1.worker.gpu.sample.penalties") if task.logits.is_cuda else None
-    gumbel = penalties and _module("vllm.v1.worker.gpu.sample.gumbel")
+    gumbel: Any = penalties and _module("vllm.v1.worker.gpu.sample.gumbel")
     mask = gumbel and vllm_mask(task.logits.float(), task.top_k, task.top_p)
     if not mask:
         return {}
@@ -108,12 +108,13 @@ def routes(task: Task, calls: int) -> dict[str, list[Route]]:
     def probabilities() -> torch.Tensor:
         return sampling.softmax(penalised(), task.temperature)
 
+    cake: Any = _module("flashinfer.cake_sampling") if task.top_k else None
+
     def cake_route(source: Callable[[], torch.Tensor]) -> Route:
         draw = cake.top_k_top_p_sampling_from_probs
         return lambda call: draw(source(), task.top_k, task.top_p, philox_seed=call + 1, philox_offset=0)
 
     found["flashinfer"] = _flashinfer(task, sampling, scaled, probabilities)
-    cake = _module("flashinfer.cake_sampling") if task.top_k else None
     if cake is not None:
         found["cake"] = [cake_route(probabilities), cake_route(lambda: scaled().softmax(-1))]
     return found

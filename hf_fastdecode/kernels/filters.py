@@ -99,6 +99,7 @@ def find_cut(
     nucleus = finite & (top_p < 1.0)
     least = tl.where(finite, _key_at(peak, tl.maximum(setting(settings, field.first, MIN_P), least_weight)), LOWEST_KEY)
 
+    guess = top
     if k == 0:
         guess = tl.where(nucleus, _key_at(peak, (1.0 - top_p) * total / FIRST_GUESS), LOWEST_KEY)
         floor = tl.minimum(floor, tl.maximum(guess, least))
@@ -147,6 +148,7 @@ def find_cut(
         cut = pack(floor, 0)
         if nucleus:
             reached = tl.full((), 0.0, tl.float32)
+            first_floor = floor
             if (k > 0) | overflowed:
                 reached = weigh(field, cut, peak)
             untested = _nucleus_mass(top_p, tl.where(k > 0, reached, total))
@@ -155,7 +157,9 @@ def find_cut(
                 floor = tl.minimum(floor, _key_at(peak, 0.5 * (1.0 - top_p) * total / field.step.vocab.to(tl.float32)))
             cut = pack(floor, 0)
             if exact:
-                edge, above, edge_cells = narrow(field, floor, top, untested, peak)
+                edge, above, edge_cells = narrow(
+                    field, floor, top, untested, peak, tl.where(floor < first_floor, guess, top)
+                )
                 ties = tl.ceil((untested - above) / weight_of(to_score(edge), peak))
                 cut = cut_ties(field, edge_cells, edge, tl.minimum(tl.maximum(ties, 1.0), 2.0**30).to(tl.int32))
                 untested = tl.full((), INF, tl.float32)

@@ -81,7 +81,7 @@ def _lower(args: tuple[Any, ...], variant: list[Hashable]) -> tuple[Any, ...]:
     """Replaces CUDA tensors by their addresses, and adds to `variant` all that the compiled code depends on."""
     lowered = []
     for arg in args:
-        kind: Hashable = type(arg)
+        kind: Any = type(arg)
         if kind in _KNOWN_BY_TYPE:
             pass
         elif isinstance(arg, tuple):
@@ -131,6 +131,11 @@ def _for_interpreter(arg: Any) -> Any:
     if isinstance(arg, bool):
         return tl.constexpr(arg)
     return int(arg) if isinstance(arg, int) else arg
+
+
+def current_stream(device: torch.device) -> int | None:
+    """The address of the stream that a launch would go to."""
+    return None if INTERPRETED else triton.runtime.driver.active.get_current_stream(device.index)
 
 
 @functools.cache

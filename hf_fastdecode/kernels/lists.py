@@ -6,6 +6,8 @@ import triton.language as tl
 from .launch import INTERPRETED
 
 ASSEMBLY = tl.constexpr(not INTERPRETED)
+STORE_4 = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; }")
+STORE_8 = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b64 [$1], $2; }")
 
 
 @triton.jit
@@ -14,11 +16,9 @@ def scatter(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     if ASSEMBLY:
         operands = (pointers.to(tl.int64), values, mask.to(tl.int32))
         if values.dtype == tl.int64:
-            code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b64 [$1], $2; }"
-            tl.inline_asm_elementwise(code, "=r,l,l,r", operands, tl.int32, is_pure=False, pack=1)
+            tl.inline_asm_elementwise(STORE_8, "=r,l,l,r", operands, tl.int32, is_pure=False, pack=1)
         else:
-            code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; }"
-            tl.inline_asm_elementwise(code, "=r,l,r,r", operands, tl.int32, is_pure=False, pack=1)
+            tl.inline_asm_elementwise(STORE_4, "=r,l,r,r", operands, tl.int32, is_pure=False, pack=1)
     else:
         tl.store(pointers, values, mask=mask)
 

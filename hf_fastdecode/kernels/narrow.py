@@ -51,18 +51,22 @@ def _keep_marked(field: Field, count: tl.tensor, quarter: tl.tensor) -> tl.tenso
 
 @triton.jit
 def narrow(
-    field: Field, low: tl.tensor, high: tl.tensor, need: tl.tensor, peak: tl.tensor
+    field: Field, low: tl.tensor, high: tl.tensor, need: tl.tensor, peak: tl.tensor, likely: tl.tensor = None
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Finds the highest key in [low, high] at which the tokens from the top weigh `need` (or else the lowest key).
 
     A token weighs exp(score - peak), or 1 if `peak` is None. Each pass weighs the quarters of the range and marks each
     cell with those that it may have tokens in. It then keeps one quarter, shrunk to the keys that occur, and its cells.
     Returns the key, the weight above it, and the number of cells left in the list, which hold every token with it.
+    If the key is `likely` to be under some other, the first pass looks there.
     """
     count = list_live(field, low)
     above = tl.full((), 0.0, tl.float32)
+    aim = high
+    if likely is not None:
+        aim = tl.where((low < likely) & (likely < high), likely, high)
     while low < high:
-        a, b, c = _pivots(low, high)
+        a, b, c = _pivots(low, aim)
         from_a = tl.zeros((field.bulk.shape[0], CELL), tl.float32)
         from_b, from_c = from_a, from_a
         # As an unsigned number, a key's distance from an end of the range is at most `width` only inside it.
@@ -102,6 +106,7 @@ def narrow(
             high, above = a - 1, weight_a
         count = _keep_marked(field, count, _quarter(low, a, b, c))
         low, high = tl.maximum(low, smallest), tl.minimum(high, largest)
+        aim = high
     return low, above, count
 
 

@@ -13,7 +13,7 @@ from triton.language.extra import libdevice
 from .launch import INTERPRETED, Pointer, Scalar
 from .scores import CELL
 
-FAST_LOG = tl.constexpr(not INTERPRETED)
+FAST_MATH = tl.constexpr(not INTERPRETED)
 SMALLEST = tl.constexpr(2.0**-24)
 
 
@@ -74,12 +74,22 @@ def noise_at(
         w0, w1, w2, w3 = _philox(noise.seed.to(tl.int64), call, call >> 32, thread)
         odd = (turn & 1) != 0
         u = _uniform(tl.where((turn & 2) != 0, tl.where(odd, w3, w2), tl.where(odd, w1, w0)))
-        if FAST_LOG:
+        if FAST_MATH:
             log = libdevice.fast_logf(u)
         else:
             log = tl.log(u)
         q = tl.where(u >= 1.0 - SMALLEST, SMALLEST, -log)
     return q
+
+
+@triton.jit
+def over_noise(weight: tl.tensor, q: tl.tensor) -> tl.tensor:
+    """`weight / q`. Noise is never near the ends of float32's range, where a plain division takes extra care."""
+    if FAST_MATH:
+        ratio = libdevice.fast_dividef(weight, q)
+    else:
+        ratio = weight / q
+    return ratio
 
 
 @triton.jit

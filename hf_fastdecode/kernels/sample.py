@@ -17,7 +17,7 @@ from .history import record_token
 from .keys import NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .launch import Pointer, Scalar
 from .lists import scatter
-from .noise import Noise, noise_at
+from .noise import Noise, noise_at, over_noise
 from .scan import Summary, row_mass
 from .scores import CELL, GREEDY, INF, Rules, Step, load_unscaled, setting, weight_of
 from .selection import SWEEP, Field, gather, list_live, load_rows, reaches, weigh
@@ -78,7 +78,7 @@ def _run(
     """Packed (result, id) keys, in which the lowest id wins a tie. Negative for tokens that do not run."""
     weight = weight_of(x, peak)
     runs &= weight > 0
-    result = weight / noise_at(noise, field.first, field.step.vocab, cells, lanes, runs)
+    result = over_noise(weight, noise_at(noise, field.first, field.step.vocab, cells, lanes, runs))
     return tl.where(runs, pack(result.to(tl.int32, bitcast=True), flip(cells * CELL + lanes)), -1)
 
 
@@ -102,8 +102,8 @@ def _race(
     best = tl.full((size,), -1, tl.int64)
     start = part * size
     while start < count:
-        cells, places, x, _ = gather(field, start + tl.arange(0, size), count)
-        runs = reaches(x, places, cut)
+        cells, _places, x, _keys = gather(field, start + tl.arange(0, size), count)
+        runs = reaches(x, cells, cut)
         results = tl.max(_run(field, noise, cells[:, None], tl.arange(0, CELL)[None, :], x, peak, runs), 1)
         if first_round:
             mass = tl.sum(tl.where(runs, weight_of(x, peak), 0.0), 1)

@@ -80,6 +80,7 @@ def bound(field: Field, k: tl.tensor, sweep: tl.constexpr = SWEEP) -> tuple[tl.t
     so that the same token of two beams falls in two groups.
     """
     sets = tl.maximum(tl.minimum((k + 63) // 64, field.size // GROUPS), 1)
+    sets = tl.where(k > sets * GROUPS, 1, sets)  # there are too few groups for any bound
     share = (k + sets - 1) // sets
     top = tl.full((), NO_KEY, tl.int32)
     floor = tl.full((), NAN_KEY, tl.int32)
@@ -180,9 +181,10 @@ def total_of(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def reaches(x: tl.tensor, places: tl.tensor, cut: tl.tensor) -> tl.tensor:
-    """Whether packed keys would reach `cut`, in a row with no NaN."""
-    return x >= tl.where(places >= tie_breaker_of(cut), to_score(key_of(cut)), to_score(key_of(cut) + 1))
+def reaches(x: tl.tensor, cells: tl.tensor, cut: tl.tensor) -> tl.tensor:
+    """Whether the packed keys of some cells' scores would reach `cut`, in a row with no NaN."""
+    wins_ties = tl.arange(0, CELL)[None, :] >= (tie_breaker_of(cut) - cells * CELL)[:, None]
+    return x >= tl.where(wins_ties, to_score(key_of(cut)), to_score(key_of(cut) + 1))
 
 
 @triton.jit
@@ -193,7 +195,7 @@ def weigh(field: Field, cut: tl.tensor, peak: tl.tensor) -> tl.tensor:
     start = 0
     while start < count:
         for _turn in tl.static_range(2):  # so that more loads are in flight
-            _, places, x, _keys = gather(field, start + field.bulk, count)
-            mass = tl.where(reaches(x, places, cut), mass + weight_of(x, peak), mass)
+            cells, _places, x, _keys = gather(field, start + field.bulk, count)
+            mass = tl.where(reaches(x, cells, cut), mass + weight_of(x, peak), mass)
             start += field.bulk.shape[0]
     return total_of(mass)

@@ -1,4 +1,4 @@
-"""Lets a filter that is called on its own keep its launches and scratch memory from one call to the next.
+"""Lets a processor that is called on its own keep its launches and scratch memory between calls.
 
 Setting them up takes the host longer than the kernels run. They are kept outside the processor, so that it copies and
 pickles as before, and they go when it does.
@@ -18,30 +18,36 @@ from ..ops.sampling import run_stage
 from ..ops.stage import Stage
 
 _settings_of = operator.attrgetter(*(field.name for field in dataclasses.fields(Stage)))
-_STATELESS = {"temperature", "top_k", "top_p", "min_p"}
+_PLAIN = {type(None), int, float, tuple}  # settings that compare by value, and that nobody can change in place
 _kept = WeakIdKeyDictionary()
-
-
-def _can_keep(stage: Stage, device: torch.device) -> bool:
-    plain = _STATELESS.issuperset(stage.steps) and all(type(getattr(stage, step)) is float for step in stage.steps)
-    return plain and len(stage.passes()) == 1 and not capturing(device)
 
 
 def run_for(owner: Any, stage: Stage, scores: torch.Tensor, ids: torch.Tensor | None, saturate: bool) -> torch.Tensor:
     """`run_stage`, on behalf of a processor."""
-    device = scores.device
+    device, settings = scores.device, _settings_of(stage)
     chosen = backend.choose(device)
-    if chosen.name != "triton" or not _can_keep(stage, device):
+    # Counts take five bytes for each score, which is too much to keep.
+    keepable = _PLAIN.issuperset(map(type, settings)) and not stage.counts and len(stage.passes()) == 1
+    if chosen.name != "triton" or not keepable or capturing(device):
         return run_stage(stage, scores, no_ids(len(scores), device) if ids is None else ids, saturate=saturate)
-    stream = torch.cuda.current_stream(device) if scores.is_cuda else None
-    key = (_settings_of(stage), scores.shape, scores.dtype, stream)
-    shelf = _kept.setdefault(owner, {})
+    key = (
+        settings,
+        scores.shape,
+        scores.dtype,
+        device,
+        chosen.ops.current_stream(device),
+        torch.is_inference_mode_enabled(),
+    )
+    shelf = _kept.get(owner)
+    if shelf is None:
+        shelf = _kept[owner] = {}
     binding = shelf.pop(key, None)  # while it is out, another thread makes its own
     if binding is None:
         shelf.clear()
         scoring = chosen.ops.Scoring(stage, *scores.shape, device, finite_in=scores.dtype if saturate else None)
         binding = scoring, no_ids(len(scores), device)
     scoring, empty = binding
-    result = scoring.write(scores, empty, scores.new_empty(scores.shape))
+    scoring.forget()
+    result = scoring.write(scores, empty if ids is None else ids, scores.new_empty(scores.shape))
     shelf[key] = binding
     return result

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import hf_fastdecode as fd
 
 from ..helpers import tensor
-from ..models import VOCAB, Markov, Spy, assert_as_stock, prompts, run, run_patched, tiny
+from ..models import VOCAB, Markov, Spy, assert_as_stock, build, prompts, run, run_patched, tiny
 from .test_sample_loop import CHECKPOINT, DETAILS, ENDS
 
 FOUR_TOKENS = [[0, 0.15, 0.25, 0.6], [0.02, 0.9, 0.03, 0.05], [0.04, 0.1, 0.06, 0.8], [0.25] * 4]
@@ -126,3 +126,18 @@ def test_the_trail_outgrows_its_first_buffer(backend, monkeypatch):
         ).shape[1]
         < 40
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "scans"),
+    [
+        ({}, 1),
+        ({"no_repeat_ngram_size": 1, "suppress_tokens": [*range(0, 9000, 2)], "forced_eos_token_id": 8999}, 1),
+        ({"repetition_penalty": 1.5}, 2),
+    ],
+    ids=["plain", "bans", "penalty"],
+)
+def test_beams_over_many_tiles_need_a_second_scan_only_for_penalties(kernels, launches, settings, scans):
+    model = build("llama", vocab_size=9000)
+    assert_as_stock(model, **prompts(1), **settings, num_beams=3, max_new_tokens=3, return_dict_in_generate=True)
+    assert launches.count("scan") == scans * launches.count("select_candidates") > 0

@@ -1,6 +1,6 @@
 """Launches the kernels. Importing this imports Triton."""
 
-from ...kernels.launch import INTERPRETED
+from ...kernels.launch import INTERPRETED, current_stream
 from .attention import Attention
 from .beams import Selector, Updater, trace_back
 from .history import History
@@ -16,6 +16,7 @@ __all__ = [
     "Scoring",
     "Selector",
     "Updater",
+    "current_stream",
     "gate",
     "project",
     "rms_norm",

@@ -141,6 +141,14 @@ class Scoring(BaseScoring):
         columns = None if column_stride == 1 else Long(column_stride)
         return Step(logits, extent(row_stride), columns, extent(self.vocab), length, banned, forced)
 
+    def forget(self) -> None:
+        """The next call's ids need not extend the last one's."""
+        if self.keeps_history and self.recorded:
+            for table in self.history.tallies[:2]:
+                if table is not None:
+                    table.zero_()
+        self.recorded = 0
+
     def reorder(self, parents: torch.Tensor, width: int) -> None:
         if self.keeps_history:
             self.history.reorder(parents, width)

@@ -1,0 +1,63 @@
+"""A processor that is called on its own keeps its launches, and nothing of one call may reach the next."""
+
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers as hf
+
+import hf_fastdecode as fd
+from hf_fastdecode.processors import bindings
+
+from ..helpers import assert_filtered_as_stock, assert_same_bits, randint, randn
+
+
+def test_a_binding_is_reused_until_the_shape_or_a_setting_changes(kernels):
+    warper, used = fd.FusedSamplingLogitsWarper(top_k=5), []
+    for seed, (rows, top_k) in enumerate([(2, 5), (2, 5), (3, 5), (3, 7)]):
+        warper.top_k, scores = top_k, randn(rows, 300, seed=seed)
+        assert_filtered_as_stock(warper(None, scores), scores, kernels, top_k=top_k)
+        (binding,) = bindings._kept[warper].values()
+        used.append(binding)
+    assert used[0] is used[1] and used[1] is not used[2] and used[2] is not used[3]
+
+
+@pytest.mark.parametrize(("name", "setting"), [("RepetitionPenalty", 1.5), ("NoRepeatNGram", 2)])
+def test_a_history_is_forgotten(kernels, name, setting):
+    ours, stock = (
+        getattr(*pair)(setting) for pair in [(fd, f"Fast{name}LogitsProcessor"), (hf, f"{name}LogitsProcessor")]
+    )
+    scores = randn(2, 40)
+    for seed, length in enumerate([30, 4, 60]):
+        ids = randint(40, 2, length, seed=seed)
+        with torch.inference_mode(seed == 0):
+            assert_same_bits(ours(ids, scores), stock(ids, scores))
+    assert bindings._kept[ours]
+
+
+def test_a_binding_is_not_pickled_and_goes_with_its_processor(kernels):
+    warper = fd.FastTopKLogitsWarper(5)
+    gc.collect()
+    before, count = pickle.dumps(warper), len(bindings._kept)
+    warper(None, randn(2, 300))
+    assert pickle.dumps(warper) == before and len(bindings._kept) == count + 1
+    del warper
+    assert len(bindings._kept) == count
+
+
+@pytest.mark.gpu
+def test_threads_and_streams_share_a_processor(kernels):
+    warper, scores = fd.FastTopKLogitsWarper(50), [randn(4, 50304, seed=seed) for seed in range(4)]
+    warper(None, scores[0])
+    torch.cuda.synchronize()
+
+    def work(index):
+        expected = hf.TopKLogitsWarper(50)(None, scores[index])
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream() if index < 2 else None):
+            return all(torch.equal(result, expected) for result in [warper(None, scores[index]) for _ in range(50)])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
