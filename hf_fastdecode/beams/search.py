@@ -65,8 +65,8 @@ class BeamSearch:
             self._selectors[normalise] = ops.Selector(scoring, state.contest, log_softmax=normalise, processed=False)
         select = self._selectors[normalise]
         select.begin(logits, no_ids(state.rows, state.device))
-        tokens, parents = state.advance(select, stop)
-        return tokens.clone(), parents.clone()
+        state.advance(select, stop)
+        return state.tokens.clone(), state.parents.clone()
 
     @property
     def done(self) -> bool:

@@ -11,6 +11,7 @@ from ..ops.beams import backend_for_search
 from ..ops.devices import per_row, to_device
 from ..ops.penalties import row_flags
 from ..ops.state import DEAD, Candidates, Contest, Pool
+from ..ops.torch_backend.beams import extend
 from .settings import SearchSettings
 
 Stop = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -66,7 +67,8 @@ class SearchState:
             hope = torch.where(never, torch.maximum(now, furthest), now)
         return torch.stack([now, hope], -1)
 
-    def allocate(self, vocab: int, device: torch.device) -> None:
+    def allocate(self, vocab: int, device: torch.device, *, with_ids: bool = False) -> None:
+        """`with_ids` if `advance` will be given them."""
         settings, items, rows = self.settings, self.items, self.rows
         width = settings.beams // settings.groups
         rank = torch.arange(rows, device=device) % width
@@ -88,7 +90,7 @@ class SearchState:
         )
         self.vocab, self.device = vocab, device
         self.backend = backend_for_search(device, width, vocab)
-        self._update = self.backend.ops.Updater(self.contest, self._pool)
+        self._update = self.backend.ops.Updater(self.contest, self._pool, with_ids=with_ids)
         self._start_trail(self._first_divisors)
 
     def _start_trail(self, divisors: torch.Tensor) -> None:
@@ -102,9 +104,9 @@ class SearchState:
         for new, old in zip(self.trail, shorter, strict=True):
             new[: self.steps] = old
 
-    def advance(self, select: Callable[[int], Candidates], stop: Stop | None) -> tuple[torch.Tensor, torch.Tensor]:
-        """One step, in which `select` gives each group's candidates. Returns views of the trail."""
-        index = self.steps
+    def advance(self, select: Callable[[int], Candidates], stop: Stop | None, ids: torch.Tensor | None = None) -> Any:
+        """One step, in which `select` gives each group's candidates. From the beams' `ids` it makes the new beams'."""
+        index, last, rows = self.steps, self.steps + 1 == self.limits.steps, None
         if index == self._divisors.shape[0]:
             self._grow()
         for group in range(self.contest.groups):
@@ -112,18 +114,27 @@ class SearchState:
             if stop is not None:
                 answer = stop(found.tokens.flatten().clone(), found.parents.flatten().clone())
                 stopped = row_flags("stop", answer, found.tokens.numel(), self.device)
-            self._update(index, group, index + 1 == self.limits.steps, found, stopped, self.trail, self._divisors)
+            if ids is not None and self._update.writes_ids and rows is None:
+                rows = (ids, ids.new_empty((self.rows, ids.shape[1] + 1)))
+            self._update(index, group, last, found, stopped, self.trail, self._divisors, rows)
         self.steps, self._found = index + 1, found
-        return self._new_tokens[index], self._new_parents[index]
+        if rows is not None:
+            return rows[1]
+        return None if ids is None else extend(ids, self.tokens, self.parents)
 
-    def extend(self, ids: torch.Tensor, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
-        """The ids of the beams that `advance` has returned, from those of the beams before."""
-        return self._update.extend(ids, tokens, parents)
+    @property
+    def tokens(self) -> torch.Tensor:
+        """The newest of each beam, as a view of the trail."""
+        return self._new_tokens[self.steps - 1]
+
+    @property
+    def parents(self) -> torch.Tensor:
+        return self._new_parents[self.steps - 1]
 
     def last_parents(self) -> torch.Tensor:
         """At the limit all candidates stop, and `DEAD` makes them tie. Stock's cache follows what `topk` takes."""
         if self.contest.groups > 1:
-            return self._new_parents[self.steps - 1]
+            return self.parents
         taken = (self._found.totals + DEAD).topk(self.contest.width).indices
         return self._found.parents.gather(1, taken).flatten()
 

@@ -31,7 +31,7 @@ class BeamStep:
         self, plan: Plan, prompt: torch.Tensor, search: SearchState, draw: Draw, outputs: Outputs, criteria: Any
     ) -> None:
         self.plan, self.search, self.draw, self.outputs, self.criteria = plan, search, draw, outputs, criteria
-        self.ids = prompt
+        self.ids = prompt.long().contiguous()
         self._selector: Any = None
         self._from_logits = True
 
@@ -84,7 +84,7 @@ class BeamStep:
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         """Returns each new beam's parent row."""
         if not self.search.steps:
-            self.search.allocate(logits.shape[1], logits.device)
+            self.search.allocate(logits.shape[1], logits.device, with_ids=True)
             self.plan.backend = self.search.backend
         if self.outputs.logits is not None:
             self.outputs.logits += (logits.to(torch.float32, copy=True),)
@@ -94,9 +94,9 @@ class BeamStep:
         else:
             select = self._select(scoring, from_logits=True)
             select.begin(logits, self.ids)
-        tokens, parents = self.search.advance(select, self._stop if self.criteria else None)
+        self.ids = self.search.advance(select, self._stop if self.criteria else None, self.ids)
+        parents = self.search.parents
         self.plan.reorder(parents, self.search.contest.width)
-        self.ids = self.search.extend(self.ids, tokens, parents)
         return parents
 
 

@@ -1,7 +1,8 @@
 """Turns ranked candidates into the next beams and finished hypotheses, and traces hypotheses back at the end.
 
-The grid is one program per search. The search itself copies no sequence: a step adds one entry to a *trail*
-for each new beam, and one for each of the best `width` candidates, which are those that may end a hypothesis.
+The search itself copies no sequence: each step adds one entry to a *trail* for each new beam, and one for each of the
+best `width` candidates, which are those that may end a hypothesis. One program does that for a search. Where whole rows
+of ids are wanted too, the grid is (search, beam), and each program ranks the candidates for itself and writes one row.
 """
 
 from typing import NamedTuple
@@ -27,6 +28,14 @@ class Trail(NamedTuple):
     totals: Pointer
     logprobs: Pointer
     rows: Scalar
+
+
+class Ids(NamedTuple):
+    """Whole rows of ids, for a model or a processor that reads them."""
+
+    before: Pointer  # (row, length)
+    after: Pointer  # (row, length + 1)
+    length: Scalar
 
 
 class Searches(NamedTuple):
@@ -68,37 +77,11 @@ def _extend(trail: Trail, to: tl.tensor, found: Candidates, at: tl.tensor, mask:
 
 
 @triton.jit
-def update_beams(
-    index: tl.tensor,
-    group: tl.tensor,
-    last: tl.tensor,
-    stopped: tl.tensor,
-    found: Candidates,
-    trail: Trail,
-    divisors: tl.tensor,
-    searches: Searches,
-    lists: tl.tensor,
-    block: tl.constexpr,
-) -> None:
-    """Step `index` of one group. Every candidate stops if it is the `last`; else on an end id, or where `stopped`.
-
-    `divisors` is (step, item, 2): for a hypothesis that ends here, and for the best one still to come. `lists` is
-    (item, 2, candidates + width) int64, and `block >= width`.
-    """
-    item = tl.program_id(0).to(tl.int64)
-    search = item * searches.groups + group
-    width = searches.width
-    beam = tl.arange(0, block)
-    inside = beam < width
-    rows = search * width + beam
-    unsorted = lists + item * 2 * (searches.candidates + width)
-    ranked = unsorted + searches.candidates + width
-    candidates = item * searches.candidates
-    status = tl.load(searches.status + search)
-    active = (status & (CLOSED | SATISFIED)) == 0
-    divisors += (index.to(tl.int64) * tl.num_programs(0) + item) * 2
-    here = index.to(tl.int64) * 2 * trail.rows + rows
-
+def _rank(
+    searches: Searches, found: Candidates, stopped: tl.tensor, last: tl.tensor, unsorted: tl.tensor, ranked: tl.tensor
+) -> tl.tensor:
+    """Sorts the candidates as beams to go on with, so that those that stop come last. Returns how many do not."""
+    candidates = tl.program_id(0).to(tl.int64) * searches.candidates
     going = 0
     start = 0
     while start < searches.candidates:
@@ -113,6 +96,48 @@ def update_beams(
         start += 256
     tl.debug_barrier()
     sort(unsorted, searches.candidates, ranked)
+    return going
+
+
+@triton.jit
+def _write_ids(ids: Ids, row: tl.tensor, found: Candidates, candidate: tl.tensor) -> None:
+    source = ids.before + tl.load(found.parents + candidate) * ids.length
+    target = ids.after + row * (ids.length + 1)
+    tl.store(target + ids.length, tl.load(found.tokens + candidate))
+    start = 0
+    while start < ids.length:
+        at = start + tl.arange(0, 2048)
+        tl.store(target + at, tl.load(source + at, mask=at < ids.length), mask=at < ids.length)
+        start += 2048
+
+
+@triton.jit
+def _advance(
+    index: tl.tensor,
+    search: tl.tensor,
+    last: tl.tensor,
+    stopped: tl.tensor,
+    found: Candidates,
+    trail: Trail,
+    divisors: tl.tensor,
+    searches: Searches,
+    unsorted: tl.tensor,
+    going: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    """Moves one search on, once its candidates are ranked."""
+    item = tl.program_id(0).to(tl.int64)
+    width = searches.width
+    beam = tl.arange(0, block)
+    inside = beam < width
+    rows = search * width + beam
+    ranked = unsorted + searches.candidates + width
+    candidates = item * searches.candidates
+    status = tl.load(searches.status + search)
+    active = (status & (CLOSED | SATISFIED)) == 0
+    divisors += (index.to(tl.int64) * tl.num_programs(0) + item) * 2
+    here = index.to(tl.int64) * 2 * trail.rows + rows
+
     picked = flip(tie_breaker_of(tl.load(ranked + beam, mask=inside, other=MAX_ID)))
     running = tl.load(found.totals + candidates + picked)
     running += tl.where(_stops(searches, found, stopped, last, picked), DEAD, 0.0)
@@ -149,17 +174,34 @@ def update_beams(
 
 
 @triton.jit
-def extend_ids(ids: tl.tensor, length: tl.tensor, tokens: tl.tensor, parents: tl.tensor, out: tl.tensor) -> None:
-    """Writes each beam's parent's ids and its own token, for code that reads whole rows. The grid is the rows."""
-    row = tl.program_id(0).to(tl.int64)
-    ids += tl.load(parents + row) * length
-    out += row * (length + 1)
-    tl.store(out + length, tl.load(tokens + row))
-    start = 0
-    while start < length:
-        at = start + tl.arange(0, 2048)
-        tl.store(out + at, tl.load(ids + at, mask=at < length), mask=at < length)
-        start += 2048
+def update_beams(
+    index: tl.tensor,
+    group: tl.tensor,
+    last: tl.tensor,
+    stopped: tl.tensor,
+    ids: Ids,
+    found: Candidates,
+    trail: Trail,
+    divisors: tl.tensor,
+    searches: Searches,
+    lists: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    """Step `index` of one group. Every candidate stops if it is the `last`; else on an end id, or where `stopped`.
+
+    `divisors` is (step, item, 2): for a hypothesis that ends here, and for the best one still to come. `lists` is
+    (program, 2, candidates + width) int64, and `block >= width`.
+    """
+    item, beam = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    search = item * searches.groups + group
+    room = searches.candidates + searches.width
+    unsorted = lists + (item * tl.num_programs(1) + beam) * 2 * room
+    going = _rank(searches, found, stopped, last, unsorted, unsorted + room)
+    if ids is not None:
+        picked = flip(tie_breaker_of(tl.load(unsorted + room + beam)))
+        _write_ids(ids, search * searches.width + beam, found, item * searches.candidates + picked)
+    if beam == 0:
+        _advance(index, search, last, stopped, found, trail, divisors, searches, unsorted, going, block)
 
 
 @triton.jit

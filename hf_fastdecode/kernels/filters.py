@@ -20,6 +20,8 @@ from .selection import SHORTLIST, Field, bound, collect, list_live, weigh
 # A nucleus is first looked for among the tokens that each hold more than 1/256 of the mass that it leaves out.
 FIRST_GUESS = tl.constexpr(256.0)
 WEIGHTLESS = tl.constexpr(1e-37)
+# Even in the largest vocabulary, all the tokens this much less likely than the best hold under 1e-7 of the mass.
+NEGLIGIBLE = tl.constexpr(1e-14)
 
 
 class Scratch(NamedTuple):
@@ -105,6 +107,9 @@ def find_cut(
         floor = tl.minimum(floor, tl.maximum(guess, least))
     if least_weight > 0:  # a draw has no use for tokens without mass, such as the many at -inf in a masked row
         floor = tl.maximum(floor, _key_at(peak, tl.full((), WEIGHTLESS, tl.float32)))
+    if min_keep is None:
+        if nucleus | (finite & (least_weight > NEGLIGIBLE)):  # these would be dropped, and may tie at top-k's cut
+            floor = tl.maximum(floor, _key_at(peak, tl.full((), NEGLIGIBLE, tl.float32)))
 
     found = SHORTLIST + 1
     count = list_live(field, floor)

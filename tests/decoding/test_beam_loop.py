@@ -141,3 +141,8 @@ def test_beams_over_many_tiles_need_a_second_scan_only_for_penalties(kernels, la
     model = build("llama", vocab_size=9000)
     assert_as_stock(model, **prompts(1), **settings, num_beams=3, max_new_tokens=3, return_dict_in_generate=True)
     assert launches.count("scan") == scans * launches.count("select_candidates") > 0
+
+
+def test_a_search_too_wide_to_write_its_ids_in_the_kernel(kernels, monkeypatch):
+    monkeypatch.setattr("hf_fastdecode.ops.triton_backend.beams._MOST_SCRATCH", 0)
+    assert_as_stock(tiny("llama"), **prompts(), num_beams=2, use_cache=False, return_dict_in_generate=True)

@@ -50,8 +50,11 @@ def exercise(kernels):
     ops.apply_penalties(logits, ids, presence_penalty=1.0, skip=flags)
     ops.beam_step(logits, [0, 1, 4], 2, previous_scores=[0.0] * 4, previous_ids=[0] * 4, end_ids=1)
     search = FusedBeamScorer(4, diversity_rate=0.1, num_beam_groups=2, diversity_penalty=1.0).start(1, max_new_tokens=2)
-    search._state.extend(ids, *search.step(logits))
-    FusedBeamScorer(4).start(1, max_new_tokens=2).step(logits)
+    search.step(logits)
+    plain = FusedBeamScorer(4).start(1, max_new_tokens=2)
+    plain.step(logits)
+    plain._state.allocate(1024, CPU, with_ids=True)
+    plain._state.advance(plain._selectors[True], None, ids)
     kernels.trace_back(search._state.trail, no_ids(1, CPU).new_zeros(4), 1)
     launch.Launch(write_noise, CPU, (1, 1))(TORCH_NOISE, logits.float(), launch.Long(1024))
 

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 KERNELS = {
     *("scan", "sample", "store_cuts", "write_scores", "write_noise", "record_ids", "inherit", "ban_repeats"),
-    *("select_candidates", "update_beams", "extend_ids", "trace_back", "attend", "rms_norm", "gate", "project"),
+    *("select_candidates", "update_beams", "trace_back", "attend", "rms_norm", "gate", "project"),
 }
 
 

@@ -144,3 +144,12 @@ def test_mixed_rows_equal_the_rows_alone(backend):
     for row in range(4):
         alone = {name: values[row] for name, values in settings.items()}
         assert_filtered_as_stock(together[row : row + 1], scores[row : row + 1], backend, **alone)
+
+
+@pytest.mark.parametrize("top_p", [0.9, 1.0])
+@pytest.mark.parametrize("keep", [1, 3])
+def test_ties_with_next_to_no_mass_at_top_k_s_cut(backend, top_p, keep):
+    scores = randn(2, 700) * 0
+    scores[:, 5], scores[1, 600] = 45.0, 44.0
+    settings = {"top_k": 50, "top_p": top_p, "min_tokens_to_keep": keep}
+    assert_filtered_as_stock(ops.filter_logits(scores, **settings), scores, backend, **settings)

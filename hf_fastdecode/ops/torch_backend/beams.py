@@ -97,9 +97,9 @@ def extend(ids: torch.Tensor, tokens: torch.Tensor, parents: torch.Tensor) -> to
 
 
 class Updater:
-    extend = staticmethod(extend)
+    writes_ids = False
 
-    def __init__(self, contest: Contest, pool: Pool) -> None:
+    def __init__(self, contest: Contest, pool: Pool, *, with_ids: bool) -> None:
         self.contest, self.pool = contest, pool
         rows = torch.arange(len(pool.scores), device=pool.scores.device)
         assert contest.running is not None
@@ -119,6 +119,7 @@ class Updater:
         stopped: torch.Tensor | None,
         trail: Candidates,
         divisors: torch.Tensor,
+        ids: None = None,
     ) -> None:
         contest, pool, width = self.contest, self.pool, self.contest.width
         status, (rows, running, pool_scores, pool_endings) = self._statuses[group], self._views[group]

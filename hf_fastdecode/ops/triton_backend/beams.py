@@ -14,6 +14,7 @@ from .scoring import SELECTING, Scoring
 
 # Steps that only ban or force tokens, and so need no log-softmax to find the best of a row.
 _KEEP_ORDER = {"no_repeat_ngram_size", "min_length", "forced_bos", "forced_eos", "suppress", "begin_suppress"}
+_MOST_SCRATCH = 2**15
 
 
 def _logits_only(rules: Rules) -> Rules:
@@ -73,16 +74,17 @@ def _trail(trail: Candidates) -> beam_update.Trail:
 
 
 class Updater:
-    def __init__(self, contest: Contest, pool: Pool) -> None:
-        self._device, self._grid = pool.scores.device, (contest.items, 1)
+    def __init__(self, contest: Contest, pool: Pool, *, with_ids: bool) -> None:
+        # Each program's scratch grows with the width, so a very wide search leaves the ids to PyTorch.
+        self.writes_ids = with_ids and contest.width * contest.count <= _MOST_SCRATCH
+        self._device, self._grid = pool.scores.device, (contest.items, contest.width if self.writes_ids else 1)
         searches = beam_update.Searches(
             *(contest.width, contest.groups, contest.count, contest.running, contest.bonus, contest.chosen),
             *(pool.scores, pool.endings, pool.status, pool.early, pool.end_ids.flatten(), pool.end_ids.shape[1]),
         )
-        lists = torch.empty(contest.items, 2, contest.count + contest.width, dtype=torch.int64, device=self._device)
+        lists = torch.empty(*self._grid, 2, contest.count + contest.width, dtype=torch.int64, device=self._device)
         block = tl.constexpr(max(triton.next_power_of_2(contest.width), 64))
         self._fixed = (searches, lists, block)
-        self._extend = Launch(beam_update.extend_ids, self._device, (len(pool.scores), 1))
         self._bound_to: tuple[object, object] = (None, None)
 
     def __call__(
@@ -94,18 +96,14 @@ class Updater:
         stopped: torch.Tensor | None,
         trail: Candidates,
         divisors: torch.Tensor,
+        ids: tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> None:
+        """If it `writes_ids`, it takes the rows so far and a tensor for the next, both dense and int64."""
         if found is not self._bound_to[0] or trail is not self._bound_to[1]:  # the divisors grow with the trail
             fixed = (beam_select.Candidates(*found), _trail(trail), divisors, *self._fixed)
             self._update = Launch(beam_update.update_beams, self._device, self._grid, *fixed)
             self._bound_to = (found, trail)
-        self._update(index, group, int(last), stopped)
-
-    def extend(self, ids: torch.Tensor, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
-        rows, length = ids.shape
-        out = tokens.new_empty((rows, length + 1))
-        self._extend(ids.long().contiguous(), length, tokens, parents, out)
-        return out
+        self._update(index, group, int(last), stopped, ids and beam_update.Ids(*ids, ids[0].shape[1]))
 
 
 def trace_back(trail: Candidates, endings: torch.Tensor, steps: int) -> torch.Tensor:
