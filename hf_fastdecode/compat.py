@@ -1,6 +1,7 @@
 """Every private name of transformers that this package relies on, and every difference between its releases.
 
-Differences are found by looking at the installed code, never by version number.
+Differences are found by looking at the installed code. Only the replayed forward goes by version number, because it
+rests on what each model's step was seen to do.
 """
 
 import contextlib
@@ -12,6 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import transformers
+from packaging.version import Version
 from transformers import GenerationMixin, modeling_utils
 from transformers.generation import utils as generation
 
@@ -22,7 +25,17 @@ BEAM_SEARCH = "_beam_search"
 
 _SHARED = ("self", "input_ids", "logits_processor", "stopping_criteria", "generation_config", "synced_gpus")
 _SIGNATURES = {SAMPLE: (*_SHARED, "streamer", "model_kwargs"), BEAM_SEARCH: (*_SHARED, "model_kwargs")}
-_NEEDED = ("_prefill", "_update_model_kwargs_for_generation", "_valid_auto_compile_criteria")
+_PROCESSOR_ARGUMENTS = {"generation_config", "input_ids_seq_length", "encoder_input_ids", "logits_processor"}
+_FIRST_REPLAYED = (5, 17)
+
+# The helpers that the fused loops call, each with a count of positional arguments and the keywords that it must take.
+_HELPERS = [("_update_model_kwargs_for_generation", 2, ["is_encoder_decoder"]), ("_valid_auto_compile_criteria", 2, [])]
+_POSITIONS = ("_get_initial_cache_position", 3, [])
+_PREFILLS = {  # by the last release that starts a call this way
+    "4.57": [_POSITIONS, ("_prefill_chunking", 2, [])],
+    "5.2": [_POSITIONS, ("_prefill", 3, [])],
+    "newest": [("_prefill", 3, ["is_first_iteration"])],
+}
 
 # Pieces of the stock loops that the fused ones replace. A model that overrides one needs the stock loop.
 _REPLACED = {
@@ -50,9 +63,52 @@ ROTATE = "apply_rotary_pos_emb"
 
 
 @functools.cache
-def is_known_loop(name: str, method: Callable[..., Any]) -> bool:
-    known = tuple(inspect.signature(method).parameters) == _SIGNATURES[name]
-    return known and all(hasattr(GenerationMixin, needed) for needed in _NEEDED)
+def _takes(method: Callable[..., Any] | None, positional: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(method).bind(*range(1 + positional), **dict.fromkeys(keywords))  # type: ignore[arg-type]
+    except TypeError:
+        return False
+    return True
+
+
+def _has(helpers: list[tuple[str, int, list[str]]]) -> bool:
+    return all(_takes(getattr(GenerationMixin, name, None), count, tuple(names)) for name, count, names in helpers)
+
+
+@functools.lru_cache  # each `patch` brings new wrappers
+def _parameters(method: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(method).parameters)
+
+
+def _slices_by_length() -> bool:
+    """Whether a step is told how many ids are new. Before, `cache_position` told it."""
+    return "next_sequence_length" in _parameters(GenerationMixin.prepare_inputs_for_generation)
+
+
+def _era() -> str:
+    return "newest" if _slices_by_length() else "5.2" if hasattr(GenerationMixin, "_prefill") else "4.57"
+
+
+def has_known_seams() -> bool:
+    """Whether `generate()` still builds its processors and picks its loops where this package wraps them."""
+    build = getattr(GenerationMixin, GET_PROCESSORS, None)
+    loops = set(getattr(generation, "GENERATION_MODES_MAPPING", {}).values())
+    known = build is not None and _PROCESSOR_ARGUMENTS.issubset(_parameters(build))
+    return known and all(name in loops and hasattr(GenerationMixin, name) for name in _SIGNATURES)
+
+
+def is_known_loop(name: str, method: Callable[..., Any], config: Any) -> bool:
+    """Whether the fused loop can stand in for `method`: it has the usual signature, and so has all that it calls."""
+    tokens = hasattr(config, "_pad_token_tensor") and hasattr(config, "_eos_token_tensor")
+    helpers = _has(_HELPERS) and _has(_PREFILLS[_era()]) and hasattr(generation, "ALL_CACHE_NAMES")
+    return _parameters(method) == _SIGNATURES[name] and tokens and helpers
+
+
+def too_old_to_replay() -> str | None:
+    """Why the installed release rules the replayed forward out."""
+    if Version(transformers.__version__).release >= _FIRST_REPLAYED:
+        return None
+    return f"the replayed one needs transformers {'.'.join(map(str, _FIRST_REPLAYED))}, not {transformers.__version__}"
 
 
 def overrides(model: Any, name: str) -> bool:
@@ -91,11 +147,24 @@ def special_tokens(config: Any) -> SpecialTokens:
     return SpecialTokens(None if pad is None else int(pad), None if eos is None else eos.flatten().tolist())
 
 
-def prefill(model: Any, ids: torch.Tensor, config: Any, inputs: dict[str, Any]) -> Any:
-    return model._prefill(ids, config, inputs, is_first_iteration=not config.is_assistant)
+def prefill(model: Any, ids: torch.Tensor, config: Any, inputs: dict[str, Any], *, sampling: bool) -> Any:
+    """The first forward of a call. It may change `inputs`."""
+    era = _era()
+    if era == "newest":
+        return model._prefill(ids, config, inputs, is_first_iteration=not config.is_assistant)
+    if era == "5.2" and not config.is_assistant:
+        return model._prefill(ids, config, inputs)
+    inputs.update(model._get_initial_cache_position(ids.shape[1], ids.device, inputs))
+    if era == "4.57" and sampling and config.prefill_chunk_size is not None:
+        after_chunks = model._prefill_chunking(ids, config, **inputs)
+        inputs.clear()
+        inputs.update(after_chunks)
+    return model(**next_inputs(model, ids, inputs), return_dict=True)
 
 
 def next_inputs(model: Any, ids: torch.Tensor, inputs: dict[str, Any]) -> dict[str, Any]:
+    if not _slices_by_length():
+        return model.prepare_inputs_for_generation(ids, **inputs)
     return model.prepare_inputs_for_generation(ids, next_sequence_length=1 if inputs["use_cache"] else None, **inputs)
 
 
@@ -123,6 +192,23 @@ def cache_key(inputs: dict[str, Any]) -> str | None:
     return next((name for name in generation.ALL_CACHE_NAMES if name in inputs), None)
 
 
+@functools.cache
+def _knows_one_cache(job: str) -> bool:
+    """Whether this is an older release whose loops look only for `past_key_values`, to "reorder" or to "return" it."""
+    code = inspect.unwrap(getattr(GenerationMixin, BEAM_SEARCH)).__code__
+    return "past_key_values" in code.co_consts and (job == "reorder" or "ALL_CACHE_NAMES" not in code.co_names)
+
+
+def reordered_cache_key(inputs: dict[str, Any]) -> str | None:
+    if _knows_one_cache("reorder"):
+        return None if inputs.get("past_key_values") is None else "past_key_values"
+    return cache_key(inputs)
+
+
+def returned_cache(cache: Any, inputs: dict[str, Any]) -> Any:
+    return inputs.get("past_key_values") if _knows_one_cache("return") else cache
+
+
 def reorder_cache(model: Any, cache: Any, parents: torch.Tensor) -> Any:
     if hasattr(model, "_reorder_cache"):
         return model._reorder_cache(cache, parents)
@@ -137,6 +223,11 @@ def cache_field() -> str:
     """The field of a generation's output that holds the cache."""
     names = {field.name for field in dataclasses.fields(generation.GenerateDecoderOnlyOutput)}
     return "cache" if "cache" in names else "past_key_values"
+
+
+def processor_classes(*names: str) -> tuple[type, ...]:
+    """Those that this release has."""
+    return tuple(getattr(transformers, name) for name in names if hasattr(transformers, name))
 
 
 def sorts_drawn_beams() -> bool:

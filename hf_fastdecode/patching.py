@@ -77,7 +77,12 @@ def _wrap_generate(stock: Method) -> Method:
             return stock(self, *args, **kwargs)
         kwargs = dict(**dict(zip(names, args[1:], strict=False)), **kwargs)
         custom, paged = kwargs.get("custom_generate") is not None, kwargs.get("cache_implementation") == "paged"
-        if custom or paged:
+        if not compat.has_known_seams():
+            # Nothing can be added to such a release's call, so every keyword of this package is refused.
+            keywords, kwargs = take_keywords(kwargs, self.generation_config)
+            call = Call(self, options, _shelf(self), keywords)
+            call.fall_back(unknown_loop(stock), self.device, list(keywords.given()))
+        elif custom or paged:
             # Such a loop may have keywords of the same names. Those in a config are this package's, and would be lost.
             configured = take_keywords(
                 kwargs if paged else {"generation_config": kwargs.get("generation_config")}, self.generation_config
@@ -103,7 +108,7 @@ def _wrap_get_processors(stock: Method) -> Method:
 
     def get_processors(self: Any, *args: Any, **kwargs: Any) -> Any:
         built = stock(self, *args, **kwargs)
-        if _options(self) is None and _current.get() is None:
+        if (_options(self) is None and _current.get() is None) or not compat.has_known_seams():
             return built
         given = signature.bind(self, *args, **kwargs).arguments
         with _call_for(self, given["generation_config"]) as call:
@@ -115,9 +120,9 @@ def _wrap_get_processors(stock: Method) -> Method:
 def _wrap_loop(name: str, stock: Method) -> Method:
     def loop(self: Any, *args: Any, **kwargs: Any) -> Any:
         with _call_for(self, kwargs.get("generation_config")) as call:
-            if call is None:
+            if call is None or not compat.has_known_seams():
                 return stock(self, *args, **kwargs)
-            if not compat.is_known_loop(name, stock):
+            if not compat.is_known_loop(name, stock, kwargs.get("generation_config")):
                 call.fall_back(unknown_loop(stock), self.device)
                 return stock(self, *args, **kwargs)
             named = dict(zip(list(inspect.signature(stock).parameters)[1:], args, strict=False))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from ..ops import checks
+from ..ops import backend, checks
 from ..ops.penalties import no_ids
 from ..ops.stage import NOTHING
 from .state import SearchState, Stop, is_done
@@ -54,7 +54,7 @@ class BeamSearch:
             ends = state.limits.end_ids
             checks.check_ids("eos_token_id", ends[ends != -1].tolist(), logits.shape[1])
             self._selectors.clear()
-            state.allocate(logits.shape[1], logits.device)
+            state.allocate(logits.shape[1], logits.device, backend.choose(logits.device))
         if (logits.shape[1], logits.device) != (state.vocab, state.device):
             raise ValueError(
                 f"`logits` must have {state.vocab} columns and be on {state.device}, as in the first step."

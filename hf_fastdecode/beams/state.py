@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..ops.backend import Backend
 from ..ops.beams import backend_for_search
 from ..ops.devices import per_row, to_device
 from ..ops.penalties import row_flags
@@ -67,7 +68,7 @@ class SearchState:
             hope = torch.where(never, torch.maximum(now, furthest), now)
         return torch.stack([now, hope], -1)
 
-    def allocate(self, vocab: int, device: torch.device, *, with_ids: bool = False) -> None:
+    def allocate(self, vocab: int, device: torch.device, backend: Backend, *, with_ids: bool = False) -> None:
         """`with_ids` if `advance` will be given them."""
         settings, items, rows = self.settings, self.items, self.rows
         width = settings.beams // settings.groups
@@ -89,7 +90,7 @@ class SearchState:
             end_ids=to_device(self.limits.end_ids, device, torch.int64).expand(items, -1).contiguous(),
         )
         self.vocab, self.device = vocab, device
-        self.backend = backend_for_search(device, width, vocab)
+        self.backend = backend_for_search(backend, width, width, vocab)
         self._update = self.backend.ops.Updater(self.contest, self._pool, with_ids=with_ids)
         self._start_trail(self._first_divisors)
 

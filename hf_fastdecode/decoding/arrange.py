@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers as hf
 
+from .. import compat
 from ..ops.settings import at_least, spare_rows
 from ..ops.stage import RANKS, Stage, larger
 from ..processors.fused import FusedPenaltyLogitsProcessor, FusedProcessor, PartOfFused, StageProcessor
@@ -18,7 +19,7 @@ from .keywords import Keywords
 _PENALTIES = FusedPenaltyLogitsProcessor.__name__
 _BEFORE_BIAS = (hf.UnbatchedClassifierFreeGuidanceLogitsProcessor,)
 _BEFORE_COUNTS = (*_BEFORE_BIAS, hf.SequenceBiasLogitsProcessor, hf.EncoderRepetitionPenaltyLogitsProcessor)
-_OTHER_WARPERS = (hf.TopHLogitsWarper, hf.TypicalLogitsWarper, hf.EpsilonLogitsWarper, hf.EtaLogitsWarper)
+_OTHER_WARPERS = compat.processor_classes("TopHLogitsWarper", "TypicalLogitsWarper", "EpsilonLogitsWarper", "EtaLogitsWarper")
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,8 @@ class BeamStep:
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         """Returns each new beam's parent row."""
         if not self.search.steps:
-            self.search.allocate(logits.shape[1], logits.device, with_ids=True)
+            self.plan.fit(logits, self.ids)
+            self.search.allocate(logits.shape[1], logits.device, self.plan.backend, with_ids=True)
             self.plan.backend = self.search.backend
         if self.outputs.logits is not None:
             self.outputs.logits += (logits.to(torch.float32, copy=True),)

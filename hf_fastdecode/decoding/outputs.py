@@ -56,6 +56,6 @@ class Outputs:
         if not self._as_dict and logprobs is None:
             return sequences
         fields = {"sequences": sequences, "scores": self.scores, "logits": self.logits, **beams}
-        fields[compat.cache_field()] = forward.cache
+        fields[compat.cache_field()] = compat.returned_cache(forward.cache, forward.inputs)
         cls = _TYPES[bool(beams), bool(forward.model.config.is_encoder_decoder)]
         return cls.__base__(**fields) if logprobs is None else cls(**fields, logprobs=logprobs)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from transformers import LogitsProcessorList
 
-from ..ops.backend import Backend
+from ..ops.backend import Backend, twins_because
+from ..ops.checks import past_limits
 from ..ops.scoring import check_fits
 from ..ops.stage import NOTHING, Stage, fuse
 from ..processors.fast import FastProcessor
@@ -69,6 +70,11 @@ class Plan:
             check_fits(link.stage or NOTHING, rows)
         self._nothing = Link([], NOTHING)
 
+    def fit(self, scores: torch.Tensor, ids: torch.Tensor) -> None:
+        """Turns to the twins if the kernels do not take these sizes."""
+        if self.backend.name == "triton" and (reason := past_limits(len(ids), scores.shape[-1], ids.shape[-1])):
+            self.backend = twins_because(reason)
+
     @property
     def unfused(self) -> list[Any]:
         """The processors that run their own code."""
@@ -127,17 +133,18 @@ class Plan:
         for link in self.links:
             if link.stage is not None and not link.stage.filters:
                 link.stage = None
-            processors.append(_Stateless(link, self.backend))
+            processors.append(_Stateless(link, self))
         return processors
 
 
 class _Stateless:
-    def __init__(self, link: Link, backend: Backend) -> None:
-        self.link, self.backend = link, backend
+    def __init__(self, link: Link, plan: Plan) -> None:
+        self.link, self.plan = link, plan
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self.link.scoring = None  # the stock loop reorders rows unannounced
-        scoring = self.link.bind(self.backend, scores, input_ids)
+        self.plan.fit(scores, input_ids)
+        scoring = self.link.bind(self.plan.backend, scores, input_ids)
         if scoring is None:
             return self.link.processors(input_ids, scores)
         return scoring.write(scores, input_ids, scores.new_empty(scores.shape))

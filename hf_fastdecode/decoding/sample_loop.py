@@ -56,6 +56,8 @@ class TokenStep:
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         length, outputs = self.ids.shape[1], self.outputs
+        if not self.steps:
+            self.plan.fit(logits, self.ids)
         if length == self._buffer.shape[1]:
             self._make_room()
         scores = logits

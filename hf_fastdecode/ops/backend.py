@@ -41,17 +41,21 @@ def _obstacle(device: torch.device) -> str | None:
     return None
 
 
+def twins_because(reason: str) -> Backend:
+    return load("torch", f"The Triton kernels did not run, because {reason}.")
+
+
 def choose(device: torch.device) -> Backend:
     forced = os.environ.get(VARIABLE)
     if forced == "torch":
-        return load("torch", f"The Triton kernels did not run, because {VARIABLE} is torch.")
+        return twins_because(f"{VARIABLE} is torch")
     if forced and forced != "triton":
         raise ValueError(f"{VARIABLE} must be triton or torch, but is {forced!r}.")
     obstacle = _obstacle(device)
     if obstacle is None:
         return load("triton")
     if not forced:
-        return load("torch", f"The Triton kernels did not run, because {obstacle}.")
+        return twins_because(obstacle)
     if os.environ.get("TRITON_INTERPRET") and load("triton").ops.INTERPRETED:
         return load("triton")
     raise RuntimeError(

@@ -14,6 +14,7 @@ from .sampling import EndIds, end_id_table
 from .stage import NOTHING
 from .state import Contest
 
+MOST_BEAMS = 1024  # one program ranks a search's candidates, each against all
 MOST_CANDIDATES = 2**31 - 2**20  # kernels number a search's candidates in int32, with some padding in each row
 
 
@@ -26,13 +27,12 @@ class BeamStep(NamedTuple):
     offsets: torch.Tensor
 
 
-def backend_for_search(device: torch.device, rows: int, vocab: int) -> backend.Backend:
-    """For a search among `rows` beams."""
-    chosen = backend.choose(device)
+def backend_for_search(chosen: backend.Backend, beams: int, rows: int, vocab: int) -> backend.Backend:
+    """For a search that picks `beams` from the continuations of `rows`."""
+    if chosen.name == "triton" and beams > MOST_BEAMS:
+        return backend.twins_because(f"they take at most {MOST_BEAMS} beams, not {beams}")
     if chosen.name == "triton" and rows * (vocab + 4096) > MOST_CANDIDATES:
-        return backend.load(
-            "torch", f"The Triton kernels did not run, because {rows} beams of {vocab} ids are too many."
-        )
+        return backend.twins_because(f"{rows} beams of {vocab} tokens are too many")
     return chosen
 
 
@@ -125,7 +125,7 @@ def beam_step(
         nothing = torch.zeros_like(kept, dtype=torch.int64)
         return _compact(nothing.bool(), nothing, nothing.float(), nothing)
 
-    ops = backend_for_search(device, rows, columns).ops
+    ops = backend_for_search(backend.choose(device), count, rows, columns).ops
     scoring = ops.Scoring(NOTHING, rows, columns, device, from_probabilities=probabilities)
     contest = Contest(items, rows, count, running=previous if probabilities else None, frozen=frozen, offsets=offsets)
     select = ops.Selector(scoring, contest, log_softmax=False, processed=True)

@@ -18,6 +18,8 @@ BiasMapping = Mapping[int, float] | Mapping[str, float]
 LogitBias = BiasMapping | Sequence[BiasMapping | None] | np.ndarray | torch.Tensor
 
 MAX_VOCAB = 2**23  # kernels count tokens in float32, and a grid's second dimension has 16 bits
+MAX_ROWS = 2**24
+MAX_HISTORY = 2**24  # kernels compare positions in float32
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _LARGEST = 1e30  # settings are applied in float32, and so are their reciprocals
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -183,6 +185,24 @@ def check_logits(name: str, logits: Any, dims: tuple[int, ...] = (2,)) -> None:
         raise ValueError(f"`{name}` must have {wanted} dimensions, but has shape {tuple(logits.shape)}.")
     if not 1 <= logits.shape[-1] <= MAX_VOCAB:
         raise ValueError(f"`{name}` must have 1 to {MAX_VOCAB} columns, but has {logits.shape[-1]}.")
+    if logits.numel() > MAX_ROWS * logits.shape[-1]:
+        raise ValueError(f"`{name}` must have at most {MAX_ROWS} rows, but has shape {tuple(logits.shape)}.")
+
+
+def history(name: str, value: Any) -> torch.Tensor:
+    """Each row's ids so far."""
+    ids = integer_tensor(name, value, (2,))
+    if ids.shape[1] > MAX_HISTORY:
+        raise ValueError(f"`{name}` must have at most {MAX_HISTORY} ids a row, but has {ids.shape[1]}.")
+    return ids
+
+
+def past_limits(rows: int, vocab: int, length: int) -> str | None:
+    """What is too large for the kernels, if anything is."""
+    for size, limit, unit in ((vocab, MAX_VOCAB, "tokens"), (rows, MAX_ROWS, "rows"), (length, MAX_HISTORY, "ids a row")):
+        if size > limit:
+            return f"they take at most {limit} {unit}, not {size}"
+    return None
 
 
 def integer_tensor(name: str, value: Any, dims: tuple[int, ...]) -> torch.Tensor:

@@ -118,7 +118,7 @@ def apply_penalties(
             if getattr(stage, name) is not None:
                 raise ValueError(f"`{name}` needs a `history`.")
     elif not isinstance(history, TokenCounts):
-        history = to_device(checks.integer_tensor("history", history, (2,)), device, torch.int64)
+        history = to_device(checks.history("history", history), device, torch.int64)
 
     size = rows if slots is None else _table_size(stage, history)
     if history is not None and len(history) != size:

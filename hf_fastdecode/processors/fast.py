@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 import transformers as hf
 
-from ..ops.checks import KERNEL_DTYPES
+from ..ops.checks import KERNEL_DTYPES, past_limits
 from .bindings import run_for
 from .stock import read_as
 
@@ -18,6 +18,8 @@ class FastProcessor:
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         stage = read_as(self.twin, self)
         plain = scores.ndim == 2 and scores.numel() and scores.dtype in KERNEL_DTYPES
+        length = input_ids.shape[-1] if input_ids is not None and input_ids.ndim else 0
+        plain = plain and not past_limits(scores.shape[0], scores.shape[1], length)
         if stage is not None and plain and not (scores.requires_grad and torch.is_grad_enabled()):
             if stage.filters:
                 return run_for(self, stage, scores, None, saturate=False)

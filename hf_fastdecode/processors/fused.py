@@ -28,7 +28,7 @@ class StageProcessor(LogitsProcessor):
             return torch.cat([scores[:, :-1], self(input_ids, scores[:, -1])[:, None]], 1)
         ids = None
         if input_ids is not None:
-            ids = checks.integer_tensor("input_ids", input_ids, (2,)).to(scores.device)
+            ids = checks.history("input_ids", input_ids).to(scores.device)
             checks.check_length("input_ids", ids, len(scores), "row of the scores")
         return run_for(self, self._stage, scores, ids, saturate=True)
 

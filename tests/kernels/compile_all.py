@@ -53,7 +53,7 @@ def exercise(kernels):
     search.step(logits)
     plain = FusedBeamScorer(4).start(1, max_new_tokens=2)
     plain.step(logits)
-    plain._state.allocate(1024, CPU, with_ids=True)
+    plain._state.allocate(1024, CPU, backend.load("triton"), with_ids=True)
     plain._state.advance(plain._selectors[True], None, ids)
     kernels.trace_back(search._state.trail, no_ids(1, CPU).new_zeros(4), 1)
     launch.Launch(write_noise, CPU, (1, 1))(TORCH_NOISE, logits.float(), launch.Long(1024))

@@ -13,9 +13,10 @@ class Forward:
     cuda_graph = shared_cache = False  # whether they were used
     reasons: tuple[str, ...] = ()  # and if not, why
 
-    def __init__(self, model: Any, config: Any, inputs: dict[str, Any], *, may_compile: bool) -> None:
-        self.model, self.config, self.inputs = model, config, inputs
-        self._call = compat.sampling_forward(model, config, inputs) if may_compile else model
+    def __init__(self, model: Any, config: Any, inputs: dict[str, Any], *, sampling: bool) -> None:
+        """`sampling` for what only stock's sampling loop does: compiling the step, and in 4.57 chunking the prompt."""
+        self.model, self.config, self.inputs, self._sampling = model, config, inputs, sampling
+        self._call = compat.sampling_forward(model, config, inputs) if sampling else model
 
     def _logits(self, outputs: Any, ids: torch.Tensor) -> torch.Tensor:
         self.inputs = compat.carry_over(self.model, outputs, self.inputs)
@@ -24,14 +25,14 @@ class Forward:
         return logits.select(1, -1).to(ids.device, copy=logits.shape[1] > 1)
 
     def prefill(self, ids: torch.Tensor) -> torch.Tensor:
-        return self._logits(compat.prefill(self.model, ids, self.config, self.inputs), ids)
+        return self._logits(compat.prefill(self.model, ids, self.config, self.inputs, sampling=self._sampling), ids)
 
     def step(self, ids: torch.Tensor) -> torch.Tensor:
         """`ids` are the whole sequences, the newest token included. The logits are valid until the next step."""
         return self._logits(self._call(**compat.next_inputs(self.model, ids, self.inputs), return_dict=True), ids)
 
     def reorder(self, parents: torch.Tensor) -> None:
-        key = compat.cache_key(self.inputs)
+        key = compat.reordered_cache_key(self.inputs)
         if key is not None:
             self.inputs[key] = compat.reorder_cache(self.model, self.inputs[key], parents)
 

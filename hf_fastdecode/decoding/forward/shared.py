@@ -41,7 +41,9 @@ class SharedForward(Forward):
         beams: bool,
         watch: bool,
     ) -> None:
-        super().__init__(model, config, inputs, may_compile=False)
+        super().__init__(model, config, inputs, sampling=False)
+        if reason := compat.too_old_to_replay():
+            raise Unsupported(reason)
         self._device, self._backend = ids.device, backend.choose(ids.device)
         self._captures = ids.device.type == "cuda"
         if self._captures and (self._backend.name != "triton" or self._backend.ops.INTERPRETED):
@@ -64,7 +66,7 @@ class SharedForward(Forward):
 
     def prefill(self, ids: torch.Tensor) -> torch.Tensor:
         names, copies = self._names, self._copies
-        self._items = Forward(self.model, self.config, first_copies(self.inputs, names, copies), may_compile=False)
+        self._items = Forward(self.model, self.config, first_copies(self.inputs, names, copies), sampling=False)
         given = self._items.cache
         logits = self._items.prefill(ids[::copies])
         if self._items.cache is not given:  # the model has started another
@@ -96,7 +98,7 @@ class SharedForward(Forward):
     def _eager_logits(self, ids: torch.Tensor) -> torch.Tensor:
         """The model's own first step, for the first row of each item."""
         inputs = self._items.inputs | {self._names.cache: caches.read_only(self._items.cache)}
-        return Forward(self.model, self.config, inputs, may_compile=False).step(ids[:: self._copies])
+        return Forward(self.model, self.config, inputs, sampling=False).step(ids[:: self._copies])
 
     def _build(self, program: Program, store: KeyValues, ids: torch.Tensor, with_positions: bool) -> torch.Tensor:
         """Captures a program that has been fed, and returns its logits if they are the model's."""
@@ -221,6 +223,6 @@ def choose_forward(
             return SharedForward(model, config, inputs, ids, shelf, beams=beams, watch=watch)
         except Unsupported as reason:
             reasons = (_eager_because(reason),)
-    forward = Forward(model, config, inputs, may_compile=not beams)
+    forward = Forward(model, config, inputs, sampling=not beams)
     forward.reasons = reasons
     return forward
