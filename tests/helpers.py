@@ -56,6 +56,7 @@ def stock_filter(scores, backend, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0
         else:
             scores = hf.TopPLogitsWarper(top_p, **keep)(None, scores)
     if min_p:
+        doubtful |= (scores - scores.amax(-1, keepdim=True) - math.log(min_p)).abs() < 1e-5
         scores = hf.MinPLogitsWarper(min_p, **keep)(None, scores)
     return scores, doubtful
 

@@ -111,6 +111,7 @@ def test_a_bad_path_gets_one_line(capsys, options):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_an_example_runs(capsys, path):
+def test_an_example_runs(capsys, monkeypatch, path):
+    monkeypatch.setattr("sys.argv", [str(path)])
     runpy.run_path(str(path))
     assert capsys.readouterr().out.strip()

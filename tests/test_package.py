@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers as hf
 
 import hf_fastdecode as fd
 
@@ -33,14 +34,30 @@ def test_imports_point_down(layer):
     assert [(path.name, name) for path in paths for name in imports_of(path) if name.startswith(tuple(forbidden))] == []
 
 
+def test_private_names_of_transformers_stand_in_one_module():
+    owners = (hf.GenerationMixin, hf.PreTrainedModel, hf.PretrainedConfig(), hf.GenerationConfig(), hf.DynamicCache())
+    private = {name for owner in owners for name in dir(owner) if re.match("_[a-z]", name)} - set(
+        dir(torch.nn.Module())
+    )
+    assert "_beam_search" in private
+    found = [
+        (path.name, name)
+        for path in ROOT.glob("hf_fastdecode/**/*.py")
+        if path.name != "compat.py"
+        for name in re.findall(r'(?:(?<!self)\.|")(_[a-z]\w*)', path.read_text())
+        if name in private
+    ]
+    assert found == []
+
+
 def test_every_public_name_is_in_the_manual():
     manual = "".join((ROOT / "docs" / page).read_text() for page in ("usage.md", "api.md"))
     assert [name for name in [*fd.__all__, *fd.ops.__all__] if name not in manual] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_code_in_the_manual_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def test_the_code_in_the_manual_runs():
+    manual = "".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+    blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     assert blocks
     for block in blocks:
         exec(block, {"fd": fd, "torch": torch, "model": build("llama"), "inputs": prompts(1)})

@@ -19,7 +19,9 @@ from .keywords import Keywords
 _PENALTIES = FusedPenaltyLogitsProcessor.__name__
 _BEFORE_BIAS = (hf.UnbatchedClassifierFreeGuidanceLogitsProcessor,)
 _BEFORE_COUNTS = (*_BEFORE_BIAS, hf.SequenceBiasLogitsProcessor, hf.EncoderRepetitionPenaltyLogitsProcessor)
-_OTHER_WARPERS = compat.processor_classes("TopHLogitsWarper", "TypicalLogitsWarper", "EpsilonLogitsWarper", "EtaLogitsWarper")
+_OTHER_WARPERS = compat.processor_classes(
+    "TopHLogitsWarper", "TypicalLogitsWarper", "EpsilonLogitsWarper", "EtaLogitsWarper"
+)
 
 
 @dataclass(frozen=True)

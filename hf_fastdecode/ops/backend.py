@@ -7,6 +7,7 @@
 import functools
 import importlib
 import os
+import shutil
 from typing import Any, NamedTuple
 
 import torch
@@ -34,9 +35,13 @@ def _obstacle(device: torch.device) -> str | None:
         return "they are written for NVIDIA GPUs"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "they need compute capability 8.0 or above"
+    # Triton builds a launcher for each new kernel, so an earlier build in its cache proves nothing.
+    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return f"Triton needs a C compiler, and {' or '.join(compilers)} was not found"
     try:
         importlib.import_module("triton").runtime.driver.active.get_current_target()
-    except Exception as error:  # not installed, or no C compiler for its driver module
+    except Exception as error:  # not installed, or its driver module did not build
         return f"Triton did not start ({type(error).__name__}: {error})"
     return None
 

@@ -199,7 +199,11 @@ def history(name: str, value: Any) -> torch.Tensor:
 
 def past_limits(rows: int, vocab: int, length: int) -> str | None:
     """What is too large for the kernels, if anything is."""
-    for size, limit, unit in ((vocab, MAX_VOCAB, "tokens"), (rows, MAX_ROWS, "rows"), (length, MAX_HISTORY, "ids a row")):
+    for size, limit, unit in (
+        (vocab, MAX_VOCAB, "tokens"),
+        (rows, MAX_ROWS, "rows"),
+        (length, MAX_HISTORY, "ids a row"),
+    ):
         if size > limit:
             return f"they take at most {limit} {unit}, not {size}"
     return None

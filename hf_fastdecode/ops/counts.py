@@ -30,7 +30,10 @@ class TokenCounts:
     def __init__(self, slots: int, vocab_size: int, device: torch.device | str = "cpu") -> None:
         self._slots = int(checks.number("slots", slots, checks.POSITIVE_COUNT))
         self._vocab = int(checks.number("vocab_size", vocab_size, checks.POSITIVE_COUNT))
-        for name, size, limit in (("slots", self._slots, checks.MAX_ROWS), ("vocab_size", self._vocab, checks.MAX_VOCAB)):
+        for name, size, limit in (
+            ("slots", self._slots, checks.MAX_ROWS),
+            ("vocab_size", self._vocab, checks.MAX_VOCAB),
+        ):
             if size > limit:
                 raise ValueError(f"`{name}` must be at most {limit}, but is {size}.")
         self._lengths = torch.zeros(self._slots, dtype=torch.int64, device=device)

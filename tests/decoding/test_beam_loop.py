@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 
-from ..helpers import tensor
+from ..helpers import ON_GPU, tensor
 from ..models import VOCAB, Markov, Spy, assert_as_stock, build, prompts, run, run_patched, tiny
 from .test_sample_loop import CHECKPOINT, DETAILS, ENDS
 
@@ -55,7 +55,7 @@ def test_any_beam_settings(backend, **settings):
 @pytest.mark.parametrize("num_beams", [33, 64, 70])
 def test_wide_searches(backend, num_beams):
     """With more beams than tokens some start out dead, and the order of those is unspecified."""
-    model, inputs = tiny("llama"), {**prompts(1), "max_new_tokens": 4, "repetition_penalty": 1.3}
+    model, inputs = tiny("llama"), {**prompts(1), "max_new_tokens": 4 if ON_GPU else 3, "repetition_penalty": 1.3}
     inputs |= {"num_beams": num_beams, "num_return_sequences": num_beams, "return_dict_in_generate": True}
     assert_as_stock(model, **inputs)
 

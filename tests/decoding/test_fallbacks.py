@@ -1,10 +1,15 @@
 """What the fused loops do not offer runs in the stock loop, and `last_run` says so."""
 
+import functools
+import inspect
+
 import pytest
 import torch
 import transformers as hf
 
 import hf_fastdecode as fd
+from hf_fastdecode import compat
+from hf_fastdecode.decoding import call
 
 from ..models import assert_same_output, build, prompts, run, run_patched, tiny
 
@@ -90,6 +95,72 @@ def test_a_loop_with_an_unknown_signature_runs_as_it_is_with_one_warning(monkeyp
         for _ in range(2):
             assert_same_output(run(model, **prompts()), expected)
     assert len(caught) == 1 and fd.last_run(model).loop == "stock"
+
+
+def renamed(name):
+    """A release that has given one of its methods' parameters another name."""
+    stock = getattr(hf.GenerationMixin, name)
+    signature = inspect.signature(stock)
+    kept = [
+        each for each in signature.parameters.values() if each.name not in ("is_encoder_decoder", "logits_processor")
+    ]
+    method = functools.wraps(stock)(lambda *args, **kwargs: stock(*args, **kwargs))
+    method.__signature__ = signature.replace(parameters=[each for each in kept if each.kind != each.VAR_KEYWORD])
+    return method
+
+
+@pytest.mark.parametrize("mode", [{"do_sample": True}, {"num_beams": 2}], ids=str)
+@pytest.mark.parametrize("name", ["_update_model_kwargs_for_generation", "_get_logits_processor"])
+def test_a_release_whose_helpers_no_longer_fit_runs_as_it_is_with_one_warning(monkeypatch, name, mode):
+    model = tiny("llama")
+    expected = run(model, **prompts(), **mode)
+    monkeypatch.setattr(call, "_warned", set())
+    monkeypatch.setattr(hf.GenerationMixin, name, renamed(name))
+    with fd.patched(model), pytest.warns(UserWarning, match="does not know") as caught:
+        for _ in range(2):
+            assert_same_output(run(model, **prompts(), **mode), expected)
+        with pytest.raises(ValueError, match="`output_logprobs`.*does not know"):
+            run(model, **prompts(), **mode, output_logprobs=True)
+    assert len(caught) == 1 and fd.last_run(model).loop == "stock"
+
+
+def test_a_release_that_has_renamed_its_loop(monkeypatch):
+    model, modes = tiny("llama"), hf.generation.utils.GENERATION_MODES_MAPPING
+    expected = run(model, **prompts())
+    monkeypatch.setattr(call, "_warned", set())
+    monkeypatch.setattr(hf.GenerationMixin, "_decode", hf.GenerationMixin._sample, raising=False)
+    monkeypatch.delattr(hf.GenerationMixin, "_sample")
+    for mode in [mode for mode, name in modes.items() if name == "_sample"]:
+        monkeypatch.setitem(modes, mode, "_decode")
+    with fd.patched(model), pytest.warns(UserWarning, match="does not know"):
+        assert_same_output(run(model, **prompts()), expected)
+        with pytest.raises(ValueError, match="`presence_penalty`"):
+            run(model, **prompts(), presence_penalty=1.0)
+
+
+def test_a_release_before_5_17_says_why_it_is_not_replayed(monkeypatch):
+    monkeypatch.setattr(compat.transformers, "__version__", "5.16.1")
+    model = tiny("llama")
+    expected = run(model, **prompts())
+    assert_same_output(run(fd.patch(model), **prompts()), expected)
+    assert fd.last_run(model).loop == "fused" and "needs transformers 5.17, not 5.16.1" in fd.last_run(model).reasons[0]
+
+
+@pytest.mark.parametrize("helper", ["assistant", "lookup"])
+@pytest.mark.parametrize(
+    "mode", [{}, {"do_sample": True, "top_p": 0.8, "temperature": 0.7}], ids=["greedy", "sampling"]
+)
+def test_assisted_decoding_is_stock_s(helper, mode):
+    model, inputs = tiny("llama"), {**prompts(1), **mode, "repetition_penalty": 1.1, "max_new_tokens": 12}
+
+    def assisted():
+        helped = {"assistant_model": build("qwen3")} if helper == "assistant" else {"prompt_lookup_num_tokens": 2}
+        return run(model, **inputs, **helped)
+
+    expected = assisted()
+    with fd.patched(fast_forward=False):
+        assert_same_output(assisted(), expected)
+    assert fd.last_run(model).loop == "stock"
 
 
 def test_a_custom_loop_cannot_lose_a_configured_setting():

@@ -1,5 +1,6 @@
 import pytest
 
+from hf_fastdecode import compat
 from hf_fastdecode.decoding.forward import program
 
 from ..helpers import ON_GPU
@@ -7,6 +8,8 @@ from ..helpers import ON_GPU
 
 @pytest.fixture(autouse=True)
 def shared_cache_on_the_cpu(clean_state, monkeypatch):
+    if reason := compat.too_old_to_replay():
+        pytest.skip(reason)
     if not ON_GPU:
         monkeypatch.setenv("HF_FASTDECODE_BACKEND", "torch")
 
