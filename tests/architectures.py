@@ -63,11 +63,44 @@ _MROPE = {"type": "mrope", "rope_type": "default", "mrope_section": [2, 3, 3]}
 # By kind and model type: a function for the config's own arguments, and one for the inputs. Either may be left out.
 KINDS = {
     "dense": dict.fromkeys(
-        ["bloom", "cohere", "falcon", "gemma", "glm4", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "granite", "llama", "mpt", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "smollm3", "stablelm", "xglm"]
+        [
+            "bloom",
+            "cohere",
+            "falcon",
+            "gemma",
+            "glm4",
+            "gpt2",
+            "gpt_bigcode",
+            "gpt_neox",
+            "gptj",
+            "granite",
+            "llama",
+            "mpt",
+            "olmo2",
+            "opt",
+            "phi",
+            "phi3",
+            "qwen2",
+            "qwen3",
+            "smollm3",
+            "stablelm",
+            "xglm",
+        ]
     ),
     "sliding window": dict.fromkeys(["cohere2", "gemma2", "gemma3_text", "mistral", "olmo3", "starcoder2"]),
     "mixture of experts": {
-        **dict.fromkeys(["gpt_oss", "granitemoe", "llama4_text", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe", "switch_transformers"]),
+        **dict.fromkeys(
+            [
+                "gpt_oss",
+                "granitemoe",
+                "llama4_text",
+                "mixtral",
+                "olmoe",
+                "qwen2_moe",
+                "qwen3_moe",
+                "switch_transformers",
+            ]
+        ),
         "deepseek_v3": (lambda: _ROUTED | {"head_dim": 8},),
     },
     "state space or recurrent": {

@@ -119,7 +119,7 @@ def test_a_release_whose_helpers_no_longer_fit_runs_as_it_is_with_one_warning(mo
     with fd.patched(model), pytest.warns(UserWarning, match="does not know") as caught:
         for _ in range(2):
             assert_same_output(run(model, **prompts(), **mode), expected)
-        with pytest.raises(ValueError, match="`output_logprobs`.*does not know"):
+        with pytest.raises(ValueError, match=r"`output_logprobs`.*does not know"):
             run(model, **prompts(), **mode, output_logprobs=True)
     assert len(caught) == 1 and fd.last_run(model).loop == "stock"
 

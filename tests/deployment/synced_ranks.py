@@ -1,4 +1,4 @@
-"""Run by `accelerate launch`. The ranks finish at different steps, and every forward needs them all, as under ZeRO-3."""
+"""For `accelerate launch`. The ranks finish at different steps, and each forward needs them all, as under ZeRO-3."""
 
 import torch
 from accelerate import PartialState
@@ -6,7 +6,7 @@ from accelerate import PartialState
 import hf_fastdecode as fd
 from tests.models import assert_same_output, build, prompts, rows_of, run
 
-state = PartialState()
+state = PartialState(cpu=True)
 model = build("llama")
 model.register_forward_pre_hook(lambda *_: torch.distributed.all_reduce(torch.zeros(1)))
 length = 3 + 4 * state.process_index
