@@ -188,6 +188,11 @@ def sampling_mode(model: Any) -> Iterator[None]:
         yield
 
 
+def streams_before_stopping() -> bool:
+    """Whether a streamer gets a token before the stopping criteria see it, as in older releases."""
+    return "put" in inspect.unwrap(getattr(GenerationMixin, SAMPLE)).__code__.co_names
+
+
 def cache_key(inputs: dict[str, Any]) -> str | None:
     return next((name for name in generation.ALL_CACHE_NAMES if name in inputs), None)
 

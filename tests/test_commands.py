@@ -11,6 +11,7 @@ from hf_fastdecode.bench import __main__ as bench
 from hf_fastdecode.bench import step, workloads
 from hf_fastdecode.decoding.forward.program import Program
 
+from .forward.helpers import NEEDS_5_17
 from .models import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -64,6 +65,7 @@ def test_the_generate_benchmark_prints_json(capsys, monkeypatch):
     assert all(row["eager_ms_per_step"] > 0 for row in results)
 
 
+@NEEDS_5_17
 @pytest.mark.parametrize(("name", "mode"), [("llama", "rollouts"), ("bart", "summary"), ("whisper", "5-beams")])
 def test_the_generate_benchmark_checks_the_shared_cache(capsys, monkeypatch, name, mode):
     monkeypatch.setitem(workloads.ARCHITECTURES, name, lambda: tiny(name).config)

@@ -30,7 +30,7 @@ class _Stopwatch(hf.PreTrainedModel, hf.GenerationMixin):
     """A model with fixed logits. It times what the loop does between one forward and preparing the next."""
 
     def __init__(self, logits: torch.Tensor) -> None:
-        super().__init__(hf.PreTrainedConfig(vocab_size=logits.shape[1]))
+        super().__init__(hf.PretrainedConfig(vocab_size=logits.shape[1]))
         self.anchor = torch.nn.Parameter(logits.new_zeros(1))
         self.logits = logits[:, None]
         self.seconds: list[float] = []

@@ -96,8 +96,8 @@ def _set_per_prompt(processors: list[Any], own: list[Any], name: str, values: to
         assert stage is not None
         if step == "min_length":
             value = value + batch.prompt_length
-        elif step == "top_k":
-            value = at_least(value, stage.min_tokens_to_keep)
+        elif step == "top_k":  # stock has raised the stand-in's 1 to the fewest tokens that beams need
+            value = at_least(value, stand_in.top_k)
         processors[_index(processors, stand_in)] = StageProcessor(replace(stage, **{step: value}), label_of(stand_in))
 
 

@@ -103,6 +103,10 @@ def _logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return logits.log_softmax(-1, dtype=torch.float32).gather(1, columns)[:, 0]
 
 
+def _stream(streamer: Any, tokens: torch.Tensor) -> None:
+    streamer.put(tokens.to("cpu", copy=True, memory_format=torch.contiguous_format))
+
+
 def sample(
     forward: Forward, plan: Plan, prompt: torch.Tensor, criteria: Any, config: Any, keywords: Keywords, streamer: Any
 ) -> Any:
@@ -113,6 +117,7 @@ def sample(
 
     lookout, rewinder = Lookout(_all_finished), Rewinder(draw, prompt.device)
     unobserved = streamer is None and not stopping.others and not plan.unfused
+    streams_first = streamer is not None and bool(stopping.others) and compat.streams_before_stopping()
 
     logits = forward.prefill(prompt)
     with compat.sampling_mode(forward.model):
@@ -123,12 +128,14 @@ def sample(
             del logits
             if stopping.others:
                 check_sampled(step.flags[1].tolist(), step.steps - 1)
+                if streams_first:
+                    _stream(streamer, tokens)
                 step.finished |= stopping.others(step.ids.contiguous(), outputs.scores)
             last = stopping.at_limit(step.ids)
             ahead = unobserved and forward.can_undo and not last
             done = lookout.sees_end(step.flags, now=not ahead)
-            if streamer is not None:
-                streamer.put(tokens.to("cpu", copy=True, memory_format=torch.contiguous_format))
+            if streamer is not None and not streams_first:
+                _stream(streamer, tokens)
             if done or last:
                 break
             logits = forward.step(step.ids)

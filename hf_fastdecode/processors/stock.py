@@ -37,7 +37,8 @@ def _filter(name: str, neutral: float, allowed: checks.Range) -> Callable[[Any],
     def read(processor: Any) -> Stage:
         value: Any = unless(neutral, checks.number(name, getattr(processor, name), allowed))
         fill = checks.filter_value(processor.filter_value)
-        return Stage(**{name: value}, min_tokens_to_keep=processor.min_tokens_to_keep, filter_value=fill)
+        keep = 1 if name == "top_k" else processor.min_tokens_to_keep  # top-k has raised its k to that already
+        return Stage(**{name: value}, min_tokens_to_keep=keep, filter_value=fill)
 
     return read
 

@@ -11,7 +11,7 @@ import hf_fastdecode as fd
 from hf_fastdecode import compat
 from hf_fastdecode.decoding import call
 
-from ..models import assert_same_output, build, prompts, run, run_patched, tiny
+from ..models import EOS, assert_same_output, build, prompts, run, run_patched, tiny
 
 STOCK_ONLY = [
     ({"output_hidden_states": True, "return_dict_in_generate": True}, "`output_hidden_states` is on"),
@@ -54,9 +54,9 @@ def test_the_stock_loop_uses_fused_processors_and_honours_penalties(backend, mod
 
 
 def test_an_assisted_call_honours_the_presence_penalty():
-    model, inputs = tiny("llama"), {**prompts(1), "presence_penalty": -9.0, "min_new_tokens": 6}
+    model, inputs = tiny("llama"), {**prompts(1), "presence_penalty": -9.0, "suppress_tokens": [EOS]}
     expected = run_patched(model, **inputs)
-    assert not torch.equal(expected, run(model, **prompts(1), min_new_tokens=6))
+    assert not torch.equal(expected, run(model, **prompts(1), suppress_tokens=[EOS]))
     fd.patch()
     assert_same_output(run(model, **inputs, assistant_model=build("llama")), expected)
     assert fd.last_run(model).loop == "stock"

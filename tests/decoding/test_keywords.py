@@ -184,7 +184,7 @@ def test_settings_work_in_a_config_and_leave_it_as_it_was(backend):
     before = config.to_dict()
     assert_same_output(fd.patch(model).generate(prompts()["input_ids"], config), expected)
     assert config.to_dict() == before
-    model.generation_config.update(**settings, allow_custom_entries=True)
+    vars(model.generation_config).update(settings)
     assert_same_output(run_patched(model, **prompts(), do_sample=True, temperature=2.0), expected)
 
 

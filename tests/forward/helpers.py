@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 import transformers as hf
 
@@ -11,6 +12,7 @@ from hf_fastdecode import compat, patching
 from ..helpers import ON_GPU, randn, random_state
 from ..models import build, prompts, run
 
+NEEDS_5_17 = pytest.mark.skipif(bool(compat.too_old_to_replay()), reason="needs transformers 5.17")
 CACHE = compat.cache_field()
 DETAILS = {"return_dict_in_generate": True, "output_scores": True}
 MODES = {
