@@ -30,7 +30,7 @@ _FIRST_REPLAYED = (5, 17)
 
 # The helpers that the fused loops call, each with a count of positional arguments and the keywords that it must take.
 _HELPERS = [("_update_model_kwargs_for_generation", 2, ["is_encoder_decoder"]), ("_valid_auto_compile_criteria", 2, [])]
-_POSITIONS = ("_get_initial_cache_position", 3, [])
+_POSITIONS: tuple[str, int, list[str]] = ("_get_initial_cache_position", 3, [])
 _PREFILLS = {  # by the last release that starts a call this way
     "4.57": [_POSITIONS, ("_prefill_chunking", 2, [])],
     "5.2": [_POSITIONS, ("_prefill", 3, [])],

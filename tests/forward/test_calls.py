@@ -1,6 +1,9 @@
 """Running ahead of the device, callbacks, threads, interruptions, and what is kept between calls."""
 
 import gc
+import inspect
+import itertools
+import sys
 import threading
 import warnings
 import weakref
@@ -119,7 +122,7 @@ def test_callbacks_see_stock_s_calls_and_no_step_runs_past_the_end(beams, forwar
     assert len(forwards) == 6
 
 
-@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt, torch.OutOfMemoryError])
 def test_an_interrupted_call_leaves_everything_sound(error, captures):
     def interrupt(input_ids, scores):
         if input_ids.shape[1] == 8:
@@ -131,6 +134,40 @@ def test_an_interrupted_call_leaves_everything_sound(error, captures):
         run(model, **prompts(), **steps(9), num_beams=2, logits_processor=[interrupt])
     compare(model, **prompts(2, 7), **steps(9), num_beams=2, **DETAILS)
     assert len(captures) == ON_GPU
+
+
+def count_calls(work, interrupt_at=None):
+    """Of this package's functions, one of which may meet a Ctrl-C. Generators are spared: they are mostly cleanup."""
+    calls = itertools.count()
+
+    def watch(frame, event, argument):
+        ours = frame.f_globals.get("__name__", "").startswith("hf_fastdecode.")
+        counts = event == "call" and ours and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if counts and next(calls) == interrupt_at:
+            raise KeyboardInterrupt
+
+    sys.setprofile(watch)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return next(calls)
+
+
+@pytest.mark.parametrize("mode", ["samples", "beams"])
+def test_ctrl_c_at_any_point_of_a_first_call(mode):
+    model, inputs = small("llama"), {**prompts(), **steps(3), **MODES[mode]}
+
+    def first_call():
+        fd.unpatch(model)
+        run(fd.patch(model), **inputs)
+
+    first_call()
+    total = count_calls(first_call)
+    for twelfths in range(1, 12):
+        with pytest.raises(KeyboardInterrupt):
+            count_calls(first_call, total * twelfths // 12)
+        compare(model, **inputs)
 
 
 def test_a_call_inside_a_call_has_buffers_of_its_own():
