@@ -19,7 +19,9 @@ MODES: dict[str, dict[str, Any]] = {
 def _encode(tokenizer: Any, model: Any, prompt: str, new_tokens: int) -> Any:
     if tokenizer.chat_template:
         message = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(message, add_generation_prompt=True, return_tensors="pt")
+        inputs = tokenizer.apply_chat_template(
+            message, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
     else:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     length, room = inputs["input_ids"].shape[1], getattr(model.config, "max_position_embeddings", None)
