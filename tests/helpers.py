@@ -45,7 +45,7 @@ def stock_filter(scores, backend, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0
     if top_k:
         scores = hf.TopKLogitsWarper(top_k, **keep)(None, scores)
     if top_p < 1:
-        # Stock's sort is stable on CUDA only. The kernels split ties that way everywhere.
+        # Stock's sort is stable only on CUDA, past 32 tokens. The kernels split ties that way everywhere.
         stable = ON_GPU or backend == "triton"
         rising, ids = scores.sort(stable=stable)
         mass = rising.double().softmax(-1).cumsum(-1)
@@ -56,7 +56,7 @@ def stock_filter(scores, backend, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0
         if drifted.any() and currently_in_test_context():
             event("stock's running mass is off by more than 1e-5")
         doubtful = doubtful.scatter(1, ids, near | drifted)
-        if stable and not ON_GPU:
+        if stable and not (ON_GPU and scores.shape[1] > 32):
             removed[:, -min_tokens_to_keep:] = False
             scores = scores.masked_fill(removed.scatter(1, ids, removed), -INF)
         else:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode import compat
@@ -20,7 +21,15 @@ MODES = pytest.mark.parametrize(
 
 @MODES
 @pytest.mark.parametrize("cache", ["static", "dynamic", pytest.param("offloaded", marks=pytest.mark.gpu)])
-def test_a_cache_implementation(cache, mode):
+def test_a_cache_implementation(monkeypatch, cache, mode):
+    def in_turn(*args):
+        """Stock prefetches on a stream that races with the model's, which a model this small loses."""
+        torch.cuda.synchronize()
+        prefetch(*args)
+        torch.cuda.synchronize()
+
+    prefetch = hf.Cache.prefetch
+    monkeypatch.setattr(hf.Cache, "prefetch", in_turn)
     model, inputs = tiny("mistral"), {**prompts(), **mode, "cache_implementation": cache, "disable_compile": True}
     expected = run(model, **inputs)
     assert_same_output(run(fd.patch(model, strict=True), **inputs), expected)
