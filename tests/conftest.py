@@ -1,5 +1,6 @@
 """Tests run on the GPU if there is one. Otherwise they run on the CPU, with the kernels in Triton's interpreter."""
 
+import dataclasses
 import importlib.util
 import os
 
@@ -32,11 +33,14 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """The interpreter spends most of its time patching `triton.language` again for each helper that is called."""
+    """The interpreter spends most of its time patching `triton.language` again for each helper that is called, and
+    on overflow checks whose results it drops."""
     if not HAS_TRITON or not os.environ.get("TRITON_INTERPRET"):
         return
     from triton.runtime import interpreter
 
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     patch_language = interpreter._patch_lang
     patched_modules = set()
 

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import functools
+import os
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -85,9 +86,12 @@ def check_work(pair: Pair, work: Work) -> None:
 def _time_compiled(model: Any, work: Work, rounds: int) -> tuple[float, float]:
     """The seconds of the first call and of a warm one."""
     call = work.call(copy.copy(model), ours=False, cache_implementation="static")
+    was_set = "TRITON_CACHE_DIR" in os.environ
     try:
         first, _, *warm = (timed(call, model.device)[1] for _ in range(rounds + 2))
     finally:
+        if not was_set:  # Inductor sets it, and later cases would then compile their kernels anew
+            os.environ.pop("TRITON_CACHE_DIR", None)
         torch.compiler.reset()
     return first, statistics.median(warm)
 
