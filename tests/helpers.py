@@ -4,7 +4,6 @@ import math
 
 import torch
 import transformers as hf
-from hypothesis import currently_in_test_context, event
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"
@@ -49,14 +48,9 @@ def stock_filter(scores, backend, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0
         stable = ON_GPU or backend == "triton"
         rising, ids = scores.sort(stable=stable)
         mass = rising.double().softmax(-1).cumsum(-1)
-        removed = rising.softmax(-1).cumsum(-1) <= 1 - top_p
-        near = (mass - (1 - top_p)).abs() < 1e-5
-        # Over a long row stock's own float32 sum can drift further than that from the true one.
-        drifted = ~near & (removed != (mass <= 1 - top_p))
-        if drifted.any() and currently_in_test_context():
-            event("stock's running mass is off by more than 1e-5")
-        doubtful = doubtful.scatter(1, ids, near | drifted)
+        doubtful = doubtful.scatter(1, ids, (mass - (1 - top_p)).abs() < 1e-5)
         if stable and not (ON_GPU and scores.shape[1] > 32):
+            removed = rising.softmax(-1).cumsum(-1) <= 1 - top_p
             removed[:, -min_tokens_to_keep:] = False
             scores = scores.masked_fill(removed.scatter(1, ids, removed), -INF)
         else:
