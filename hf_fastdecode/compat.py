@@ -60,6 +60,8 @@ STEP_METHODS = (
 # Globals of a modeling file, which its attention layers use.
 ATTENTION_TABLE = "ALL_ATTENTION_FUNCTIONS"
 ROTATE = "apply_rotary_pos_emb"
+# The attribute under whose value a class of cache layers is registered.
+LAYER_TYPE = "_layer_type"
 
 
 @functools.cache

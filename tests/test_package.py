@@ -36,9 +36,9 @@ def test_imports_point_down(layer):
 
 def test_private_names_of_transformers_stand_in_one_module():
     owners = (hf.GenerationMixin, hf.PreTrainedModel, hf.PretrainedConfig(), hf.GenerationConfig(), hf.DynamicCache())
-    private = {name for owner in owners for name in dir(owner) if re.match("_[a-z]", name)} - set(
-        dir(torch.nn.Module())
-    )
+    owners += (hf.cache_utils.DynamicSlidingWindowLayer,)
+    private = {name for owner in owners for name in dir(owner) if re.match("_[a-z]", name)}
+    private -= set(dir(torch.nn.Module()))
     assert "_beam_search" in private
     found = [
         (path.name, name)

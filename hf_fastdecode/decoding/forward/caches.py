@@ -9,6 +9,7 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from ... import compat
 from ...ops.key_values import KeyValues, Layer
 from .families import Unsupported
 
@@ -34,7 +35,7 @@ def _compact(ordinary: type) -> type:
         "values": expanding("values"),
         "get_seq_length": lambda layer: layer._length,
         "__reduce_ex__": lambda layer, protocol: _expanded(layer).__reduce_ex__(protocol),
-        "_layer_type": None,  # or transformers would register the class
+        compat.LAYER_TYPE: None,  # or transformers would register the class
     }
     return type(f"Compact{ordinary.__name__}", (ordinary,), members)
 
