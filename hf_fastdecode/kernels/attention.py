@@ -14,7 +14,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .launch import Pointer, Scalar
+from .launch import Pointer, Scalar, pipelined
+from .overlap import admit_next, await_previous
 
 
 class Entry(NamedTuple):
@@ -29,11 +30,12 @@ class Entry(NamedTuple):
     spans: int  # the address of (items, 2) int64: each item's first live position, and one past its last
     pages: int  # the address of the pages' addresses
     place: int  # of the layer in a page
-    lineage: int  # the address of (rows, capacity) int64, or 0 if rows never change places
-    capacity: int
+    lineage: int  # the address of (rows, capacity) int64
+    capacity: int  # 0 if rows never change places
 
 
 ITEMS, KEYS, VALUES, LENGTH, MASK, TOTAL, SPANS, PAGES, PLACE, LINEAGE, CAPACITY = map(tl.constexpr, range(11))
+EVERYONE, NO_ONE = tl.constexpr(-1), tl.constexpr(-2)  # in place of the beam that may see a position
 LOWEST = tl.constexpr(-1e30)  # below every score, and finite so that differences are
 
 
@@ -48,17 +50,22 @@ class Vectors(NamedTuple):
 class Shape(NamedTuple):
     """Compile-time constants."""
 
+    copies: Scalar  # rows of an item
+    heads: Scalar  # of keys and values
     group: Scalar  # query heads for each key-value head
     dim: Scalar
     turned: Scalar  # dims that the rotary embedding turns
     width: Scalar  # `dim` as a power of two
     tile: Scalar  # queries
     used: Scalar  # of those, as a power of two
+    beams: Scalar  # the most that a tile touches
     block: Scalar  # keys
+    stages: Scalar  # blocks that are loaded at a time
     merged: Scalar  # parts added up at a time
     page: Scalar
     vector_bytes: Scalar  # of a stored key
     alignment: Scalar
+    overlaps: Scalar
     stored: Pointer  # only for its type, which is the cache's
 
 
@@ -168,13 +175,11 @@ def _add_up(parts: tl.tensor, count: tl.tensor, shape: Shape) -> tl.tensor:
 
 
 @triton.jit
-def _write(
-    out: tl.tensor, results: tl.tensor, query: tl.tensor, heads: tl.tensor, copies: tl.tensor, shape: Shape
-) -> None:
+def _write(out: tl.tensor, results: tl.tensor, query: tl.tensor, shape: Shape) -> None:
     """`out` points at the first query of this item and key-value head."""
     dims, beam = tl.arange(0, shape.width), query // shape.group
-    start = out + (beam.to(tl.int64) * heads * shape.group + query % shape.group) * shape.dim
-    cells = (beam < copies)[:, None] & (dims < shape.dim)[None, :]
+    start = out + (beam * shape.heads * shape.group + query % shape.group) * shape.dim
+    cells = (beam < shape.copies)[:, None] & (dims < shape.dim)[None, :]
     tl.store(start[:, None] + dims[None, :], results.to(out.dtype.element_ty), mask=cells)
 
 
@@ -188,8 +193,6 @@ def attend(
     clock: tl.tensor,
     parts: tl.tensor,
     tickets: tl.tensor,
-    heads: tl.tensor,
-    copies: tl.tensor,
     scoring: Scoring,
     shape: Shape,
     grows: tl.constexpr,
@@ -198,9 +201,11 @@ def attend(
 
     If the layer `grows`, the new key and value are written to their page. They are attended from registers.
     """
-    program, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    tiles = tl.cdiv(copies * shape.group, shape.tile)
-    item, head, tile = program // tiles // heads, program // tiles % heads, (program % tiles).to(tl.int32)
+    copies: tl.constexpr = shape.copies
+    heads: tl.constexpr = shape.heads
+    tiles: tl.constexpr = (copies * shape.group + shape.tile - 1) // shape.tile
+    program, split = tl.program_id(0), tl.program_id(1)
+    item, head, tile = (program // tiles // heads).to(tl.int64), program // tiles % heads, program % tiles
     query = tile * shape.tile + tl.arange(0, shape.tile)
     beam = query // shape.group
     real = beam < copies
@@ -216,27 +221,27 @@ def attend(
     keys, values = tl.load(entry + KEYS) + shared, tl.load(entry + VALUES) + shared
     live = tl.load(entry + MASK).to(tl.pointer_type(tl.uint8)) + (item + 1) * total - length
     pages = tl.load(entry + PAGES).to(tl.pointer_type(tl.int64))
-    lineage, capacity = tl.load(entry + LINEAGE), tl.load(entry + CAPACITY)
+    lineage, capacity = tl.load(entry + LINEAGE).to(tl.pointer_type(tl.int64)), tl.load(entry + CAPACITY)
     head_bytes: tl.constexpr = shape.page * vector_bytes
     plane = items * copies * heads * head_bytes  # from a key to its value
     in_page = 2 * tl.load(entry + PLACE) * plane + head * head_bytes
+    begin = tl.maximum(tl.load(spans) - (total - length), 0).to(tl.int32)
+    end = (tl.load(spans + 1) - (total - length)).to(tl.int32)
+    await_previous(shape.overlaps)
     step = tl.load(clock).to(tl.int32)
     queries = _load_rotated(new_queries, row, query_head, real, scoring, shape).to(out.dtype.element_ty)
 
-    # The blocks of the shared positions come first, then those of the tile's beams, laid end to end.
-    begin = tl.maximum(tl.load(spans) - (total - length), 0).to(tl.int32)
-    end = (tl.load(spans + 1) - (total - length)).to(tl.int32)
+    # The blocks of the shared positions come first, then those of the tile's beams, step by step.
     own_count = step if grows else 0
     if scoring.window is not None:
         begin = tl.maximum(begin, length.to(tl.int32) + step - scoring.window + 1)
         own_count = tl.minimum(own_count, scoring.window - 1)
     first_beam = tile * shape.tile // shape.group
-    beams = tl.minimum(tl.cdiv((tile + 1) * shape.tile, shape.group), copies) - first_beam
     shared_blocks = tl.cdiv(tl.maximum(end - begin, 0), shape.block)
-    blocks = shared_blocks + tl.cdiv(beams * own_count, shape.block)
+    blocks = shared_blocks + tl.cdiv(own_count * shape.beams, shape.block)
     splits = tl.where(blocks > 2, tl.minimum(blocks, tl.num_programs(1)), 1)
     if item >= items:
-        _write(out, tl.zeros_like(queries), query, heads, copies, shape)
+        _write(out, tl.zeros_like(queries), query, shape)
         return
     if split >= splits:
         return
@@ -258,49 +263,33 @@ def attend(
             mass += 1.0
 
     lane = tl.arange(0, shape.block)
-    block = split
-    while block < shared_blocks:
+    for block in pipelined(split, blocks, splits, num_stages=shape.stages):
         position = begin + block * shape.block + lane
         exists = position < end
-        seen = (tl.load(live + position, mask=exists, other=0) != 0)[None, :]
-        offset = position.to(tl.int64) * vector_bytes
+        address, gap = keys + position.to(tl.int64) * vector_bytes, values - keys
+        owner = tl.where(tl.load(live + position, mask=exists, other=0) != 0, EVERYONE, NO_ONE)
         distance = length.to(tl.int32) + step - position
-        top, mass, mixed = _absorb(
-            top,
-            mass,
-            mixed,
-            queries,
-            query_head,
-            keys + offset,
-            values + offset,
-            exists,
-            seen,
-            distance,
-            scoring,
-            shape,
-        )
-        block += splits
-    if grows:
-        while block < blocks:
+        if grows:
             index = (block - shared_blocks) * shape.block + lane
-            exists = index < beams * own_count
-            owner, when = first_beam + index // own_count, step - own_count + index % own_count
-            source = item * copies + owner
-            if lineage != 0:
-                source = tl.load(lineage.to(tl.pointer_type(tl.int64)) + source * capacity + when, mask=exists, other=0)
-            at = tl.load(pages + when // shape.page, mask=exists, other=0) + in_page
-            at += source * heads * head_bytes + when % shape.page * vector_bytes
-            mine = (beam[:, None] == owner[None, :]) & exists[None, :]
-            top, mass, mixed = _absorb(
-                top, mass, mixed, queries, query_head, at, at + plane, exists, mine, step - when, scoring, shape
-            )
-            block += splits
+            writer, when = first_beam + index % shape.beams, step - own_count + index // shape.beams
+            own = (index >= 0) & (when < step) & (writer < copies)
+            source, moved = item * copies + writer, own & (when < capacity)
+            source = tl.where(moved, tl.load(lineage + source * capacity + when, mask=moved, other=0), source)
+            at = tl.load(pages + when // shape.page, mask=own, other=0) + in_page
+            at += source * (heads * head_bytes) + when % shape.page * vector_bytes
+            address, gap = tl.where(own, at, address), tl.where(block < shared_blocks, gap, plane)
+            exists, owner, distance = exists | own, tl.where(own, writer, owner), tl.where(own, step - when, distance)
+        seen = (owner == EVERYONE)[None, :] | (owner[None, :] == beam[:, None])
+        top, mass, mixed = _absorb(
+            top, mass, mixed, queries, query_head, address, address + gap, exists, seen, distance, scoring, shape
+        )
+    admit_next(shape.overlaps)
 
     mean = mixed / tl.where(mass == 0.0, 1.0, mass)[:, None]  # a part may hold nothing but padding
     if splits == 1:
-        _write(out, mean, query, heads, copies, shape)
+        _write(out, mean, query, shape)
         return
-    parts += program * tl.num_programs(1) * (2 * shape.used * shape.width)
+    parts += program.to(tl.int64) * tl.num_programs(1) * (2 * shape.used * shape.width)
     place = tl.arange(0, shape.tile)[:, None]
     part = parts + split * (2 * shape.used * shape.width) + place * shape.width + dims[None, :]
     tl.store(part, mean, mask=place < shape.used)
@@ -309,5 +298,5 @@ def attend(
     )
     tl.debug_barrier()
     if tl.atomic_add(tickets + program, 1, sem="acq_rel") == splits - 1:
-        _write(out, _add_up(parts, splits, shape), tile * shape.tile + tl.arange(0, shape.used), heads, copies, shape)
+        _write(out, _add_up(parts, splits, shape), tile * shape.tile + tl.arange(0, shape.used), shape)
         tl.store(tickets + program, 0)

@@ -13,6 +13,7 @@ compiled variant, and arguments that stay the same from step to step are looked 
 | named tuple | a struct of the above |
 """
 
+import ctypes
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -53,9 +54,28 @@ class Size(NamedTuple):
 
     warps: int
     registers: int | None = None  # the most for a thread
+    overlaps: bool = False  # whether it may start before the previous kernel has ended: see `overlap.py`
 
 
 SMALL, LARGE = Size(4), Size(8)
+
+
+@functools.cache
+def can_overlap(device: torch.device) -> bool:
+    """Graphs hold overlapping launches from CUDA 12.3 on, and PyTorch also runs on older drivers."""
+    if INTERPRETED or torch.cuda.get_device_capability(device) < (9, 0):
+        return False
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value >= 12030
+
+
+def _python_range(*bounds: Any, num_stages: int) -> range:
+    return range(*(int(each.handle.data.item()) for each in bounds))
+
+
+# `tl.range` over run-time bounds, which fails in Triton 3.6's interpreter with NumPy 2.4.
+pipelined: Any = _python_range if INTERPRETED else tl.range
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -122,8 +142,9 @@ def compile_kernel(kernel: Any, args: tuple[Any, ...], size: Size, target: Any =
 
     named = enumerate(zip(kernel.arg_names, args, strict=True))
     signature = {name: declare(arg, (index,)) for index, (name, arg) in named}
+    options = {"num_warps": size.warps, "maxnreg": size.registers, "launch_pdl": size.overlaps}
     # Without fused multiply-adds a score has the same bits in every kernel, and the same as in PyTorch.
-    options = {"num_warps": size.warps, "maxnreg": size.registers, "enable_fp_fusion": False}
+    options["enable_fp_fusion"] = False
     return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
 
 

@@ -35,7 +35,8 @@ def test_the_kernels_serve_every_family(kernels, launches, name):
     compare(model, **inputs_for(model, rows=1, length=WINDOW + 1), **steps(3), **DETAILS)
     assert {"attend", "project"} <= set(launches)
     has_rms_norm = name not in ("gpt2", "neox", "bart", "marian", "whisper")
-    assert ("rms_norm" in launches, "gate" in launches) == (has_rms_norm, has_rms_norm and name != "t5")
+    gated = set() if name == "t5" or not has_rms_norm else {"gate" if name == "phi3" else "project_gated"}
+    assert ("rms_norm" in launches, {"gate", "project_gated"} & set(launches)) == (has_rms_norm, gated)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -17,7 +17,7 @@ from hf_fastdecode.ops.key_values import KeyValues, Layer, Query
 from hf_fastdecode.ops.penalties import no_ids
 from hf_fastdecode.ops.stage import AtLength, Bias, Stage
 from hf_fastdecode.ops.state import Draw, Progress
-from hf_fastdecode.ops.triton_backend import sampling
+from hf_fastdecode.ops.triton_backend import attention, layers, sampling
 
 CPU = torch.device("cpu")
 TORCH_NOISE = Noise(None, None, None, launch.Long(1), launch.Long(2), launch.Aligned(256))
@@ -62,16 +62,20 @@ def exercise(kernels):
 def exercise_the_forward(kernels):
     half, mask = torch.zeros(1, 2, 4, 64, dtype=torch.bfloat16), torch.ones(1, 4, dtype=torch.bool)
     new, angles = half[0].transpose(0, 1), half[0, 0]
-    attention = kernels.Attention(KeyValues([Layer(half, half, mask, grows=False)], 4, reorders=True), 1)
-    attention(0, Query(new, None, None, 1.0))
-    attention(0, Query(new, new, new, 1.0, cos=angles, sin=angles))
+    attend = kernels.Attention(KeyValues([Layer(half, half, mask, grows=False)], 4, reorders=True), 1)
+    attend(0, Query(new, None, None, 1.0))
+    attend(0, Query(new, new, new, 1.0, cos=angles, sin=angles))
     full, new = half.float(), new.float()
-    attention = kernels.Attention(KeyValues([Layer(full, full, mask)], 4, reorders=True), 1)
-    attention(0, Query(new, new, new, 1.0, window=2, softcap=2.0, bias=full[0, 0]))
-    kernels.rms_norm(half, angles[0], 1e-6, around_one=True)
+    attend = kernels.Attention(KeyValues([Layer(full, full, mask)], 4, reorders=True), 1)
+    attend(0, Query(new, new, new, 1.0, window=2, softcap=2.0, bias=full[0, 0]))
+    kernels.rms_norm(half, None, angles[0], 1e-6, around_one=True)
     kernels.gate(half, half, gelu=True)
     kernels.project(angles[:1], [(angles, angles[0])] * 3)
     kernels.project(angles, [(angles, None)])
+    rows, weight = half.new_zeros(32, 1024), (half.new_zeros(64, 1024), None)
+    kernels.rms_norm(kernels.project_in_parts(rows, weight), rows[:, :64], angles[0], 1e-6, around_one=False)
+    for count in (1, 32, 64, 128):
+        kernels.project_gated(half.new_zeros(count, 1024), weight, weight, gelu=False)
 
 
 def main(capability):
@@ -79,10 +83,12 @@ def main(capability):
 
     def compile_only(self, *args):
         compiled = launch.compile_kernel(self.kernel, args + self.fixed, self.size, GPUTarget("cuda", capability, 32))
-        wide_loads = "ld.global.v4.b32" in compiled.asm["ptx"]
-        built.append({"name": compiled.name, "bytes": len(compiled.asm["cubin"]), "wide_loads": wide_loads})
+        ptx, sizes = compiled.asm["ptx"], {"bytes": len(compiled.asm["cubin"]), "shared": compiled.metadata.shared}
+        facts = {"wide_loads": "ld.global.v4.b32" in ptx, "waits": "griddepcontrol.wait" in ptx}
+        built.append({"name": compiled.name, "overlaps": self.size.overlaps} | sizes | facts)
 
     launch.Launch.__call__ = compile_only
+    attention.can_overlap = layers.can_overlap = lambda device: capability >= 90
     torch.empty = torch.zeros  # no kernel runs, and their outputs are used as indices
     backend.choose = lambda device: backend.load("triton")
     exercise(backend.load("triton").ops)

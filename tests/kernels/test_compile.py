@@ -8,9 +8,10 @@ import pytest
 
 pytest.importorskip("triton")
 
+OF_THE_FORWARD = {"attend", "rms_norm", "gate", "project", "project_gated"}
 KERNELS = {
     *("scan", "sample", "store_cuts", "write_scores", "write_noise", "record_ids", "inherit", "ban_repeats"),
-    *("select_candidates", "update_beams", "trace_back", "attend", "rms_norm", "gate", "project"),
+    *("select_candidates", "update_beams", "trace_back", *OF_THE_FORWARD),
 }
 
 
@@ -22,7 +23,9 @@ def test_every_kernel_compiles_with_no_gpu(capability):
     assert result.returncode == 0, result.stderr[-3000:]
     built = json.loads(result.stdout.splitlines()[-1])
     assert {kernel["name"] for kernel in built} == KERNELS
-    assert all(kernel["bytes"] > 0 for kernel in built)
+    for kernel in built:
+        assert kernel["bytes"] > 0 and kernel["shared"] <= 99 * 1024, kernel  # all that sm_86 and sm_89 give a program
+        assert kernel["overlaps"] == kernel["waits"] == (capability >= 90 and kernel["name"] in OF_THE_FORWARD), kernel
     for name in ("scan", "attend"):
         first = next(kernel for kernel in built if kernel["name"] == name)
         assert first["wide_loads"], f"{name} should read aligned inputs 16 bytes at a time"

@@ -4,7 +4,7 @@ from ...kernels.launch import INTERPRETED, current_stream
 from .attention import Attention
 from .beams import Selector, Updater, trace_back
 from .history import History
-from .layers import gate, project, rms_norm
+from .layers import gate, project, project_gated, project_in_parts, rms_norm
 from .sampling import Sampler
 from .scoring import Scoring
 
@@ -19,6 +19,8 @@ __all__ = [
     "current_stream",
     "gate",
     "project",
+    "project_gated",
+    "project_in_parts",
     "rms_norm",
     "trace_back",
 ]

@@ -1,17 +1,34 @@
 """Attention for one new token a row, in one launch that a CUDA graph can replay for any later call."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from ...kernels import attention as kernels
-from ...kernels.launch import LARGE, SMALL, Launch, ceil_div, extent
+from ...kernels.launch import Launch, Size, can_overlap, ceil_div, extent
 from ..devices import id_tensor, multiprocessors
 from ..key_values import PAGE, KeyValues, Query
 
 _MOST_SPLITS = 32
+
+
+class _Tiling(NamedTuple):
+    queries: int
+    keys: int
+    stages: int
+    warps: int
+    resident: int  # programs on one multiprocessor
+
+
+def _tiling(queries: int, group: int, width: int, *, half: bool) -> _Tiling:
+    """Tiles as large as the registers hold. Products in float32 use no tensor cores, and need many more."""
+    tile = max(min(queries, 64 if half else 16, 8192 // width), 16)
+    # Without grouped heads there are many programs, and smaller ones leave fewer of them waiting.
+    keys = max(min((8192 if half else 2048) // width, 4096 // tile, 128 if group > 1 else 64), 16)
+    return _Tiling(tile, keys, 1, 8 if tile * width > 4096 else 4, 4 if (tile + keys) * width <= 5120 else 2)
 
 
 def _spans(mask: torch.Tensor) -> torch.Tensor:
@@ -43,7 +60,10 @@ class Attention:
         self._pointed_at: list[torch.Tensor] = []
 
     def bind(self, store: KeyValues) -> None:
-        """Must be called whenever the store has made room."""
+        """Must be called whenever the store has made room, and before `step` is set.
+
+        The kernel may read the table while the launch before it still runs, so that launch must not be what wrote it.
+        """
         device, lineage = self._table.device, store.lineage
         masks = {layer.mask.data_ptr(): layer.mask for layer in store.layers}
         spans = {address: _spans(mask) for address, mask in masks.items()}
@@ -63,24 +83,36 @@ class Attention:
         self._table.copy_(id_tensor(entries, device))
         self._pointed_at = [*spans.values(), *pages.values()]
 
-    def _shape(self, query: Query, group: int) -> kernels.Shape:
-        """Tiles as large as the registers hold. Products in float32 use no tensor cores, and need many more."""
-        dim, half = query.queries.shape[2], query.dtype != torch.float32
+    def _shape(self, query: Query, heads: int) -> tuple[kernels.Shape, _Tiling]:
+        group, dim = query.queries.shape[1] // heads, query.queries.shape[2]
         width, queries = max(triton.next_power_of_2(dim), 16), triton.next_power_of_2(self._copies * group)
-        tile = max(min(queries, 64 if half else 16, 8192 // width), 16)
-        used = min(queries, tile)
-        # Without grouped heads there are many programs, and smaller ones leave fewer of them waiting.
-        block = max(min((8192 if half else 2048) // width, 4096 // tile, 128 if group > 1 else 64), 16)
-        merged = max(min(4096 // (used * width), 8), 1)
-        turned, size = 0 if query.cos is None else query.cos.shape[1], dim * self._stored.itemsize
-        return kernels.Shape(group, dim, turned, width, tile, used, block, merged, PAGE, size, math.gcd(16, size), None)
+        tiling = _tiling(queries, group, width, half=query.dtype != torch.float32)
+        used, size = min(queries, tiling.queries), dim * self._stored.itemsize
+        return kernels.Shape(
+            copies=self._copies,
+            heads=heads,
+            group=group,
+            dim=dim,
+            turned=0 if query.cos is None else query.cos.shape[1],
+            width=width,
+            tile=tiling.queries,
+            used=used,
+            beams=min(ceil_div(tiling.queries, group) + bool(tiling.queries % group), self._copies),
+            block=tiling.keys,
+            stages=tiling.stages,
+            merged=max(min(4096 // (used * width), 8), 1),
+            page=PAGE,
+            vector_bytes=size,
+            alignment=math.gcd(16, size),
+            overlaps=can_overlap(self._table.device),
+            stored=self._stored,
+        ), tiling
 
     def __call__(self, index: int, query: Query) -> torch.Tensor:
         device, heads = self._table.device, self._heads[index]
-        shape = self._shape(query, query.queries.shape[1] // heads)
+        shape, tiling = self._shape(query, heads)
         programs = self._items * heads * ceil_div(self._copies * shape.group, shape.tile)
-        resident = 4 if (shape.tile + shape.block) * shape.width <= 5120 else 2  # on one multiprocessor
-        splits = max(min(resident * multiprocessors(device) // programs, _MOST_SPLITS), 1)
+        splits = max(min(tiling.resident * multiprocessors(device) // programs, _MOST_SPLITS), 1)
         if programs not in self._tickets:
             self._tickets[programs] = torch.zeros(programs, dtype=torch.int32, device=device)
         room = programs * splits if splits > 1 else 1
@@ -91,9 +123,9 @@ class Attention:
             *(_dense(query.bias), None if query.bias is None else query.bias.shape[1]),
             *(_dense(query.cos), _dense(query.sin)),
         )
-        Launch(kernels.attend, device, (programs, splits), size=LARGE if shape.tile * shape.width > 4096 else SMALL)(
+        Launch(kernels.attend, device, (programs, splits), size=Size(tiling.warps, overlaps=shape.overlaps))(
             *map(_vectors, query[:3]),
-            *(out, self._table[index], self.step, parts, self._tickets[programs], heads, self._copies),
+            *(out, self._table[index], self.step, parts, self._tickets[programs]),
             *(scoring, kernels.Shape._make([*map(tl.constexpr, shape[:-1]), self._stored]), query.keys is not None),
         )
         return out
