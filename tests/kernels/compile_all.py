@@ -65,6 +65,9 @@ def exercise_the_forward(kernels):
     attend = kernels.Attention(KeyValues([Layer(half, half, mask, grows=False)], 4, reorders=True), 1)
     attend(0, Query(new, None, None, 1.0))
     attend(0, Query(new, new, new, 1.0, cos=angles, sin=angles))
+    wide = half.new_zeros(1, 1, 8, 128)  # with the tiles that need the most shared memory
+    attend = kernels.Attention(KeyValues([Layer(wide, wide, mask, grows=False)], 4, reorders=True), 1)
+    attend(0, Query(wide[0].expand(4, -1, -1), None, None, 1.0))
     full, new = half.float(), new.float()
     attend = kernels.Attention(KeyValues([Layer(full, full, mask)], 4, reorders=True), 1)
     attend(0, Query(new, new, new, 1.0, window=2, softcap=2.0, bias=full[0, 0]))

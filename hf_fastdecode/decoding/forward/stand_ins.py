@@ -86,7 +86,7 @@ def _unchanged(module: Any, inputs: Any) -> Any:
 
 
 def _deferred(module: Any, forward: Callable[[Any], torch.Tensor], inputs: Any) -> Pending:
-    if type(module) is nn.Linear and _can_project(inputs, [module], 128):
+    if type(module) is nn.Linear and _can_project(inputs, [module], 64):
         return Pending(backend.load("triton").ops.project_in_parts(inputs, (module.weight, module.bias)), inputs.dtype)
     return Pending.of(forward(inputs))
 

@@ -23,12 +23,18 @@ class _Tiling(NamedTuple):
     resident: int  # programs on one multiprocessor
 
 
-def _tiling(queries: int, group: int, width: int, *, half: bool) -> _Tiling:
-    """Tiles as large as the registers hold. Products in float32 use no tensor cores, and need many more."""
-    tile = max(min(queries, 64 if half else 16, 8192 // width), 16)
-    # Without grouped heads there are many programs, and smaller ones leave fewer of them waiting.
-    keys = max(min((8192 if half else 2048) // width, 4096 // tile, 128 if group > 1 else 64), 16)
-    return _Tiling(tile, keys, 1, 8 if tile * width > 4096 else 4, 4 if (tile + keys) * width <= 5120 else 2)
+def _tiling(queries: int, width: int, stored: torch.Tensor, heads: int, *, half: bool) -> _Tiling:
+    """Tiles as large as the registers and 96 KiB of shared memory hold. `heads` are those of all items."""
+    if not half:  # these products use no tensor cores, and need many more registers
+        return _Tiling(16, max(min(2048 // width, 64), 16), 1, 4, 4 if width <= 64 else 2)
+    tile = max(min(queries, 64, 8192 // width), 16)
+    keys, cells, room = min(2**15 // width, 256) // stored.itemsize, tile * width, multiprocessors(stored.device)
+    if cells > 4096:
+        return _Tiling(tile, keys // 2, 2, 8, 2)
+    # With few programs, shorter blocks can be dealt out more widely. With many, more of them fit the chip at once.
+    if tile == 16 and not room // 8 < heads <= 3 * room:
+        keys = min(keys, 64)
+    return _Tiling(tile, keys, 2, 4, 3 if cells <= 1024 else 2)
 
 
 def _spans(mask: torch.Tensor) -> torch.Tensor:
@@ -86,7 +92,7 @@ class Attention:
     def _shape(self, query: Query, heads: int) -> tuple[kernels.Shape, _Tiling]:
         group, dim = query.queries.shape[1] // heads, query.queries.shape[2]
         width, queries = max(triton.next_power_of_2(dim), 16), triton.next_power_of_2(self._copies * group)
-        tiling = _tiling(queries, group, width, half=query.dtype != torch.float32)
+        tiling = _tiling(queries, width, self._stored, self._items * heads, half=query.dtype != torch.float32)
         used, size = min(queries, tiling.queries), dim * self._stored.itemsize
         return kernels.Shape(
             copies=self._copies,
