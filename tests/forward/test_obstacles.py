@@ -76,12 +76,19 @@ def test_a_config(name, changes, because):
         ({"use_cache": False}, "`use_cache` is off"),
         ({"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
         ({"token_type_ids": prompts()["attention_mask"]}, "`token_type_ids` was given"),
-        pytest.param({"cache_implementation": "offloaded"}, "offloaded", marks=pytest.mark.gpu),
     ],
-    ids=["no cache", "static cache", "token types", "offloaded cache"],
+    ids=["no cache", "static cache", "token types"],
 )
 def test_a_keyword(keywords, because):
     compare(small("gpt2"), because, **prompts(), **steps(4), **keywords)
+
+
+@pytest.mark.gpu
+def test_an_offloaded_cache(monkeypatch):
+    """Stock fetches a layer back without waiting for its copy to the host, so on a busy GPU it does not repeat."""
+    offload = hf.Cache.offload
+    monkeypatch.setattr(hf.Cache, "offload", lambda *args: offload(*args) or torch.cuda.synchronize())
+    compare(small("gpt2"), "offloaded", **prompts(), **steps(4), cache_implementation="offloaded")
 
 
 def test_an_encoder_input_that_is_all_padding():
