@@ -15,6 +15,8 @@ compiled variant, and arguments that stay the same from step to step are looked 
 
 import ctypes
 import functools
+import importlib
+import pkgutil
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -122,8 +124,20 @@ def _map_leaves(function: Callable[[Any], Any], arg: Any) -> Any:
     return function(arg)
 
 
+@functools.cache
+def _settle_cache_keys() -> None:
+    """Triton's key for a kernel on disk depends on which of its helpers have been given keys before, so a program that
+    samples and then searches would compile again what a program that only searches has left there."""
+    package = importlib.import_module(__package__)
+    for name in sorted(module.name for module in pkgutil.iter_modules(package.__path__)):
+        for member in vars(importlib.import_module(f".{name}", __package__)).values():
+            if isinstance(member, triton.JITFunction):
+                _ = member.cache_key
+
+
 def compile_kernel(kernel: Any, args: tuple[Any, ...], size: Size, target: Any = None) -> Any:
     """Compiles the variant that `args` call for, for `target` or else the current device."""
+    _settle_cache_keys()
     constants, hints = {}, {}
 
     def declare(arg: Any, path: tuple[int, ...]) -> Any:

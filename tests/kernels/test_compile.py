@@ -15,13 +15,18 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_with_no_gpu(capability):
+def python(*arguments):
+    """Runs a program with the interpreter off, and returns the last line that it prints."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compile_all", str(capability)]
+    command = [sys.executable, *arguments]
     result = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    built = json.loads(result.stdout.splitlines()[-1])
+    return result.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_with_no_gpu(capability):
+    built = json.loads(python("-m", "tests.kernels.compile_all", str(capability)))
     assert {kernel["name"] for kernel in built} == KERNELS
     for kernel in built:
         assert kernel["bytes"] > 0 and kernel["shared"] <= 99 * 1024, kernel  # all that sm_86 and sm_89 give a program
@@ -29,3 +34,21 @@ def test_every_kernel_compiles_with_no_gpu(capability):
     for name in ("scan", "attend"):
         first = next(kernel for kernel in built if kernel["name"] == name)
         assert first["wide_loads"], f"{name} should read aligned inputs 16 bytes at a time"
+
+
+IN_ORDER = """
+import sys, triton
+from hf_fastdecode.kernels import beam_select, launch, sample, scan
+
+triton.compile = lambda source, **_: source.hash()
+kernels = {"scan": scan.scan, "sample": sample.sample, "beams": beam_select.select_candidates}
+keys = {
+    name: launch.compile_kernel(kernels[name], (0,) * len(kernels[name].arg_names), launch.SMALL)
+    for name in sys.argv[1:]
+}
+print(sorted(keys.items()))
+"""
+
+
+def test_a_kernel_compiles_under_one_key_whichever_came_before_it():
+    assert python("-c", IN_ORDER, "scan", "sample", "beams") == python("-c", IN_ORDER, "beams", "sample", "scan")
