@@ -48,7 +48,7 @@ def _multiply(
 ) -> tl.tensor:
     """This program's part of the results, as (rows, outputs). `weights` point at the start of each output's."""
     first = tl.program_id(1) * tile.span
-    prefetch(weights + first, tl.where(exists, tl.minimum(tile.depth - first, tile.ahead), 0), tile.overlaps)
+    prefetch(weights + first, tl.where(exists, tl.minimum(-first + tile.depth, tile.ahead), 0), tile.overlaps)
     await_previous(tile.overlaps)
     admit_next(tile.overlaps and tile.admits_early)
 
@@ -106,12 +106,16 @@ def project(inputs: tl.tensor, rows: tl.tensor, first: Linear, second: Linear, t
 
 @triton.jit
 def project_gated(
-    inputs: tl.tensor, rows: tl.tensor, gates: Linear, ups: Linear, gelu: tl.constexpr, tile: Tile
+    inputs: tl.tensor, rows: tl.tensor, gates: Linear, ups: Linear, apart: tl.tensor, gelu: tl.constexpr, tile: Tile
 ) -> None:
-    """Writes `act(gates) * ups` to `gates.out`. A tile's outputs alternate between the two layers."""
+    """Writes `act(gates) * ups` to `gates.out`. A tile's outputs alternate between the two layers.
+
+    The second weight starts `apart` elements after the first. Choosing between two pointers would lose their alignment
+    from Triton 3.8 on, and with it the 16-byte loads.
+    """
     index = tl.program_id(0).to(tl.int64) * tile.outputs + tl.arange(0, tile.outputs)
     output, is_up = index // 2, index % 2 == 1
-    weights = tl.where(is_up, ups.weight, gates.weight) + output * tile.depth
+    weights = gates.weight + (index % 2 * apart + output * tile.depth)
     bias = tl.where(is_up, ups.bias, gates.bias) + output
     biased = output < tl.where(is_up, ups.bias_size, gates.bias_size)
     results = _multiply(inputs, rows, weights, output < gates.size, bias, biased, tile)

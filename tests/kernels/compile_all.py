@@ -3,7 +3,9 @@
 It is a program of its own because Triton cannot compile in a process that has its interpreter on.
 """
 
+import collections
 import json
+import re
 import sys
 
 import torch
@@ -37,13 +39,10 @@ def exercise(kernels):
     )
     flags = torch.zeros(4, dtype=torch.bool)
     progress = Progress(finished=flags, failed=flags, end_ids=ids[:1], pad=0)
-    own_noise, sampling.next_noise = sampling.next_noise, lambda *_: TORCH_NOISE
-    for stage, draw in [(Stage(repetition_penalty=1.1, top_k=50.0), Draw()), (everything, Draw(greedy=True))]:
-        scoring = kernels.Scoring(stage, 4, 1024, CPU)
-        kernels.Sampler(scoring, draw, progress)(logits, ids, 0, ids[:, 0], None)
+    scoring = kernels.Scoring(everything, 4, 1024, CPU)
+    kernels.Sampler(scoring, Draw(greedy=True), progress)(logits, ids, 0, ids[:, 0], None)
     scoring.reorder(ids[:, 0], 2)
     ops.sample(logits.float(), logprobs="processed")
-    sampling.next_noise = own_noise
 
     ops.sample(logits.half().t(), top_p=0.9, seed=1, step=0, logprobs="processed", from_probabilities=True)
     ops.filter_logits(logits.float()[:, 1:], top_p=0.9, min_tokens_to_keep=2)
@@ -64,7 +63,6 @@ def exercise_the_forward(kernels):
     new, angles = half[0].transpose(0, 1), half[0, 0]
     attend = kernels.Attention(KeyValues([Layer(half, half, mask, grows=False)], 4, reorders=True), 1)
     attend(0, Query(new, None, None, 1.0))
-    attend(0, Query(new, new, new, 1.0, cos=angles, sin=angles))
     wide = half.new_zeros(1, 1, 8, 128)  # with the tiles that need the most shared memory
     attend = kernels.Attention(KeyValues([Layer(wide, wide, mask, grows=False)], 4, reorders=True), 1)
     attend(0, Query(wide[0].expand(4, -1, -1), None, None, 1.0))
@@ -75,10 +73,37 @@ def exercise_the_forward(kernels):
     kernels.gate(half, half, gelu=True)
     kernels.project(angles[:1], [(angles, angles[0])] * 3)
     kernels.project(angles, [(angles, None)])
-    rows, weight = half.new_zeros(32, 1024), (half.new_zeros(64, 1024), None)
-    kernels.rms_norm(kernels.project_in_parts(rows, weight), rows[:, :64], angles[0], 1e-6, around_one=False)
+
+
+def stream_aligned_halves(kernels):
+    """Every kernel that reads weights, logits or a cache in bulk, on what a model gives it."""
+    logits, ids = torch.zeros(4, 1024, dtype=torch.bfloat16), torch.zeros(4, 8, dtype=torch.int64)
+    scoring = kernels.Scoring(Stage(repetition_penalty=1.1, top_k=50.0), 4, 1024, CPU)
+    kernels.Sampler(scoring, Draw(), Progress())(logits, ids, 0, ids[:, 0], None)
+    ops.filter_logits(logits, top_p=0.9)
+    FusedBeamScorer(4).start(1, max_new_tokens=2).step(logits)
+
+    cached = logits.new_zeros(1, 2, 4, 64)
+    new, angles = cached[0].transpose(0, 1), cached[0, 0]
+    attend = kernels.Attention(KeyValues([Layer(cached, cached, ids[:1, :4].bool())], 4, reorders=True), 1)
+    attend(0, Query(new, new, new, 1.0, cos=angles, sin=angles))
+
+    gates, ups = ((logits.new_zeros(2048, 2048), None) for _ in range(2))
     for count in (1, 32, 64, 128):
-        kernels.project_gated(half.new_zeros(count, 1024), weight, weight, gelu=False)
+        rows = logits.new_zeros(count, 2048)
+        kernels.project(rows, [gates, ups])
+        kernels.project_gated(rows, gates, ups, gelu=False)
+        if count <= 64:
+            kernels.rms_norm(kernels.project_in_parts(rows, ups), rows, rows[0], 1e-6, around_one=False)
+    kernels.gate(rows, rows, gelu=False)
+
+
+def loads(ptx):
+    """How many instructions read global memory, by the bytes that each reads."""
+    direct = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bufs](\d+)\s", ptx)
+    copied = re.findall(r"cp\.async\.c[ag]\.shared\.global\S* \[[^]]*\], \[[^]]*\], (\w+)", ptx)
+    sizes = [int(count or 1) * int(bits) // 8 for count, bits in direct] + [int(size, 0) for size in copied]
+    return collections.Counter(sizes)
 
 
 def main(capability):
@@ -87,16 +112,20 @@ def main(capability):
     def compile_only(self, *args):
         compiled = launch.compile_kernel(self.kernel, args + self.fixed, self.size, GPUTarget("cuda", capability, 32))
         ptx, sizes = compiled.asm["ptx"], {"bytes": len(compiled.asm["cubin"]), "shared": compiled.metadata.shared}
-        facts = {"wide_loads": "ld.global.v4.b32" in ptx, "waits": "griddepcontrol.wait" in ptx}
+        facts = {"loads": loads(ptx), "waits": "griddepcontrol.wait" in ptx}
         built.append({"name": compiled.name, "overlaps": self.size.overlaps} | sizes | facts)
 
     launch.Launch.__call__ = compile_only
     attention.can_overlap = layers.can_overlap = lambda device: capability >= 90
     torch.empty = torch.zeros  # no kernel runs, and their outputs are used as indices
     backend.choose = lambda device: backend.load("triton")
+    own_noise = sampling.next_noise
+    sampling.next_noise = lambda draw, *args: TORCH_NOISE if draw.seeds is None else own_noise(draw, *args)
+    stream_aligned_halves(backend.load("triton").ops)
+    aligned = len(built)
     exercise(backend.load("triton").ops)
     exercise_the_forward(backend.load("triton").ops)
-    print(json.dumps(built))
+    print(json.dumps([kernel | {"aligned": index < aligned} for index, kernel in enumerate(built)]))
 
 
 if __name__ == "__main__":

@@ -9,10 +9,8 @@ import pytest
 pytest.importorskip("triton")
 
 OF_THE_FORWARD = {"attend", "rms_norm", "gate", "project", "project_gated"}
-KERNELS = {
-    *("scan", "sample", "store_cuts", "write_scores", "write_noise", "record_ids", "inherit", "ban_repeats"),
-    *("select_candidates", "update_beams", "trace_back", *OF_THE_FORWARD),
-}
+STREAMING = {"scan", "sample", "store_cuts", "write_scores", "select_candidates", *OF_THE_FORWARD}
+KERNELS = {"write_noise", "record_ids", "inherit", "ban_repeats", "update_beams", "trace_back", *STREAMING}
 
 
 def python(*arguments):
@@ -31,9 +29,10 @@ def test_every_kernel_compiles_with_no_gpu(capability):
     for kernel in built:
         assert kernel["bytes"] > 0 and kernel["shared"] <= 99 * 1024, kernel  # all that sm_86 and sm_89 give a program
         assert kernel["overlaps"] == kernel["waits"] == (capability >= 90 and kernel["name"] in OF_THE_FORWARD), kernel
-    for name in ("scan", "attend"):
-        first = next(kernel for kernel in built if kernel["name"] == name)
-        assert first["wide_loads"], f"{name} should read aligned inputs 16 bytes at a time"
+    streaming = [kernel for kernel in built if kernel["aligned"] and kernel["name"] in STREAMING]
+    assert {kernel["name"] for kernel in streaming} == STREAMING
+    for kernel in streaming:  # a bias or a chosen logit is read on its own
+        assert kernel["loads"].get("16", 0) > 2 * kernel["loads"].get("2", 0), kernel
 
 
 IN_ORDER = """

@@ -105,5 +105,6 @@ def project_in_parts(inputs: torch.Tensor, layer: Weights) -> torch.Tensor:
 def project_gated(inputs: torch.Tensor, gates: Weights, ups: Weights, *, gelu: bool) -> torch.Tensor:
     rows, size = _rows(inputs), len(gates[0])
     tile, out = _tile(rows, 2 * size, wide=True), rows.new_empty(*inputs.shape[:-1], size)
-    _launch(projection.project_gated, tile, [2 * size], rows, _linear(gates, out), _linear(ups, out), gelu)
+    apart = extent((ups[0].data_ptr() - gates[0].data_ptr()) // rows.itemsize)
+    _launch(projection.project_gated, tile, [2 * size], rows, _linear(gates, out), _linear(ups, out), apart, gelu)
     return out
