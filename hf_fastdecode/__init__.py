@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import ops
     from .beams import BeamSearch, FusedBeamScorer, Hypothesis
+    from .explaining import explain
     from .patching import last_run, patch, patched, unpatch
     from .processors import (
         FastMinPLogitsWarper,
@@ -40,6 +41,7 @@ __all__ = [
     "FusedPenaltyLogitsProcessor",
     "FusedSamplingLogitsWarper",
     "Hypothesis",
+    "explain",
     "generate_kwargs",
     "last_run",
     "ops",
@@ -51,6 +53,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("BeamSearch", "FusedBeamScorer", "Hypothesis"), "beams"),
     **dict.fromkeys(("last_run", "patch", "patched", "unpatch"), "patching"),
+    "explain": "explaining",
 }
 
 

@@ -9,17 +9,18 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from packaging.version import Version
-from transformers import GenerationMixin, modeling_utils
+from transformers import GenerationMixin, modeling_layers, modeling_utils
 from transformers.generation import utils as generation
 
 GENERATE = "generate"
 GET_PROCESSORS = "_get_logits_processor"
+GET_CRITERIA = "_get_stopping_criteria"
 SAMPLE = "_sample"
 BEAM_SEARCH = "_beam_search"
 
@@ -60,8 +61,8 @@ STEP_METHODS = (
 # Globals of a modeling file, which its attention layers use.
 ATTENTION_TABLE = "ALL_ATTENTION_FUNCTIONS"
 ROTATE = "apply_rotary_pos_emb"
-# The attribute under whose value a class of cache layers is registered.
-LAYER_TYPE = "_layer_type"
+# Attributes of a module that a replayed step has no use for: those of checkpointing, and of the `kernels` package.
+OUTSIDE_A_REPLAY = ("_gradient_checkpointing_func", "_kernel_repo", "_kernel_funcs")
 
 
 @functools.cache
@@ -110,7 +111,8 @@ def too_old_to_replay() -> str | None:
     """Why the installed release rules the replayed forward out."""
     if Version(transformers.__version__).release >= _FIRST_REPLAYED:
         return None
-    return f"the replayed one needs transformers {'.'.join(map(str, _FIRST_REPLAYED))}, not {transformers.__version__}"
+    first = ".".join(map(str, _FIRST_REPLAYED))
+    return f"the replayed one needs transformers {first}, not {transformers.__version__} (upgrade it)"
 
 
 def overrides(model: Any, name: str) -> bool:
@@ -136,7 +138,7 @@ def loop_for(config: Any, assistant: Any) -> str | None:
 
 def rows_per_prompt(config: Any) -> int:
     """How many times `generate()` repeats each input before a loop starts."""
-    return max(config.num_beams, config.num_return_sequences)
+    return int(max(config.num_beams, config.num_return_sequences))
 
 
 class SpecialTokens(NamedTuple):
@@ -193,6 +195,11 @@ def sampling_mode(model: Any) -> Iterator[None]:
 def streams_before_stopping() -> bool:
     """Whether a streamer gets a token before the stopping criteria see it, as in older releases."""
     return "put" in inspect.unwrap(getattr(GenerationMixin, SAMPLE)).__code__.co_names
+
+
+def keeps_first_edit() -> bool:
+    """Whether beams keep what a processor writes into the ids in the first step. Later releases lend it a copy."""
+    return _era() == "4.57"
 
 
 def cache_key(inputs: dict[str, Any]) -> str | None:
@@ -259,6 +266,20 @@ def attention_function(config: Any) -> Any:
 def attention_table(function: Callable[..., Any]) -> Any:
     """Stands in for the table of attention functions, and gives this one whatever the config names."""
     return types.SimpleNamespace(get_interface=lambda name, default: function)
+
+
+def kernel_functions(module: torch.nn.Module) -> Iterable[Any]:
+    """The `kernels` package wraps a function in a module, and gives each module that calls it a copy of that."""
+    return vars(module).get("_kernel_funcs", {}).values()
+
+
+@functools.cache
+def checkpoints_without_gradients() -> bool:
+    """Whether a training layer with gradient checkpointing drops its cache even in `generate()`."""
+    layer = type("Probe", (modeling_layers.GradientCheckpointingLayer,), {"forward": lambda self: False})()
+    layer.gradient_checkpointing, layer._gradient_checkpointing_func = True, lambda *args: True
+    with torch.no_grad():
+        return layer()
 
 
 def is_idle_hook(hook: Any) -> bool:

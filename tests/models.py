@@ -1,7 +1,9 @@
 """Tiny random models, and the comparison of a patched `generate()` with stock's."""
 
 import functools
+import string
 
+import tokenizers
 import torch
 import transformers as hf
 
@@ -77,6 +79,21 @@ def build(name, layers=1, **changes):
 
 
 tiny = functools.cache(build)
+
+
+def tokenizer():
+    """One id for each letter, digit and space, with a chat template."""
+    specials = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    symbols = [*specials.values(), " ", *string.ascii_letters, *string.digits][:VOCAB]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: id for id, symbol in enumerate(symbols)}, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        **specials,
+        padding_side="left",
+        model_input_names=["input_ids", "attention_mask"],
+        chat_template="{% for message in messages %}{{ message.content }} {% endfor %}",
+    )
 
 
 def prompts(rows=2, length=5):

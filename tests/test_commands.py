@@ -1,4 +1,5 @@
 import json
+import logging
 import runpy
 from pathlib import Path
 
@@ -8,11 +9,11 @@ from safetensors.torch import save_file
 
 from hf_fastdecode import __main__ as demo
 from hf_fastdecode.bench import __main__ as bench
-from hf_fastdecode.bench import step, workloads
+from hf_fastdecode.bench import job_list, step, workloads
 from hf_fastdecode.decoding.forward.program import Program
 
 from .forward.helpers import NEEDS_5_17
-from .models import tiny
+from .models import build, tiny, tokenizer
 
 ROOT = Path(__file__).parents[1]
 
@@ -86,6 +87,49 @@ def test_the_benchmark_of_random_calls(capsys, monkeypatch):
     assert row["replayed"] == 4 * torch.cuda.is_available()
 
 
+@pytest.fixture
+def tiny_jobs(graphs, monkeypatch, tmp_path):
+    """Runs some jobs on tiny models with their real vocabulary's range, for three tokens. Returns their rows."""
+
+    def config(name, **changes):
+        return build(name, vocab_size=51865, **changes).config
+
+    whisper = {"num_mel_bins": 80, "max_source_positions": 1500, "decoder_start_token_id": 50258}
+    for name, make in [
+        ("llama-3.2-1b", lambda: config("llama")),
+        ("whisper-small", lambda: config("whisper", **whisper)),
+    ]:
+        monkeypatch.setitem(workloads.ARCHITECTURES, name, make)
+    for name, job in job_list.JOBS.items():
+        monkeypatch.setitem(job_list.JOBS, name, job._replace(new_tokens=3))
+    tokenizer().save_pretrained(tmp_path)
+
+    def run(*arguments):
+        options = ["--rounds", "1", "--tokenizer", str(tmp_path), "--json", str(tmp_path / "out.json")]
+        assert bench.main(["jobs", *arguments, *options]) == 0
+        return json.loads((tmp_path / "out.json").read_text())["results"]
+
+    return run
+
+
+def test_the_jobs_say_which_forward_ran(tiny_jobs):
+    rows = tiny_jobs(*(f"llama-1b/{name}" for name in ("chat-1", "str", "own", "prompt-lookup", "trie", "lora")))
+    assert [row["forward"] for row in rows] == ["replayed"] * 3 + ["stock loop"] + ["replayed"] * 3
+    assert all(row["speedup"] == pytest.approx(row["stock_ms"] / row["our_ms"]) for row in rows)
+    assert tiny_jobs("llama-1b/chat-1", "--no-stock")[0]["stock_ms"] is None
+    assert list(tiny_jobs("llama-1b/chat-1", "--warm")[0]) == ["job", "first_call_s"]
+
+
+@pytest.mark.hub
+def test_the_jobs_with_real_tokenizers(tiny_jobs):
+    assert tiny_jobs("whisper", "--whisper", "openai/whisper-tiny")[0]["forward"] == "replayed"
+
+
+def test_a_job_that_does_not_exist_gets_one_line(capsys):
+    assert bench.main(["jobs", "llama-2b"]) == 2
+    assert capsys.readouterr().err == "error: no job's name starts with 'llama-2b'; --help lists them\n"
+
+
 def test_a_wrong_result_is_not_timed(capsys, monkeypatch, small):
     monkeypatch.setattr(step, "start_ours", lambda processors, logits, ids, draw: lambda: -ids[:, 0] - 1)
     assert bench.main(["step", *small]) == 2
@@ -113,7 +157,11 @@ def test_a_bad_path_gets_one_line(capsys, options):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_an_example_runs(capsys, monkeypatch, path):
+def test_an_example_runs_on_the_fast_path(graphs, capsys, caplog, monkeypatch, path):
     monkeypatch.setattr("sys.argv", [str(path)])
+    caplog.set_level(logging.DEBUG, "hf_fastdecode")
     runpy.run_path(str(path))
     assert capsys.readouterr().out.strip()
+    logged = [each.getMessage() for each in caplog.records if each.name == "hf_fastdecode"]
+    assert bool(logged) == ("fd.patch(" in path.read_text())
+    assert all("yes, the forward was replayed" in each for each in logged), logged

@@ -11,7 +11,7 @@ import hf_fastdecode as fd
 from .models import build, prompts
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["patching", "decoding", "processors", "compat", "beams", "ops", "kernels"]
+LAYERS = ["explaining", "patching", "switches", "decoding", "processors", "compat", "beams", "ops", "kernels"]
 
 
 def imports_of(path):

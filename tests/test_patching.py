@@ -1,5 +1,6 @@
 import copy
 import gc
+import itertools
 import pickle
 import subprocess
 import sys
@@ -12,9 +13,11 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
+from hf_fastdecode import patching
+from hf_fastdecode.decoding.call import Options
 
 from .helpers import ON_GPU
-from .models import assert_as_stock, assert_same_output, build, prompts, run
+from .models import assert_as_stock, assert_same_output, build, prompts, run, tiny
 
 
 def is_patched(model):
@@ -115,7 +118,7 @@ def test_last_run_prints_readably():
     assert fd.last_run(model) is None
     run(model, **prompts(), do_sample=True, typical_p=0.5)
     lines = [line.split(None, 1) for line in str(fd.last_run(model)).splitlines()]
-    assert lines[:2] == [["loop:", "fused"], ["backend:", "triton" if ON_GPU else "torch"]]
+    assert lines[0][0] == "fast" and lines[1:3] == [["loop:", "fused"], ["backend:", "triton" if ON_GPU else "torch"]]
     assert ["fused:", "TopKLogitsWarper"] in lines and ["unfused:", "TypicalLogitsWarper"] in lines
 
 
@@ -145,3 +148,38 @@ assert "hf_fastdecode.kernels" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("scopes", ["mmm", "mam", "ama", "aoa", "oma"])
+def test_blocks_may_end_in_any_order(scopes, order):
+    """Each block is for the model, for another one, or for all."""
+    model, other, methods = tiny("llama"), tiny("gpt2"), dict(vars(hf.GenerationMixin))
+    flags = [(False, False), (True, False), (True, True)]
+    blocks = [fd.patched({"m": model, "o": other}.get(scope), *each) for scope, each in zip(scopes, flags, strict=True)]
+    for block in blocks:
+        block.__enter__()
+    for count, index in enumerate(order, 1):
+        blocks[index].__exit__(None, None, None)
+        deciding = max((each for each in order[count:] if scopes[each] != "o"), default=None)
+        assert patching._options(model) == (None if deciding is None else Options(*flags[deciding]))
+    assert not is_patched(model) and dict(vars(hf.GenerationMixin)) == methods
+
+
+def test_blocks_overlap_in_threads():
+    model, methods = tiny("llama"), dict(vars(hf.GenerationMixin))
+
+    def generate(token):
+        with fd.patched(model):
+            return model.generate(**prompts(), max_new_tokens=3, logit_bias={token: 99})[:, -3:].unique().tolist()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(generate, range(4, 40))) == [[token] for token in range(4, 40)]
+    assert dict(vars(hf.GenerationMixin)) == methods
+
+
+def test_a_call_keeps_its_keywords_when_the_model_is_unpatched_meanwhile():
+    model, methods = build("bart"), dict(vars(hf.GenerationMixin))
+    model.get_encoder().register_forward_hook(lambda *args: fd.unpatch())
+    assert run(fd.patch(model), **prompts(), logit_bias={7: 99})[:, 1:].unique().tolist() == [7]
+    assert dict(vars(hf.GenerationMixin)) == methods

@@ -65,7 +65,8 @@ class FusedBeamScorer:
         eos_token_id: TokenIds | Sequence[Sequence[int]] | None = None,
     ) -> BeamSearch:
         """Begins a search for each item of a batch. `eos_token_id` is an id, a list, or a list for each item."""
-        items = int(checks.number("batch_size", batch_size, checks.POSITIVE_COUNT))
+        beams = checks.count("num_beams", self.num_beams, checks.MAX_ROWS)
+        items = checks.count("batch_size", batch_size, checks.MAX_ROWS // beams)
         steps = int(checks.number("max_new_tokens", max_new_tokens, checks.POSITIVE_COUNT))
         nested = checks.is_per_row(eos_token_id) and any(map(checks.is_per_row, eos_token_id))  # type: ignore[arg-type]
         ends = eos_token_id if nested else [checks.token_ids("eos_token_id", eos_token_id)]  # type: ignore[arg-type]

@@ -29,6 +29,10 @@ class BeamSearch:
         self._state = state
         self._selectors: dict[bool, Any] = {}
 
+    def __reduce__(self) -> tuple[type, tuple[SearchState]]:
+        """A copy binds its own launches."""
+        return type(self), (self._state,)
+
     @torch.no_grad()
     def step(
         self, logits: torch.Tensor, *, log_softmax: bool = True, stop: Stop | None = None

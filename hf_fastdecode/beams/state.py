@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..ops.backend import Backend
+from ..ops.backend import Backend, choose
 from ..ops.beams import backend_for_search
 from ..ops.devices import per_row, to_device
 from ..ops.penalties import row_flags
@@ -18,6 +18,7 @@ from .settings import SearchSettings
 Stop = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 _FIRST_CAPACITY = 256  # steps; doubled as needed, so that a limit that is never reached costs nothing
+_FIRST_ENTRIES = 2**22  # steps x rows, which a huge batch starts with instead
 
 
 class Limits(NamedTuple):
@@ -48,7 +49,18 @@ class SearchState:
         self._length_divisor, self.items, self.limits = scorer.length_divisor, items, limits
         self.rows = items * self.settings.beams
         self.steps = 0
-        self._first_divisors = self._tabulate(min(limits.steps, _FIRST_CAPACITY))
+        self._first_divisors = self._tabulate(min(limits.steps, _FIRST_CAPACITY, max(_FIRST_ENTRIES // self.rows, 1)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the launches, which hold addresses, and the views of the trail."""
+        bound = ("backend", "_update", "_new_tokens", "_new_parents", "_found")
+        return {name: value for name, value in vars(self).items() if name not in bound}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.steps:
+            self._set_trail(self.trail)
+            self._bind(choose(self.trail.tokens.device), with_ids=False)
 
     def _divide_by(self, lengths: torch.Tensor) -> torch.Tensor:
         lengths = lengths[:, None].repeat(1, self.items)
@@ -89,15 +101,22 @@ class SearchState:
             early=to_device(settings.stopping_is(True, items), device, torch.bool),
             end_ids=to_device(self.limits.end_ids, device, torch.int64).expand(items, -1).contiguous(),
         )
-        self.vocab, self.device = vocab, device
-        self.backend = backend_for_search(backend, width, width, vocab)
-        self._update = self.backend.ops.Updater(self.contest, self._pool, with_ids=with_ids)
+        self.vocab = vocab
+        self._bind(backend, with_ids=with_ids)
         self._start_trail(self._first_divisors)
+
+    def _bind(self, backend: Backend, *, with_ids: bool) -> None:
+        self.device, width = self._pool.scores.device, self.contest.width
+        self.backend = backend_for_search(backend, width, width, self.vocab)
+        self._update = self.backend.ops.Updater(self.contest, self._pool, with_ids=with_ids)
 
     def _start_trail(self, divisors: torch.Tensor) -> None:
         self._divisors = to_device(divisors, self.device, torch.float32)
-        self.trail = Candidates.empty((len(divisors), 2, self.rows), self.device)
-        self._new_tokens, self._new_parents = self.trail.tokens[:, 0], self.trail.parents[:, 0]
+        self._set_trail(Candidates.empty((len(divisors), 2, self.rows), self.device))
+
+    def _set_trail(self, trail: Candidates) -> None:
+        self.trail: Candidates = trail
+        self._new_tokens, self._new_parents = trail.tokens[:, 0], trail.parents[:, 0]
 
     def _grow(self) -> None:
         shorter = self.trail

@@ -11,10 +11,18 @@ import transformers
 from tqdm import tqdm
 
 from ..commands import CommandError, best_device, positive_int
-from . import beam, calls, controls, generate, mask, rivals, step
+from . import beam, calls, controls, generate, jobs, mask, rivals, step
 from .report import Row, environment, table
 
-SUITES = {"step": step, "mask": mask, "beam": beam, "controls": controls, "generate": generate, "calls": calls}
+SUITES = {
+    "step": step,
+    "mask": mask,
+    "beam": beam,
+    "controls": controls,
+    "generate": generate,
+    "calls": calls,
+    "jobs": jobs,
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,9 +30,10 @@ def _parser() -> argparse.ArgumentParser:
     suites = parser.add_subparsers(dest="suite", required=True)
     for name, suite in SUITES.items():
         options = suites.add_parser(name, help=suite.__doc__, description=suite.__doc__)
-        options.add_argument(
-            "--batch", type=positive_int, nargs="+", metavar="N", help="in place of the standard sizes"
-        )
+        if suite is not jobs:  # each of which is one size
+            options.add_argument(
+                "--batch", type=positive_int, nargs="+", metavar="N", help="in place of the standard sizes"
+            )
         options.add_argument("--rounds", type=positive_int, default=5, metavar="N", help="of timing (%(default)s)")
         options.add_argument(
             "--json",

@@ -33,23 +33,52 @@ def _whisper_small() -> Any:
     return hf.WhisperConfig(d_model=768, **sides)
 
 
+def _qwen3_vl_2b() -> Any:
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "out_hidden_size": 2048}
+    return hf.Qwen3VLConfig(
+        text_config=_shape(151936, 2048, 6144, 28, 16, 8) | {"rope_parameters": rope},
+        vision_config=vision | {"deepstack_visual_indexes": [5, 11, 17]},
+        tie_word_embeddings=True,
+    )
+
+
+def _gemma4_e2b() -> Any:
+    kinds = (["sliding_attention"] * 4 + ["full_attention"]) * 7
+    sizes = _shape(262144, 1536, 6144, 35, 8, 1)
+    return hf.Gemma4TextConfig(**sizes, num_kv_shared_layers=20, use_double_wide_mlp=True, layer_types=kinds)
+
+
 ARCHITECTURES: dict[str, Callable[[], Any]] = {
     "gpt2": hf.GPT2Config,
     "qwen2.5-0.5b": lambda: hf.Qwen2Config(**_shape(151936, 896, 4864, 24, 14, 2), tie_word_embeddings=True),
     "llama-3.2-1b": lambda: hf.LlamaConfig(**_shape(128256, 2048, 8192, 16, 32, 8), tie_word_embeddings=True),
     "llama-3.1-8b": lambda: hf.LlamaConfig(**_shape(128256, 4096, 14336, 32, 32, 8)),
+    "qwen3-0.6b": lambda: hf.Qwen3Config(
+        **_shape(151936, 1024, 3072, 28, 16, 8), head_dim=128, tie_word_embeddings=True
+    ),
+    "smollm3-3b": lambda: hf.SmolLM3Config(),
+    "qwen3.5-2b": lambda: hf.Qwen3_5TextConfig(
+        **_shape(248320, 2048, 6144, 24, 8, 2), linear_num_value_heads=16, tie_word_embeddings=True
+    ),
+    "gemma4-e2b": _gemma4_e2b,
+    "qwen3-30b-a3b": lambda: hf.Qwen3MoeConfig(
+        **_shape(151936, 2048, 6144, 48, 32, 4), head_dim=128, norm_topk_prob=True
+    ),
+    "qwen3-vl-2b": _qwen3_vl_2b,
+    "nllb-600m": lambda: hf.M2M100Config(vocab_size=256206),
     "bart-large": hf.BartConfig,
     "whisper-small": _whisper_small,
 }
-_CHAT = {"do_sample": True, "repetition_penalty": 1.1, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
+CHAT = {"do_sample": True, "repetition_penalty": 1.1, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
 MODES: dict[str, dict[str, Any]] = {
     "greedy": {"do_sample": False},
-    "chat": _CHAT,
+    "chat": CHAT,
     "beams": {"do_sample": False, "num_beams": 4},
     "5-beams": {"do_sample": False, "num_beams": 5},
     "16-beams": {"do_sample": False, "num_beams": 16},
     "summary": {"do_sample": False, "num_beams": 4, "no_repeat_ngram_size": 3},
-    "rollouts": _CHAT | {"num_return_sequences": 8},  # with log-probs
+    "rollouts": CHAT | {"num_return_sequences": 8},  # with log-probs
 }
 
 
@@ -60,17 +89,20 @@ class Pair(NamedTuple):
     stock: Any
 
 
-@functools.lru_cache(maxsize=1)
-def _model(name: str, device: torch.device) -> Any:
+def build_model(name: str, device: torch.device) -> Any:
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     if name not in ARCHITECTURES:
         return load_model(name, device)[0].to(dtype)
     config = ARCHITECTURES[name]()
     auto: Any = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
     auto = hf.AutoModelForSpeechSeq2Seq if config.model_type == "whisper" else auto
+    auto = hf.AutoModelForImageTextToText if hasattr(config, "vision_config") else auto
     torch.manual_seed(0)
     with device:
         return auto.from_config(config, dtype=dtype).eval()
+
+
+_model = functools.lru_cache(maxsize=1)(build_model)
 
 
 def models(name: str, device: torch.device) -> Pair:

@@ -3,6 +3,7 @@
 This package's processors take the places of their stock twins, and its keywords become processors at stock's positions.
 """
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -145,6 +146,10 @@ def _add_counts(processors: list[Any], keywords: Keywords, batch: Batch) -> None
     processors.insert(place or _after_leading(processors, _BEFORE_COUNTS), StageProcessor(stage, _PENALTIES))
 
 
+def _warn_unused(name: str, needed: str) -> None:
+    warnings.warn(f"`{name}` is unused, because the call has no {needed}.", stacklevel=2)
+
+
 def arrange(processors: list[Any], own: list[Any], keywords: Keywords, batch: Batch) -> list[Any]:
     """`own` are the processors that the user passed in."""
     processors = list(processors)
@@ -152,9 +157,13 @@ def arrange(processors: list[Any], own: list[Any], keywords: Keywords, batch: Ba
         _set_per_prompt(processors, own, name, values, batch)
     _replace_twins(processors, own)
     if keywords.prompt_ignore_length is not None:
+        if not any(map(_repeats, processors)):
+            _warn_unused("prompt_ignore_length", "`repetition_penalty`")
         processors = [_ignore_prompt(each, batch.expand(keywords.prompt_ignore_length)) for each in processors]
     if keywords.presence_penalty is not None or keywords.frequency_penalty is not None:
         _add_counts(processors, keywords, batch)
+    elif keywords.penalize_prompt:
+        _warn_unused("penalize_prompt", "`presence_penalty` or `frequency_penalty` keyword")
     if (bias := keywords.logit_bias) is not None:
         bias = bias if bias.rows is None else replace(bias, rows=bias.rows * batch.copies)
         processors.insert(_after_leading(processors, _BEFORE_BIAS), StageProcessor(Stage(logit_bias=bias), _PENALTIES))

@@ -11,13 +11,14 @@ from ..ops.stage import Stage
 from ..ops.state import Candidates, Draw
 from ..ops.torch_backend.beams import candidates_at, extend, lower_chosen, of_group
 from ..ops.torch_backend.sampling import draw_tokens
+from .edits import BeamEdit
 from .forward import Forward
 from .keywords import Keywords
 from .lookout import Lookout
 from .outputs import Outputs
 from .plan import Plan
 from .randomness import check_sampled, make_draw
-from .stopping import Stopping
+from .stopping import Stopping, whole_length
 
 
 class BeamStep:
@@ -31,7 +32,9 @@ class BeamStep:
         self, plan: Plan, prompt: torch.Tensor, search: SearchState, draw: Draw, outputs: Outputs, criteria: Any
     ) -> None:
         self.plan, self.search, self.draw, self.outputs, self.criteria = plan, search, draw, outputs, criteria
-        self.ids = prompt.long().contiguous()
+        self.ids = prompt.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+        self.edits: list[BeamEdit] = []
+        self.dtype = torch.float32  # of stock's running scores, which a processor can widen
         self._selector: Any = None
         self._from_logits = True
 
@@ -56,7 +59,7 @@ class BeamStep:
         check_sampled(failed.tolist(), self.search.steps, "the beams of row")
         if compat.sorts_drawn_beams():
             columns = columns.gather(1, totals.gather(1, columns).sort(descending=True).indices)
-        return candidates_at(columns, totals, scores, contest, 0)
+        return candidates_at(columns, totals.float(), scores.float(), contest, 0)
 
     def _from_scores(self, logits: torch.Tensor, group: int) -> Candidates:
         contest, outputs = self.search.contest, self.outputs
@@ -65,21 +68,31 @@ class BeamStep:
             scores = lower_chosen(raw, contest, group)
         else:
             scores = raw.clone() if self.draw.logprobs == "raw" else raw
-        scores, scoring = self.plan.run(scores, self.ids, self._takes, owned=True)
+        edits, ids = self.plan.edits, self.ids if self.search.steps or compat.keeps_first_edit() else self.ids.clone()
+        scores, scoring = self.plan.run(scores, ids, self._takes, owned=True)
+        self.dtype = torch.promote_types(self.dtype, scores.dtype)
         if outputs.scores is not None and not group:
             outputs.scores += (scores.clone(),)
         elif outputs.scores is not None:
             of_group(outputs.scores[-1], contest, group).copy_(of_group(scores, contest, group))
         if self.draw.greedy is True:
             select = self._select(scoring, from_logits=False)
-            select.begin(scores, self.ids)
+            select.begin(scores, ids)
             found = select(group)
         else:
             found = self._draw(scores)
+        if self.plan.edits != edits and ids is self.ids:
+            self.edits.append(BeamEdit(self.search.steps, ids, torch.arange(len(ids), device=ids.device), None))
+        elif self.plan.edits != edits:
+            self.plan.forget()
         return found._replace(logprobs=raw[found.parents, found.tokens]) if self.draw.logprobs == "raw" else found
 
     def _stop(self, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
-        return self.criteria(extend(self.ids, tokens, parents), self.outputs.scores).bool()
+        candidates, edits = extend(self.ids, tokens, parents), self.plan.edits
+        stopped = self.plan.call_back(self.criteria, candidates, self.outputs.scores)
+        if self.plan.edits != edits:
+            self.edits.append(BeamEdit(self.search.steps, candidates, parents, tokens))
+        return stopped.bool()
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         """Returns each new beam's parent row."""
@@ -95,8 +108,11 @@ class BeamStep:
         else:
             select = self._select(scoring, from_logits=True)
             select.begin(logits, self.ids)
+        earlier = len(self.edits)
         self.ids = self.search.advance(select, self._stop if self.criteria else None, self.ids)
         parents = self.search.parents
+        for edit in self.edits[earlier:]:
+            edit.apply(self.ids, parents, self.search.tokens)
         self.plan.reorder(parents, self.search.contest.width)
         return parents
 
@@ -106,9 +122,11 @@ def beam_search(
 ) -> Any:
     pad, eos = compat.special_tokens(config)
     stopping, outputs = Stopping(criteria), Outputs(config)
-    items, start = len(prompt) // config.num_beams, prompt.shape[1]
+    beams = int(config.num_beams)
+    items, start = len(prompt) // beams, prompt.shape[1]
     end_ids = torch.tensor([stopping.end_ids], dtype=torch.int64, device="cpu")
-    limits = Limits(max(stopping.max_length - start, 1), max(config.max_length - start, 1), end_ids, len(eos or ()))
+    horizon = max(whole_length(config.max_length) - start, 1)
+    limits = Limits(max(stopping.max_length - start, 1), horizon, end_ids, len(eos or ()))
     search = SearchState(keywords.scorer(config), items, limits)
     draw = make_draw(keywords, bool(config.do_sample), items, prompt.device)
     step = BeamStep(plan, prompt, search, draw, outputs, stopping.others)
@@ -129,17 +147,22 @@ def beam_search(
     forward.finish(lookout.overrun)
     outputs.undo(lookout.overrun)
 
-    count = config.num_return_sequences
+    count = int(config.num_return_sequences)
     steps, real, scores = search.trace(count)
     # A hypothesis continues the prompt of the row that its first token came from.
-    origins = torch.arange(items, device=prompt.device).repeat_interleave(count) * config.num_beams
+    origins = torch.arange(items, device=prompt.device).repeat_interleave(count) * beams
     if real.shape[1]:
         origins = steps.parents[:, 0].where(real[:, 0], origins)
     fill = (pad or eos[0]) if eos else -1
+    sequences = torch.cat([prompt[origins], steps.tokens.where(real, fill)], 1)
+    beam_indices = steps.parents.where(real, -1)
+    for edit in step.edits:
+        if edit.step < real.shape[1]:
+            edit.apply(sequences, beam_indices[:, edit.step], steps.tokens[:, edit.step])
     return outputs.build(
         forward,
-        torch.cat([prompt[origins], steps.tokens.where(real, fill)], 1),
+        sequences,
         steps.logprobs.where(real, 0.0) if draw.logprobs else None,
-        sequences_scores=scores if config.output_scores else None,
-        beam_indices=steps.parents.where(real, -1).int(),
+        sequences_scores=scores.to(step.dtype) if config.output_scores else None,
+        beam_indices=beam_indices.int(),
     )

@@ -1,23 +1,26 @@
 """One patched `generate()` call: decides which loop can serve it, refuses what cannot be honoured, and reports."""
 
+import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import StoppingCriteriaList
+from transformers import Cache
 
 from .. import compat
 from ..ops import backend
+from . import report
 from .arrange import Batch, arrange
 from .beam_loop import beam_search
-from .forward import Forward, Shelf, choose_forward
-from .keywords import Keywords
+from .forward import Forward, Setup, Shelf, choose_forward, device_obstacle, graphs
+from .keywords import NEW, Keywords, take_keywords
 from .plan import Plan
 from .refusals import check_fit, check_mode
 from .report import Run
 from .sample_loop import sample
+from .stopping import Stopping
 
 _warned: set[Callable[..., Any]] = set()
 
@@ -26,8 +29,9 @@ _warned: set[Callable[..., Any]] = set()
 class Options:
     """The arguments of `patch`."""
 
-    fast_forward: bool
-    strict: bool
+    fast_forward: bool = True
+    strict: bool = False
+    require_graph: bool = False
 
 
 def unknown_loop(method: Callable[..., Any]) -> str:
@@ -39,26 +43,68 @@ def unknown_loop(method: Callable[..., Any]) -> str:
 
 
 class Call:
-    def __init__(self, model: Any, options: Options, shelf: Shelf, keywords: Keywords, assistant: Any = None) -> None:
-        self.model, self.options, self.keywords, self.assistant = model, options, keywords, assistant
-        self._shelf = shelf if options.fast_forward else None
+    def __init__(self, model: Any, options: Options, shelf: Shelf) -> None:
+        self.model, self.options, self.shelf = model, options, shelf
+        self.keywords = Keywords()
         self.run: Run | None = None
         self._wrapper = compat.generate_wrapper(model)
-        if self._wrapper and keywords.output_logprobs:
-            raise ValueError(f"`output_logprobs` cannot be honoured, because {self._wrapper}.generate would drop it.")
-        if self._wrapper and (names := list(keywords.per_prompt())):
-            raise ValueError(f"`{names[0]}` must be one value, because {self._wrapper}.generate may regroup the batch.")
+        self._assistant: Any = None
+        self._cache_was_passed = True
 
-    def fall_back(self, reason: str, device: torch.device, needing: list[str] | None = None) -> None:
+    def take(self, kwargs: dict[str, Any], defaults: Any) -> dict[str, Any]:
+        """Keeps this package's keywords, and returns those for stock."""
+        self.keywords, kwargs = take_keywords(kwargs, defaults)
+        if self._wrapper and self.keywords.output_logprobs:
+            raise ValueError(f"`output_logprobs` cannot be honoured, because {self._wrapper}.generate would drop it.")
+        if self._wrapper and (names := list(self.keywords.per_prompt())):
+            raise ValueError(f"`{names[0]}` must be one value, because {self._wrapper}.generate may regroup the batch.")
+        return kwargs
+
+    def generate(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs stock's `generate`, which comes back to `processors` and `decode`."""
+        defaults, device = self.model.generation_config, self.model.device
+        custom, paged = kwargs.get("custom_generate") is not None, kwargs.get("cache_implementation") == "paged"
+        if not compat.has_known_seams():
+            # Nothing can be added to such a release's call, so every keyword of this package is refused.
+            kwargs = self.take(kwargs, defaults)
+            self.fall_back(unknown_loop(stock), device, list(self.keywords.given()))
+        elif custom or paged:
+            # Such a loop may have keywords of the same names. Those in a config are this package's, and would be lost.
+            stock_s = ("generation_config", "do_sample", "num_beams")
+            configured = take_keywords({name: kwargs[name] for name in kwargs if paged or name in stock_s}, defaults)[0]
+            reason = "`custom_generate` was given" if custom else "continuous batching has a loop of its own"
+            self.fall_back(reason, device, [name for name in configured.given() if name in NEW])
+        else:
+            kwargs = self.take(kwargs, defaults)
+            self._assistant = kwargs.get("assistant_model")
+            self._cache_was_passed = any(isinstance(value, Cache) for value in kwargs.values())
+        return stock(self.model, *args, **kwargs)
+
+    def _backend(self, device: torch.device) -> backend.Backend:
+        return backend.choose(device)
+
+    def _is_slow(self, cause: str, reason: str, device: torch.device) -> None:
+        """The forward is about to run eagerly, in either loop."""
+        if self.options.require_graph:
+            raise RuntimeError(
+                f"The model was patched with require_graph=True, and the forward would run eagerly because {cause}."
+            )
+        could_be_fast = "cuda" in (device.type, self.model.device.type) or os.environ.get(backend.VARIABLE)
+        if self.options.fast_forward and could_be_fast:
+            report.warn_once(self.model, cause, reason)
+
+    def fall_back(self, cause: str, device: torch.device, needing: list[str] | None = None) -> None:
         """Notes that the stock loop is about to run, or raises if it may not."""
         needing = self.keywords.needing_the_fused_loop() if needing is None else needing
         if needing:
-            raise ValueError(f"`{needing[0]}` as given needs the fused loop, which cannot run because {reason}.")
+            raise ValueError(f"`{needing[0]}` as given needs the fused loop, which cannot run because {cause}.")
         if self.options.strict:
             raise RuntimeError(
-                f"The model was patched with strict=True, and the fused loop cannot run because {reason}."
+                f"The model was patched with strict=True, and the fused loop cannot run because {cause}."
             )
-        self.run = Run("stock", backend.choose(device).name, reasons=(f"The stock loop ran, because {reason}.",))
+        reason = f"The stock loop ran, because {cause}."
+        self._is_slow(cause, reason, device)
+        self.run = Run("stock", self._backend(device).name, reasons=(reason,))
 
     def processors(self, built: Any, given: dict[str, Any]) -> Any:
         """Completes the list that stock has `built` from the arguments `given`."""
@@ -73,28 +119,30 @@ class Call:
         )
         built[:] = arrange(built, list(given.get("logits_processor") or ()), self.keywords, batch)
 
-        loop = compat.loop_for(config, self.assistant)
+        loop = compat.loop_for(config, self._assistant)
         device = torch.device(given.get("device") or self.model.device)
         if self.run is None and loop is None:
-            mode = config.get_generation_mode(self.assistant).value.replace("_", " ")
-            self.fall_back(f"{mode} has a loop of its own", device)
+            mode = config.get_generation_mode(self._assistant).value.replace("_", " ")
+            remedy = " (plain decoding is replayed, and often quicker)" * mode.startswith("assisted")
+            self.fall_back(f"{mode} has a loop of its own{remedy}", device)
         elif self.run is None and loop is not None and compat.overrides(self.model, loop):
             self.fall_back(f"{type(self.model).__name__} has a loop of its own", device)
         return built
 
-    def _obstacle(self, loop: str, ids: torch.Tensor, config: Any, synced_gpus: bool) -> str | None:
+    def _obstacles(self, loop: str, ids: torch.Tensor, config: Any, synced_gpus: bool) -> Iterator[str]:
         """Why the fused loop cannot serve this call."""
         if synced_gpus:
-            return "`synced_gpus` is on"
+            yield "`synced_gpus` is on, as transformers sets it under ZeRO-3 and FSDP"
         for name in ("output_attentions", "output_hidden_states"):
             if config.return_dict_in_generate and getattr(config, name):
-                return f"`{name}` is on"
+                hint = ", as Whisper's word timestamps set it" * bool(getattr(config, "return_token_timestamps", None))
+                yield f"`{name}` is on{hint} (leave it off unless you read them)"
         if loop == compat.BEAM_SEARCH and config.low_memory:
-            return "`low_memory` is on"
+            yield "`low_memory` is on"
         if ids.ndim != 2 or ids.is_floating_point() or not len(ids):
-            return f"the sequences are {ids.dtype} of shape {tuple(ids.shape)}, not rows of ids"
-        piece = compat.overridden_piece(self.model, loop)
-        return piece and f"{type(self.model).__name__} overrides `{piece}`"
+            yield f"the sequences are {ids.dtype} of shape {tuple(ids.shape)}, not rows of ids"
+        if piece := compat.overridden_piece(self.model, loop):
+            yield f"{type(self.model).__name__} overrides `{piece}`"
 
     def decode(
         self,
@@ -108,36 +156,54 @@ class Call:
     ) -> Any:
         """Takes the arguments of stock's loops."""
         ids, config = input_ids, generation_config
-        plan = Plan(logits_processor, len(ids), backend.choose(ids.device))
-        obstacle = self._obstacle(loop, ids, config, inputs.get("synced_gpus", False))
-        if obstacle:
-            self.fall_back(obstacle, ids.device)
-            assert self.run is not None
-            reasons = self.run.reasons
+        plan = Plan(logits_processor, len(ids), self._backend(ids.device))
+        if obstacles := list(self._obstacles(loop, ids, config, inputs.get("synced_gpus", False))):
+            processors = plan.for_stock_loop()
             try:
-                return stock(self.model, ids, plan.for_stock_loop(), stopping_criteria, config, **inputs)
+                self.fall_back(report.because(obstacles), ids.device)
+                return stock(self.model, ids, processors, stopping_criteria, config, **inputs)
             finally:
-                self._report(plan, reasons, None)
+                if self.run is not None:
+                    self._report(plan, self.run.reasons, None)
 
         inputs.pop("synced_gpus", None)
         searching = loop == compat.BEAM_SEARCH or self.keywords.beam_scorer is not None
         streamer = inputs.pop("streamer", None) if loop == compat.SAMPLE else None
         if searching and streamer is not None:
             raise ValueError("`streamer` cannot be used with `beam_scorer`.")
-        listed = stopping_criteria if type(stopping_criteria) is StoppingCriteriaList else [stopping_criteria]
-        callbacks = [*plan.unfused, *listed, *([] if streamer is None else [streamer])]
-        forward = choose_forward(self.model, config, inputs, ids, self._shelf, callbacks, beams=searching)
+
+        def on_eager(cause: str, tokens: int) -> None:
+            self._is_slow(cause, report.ran_eagerly(cause, tokens), ids.device)
+
+        setup = Setup(
+            self.shelf,
+            plan.backend,
+            captures=graphs.can_capture(ids.device),
+            beams=searching,
+            watch=bool(plan.unfused or Stopping(stopping_criteria).others or streamer is not None),
+            cache_was_passed=self._cache_was_passed,
+            on_eager=on_eager,
+        )
+        return self._run_fused(plan, ids, stopping_criteria, config, streamer, inputs, setup)
+
+    def _run_fused(
+        self, plan: Plan, ids: torch.Tensor, criteria: Any, config: Any, streamer: Any, inputs: Any, setup: Setup
+    ) -> Any:
+        if self.options.fast_forward:
+            forward = choose_forward(self.model, config, inputs, ids, setup, device_obstacle(self.model, ids.device))
+        else:
+            forward = Forward(self.model, config, inputs, sampling=not setup.beams)
         try:
-            if searching:
-                return beam_search(forward, plan, ids, stopping_criteria, config, self.keywords)
-            return sample(forward, plan, ids, stopping_criteria, config, self.keywords, streamer)
+            if setup.beams:
+                return beam_search(forward, plan, ids, criteria, config, self.keywords)
+            return sample(forward, plan, ids, criteria, config, self.keywords, streamer)
         finally:
             forward.close()
-            self._report(plan, forward.reasons, forward)
+            self._report(plan, forward.reasons, (forward.cuda_graph, forward.shared_cache))
 
-    def _report(self, plan: Plan, reasons: tuple[str, ...], forward: Forward | None) -> None:
-        """The stock loop has no `forward`."""
-        loop, unfused = "stock" if forward is None else "fused", plan.names(fused=False)
+    def _report(self, plan: Plan, reasons: tuple[str, ...], used: tuple[bool, bool] | None) -> None:
+        """`used` tells whether there was a graph and a shared cache. It is None for the stock loop."""
+        loop, unfused = "stock" if used is None else "fused", plan.names(fused=False)
         if plan.backend.reason:
             reasons += (plan.backend.reason,)
         if unfused and loop == "fused":
@@ -146,5 +212,4 @@ class Call:
             reasons += (
                 "The scores were written out on every step, because the processors' order needs several passes.",
             )
-        used = (False, False) if forward is None else (forward.cuda_graph, forward.shared_cache)
-        self.run = Run(loop, plan.backend.name, *used, plan.names(fused=True), unfused, reasons)
+        self.run = Run(loop, plan.backend.name, *(used or (False, False)), plan.names(fused=True), unfused, reasons)

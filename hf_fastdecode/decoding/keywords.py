@@ -38,6 +38,17 @@ PER_PROMPT: dict[str, tuple[checks.Range, float]] = {
 }
 
 
+# Settings that only one kind of decoding uses, each with the value that switches it off.
+FOR_SAMPLING = {"seed": None, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_FOR_BEAMS = {
+    "length_penalty": 1.0,
+    "early_stopping": False,
+    "diversity_rate": None,
+    "num_beam_groups": 1,
+    "diversity_penalty": 0.0,
+}
+
+
 @dataclass(frozen=True, eq=False)
 class Keywords:
     """Checked settings. Tensors hold one value per prompt. Anything that is None or empty was not asked for."""
@@ -116,6 +127,19 @@ def _needs_converting(value: Any, wanted: type) -> bool:
     return numeric and (wanted is float or bool(value % 1 == 0))
 
 
+def _drop_unused(arguments: Arguments) -> None:
+    """A config serves calls of every kind, so its settings for another kind are unused, as stock's own are."""
+    searches = (arguments.get("num_beams") or 1) > 1 or arguments.get("beam_scorer") is not None
+    for name, off in (({} if arguments.get("do_sample") else FOR_SAMPLING) | ({} if searches else _FOR_BEAMS)).items():
+        value = None if name in arguments.kwargs else arguments.get(name)
+        if value is not None and name in NEW:
+            arguments.kwargs[name] = off  # which `take` removes again
+        elif checks.is_per_row(value) or (
+            name in ("num_beam_groups", "diversity_penalty") and value not in (None, off)
+        ):
+            arguments.set(name, off)
+
+
 def _take_stock(arguments: Arguments) -> dict[str, torch.Tensor]:
     taken = {}
     for name, (allowed, stand_in) in PER_PROMPT.items():
@@ -178,9 +202,8 @@ def take_keywords(kwargs: dict[str, Any], defaults: Any) -> tuple[Keywords, dict
     arguments = Arguments(kwargs, defaults)
     if arguments.get("is_assistant"):  # it inherits the main call's config, and gets that call's processors too
         return Keywords(), kwargs
+    _drop_unused(arguments)
     seed = arguments.take("seed")
-    if "seed" not in kwargs and not arguments.get("do_sample"):
-        seed = None  # a config serves greedy calls too, as it does with a temperature
     if seed is not None:
         seed = checks.seeds(seed) if checks.is_per_row(seed) else checks.seed("seed", seed)
     penalize_prompt = arguments.take("penalize_prompt")

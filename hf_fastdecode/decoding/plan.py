@@ -14,6 +14,7 @@ from ..ops.stage import NOTHING, Stage, fuse
 from ..processors.fast import FastProcessor
 from ..processors.fused import StageProcessor
 from ..processors.twins import label_of, stage_of, watched
+from .edits import lend
 
 
 class Link:
@@ -69,6 +70,7 @@ class Plan:
         for link in self.links:
             check_fits(link.stage or NOTHING, rows)
         self._nothing = Link([], NOTHING)
+        self.edits = 0  # how often a callback has written into the ids
 
     def fit(self, scores: torch.Tensor, ids: torch.Tensor) -> None:
         """Turns to the twins if the kernels do not take these sizes."""
@@ -102,12 +104,15 @@ class Plan:
     ) -> tuple[torch.Tensor, Any]:
         """Runs the links, leaving the last to the caller if it `takes` it. Returns the scores and a stage to finish.
 
-        Unless the scores are `owned`, unknown processors get a float32 copy, which they may write into.
+        Unless the scores are `owned`, unknown processors get a float32 copy, which they may write into. If they return
+        another dtype, the later processors work in it, as in stock.
         """
         for link in self.links:
+            if owned and scores.dtype != torch.float32:
+                link.stage = None
             scoring = link.bind(self.backend, scores, ids)
             if scoring is None:
-                scores = link.processors(ids.contiguous(), scores if owned else scores.to(torch.float32, copy=True))
+                scores = self.call_back(link.processors, ids, scores if owned else scores.to(torch.float32, copy=True))
             elif link is self.links[-1] and takes(scoring.stage):
                 return scores, scoring
             elif not scoring.stage.steps:
@@ -121,6 +126,20 @@ class Plan:
                 f"The scores are {tuple(scores.shape)}, but must be one row for each of {len(ids)} sequences."
             )
         return scores, scoring
+
+    def call_back(self, callback: Callable[[torch.Tensor, Any], Any], ids: torch.Tensor, scores: Any) -> Any:
+        """Calls processors or stopping criteria, which may write into `ids`."""
+        result, edited = lend(callback, ids, scores)
+        if edited:
+            self.edits += 1
+            self.forget()
+        return result
+
+    def forget(self) -> None:
+        """The next ids need not extend the last ones."""
+        for link in self.links:
+            if link.scoring is not None:
+                link.scoring.forget()
 
     def reorder(self, parents: torch.Tensor, width: int) -> None:
         for link in self.links:

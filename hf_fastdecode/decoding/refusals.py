@@ -4,14 +4,12 @@ from typing import Any
 
 from ..beams.settings import SearchSettings
 from ..ops import checks
-from .keywords import Keywords
-
-_FOR_SAMPLING = ("seed", "temperature", "top_k", "top_p", "min_p")
+from .keywords import FOR_SAMPLING, Keywords
 
 
 def check_mode(keywords: Keywords, config: Any, *, may_sample_later: bool) -> None:
     """Against the decoding mode. Whisper starts greedily and may go on to sample, with the same keywords."""
-    unused = [name for name in keywords.given() if name in _FOR_SAMPLING]
+    unused = [name for name in keywords.given() if name in FOR_SAMPLING]
     if unused and not config.do_sample and not may_sample_later:
         raise ValueError(f"`{unused[0]}` as given is for sampling, but `do_sample` is not True.")
     if config.num_beams == 1 and keywords.beam_scorer is None:

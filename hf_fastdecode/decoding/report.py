@@ -1,6 +1,30 @@
-"""What `last_run` returns."""
+"""What `last_run` returns, and the warnings about calls that miss the fast path."""
 
+import logging
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+logger = logging.getLogger("hf_fastdecode")
+
+ONE_TOKEN = "No graph was replayed, because the call ended with its first token."
+_EAGERLY = "forward ran eagerly, on an ordinary cache, because"
+_warned: "weakref.WeakKeyDictionary[Any, dict[str, object]]" = weakref.WeakKeyDictionary()
+
+
+def because(obstacles: Sequence[str]) -> str:
+    return "; and because ".join(obstacles)
+
+
+def ran_eagerly(cause: str, after_tokens: int = 0) -> str:
+    return f"After {after_tokens} tokens the {_EAGERLY} {cause}." if after_tokens else f"The {_EAGERLY} {cause}."
+
+
+def warn_once(model: Any, cause: str, reason: str) -> None:
+    mine = object()
+    if _warned.setdefault(model, {}).setdefault(cause, mine) is mine:
+        logger.warning("hf_fastdecode: %s.generate() is not on the fast path. %s", type(model).__name__, reason)
 
 
 @dataclass(frozen=True)
@@ -15,8 +39,20 @@ class Run:
     unfused: tuple[str, ...] = ()  # and of those that ran their own code
     reasons: tuple[str, ...] = ()  # one sentence per fast path not taken
 
+    def _verdict(self) -> str:
+        if self.loop == "stock":
+            return "no, the stock loop ran"
+        if not self.shared_cache:
+            return "no, the forward ran eagerly"
+        if any(_EAGERLY in reason for reason in self.reasons):
+            return "in part, the forward ran eagerly for the later tokens"
+        if ONE_TOKEN in self.reasons:
+            return "yes, with no step to replay"
+        return "yes, the forward was replayed" if self.cuda_graph else "yes, as far as a CPU takes it"
+
     def __str__(self) -> str:
         lines = {
+            "fast path": self._verdict(),
             "loop": self.loop,
             "backend": self.backend,
             "cuda_graph": self.cuda_graph,

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from .. import compat
+from ..ops import torch_backend
 from ..ops.devices import id_tensor
-from ..ops.stage import Stage
+from ..ops.stage import NOTHING, Stage
 from ..ops.state import Draw, Progress
 from .forward import Forward
 from .keywords import Keywords
@@ -18,6 +19,13 @@ from .outputs import Outputs
 from .plan import Plan
 from .randomness import Rewinder, check_sampled, make_draw
 from .stopping import Stopping
+
+
+class _AsGiven(torch_backend.Scoring):
+    """Leaves scores in the dtype that a processor returned. Stock draws in that dtype, with other noise."""
+
+    def unscaled(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits
 
 
 class TokenStep:
@@ -51,6 +59,7 @@ class TokenStep:
     def _make_room(self) -> None:
         more = (0, max(self.steps, 256))
         self._buffer = torch.nn.functional.pad(self._buffer, more).contiguous()
+        self.ids = self._buffer.narrow(1, 0, self.ids.shape[1])
         if self.draw.logprobs:
             self._logprobs = torch.nn.functional.pad(self._logprobs, more)
 
@@ -70,10 +79,12 @@ class TokenStep:
 
         # Raw log-probs come out of the draw only when it reads the model's own logits.
         apart = self.draw.logprobs == "raw" and scores is not logits
+        ops = self.plan.backend.ops
+        if scores is not logits and scores.dtype != torch.float32:
+            ops, scoring = torch_backend, _AsGiven(NOTHING, scoring.rows, scoring.vocab, scoring.device)
         if self._sampler is None or self._sampler.scoring is not scoring:
-            self._sampler = self.plan.backend.ops.Sampler(
-                scoring, replace(self.draw, logprobs=None) if apart else self.draw, self._progress
-            )
+            draw = replace(self.draw, logprobs=None) if apart else self.draw
+            self._sampler = ops.Sampler(scoring, draw, self._progress)
         tokens = self._buffer.select(1, length)
         logprobs = self._logprobs.select(1, self.steps) if self.draw.logprobs else None
         ended = self.finished.clone() if logprobs is not None and (apart or self._progress.finished is None) else None
@@ -103,10 +114,6 @@ def _logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return logits.log_softmax(-1, dtype=torch.float32).gather(1, columns)[:, 0]
 
 
-def _stream(streamer: Any, tokens: torch.Tensor) -> None:
-    streamer.put(tokens.to("cpu", copy=True, memory_format=torch.contiguous_format))
-
-
 def sample(
     forward: Forward, plan: Plan, prompt: torch.Tensor, criteria: Any, config: Any, keywords: Keywords, streamer: Any
 ) -> Any:
@@ -126,16 +133,18 @@ def sample(
             with rewinder.noting() if ahead else contextlib.nullcontext():
                 tokens = step(logits)
             del logits
+            if streamer is not None:
+                tokens = tokens.to("cpu", copy=True, memory_format=torch.contiguous_format)
             if stopping.others:
                 check_sampled(step.flags[1].tolist(), step.steps - 1)
                 if streams_first:
-                    _stream(streamer, tokens)
-                step.finished |= stopping.others(step.ids.contiguous(), outputs.scores)
+                    streamer.put(tokens)
+                step.finished |= plan.call_back(stopping.others, step.ids, outputs.scores)
             last = stopping.at_limit(step.ids)
             ahead = unobserved and forward.can_undo and not last
             done = lookout.sees_end(step.flags, now=not ahead)
             if streamer is not None and not streams_first:
-                _stream(streamer, tokens)
+                streamer.put(tokens)
             if done or last:
                 break
             logits = forward.step(step.ids)

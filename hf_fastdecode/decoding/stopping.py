@@ -1,10 +1,16 @@
 """Splits stopping criteria into those that the kernels check and those that must be called."""
 
+import math
 import sys
 from typing import Any
 
 import torch
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
+
+
+def whole_length(limit: Any) -> int:
+    """The first length that reaches a limit. Stock only compares with it, so it may be any kind of number."""
+    return sys.maxsize if limit >= 2**62 else math.ceil(limit)
 
 
 class Stopping:
@@ -18,7 +24,7 @@ class Stopping:
         self.others = StoppingCriteriaList()
         for criterion in criteria:
             if type(criterion) is MaxLengthCriteria:
-                self.max_length = min(self.max_length, criterion.max_length)
+                self.max_length = min(self.max_length, whole_length(criterion.max_length))
                 self._lengths.append(criterion)
             elif type(criterion) is EosTokenCriteria and fuse_eos:
                 self.end_ids += criterion.eos_token_id.flatten().tolist()

@@ -187,6 +187,18 @@ class _Code:
         self.current_stream = triton.runtime.driver.active.get_current_stream
 
 
+@triton.jit
+def _probe(out: tl.tensor) -> None:
+    tl.store(out, 1)
+
+
+def load_probe(device: torch.device) -> None:
+    """Raises if kernels cannot be compiled for this device, or its driver refuses them. It launches nothing."""
+    if not INTERPRETED:
+        with torch.cuda.device(device):
+            _Code(compile_kernel(_probe, (torch.empty(0, dtype=torch.int32, device="cpu"),), SMALL))
+
+
 class Launch:
     """A kernel bound to a device, a grid and its trailing arguments. Calling it passes the leading ones."""
 

@@ -26,6 +26,10 @@ def load(name: str, reason: str | None = None) -> Backend:
     return Backend(name, importlib.import_module(f".{name}_backend", __package__), reason)
 
 
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
 @functools.cache
 def _obstacle(device: torch.device) -> str | None:
     """Why compiled kernels cannot run on this device."""
@@ -42,7 +46,11 @@ def _obstacle(device: torch.device) -> str | None:
     try:
         importlib.import_module("triton").runtime.driver.active.get_current_target()
     except Exception as error:  # not installed, or its driver module did not build
-        return f"Triton did not start ({type(error).__name__}: {error})"
+        return f"Triton did not start ({_describe(error)})"
+    try:
+        load("triton").ops.load_probe(device)
+    except Exception as error:  # a driver that is older than Triton's assembler, or a GPU that is newer
+        return f"a kernel could not be compiled and loaded for this GPU and driver ({_describe(error)})"
     return None
 
 

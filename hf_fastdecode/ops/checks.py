@@ -3,6 +3,7 @@
 import math
 import numbers
 import reprlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +55,10 @@ def number(name: str, value: Any, allowed: Range) -> float:
     if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
         raise TypeError(_refusal(name, allowed.description, value))
     if not allowed.holds(float(value)):
-        raise ValueError(_refusal(name, allowed.description, value))
+        size = abs(float(value))
+        extreme = _LARGEST < size < math.inf or 0 < size < 1 / _LARGEST
+        hint = f" Settings are applied in float32: keep them between {1 / _LARGEST:g} and {_LARGEST:g} in size."
+        raise ValueError(_refusal(name, allowed.description, value) + hint * extreme)
     return float(value)
 
 
@@ -72,6 +76,13 @@ def setting(name: str, value: Any, allowed: Range, *, trust_device: bool = False
     entries = value.tolist() if isinstance(value, _ARRAYS) else value
     values = [number(f"{name}[{row}]", entry, allowed) for row, entry in enumerate(entries)]
     return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
+def count(name: str, value: Any, most: int) -> int:
+    checked = int(number(name, value, POSITIVE_COUNT))
+    if checked > most:
+        raise ValueError(f"`{name}` must be at most {most}, but is {checked}.")
+    return checked
 
 
 def check_length(name: str, value: Any, count: int, unit: str = "row") -> None:
@@ -131,7 +142,7 @@ def logprob_kind(name: str, value: Any) -> str | None:
     raise ValueError(_refusal(name, 'True, False, "raw" or "processed"', value))
 
 
-_BIAS = Range("a finite number or -inf", lambda x: (x == -math.inf) | FINITE.holds(x))
+_BIAS = Range("a finite number or -inf", lambda x: x <= torch.finfo(torch.float32).max)
 
 
 def _sparse_bias(entries: Any) -> dict[int, float]:
@@ -158,7 +169,10 @@ def logit_bias(value: LogitBias | None, *, trust_device: bool = False) -> Bias |
             raise ValueError("The rows of a dense `logit_bias` must all have the vocabulary's length.")
         value = torch.stack([torch.as_tensor(row) for row in value])
     if isinstance(value, _ARRAYS):
-        dense = torch.as_tensor(value).detach().float()
+        dense = torch.as_tensor(value).detach()
+        if dense.dtype == torch.bool:
+            warnings.warn("A boolean `logit_bias` is no mask: True adds 1. Ban tokens with -inf.", stacklevel=2)
+        dense = dense.float()
         if dense.ndim not in (1, 2):
             raise ValueError(f"A dense `logit_bias` must be (vocabulary,) or (rows, vocabulary), not {value.shape}.")
         if not (trust_device and dense.device.type != "cpu") and not _BIAS.holds(dense).all():

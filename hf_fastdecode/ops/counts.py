@@ -28,17 +28,21 @@ class TokenCounts:
     """
 
     def __init__(self, slots: int, vocab_size: int, device: torch.device | str = "cpu") -> None:
-        self._slots = int(checks.number("slots", slots, checks.POSITIVE_COUNT))
-        self._vocab = int(checks.number("vocab_size", vocab_size, checks.POSITIVE_COUNT))
-        for name, size, limit in (
-            ("slots", self._slots, checks.MAX_ROWS),
-            ("vocab_size", self._vocab, checks.MAX_VOCAB),
-        ):
-            if size > limit:
-                raise ValueError(f"`{name}` must be at most {limit}, but is {size}.")
+        self._slots = checks.count("slots", slots, checks.MAX_ROWS)
+        self._vocab = checks.count("vocab_size", vocab_size, checks.MAX_VOCAB)
         self._lengths = torch.zeros(self._slots, dtype=torch.int64, device=device)
         self._backend = backend.choose(self.device)
         self._history = self._backend.ops.History(self._slots, self._vocab, self.device)
+
+    def __getstate__(self) -> dict[str, torch.Tensor]:
+        """Dense tensors, which either backend loads on any device."""
+        return {"lengths": self.lengths, "seen": self._history.dense_seen(), "counts": self.to_dense()}
+
+    def __setstate__(self, state: dict[str, torch.Tensor]) -> None:
+        slots, vocab = state["counts"].shape
+        TokenCounts.__init__(self, slots, vocab, state["counts"].device)
+        self._lengths.copy_(state["lengths"])
+        self._history.load(state["seen"], state["counts"])
 
     def __len__(self) -> int:
         return self._slots

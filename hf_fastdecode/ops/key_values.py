@@ -123,3 +123,9 @@ class KeyValues:
             for shared, new in zip((layer.keys, layer.values), own, strict=True)
         )
         return keys, values
+
+    def release(self, index: int) -> None:
+        """Lets go of a layer's prompt, once it has been expanded."""
+        layer = self.layers[index]
+        nothing = layer.keys.new_empty(0, *layer.keys.shape[1:])
+        self.layers[index] = layer._replace(keys=nothing, values=nothing)

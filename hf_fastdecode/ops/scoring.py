@@ -57,6 +57,9 @@ class BaseScoring:
         begin = self.stage.begin_suppress
         return (self.stage.suppress or ()) + (begin.ids if begin and _applies(begin, length) else ())
 
+    def forget(self) -> None:
+        """The next call's ids need not extend the last one's."""
+
     def reorder(self, parents: torch.Tensor, width: int) -> None:
         """Row `r` continues row `parents[r]`, which is in the same run of `width` rows."""
 

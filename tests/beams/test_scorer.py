@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 import re
 
 import pytest
@@ -162,6 +164,8 @@ def test_full_size_steps_select_the_best(kernels, shape):
         (lambda: fd.FusedBeamScorer(2, early_stopping="always"), '`early_stopping` must be True, False or "never"'),
         (lambda: fd.FusedBeamScorer(2, diversity_penalty=1), "needs `num_beam_groups`"),
         (lambda: fd.FusedBeamScorer(2, length_penalty=[1]).start(2, max_new_tokens=1), "`length_penalty` has 1 values"),
+        (lambda: fd.FusedBeamScorer(1).start(2**24 + 1, max_new_tokens=999), "`batch_size` must be at most 16777216"),
+        (lambda: fd.FusedBeamScorer(4).start(2**24, max_new_tokens=999), "`batch_size` must be at most 4194304"),
         (lambda: fd.FusedBeamScorer(2).start(1, max_new_tokens=0), "`max_new_tokens` must be"),
         (lambda: fd.FusedBeamScorer(2).start(1, max_new_tokens=1).step(randn(1, 9)), "must have 2 rows"),
         (lambda: fd.FusedBeamScorer(2).start(1, max_new_tokens=1, eos_token_id=9).step(randn(2, 9)), "has id 9"),
@@ -174,3 +178,29 @@ def test_full_size_steps_select_the_best(kernels, shape):
 def test_bad_settings_are_named(call, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         call()
+
+
+def test_a_huge_batch_starts_with_short_tables():
+    shapes = []
+
+    class Noting(fd.FusedBeamScorer):
+        def length_divisor(self, lengths):
+            shapes.append(lengths.shape)
+            return lengths
+
+    Noting(4).start(2**20, max_new_tokens=999)
+    assert shapes == [(1, 2**20)]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda search: pickle.loads(pickle.dumps(search))], ids=range(2))
+def test_a_copy_of_a_search_goes_on_by_itself(backend, clone):
+    def finish(search, last):
+        while not search.done:
+            last, _ = search.step(TABLE[last])
+        return search.hypotheses()[0]
+
+    search = clone(fd.FusedBeamScorer(3).start(1, max_new_tokens=4, eos_token_id=2))
+    last, _ = search.step(TABLE[tensor([5] * 3)])
+    other = clone(search)
+    finish(search, last.flip(0))
+    assert_hypotheses(finish(other, last), slow_search(5, 3, 4, [2]))

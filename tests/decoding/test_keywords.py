@@ -1,3 +1,4 @@
+import copy
 import re
 
 import numpy as np
@@ -273,3 +274,59 @@ def test_stock_s_unused_scalars_stay_unused():
     assert_as_stock(tiny("llama"), **prompts(), temperature=0.1, top_k=3, length_penalty=2.0)
     with pytest.warns(UserWarning, match="`diversity_penalty` are unused"):
         assert_as_stock(tiny("llama"), **prompts(), num_beams=2, diversity_penalty=1.0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"diversity_rate": 1.0},
+        {"length_penalty": [1.0, 2.0], "num_beam_groups": 2, "diversity_penalty": [1.0, 2.0]},
+        {"temperature": [0.5, 2.0], "top_k": [1, 2], "seed": [1, 2]},
+    ],
+    ids=range(3),
+)
+@pytest.mark.parametrize("where", ["model", "call"])
+@pytest.mark.filterwarnings("error:.*unused")
+def test_a_config_s_settings_for_another_kind_of_call_are_unused(settings, where):
+    expected, model = run(tiny("llama"), **prompts()), build("llama")
+    config = model.generation_config if where == "model" else copy.deepcopy(model.generation_config)
+    vars(config).update(settings, num_beams=4)
+    given = {"generation_config": config} if where == "call" else {}
+    assert_same_output(run_patched(model, **prompts(), **given, num_beams=1), expected)
+    assert vars(config).items() >= settings.items()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"penalize_prompt": True, "repetition_penalty": 1.0}, "`penalize_prompt` is unused"),
+        ({"prompt_ignore_length": 2, "presence_penalty": 0.0}, "`prompt_ignore_length` is unused"),
+        ({"logit_bias": torch.zeros(VOCAB, dtype=torch.bool)}, "boolean `logit_bias` is no mask"),
+        ({"logit_bias": [np.zeros(VOCAB, dtype=bool)] * 2}, "boolean `logit_bias` is no mask"),
+    ],
+    ids=range(4),
+)
+def test_a_setting_that_cannot_be_what_was_meant_warns(settings, message):
+    with pytest.warns(UserWarning, match=message):
+        assert_as_stock(tiny("llama"), **prompts(), ours=settings)
+
+
+@pytest.mark.filterwarnings("error:.*unused")
+def test_settings_that_have_a_penalty_to_act_on_do_not_warn():
+    penalties = {"presence_penalty": 1.0, "logits_processor": [fd.FastRepetitionPenaltyLogitsProcessor(1.5)]}
+    assert run_patched(tiny("llama"), **prompts(), **penalties, penalize_prompt=True, prompt_ignore_length=2).numel()
+
+
+@pytest.mark.parametrize("mode", MODES, ids=range(3))
+@pytest.mark.parametrize("form", ["mapping", "dense"])
+def test_the_lowest_float_bans_a_token(backend, mode, form):
+    banned, lowest = list(range(3, VOCAB, 2)), torch.finfo(torch.float32).min
+    bias = dict.fromkeys(banned, lowest)
+    if form == "dense":
+        bias = torch.zeros(VOCAB).index_fill(0, torch.tensor(banned), lowest)
+    assert_as_stock(tiny("llama"), **prompts(), **mode, ours={"logit_bias": bias}, theirs={"suppress_tokens": banned})
+
+
+def test_a_setting_too_large_for_float32_says_so():
+    with pytest.raises(ValueError, match=r"`presence_penalty`.*between 1e-30 and 1e\+30 in size"):
+        run_patched(tiny("llama"), **prompts(), presence_penalty=1e35)

@@ -9,7 +9,7 @@ import transformers as hf
 
 import hf_fastdecode as fd
 
-from ..forward.helpers import DETAILS, NEEDS_5_17, compare
+from ..forward.helpers import DETAILS, compare
 from ..helpers import DEVICE, ON_GPU
 from ..models import assert_as_stock
 
@@ -142,21 +142,17 @@ def test_whisper_takes_scalar_keywords_and_refuses_what_it_would_lose(sound):
             model.generate(**inputs, **{name: value})
 
 
-@NEEDS_5_17
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", [GPT2, T5, pytest.param(PYTHIA, marks=pytest.mark.gpu)])
-def test_the_shared_cache_gives_stock_s_tokens(name, mode, monkeypatch):
-    monkeypatch.setenv("HF_FASTDECODE_BACKEND", "triton" if ON_GPU else "torch")
+def test_the_shared_cache_gives_stock_s_tokens(graphs, name, mode):
     model, tokenizer = load(name)
     inputs = tokenizer(TEXTS, padding=True, return_tensors="pt").to(DEVICE)
     plain = {"return_dict_in_generate": False} if name == PYTHIA else {"output_scores": mode == "beams"}
     compare(model, **inputs, **MODES[mode] | plain, max_new_tokens=70 if ON_GPU else 20)
 
 
-@NEEDS_5_17
 @pytest.mark.parametrize("through", ["its own generate", "the ordinary one"])
-def test_the_shared_cache_gives_whisper_s_beams(sound, through, monkeypatch):
-    monkeypatch.setenv("HF_FASTDECODE_BACKEND", "triton" if ON_GPU else "torch")
+def test_the_shared_cache_gives_whisper_s_beams(graphs, sound, through, monkeypatch):
     model, _ = load(WHISPER)
     features = hf.AutoFeatureExtractor.from_pretrained(WHISPER)(sound, sampling_rate=16000, return_tensors="pt")
     settings = {"language": "en", "return_timestamps": True}

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import types
 
 import pytest
 import torch
@@ -80,11 +81,19 @@ def test_a_call_on_another_stream_waits_for_its_inputs(mode):
     assert fd.last_run(model).cuda_graph == (not compat.too_old_to_replay())
 
 
+def refuse_the_image(device):
+    raise RuntimeError("Triton Error [CUDA]: device kernel image is invalid")
+
+
 @contextlib.contextmanager
 def lacking(what, monkeypatch):
     with monkeypatch.context() as patch:
         if what == "Triton did not start":
             patch.setitem(sys.modules, "triton", None)
+        elif what == "could not be compiled and loaded":
+            driver = types.SimpleNamespace(active=types.SimpleNamespace(get_current_target=lambda: None))
+            patch.setattr(pytest.importorskip("triton").runtime, "driver", driver)
+            patch.setattr(backend.load("triton").ops, "load_probe", refuse_the_image)
         else:
             patch.setenv("CC", "no-such-compiler")
         backend._obstacle.cache_clear()
@@ -94,7 +103,9 @@ def lacking(what, monkeypatch):
             backend._obstacle.cache_clear()
 
 
-@pytest.mark.parametrize("what", ["Triton did not start", "Triton needs a C compiler"])
+@pytest.mark.parametrize(
+    "what", ["Triton did not start", "Triton needs a C compiler", "could not be compiled and loaded"]
+)
 def test_a_gpu_on_which_triton_cannot_run_gets_the_twins(monkeypatch, launches, what):
     model = tiny("llama")
     if not ON_GPU:  # all but the check believe in the CPU

@@ -1,4 +1,4 @@
-"""Compares the default forward with stock. On a GPU it must have been replayed; on the CPU it runs uncaptured."""
+"""Compares the default forward with stock. It must have been replayed, so tests need the `graphs` fixture."""
 
 import functools
 
@@ -9,7 +9,7 @@ import transformers as hf
 import hf_fastdecode as fd
 from hf_fastdecode import compat, patching
 
-from ..helpers import ON_GPU, randn, random_state
+from ..helpers import randn, random_state
 from ..models import build, prompts, run
 
 NEEDS_5_17 = pytest.mark.skipif(bool(compat.too_old_to_replay()), reason="needs transformers 5.17")
@@ -68,7 +68,7 @@ def assert_alike(actual, expected):
 
 def assert_fast(model):
     used = fd.last_run(model)
-    assert (used.loop, used.shared_cache, used.cuda_graph) == ("fused", True, ON_GPU), used
+    assert (used.loop, used.shared_cache, used.cuda_graph) == ("fused", True, True), used
     assert not any("eagerly" in reason for reason in used.reasons), used
 
 

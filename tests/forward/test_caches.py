@@ -2,13 +2,17 @@
 
 import copy
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers as hf
+from torch.utils._pytree import tree_leaves
 
 import hf_fastdecode as fd
 
+from ..helpers import DEVICE
 from ..models import prompts, run
 from .helpers import CACHE, DETAILS, MODES, assert_alike, assert_fast, compare, run_stock, small, steps
 
@@ -28,12 +32,10 @@ def test_a_later_call_overwrites_nothing(name, mode):
 def test_a_returned_cache_is_compact_until_it_is_used():
     model = fd.patch(small("gemma3"))
     cache = run(model, **prompts(), **CALL, num_beams=4)[CACHE]
-    assert cache.get_seq_length() == 16
-    assert not any(
-        isinstance(each, torch.Tensor) and each.ndim for layer in cache.layers for each in vars(layer).values()
-    )
+    unread = list(list.__iter__(cache.layers))
+    assert len(cache) == 2 and not any("keys" in vars(layer) for layer in unread)
     assert cache.layers[1].keys.shape == (8, 2, 16, 16)
-    assert type(cache.layers[1]) is hf.DynamicLayer and "keys" not in vars(cache.layers[0])
+    assert "keys" not in vars(unread[0]) and cache.get_seq_length() == 16
 
 
 USES = {
@@ -55,6 +57,91 @@ def test_a_returned_cache_does_what_stock_s_does(name, use):
     assert_fast(model)
     assert_alike(ours, stock)
     assert b"hf_fastdecode" not in pickle.dumps(ours)
+
+
+WAYS_TO_THE_LAYERS = {
+    "index": lambda layers: [layers[0], layers[-1]],
+    "slice": lambda layers: layers[:],
+    "list": list,
+    "unpacking": lambda layers: [*layers],
+    "reversed": lambda layers: list(reversed(layers)),
+    "pop": lambda layers: [layers.pop(), layers.pop(0)],
+    "copy": lambda layers: layers.copy(),
+    "shallow copy": copy.copy,
+    "sum": lambda layers: layers + list(),  # noqa: C408
+    "sum from the right": lambda layers: list() + layers,  # noqa: C408
+    "repeat": lambda layers: 1 * layers,
+    "moved about": lambda layers: layers.reverse() or layers[:1],
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_THE_LAYERS)
+def test_every_layer_that_can_be_reached_is_stock_s(way):
+    model = fd.patch(small("gemma3"))
+    ours, stock = (call(model, **prompts(), **CALL, num_beams=2)[CACHE].layers for call in (run, run_stock))
+    assert_fast(model)
+    assert isinstance(ours, list)
+    for layer, expected in zip(WAYS_TO_THE_LAYERS[way](ours), WAYS_TO_THE_LAYERS[way](stock), strict=True):
+        assert type(layer) is type(expected) and vars(layer).keys() == vars(expected).keys()
+        assert_alike(layer.values, expected.values)
+        del layer.keys
+        assert not hasattr(layer, "keys")
+
+
+def test_an_output_flattens_for_export():
+    from transformers.integrations.executorch import register_dynamic_cache_export_support
+
+    model, nodes = fd.patch(small("gemma3")), torch.utils._pytree.SUPPORTED_NODES
+    outputs = [call(model, **prompts(), **CALL, num_beams=2) for call in (run, run_stock)]
+    assert_fast(model)
+    known = hf.DynamicCache in nodes
+    register_dynamic_cache_export_support()
+    try:
+        ours, stock = map(tree_leaves, outputs)
+    finally:
+        if not known:
+            torch.utils._pytree._deregister_pytree_node(hf.DynamicCache)
+            torch.fx._pytree._deregister_pytree_flatten_spec(hf.DynamicCache)
+    assert all(isinstance(each, torch.Tensor) for each in ours)
+    assert_alike(ours, stock)
+
+
+def test_threads_copy_one_returned_cache():
+    model, start = fd.patch(small("bart")), threading.Barrier(4)
+    expected = run_stock(model, **prompts(), **steps(3), **DETAILS, num_beams=2)[CACHE]
+
+    def copied(cache):
+        start.wait()
+        return copy.deepcopy(cache)
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(10):
+            cache = run(model, **prompts(), **steps(3), **DETAILS, num_beams=2)[CACHE]
+            for each in pool.map(copied, [cache] * 4):
+                assert_alike(each, expected)
+    assert_fast(model)
+
+
+@pytest.mark.gpu
+def test_a_returned_cache_is_first_read_on_a_stream_that_lags():
+    model, lagging = fd.patch(small("llama")), torch.cuda.Stream()
+    expected = run_stock(model, **prompts(), **CALL, num_beams=3)[CACHE]
+    cache = run(model, **prompts(), **CALL, num_beams=3)[CACHE]
+    assert_fast(model)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(lagging):
+        torch.cuda._sleep(5 * 10**8)
+        keys = [layer.keys.clone() for layer in cache.layers]
+    litter = [torch.full((2**size,), torch.nan, device=DEVICE) for size in range(7, 17) for _ in range(64)]
+    torch.cuda.synchronize()
+    assert_alike(keys, [layer.keys for layer in expected.layers])
+    assert litter[0].isnan().all()
+
+
+def test_a_cache_that_is_first_read_in_inference_mode_holds_ordinary_tensors():
+    cache = run(fd.patch(small("llama")), **prompts(), **CALL)[CACHE]
+    with torch.inference_mode():
+        assert not cache.layers[0].keys.is_inference()
 
 
 @pytest.mark.parametrize("then", [run, run_stock])
@@ -86,7 +173,9 @@ def test_a_passed_cache_is_filled_in_place(name, mode, filled):
         if filled:
             model(**{key: value[:, :10] for key, value in inputs.items()}, **{CACHE: cache})
             cache.batch_repeat_interleave({"greedy": 1, "samples": 2, "beams": 3}[mode])
+        layers, held = cache.layers, list(cache.layers)
         assert call(model, **inputs, **CALL, **MODES[mode], **{CACHE: cache})[CACHE] is cache
+        assert cache.layers is layers and layers[: len(held)] == held
     assert_fast(model)
     assert_alike(*caches)
 

@@ -3,11 +3,14 @@
 import gc
 import inspect
 import itertools
+import os
+import subprocess
 import sys
 import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +22,7 @@ from hf_fastdecode.decoding.forward import shelf
 from hf_fastdecode.decoding.forward.program import Program, bucket
 from hf_fastdecode.decoding.lookout import PATIENCE
 
-from ..helpers import DEVICE, INF, ON_GPU
+from ..helpers import DEVICE, INF
 from ..models import VOCAB, Spy, prompts, run
 from .helpers import DETAILS, MODES, assert_alike, assert_fast, compare, fresh, run_stock, small, steps
 
@@ -133,7 +136,7 @@ def test_an_interrupted_call_leaves_everything_sound(error, captures):
     with pytest.raises(error):
         run(model, **prompts(), **steps(9), num_beams=2, logits_processor=[interrupt])
     compare(model, **prompts(2, 7), **steps(9), num_beams=2, **DETAILS)
-    assert len(captures) == ON_GPU
+    assert len(captures) == 1
 
 
 def count_calls(work, interrupt_at=None):
@@ -231,7 +234,6 @@ def test_a_graph_survives_the_release_of_cublas_s_workspaces():
     assert not any(each.any() for each in bystanders)
 
 
-@pytest.mark.gpu
 def test_one_graph_serves_every_length_and_a_bucket_of_batch_sizes(captures):
     for rows, length, count in [(5, 3, 4), (8, 300, 70), (6, 40, 200)]:
         compare(small("mistral"), **prompts(rows, length), **steps(count))
@@ -243,7 +245,6 @@ def test_buckets_waste_little():
     assert all(items <= bucket(items) < 1.5 * items for items in range(11, 3000))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("limit", "value", "kept"), [("MOST_KEPT", 3, 3), ("MOST_BYTES", 1, 1)])
 def test_what_is_kept_is_bounded(limit, value, kept, monkeypatch, captures):
     monkeypatch.setattr(shelf, limit, value)
@@ -302,3 +303,51 @@ def test_graphs_and_buffers_are_freed(how, no_garbage_collection):
         fd.unpatch(model)
     del model
     assert held() <= before + 2**21
+
+
+ALLOCATOR = """
+import gc, torch, hf_fastdecode as fd
+from hf_fastdecode.decoding.forward import shelf
+from hf_fastdecode.decoding.forward.program import Program
+from tests.forward.helpers import DETAILS, MODES, compare, fresh, prompts, steps
+
+shelf.MOST_KEPT, step = 2, Program._step
+models = fresh("gpt2", n_embd=1024, n_head=16, initializer_range=0.02), fresh("llama")
+for mode in [*MODES.values()] * 2:
+    for model in models:
+        compare(model, **prompts(), **steps(40), **mode, **DETAILS)
+torch._C._cuda_clearCublasWorkspaces()
+bystanders = [torch.zeros(2**23, device="cuda") for _ in range(4)]
+compare(models[0], **prompts(), **steps(9), **MODES["beams"], **DETAILS)
+assert not any(each.any() for each in bystanders)
+Program._step = lambda self: (step(self), 1 / (not torch.cuda.is_current_stream_capturing()))[0]
+compare(fresh("llama"), "capturing the step failed", **prompts(), **steps(4))
+Program._step = step
+fd.unpatch(), gc.collect(), torch.cuda.empty_cache()
+compare(models[1], **prompts(), **steps(9), **DETAILS)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", ["backend:native", "expandable_segments:True", "backend:cudaMallocAsync"])
+def test_each_of_torch_s_allocators(settings):
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": settings}
+    command, root = [sys.executable, "-c", ALLOCATOR], Path(__file__).parents[2]
+    result = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="there the start of a capture marks the generator")
+def test_a_thread_draws_while_others_capture():
+    def capture(index):
+        for rows in (1, 2, 4, 8):
+            run(fd.patch(models[index]), **prompts(rows), **steps(3))
+            assert_fast(models[index])
+
+    models, drawn = [fresh("llama") for _ in range(6)], 0
+    with ThreadPoolExecutor(6) as pool:
+        calls = [pool.submit(capture, index) for index in range(6)]
+        while not all(each.done() for each in calls):
+            drawn += len(torch.randn(1, device=DEVICE))
+    assert drawn and [each.result() for each in calls] == [None] * 6

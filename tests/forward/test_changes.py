@@ -1,14 +1,20 @@
 """Whatever is done to a model between two calls, or during one, the next step reflects it."""
 
 import contextlib
+import enum
+import fractions
+import functools
+import types
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
 
 import hf_fastdecode as fd
+from hf_fastdecode.decoding.forward import guards
 
-from ..helpers import DEVICE, ON_GPU
+from ..helpers import DEVICE, randn
 from ..models import VOCAB, prompts, run
 from .helpers import DETAILS, assert_alike, assert_fast, compare, fresh, run_stock, steps, with_lora
 
@@ -68,7 +74,7 @@ def assert_reflected(model, change, **call):
 def test_a_change_to_the_model(name, captures):
     change, captures_again = CHANGES[name]
     assert_reflected(fresh("llama"), change)
-    assert len(captures) == ON_GPU * (1 + captures_again)
+    assert len(captures) == 1 + captures_again
 
 
 def test_a_change_to_the_config():
@@ -78,7 +84,7 @@ def test_a_change_to_the_config():
 def test_an_optimiser_step_on_a_position_bias(captures):
     bias = (model := fresh("t5")).decoder.block[0].layer[0].SelfAttention.relative_attention_bias
     assert_reflected(model, lambda _: bias.weight.data.mul_(-20))
-    assert len(captures) == ON_GPU
+    assert len(captures) == 1
 
 
 def assert_near_stock(model, dtype):
@@ -114,7 +120,7 @@ def test_inference_mode_comes_and_goes(captures):
     for mode in (torch.inference_mode(), contextlib.nullcontext(), torch.inference_mode()):
         with mode:
             compare(model, **prompts(), **CALL, num_beams=2)
-    assert len(captures) == ON_GPU
+    assert len(captures) == 1
 
 
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
@@ -125,7 +131,7 @@ def test_a_hook_is_called_as_in_stock(register, captures):
         compare(model, "`model.layers.1.mlp` has a hook", **prompts(), **CALL, num_beams=2)
     assert len(seen) == 12 and seen[:6] == seen[6:]
     compare(model, **prompts(), **CALL, num_beams=2)
-    assert len(captures) == ON_GPU
+    assert len(captures) == 1
 
 
 def test_hooks_that_transformers_leaves_behind_do_not_count():
@@ -153,7 +159,7 @@ def test_adapters_are_switched_disabled_scaled_and_merged(captures):
     for _ in range(2):
         with contextlib.ExitStack() as stack:
             assert_reflected(model, lambda _: stack.enter_context(model.disable_adapter()))
-    assert len(captures) == ON_GPU * 3
+    assert len(captures) == 3
     assert_reflected(model, lambda _: model.get_base_model().model.layers[0].self_attn.q_proj.scale_layer(3.0))
 
     expected = compare(model, **prompts(), **CALL)
@@ -164,27 +170,171 @@ def test_adapters_are_switched_disabled_scaled_and_merged(captures):
     assert_alike(compare(model.merge_and_unload(), **prompts(), **CALL), expected)
 
 
-class At(hf.LogitsProcessor):
-    def __init__(self, length, action):
-        self.length, self.action = length, action
+def test_lora_rescaled_by_numpy_numbers(captures):
+    import peft.helpers
 
-    def __call__(self, input_ids, scores):
-        if input_ids.shape[1] == self.length:
-            self.action()
+    model, logits = with_lora(fresh("llama"), task_type="CAUSAL_LM"), []
+    for scale in [*np.linspace(0, 2, 3), np.float64(1)]:
+        with peft.helpers.rescale_adapter_scale(model, scale):
+            logits.append(compare(model, **prompts(), **CALL).logits[-1])
+    assert len(captures) == 3 and not torch.equal(logits[0], logits[1])
+
+
+class Factor(float, enum.Enum):
+    LOW, HIGH = 0.1, 0.9
+
+
+@pytest.mark.parametrize("number", [np.float32, np.float64, np.array, Factor, type("Mine", (float,), {})])
+def test_a_number_of_any_type_is_guarded_by_its_value(number):
+    attention = (model := fresh("llama", attn_implementation="eager")).model.layers[1].self_attn
+    attention.scaling = number(0.1)
+    assert_reflected(model, lambda _: setattr(attention, "scaling", number(0.9)))
+
+
+def test_a_numpy_rope_factor():
+    rotary = (model := fresh("llama")).model.rotary_emb
+    rotary.attention_scaling = np.float64(1)
+    assert_reflected(model, lambda _: setattr(rotary, "attention_scaling", np.float64(1.5)))
+
+
+def test_the_arguments_of_a_partial_function():
+    activation = (model := fresh("gemma3")).model.layers[0].mlp.act_fn = hf.activations.GELUActivation().eval()
+    activation.act = functools.partial(torch.nn.functional.softplus, beta=1.0)
+    assert_reflected(model, lambda _: activation.act.keywords.update(beta=9.0))
+
+
+def test_an_attribute_of_the_model_itself_that_its_forward_reads():
+    assert_reflected(fresh("t5"), lambda model: setattr(model, "model_dim", 8))
+
+
+def test_plain_data_on_a_layer_is_no_obstacle(captures):
+    model = fresh("llama")
+    notes = [types.SimpleNamespace(share=fractions.Fraction(1, 3)), b"x", range(3), np.arange(3), model.lm_head]
+    model.model.notes = [*notes, model.register_forward_hook(print)]
+    model.model.notes[-1].remove()
+    model.anything = object()
+    for _ in range(2):
+        compare(model, **prompts(), **CALL)
+    assert len(captures) == 1
+
+
+def test_a_value_that_cannot_be_compared_is_an_obstacle():
+    class Schedule:
+        def __rmul__(self, tensor):
+            return tensor * 2
+
+    model = fresh("llama")
+    model.model.rotary_emb.attention_scaling = Schedule()
+    compare(model, "Schedule in `attention_scaling`", **prompts(), **CALL)
+
+
+def callbacks(length, action):
+    """Keywords for each kind of callback, with which `action` is taken once the rows have this length."""
+
+    def processor(input_ids, scores):
+        if input_ids.shape[1] == length:
+            action()
         return scores
+
+    def criterion(input_ids, scores):
+        return processor(input_ids[:, 1:], torch.zeros(len(input_ids), dtype=torch.bool, device=DEVICE))
+
+    def allowed(row, ids):
+        return processor(ids[None], range(VOCAB)) if row == 0 else range(VOCAB)
+
+    lengths = iter(range(4, 99))
+    streamer = hf.TextStreamer(None)
+    streamer.put, streamer.end = lambda tokens: next(lengths) == length and action(), lambda: None
+    return {
+        "processor": {"logits_processor": [processor]},
+        "criterion": {"stopping_criteria": [criterion]},
+        "prefix function": {"prefix_allowed_tokens_fn": allowed},
+        "streamer": {"streamer": streamer},
+    }
+
+
+def negate_the_logits(model):
+    model.lm_head.register_forward_hook(lambda *args: -args[2])
+
+
+def assert_handed_over(make, change, kind="processor", length=7, **keywords):
+    def call(model):
+        return run(model, **prompts(), **CALL, **keywords, **callbacks(length, lambda: change(model))[kind])
+
+    compare(model := make(), **prompts(), **CALL, **keywords)
+    assert_alike(call(model), call(make()))
+    reason = "After 3 tokens the forward ran eagerly" if length == 7 else "The forward ran eagerly"
+    return any(reason in each for each in fd.last_run(model).reasons)
 
 
 @pytest.mark.parametrize("length", [5, 7])
 @pytest.mark.parametrize("beams", [1, 2])
-@pytest.mark.parametrize(
-    "change", [new_data, lambda model: model.lm_head.register_forward_hook(lambda *args: -args[2])]
-)
+@pytest.mark.parametrize("change", [new_data, negate_the_logits])
 def test_a_change_in_mid_call_hands_over_to_the_eager_forward(change, beams, length):
-    def call(model):
-        processors = [At(length, lambda: change(model))]
-        return run(model, **prompts(), **CALL, num_beams=beams, logits_processor=processors)
+    assert assert_handed_over(lambda: fresh("llama"), change, length=length, num_beams=beams)
 
-    compare(model := fresh("llama"), **prompts(), **CALL, num_beams=beams)
-    assert_alike(call(model), call(fresh("llama")))
-    if length == 7:
-        assert any("After 3 tokens the forward ran eagerly" in reason for reason in fd.last_run(model).reasons)
+
+@pytest.mark.parametrize("kind", ["criterion", "prefix function", "streamer"])
+def test_every_kind_of_callback_may_change_the_model(kind):
+    assert assert_handed_over(lambda: fresh("llama"), negate_the_logits, kind)
+
+
+def first_projection(model):
+    return model.model.model.layers[0].self_attn.q_proj
+
+
+IN_MID_CALL = {
+    "attribute": lambda model: setattr(model.model.model.layers[1].self_attn, "scaling", 0.01),
+    "entry of a dict": lambda model: first_projection(model).scaling.update(default=np.float32(40)),
+    "entry of an empty list": lambda model: first_projection(model).merged_adapters.append("default"),
+    "config": lambda model: setattr(model.config, "final_logit_softcapping", 3.0),
+    "module": lambda model: setattr(model.model.model.layers[0].mlp, "act_fn", torch.nn.Tanh().eval()),
+    "parameter": lambda model: setattr(model.model.model.norm, "weight", torch.nn.Parameter(randn(64))),
+    "strides": lambda model: first_projection(model).weight.t_(),
+    "adapters off": lambda model: model.base_model.disable_adapter_layers(),
+    "pre-hook": lambda model: first_projection(model).register_forward_pre_hook(lambda _, inputs: -inputs[0]),
+}
+
+
+@pytest.mark.parametrize("name", IN_MID_CALL)
+def test_every_kind_of_change_is_seen_in_mid_call(name):
+    assert assert_handed_over(lambda: with_lora(fresh("gemma3"), task_type="CAUSAL_LM"), IN_MID_CALL[name])
+
+
+@pytest.mark.parametrize("where", ["class", "file", "all modules"])
+def test_code_that_is_replaced_in_mid_call(where):
+    modeling = hf.models.llama.modeling_llama
+    with contextlib.ExitStack() as stack:
+
+        def change(model):
+            if where == "all modules":
+                stack.enter_context(torch.nn.modules.module.register_module_forward_hook(lambda *args: None))
+            else:
+                owner, name = (modeling.LlamaMLP, "forward") if where == "class" else (modeling, "rotate_half")
+                stack.enter_context(pytest.MonkeyPatch.context()).setattr(owner, name, lambda *args: args[-1])
+
+        model = fd.patch(fresh("llama"))
+        run(model, **prompts(), **CALL, **callbacks(7, lambda: change(model))["processor"])
+    assert "After 3 tokens the forward ran eagerly" in fd.last_run(model).reasons[0]
+
+
+@pytest.mark.parametrize(("touches", "surveys"), [(False, 1), (True, 2)])
+def test_callbacks_cost_no_survey_for_each_token(monkeypatch, touches, surveys):
+    compare(model := with_lora(fresh("llama")), **prompts(), **CALL)
+    made, make = [], guards.Guards.__init__
+    monkeypatch.setattr(guards.Guards, "__init__", lambda *args, **kwargs: made.append(None) or make(*args, **kwargs))
+    action = (lambda: setattr(model.get_base_model(), "note", 1)) if touches else lambda: None
+    run(model, **prompts(), **CALL, **callbacks(7, action)["processor"])
+    assert_fast(model)
+    assert len(made) == surveys
+
+
+@pytest.mark.gpu
+def test_graphs_that_are_dropped_give_their_memory_back():
+    model, reserved = fd.patch(fresh("llama")), []
+    for call in range(60):
+        model.model.layers[0].self_attn.scaling = 0.1 + call / 1000
+        run(model, **prompts(), **steps(2))
+        assert_fast(model)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[20] + 2**22

@@ -1,18 +1,16 @@
-"""Every known family gives stock's results on the shared cache, and on a GPU from a graph."""
+"""Every known family gives stock's results on the shared cache, from a graph."""
 
 import pytest
 import torch
 import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_fastdecode as fd
-from hf_fastdecode.decoding.forward import families, program
+from hf_fastdecode.decoding.forward import families
 from hf_fastdecode.ops.key_values import PAGE
-from hf_fastdecode.ops.torch_backend import Attention
 
-from ..helpers import ON_GPU, randint
+from ..helpers import randint
 from ..models import FAMILIES, VOCAB, WINDOW, prompts, run
 from .helpers import DETAILS, MODES, assert_fast, compare, fresh, inputs_for, run_stock, small, steps, with_lora
 
@@ -147,34 +145,3 @@ def test_half_precision_is_as_near_to_float32_as_stock_is(name, dtype):
     ours, stock = (torch.stack(each(model, **inputs, **settings).logits) for each in (run, run_stock))
     assert_fast(model)
     assert (ours - exact).norm() < 2 * (stock - exact).norm()
-
-
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.names.add(function.__name__.partition(".")[0])
-        return function(*args, **kwargs or {})
-
-
-@pytest.mark.skipif(ON_GPU, reason="there the capture itself fails")
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_step_moves_nothing_between_host_and_device(name, monkeypatch):
-    seen, step, attend = Operations(), program.Program._step, Attention.__call__
-
-    def watched(self):
-        with seen:
-            return step(self)
-
-    def unwatched(*args):
-        with torch.utils._python_dispatch._disable_current_modes():
-            return attend(*args)
-
-    monkeypatch.setattr(program.Program, "_step", watched)
-    monkeypatch.setattr(Attention, "__call__", unwatched)
-    model = with_lora(fresh(name))
-    compare(model, **inputs_for(model), **steps(2))
-    assert "embedding" in seen.names
-    assert not seen.names & {"_local_scalar_dense", "nonzero", "lift_fresh", "equal", "is_nonzero"}

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 
 import pytest
 import torch
@@ -17,7 +18,19 @@ from hf_fastdecode.ops.key_values import KeyValues, Layer
 
 from ..helpers import DEVICE, ON_GPU, assert_same_bits
 from ..models import VOCAB, prompts, run
-from .helpers import CACHE, DETAILS, assert_alike, compare, fresh, run_stock, small, steps, with_lora
+from .helpers import (
+    CACHE,
+    DETAILS,
+    assert_alike,
+    assert_eager,
+    assert_fast,
+    compare,
+    fresh,
+    run_stock,
+    small,
+    steps,
+    with_lora,
+)
 
 CALL = steps(6) | DETAILS
 SIZES = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -200,7 +213,23 @@ def test_a_program_that_disagrees_with_the_model_is_not_used_or_tried_again(name
     monkeypatch.setattr(Program, "_step", lambda self: steps_taken.append(None) or step(self) * 1.01)
     for _ in range(2):
         compare(small(name), "other logits than the model's own", **prompts(), **steps(12), **DETAILS, num_beams=3)
-    assert len(steps_taken) == 1 + ON_GPU
+    assert len(steps_taken) == 2
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float16, 0.1), (torch.bfloat16, 0.4)], ids=str)
+def test_a_program_that_disagrees_is_refused_in_half_precision_too(dtype, error, monkeypatch):
+    model, step = fd.patch(fresh("llama").to(dtype)), Program._step
+    run(model, **prompts(1), **steps(3))
+    assert_fast(model)
+    monkeypatch.setattr(Program, "_step", lambda self: step(self) * (1 + error))
+    run(model, **prompts(2), **steps(3))
+    assert_eager(model, "other logits than the model's own")
+
+
+def test_a_step_that_reads_the_device_is_not_replayed(monkeypatch):
+    step = Program._step
+    monkeypatch.setattr(Program, "_step", lambda self: step(self) + step(self).sum().item() * 0)
+    compare(small("llama"), "capturing the step failed", **prompts(), **CALL)
 
 
 def test_no_memory_for_the_buffers_is_not_held_against_the_next_call(monkeypatch):
@@ -230,7 +259,11 @@ def test_memory_that_the_allocator_hoards_does_not_stop_a_capture():
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", [lambda logits: logits.sum().item(), lambda logits: 1 / 0], ids=["read", "raise"])
 def test_a_failed_capture_leaves_the_device_and_its_generator_usable(fault, monkeypatch):
-    step = Program._step
+    def pools():
+        return {each["segment_pool_id"] for each in torch.cuda.memory_snapshot()}
+
+    compare(kept := fresh("llama"), **prompts(), **CALL)
+    step, before = Program._step, pools()
 
     def faulty(self):
         logits = step(self)
@@ -241,9 +274,12 @@ def test_a_failed_capture_leaves_the_device_and_its_generator_usable(fault, monk
         compare(small("llama"), "capturing the step failed", **prompts(), **CALL, do_sample=True)
     torch.empty(2**28, device=DEVICE)
     reserved = torch.cuda.memory_reserved()
+    gc.collect()
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() < reserved
-    compare(fresh("llama"), **prompts(), **CALL, do_sample=True)
+    assert pools() <= before
+    for model in (kept, fresh("llama")):
+        compare(model, **prompts(), **CALL, do_sample=True)
 
 
 def test_logits_that_are_not_finite_prove_nothing_about_a_graph():

@@ -55,6 +55,7 @@ def exercise(kernels):
     plain._state.allocate(1024, CPU, backend.load("triton"), with_ids=True)
     plain._state.advance(plain._selectors[True], None, ids)
     kernels.trace_back(search._state.trail, no_ids(1, CPU).new_zeros(4), 1)
+    launch.Launch(launch._probe, CPU, (1, 1))(flags.int())
     launch.Launch(write_noise, CPU, (1, 1))(TORCH_NOISE, logits.float(), launch.Long(1024))
 
 

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 OF_THE_FORWARD = {"attend", "rms_norm", "gate", "project", "project_gated"}
 STREAMING = {"scan", "sample", "store_cuts", "write_scores", "select_candidates", *OF_THE_FORWARD}
-KERNELS = {"write_noise", "record_ids", "inherit", "ban_repeats", "update_beams", "trace_back", *STREAMING}
+KERNELS = {"_probe", "write_noise", "record_ids", "inherit", "ban_repeats", "update_beams", "trace_back", *STREAMING}
 
 
 def python(*arguments):

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from hypothesis import given
@@ -126,3 +129,22 @@ def test_counts_of_a_prompt_padding_and_a_reused_slot(backend):
     expected = expected_rows(logits, [tensor([-1]), tensor([6, 6]), tensor([-1])])
     expected[2], expected[:2, 0] = slow_penalties(logits[2], tensor([1, 2, 2]), *ALL.values(), count_from=2), -INF
     torch.testing.assert_close(scores, expected)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda counts: pickle.loads(pickle.dumps(counts))], ids=range(2))
+@pytest.mark.parametrize("loaded_on", ["the same backend", "torch"])
+def test_a_copy_of_the_counts_goes_on_by_itself(backend, monkeypatch, clone, loaded_on):
+    counts, logits = ops.TokenCounts(2, 70, DEVICE), randn(2, 70)
+    ids = torch.cat([randint(70, 2, 20), tensor([[31], [69]]).expand(2, 300)], 1)
+    counts.update(ids[:, :9], prompt=True)
+    counts.update(ids[:, 9:-1])
+    if loaded_on == "torch":
+        monkeypatch.setenv("HF_FASTDECODE_BACKEND", "torch")
+    other = clone(counts)
+    counts.reset()
+    other.update(ids[:, -1])
+    expected = [
+        slow_penalties(row, history, *ALL.values(), count_from=9) for row, history in zip(logits, ids, strict=True)
+    ]
+    torch.testing.assert_close(ops.apply_penalties(logits, other, **ALL), torch.stack(expected))
+    assert other.lengths.tolist() == [320, 320] and not counts.to_dense().any()

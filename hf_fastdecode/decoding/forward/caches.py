@@ -1,7 +1,9 @@
 """Between transformers' caches and the shared store."""
 
+import contextlib
 import copy
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,38 +11,9 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ... import compat
 from ...ops.key_values import KeyValues, Layer
 from .families import Unsupported
-
-
-def _expanded(layer: Any) -> Any:
-    state = vars(layer)
-    state["keys"], state["values"] = state["_expand"]()
-    layer.__class__ = type(layer).__base__
-    del state["_expand"], state["_length"]
-    return layer
-
-
-def _compact(ordinary: type) -> type:
-    """A cache layer whose rows are still in the store. Touching or copying it makes it an `ordinary` one."""
-
-    def expanding(name: str) -> property:
-        return property(
-            lambda layer: getattr(_expanded(layer), name), lambda layer, value: setattr(_expanded(layer), name, value)
-        )
-
-    members = {
-        "keys": expanding("keys"),
-        "values": expanding("values"),
-        "get_seq_length": lambda layer: layer._length,
-        "__reduce_ex__": lambda layer, protocol: _expanded(layer).__reduce_ex__(protocol),
-        compat.LAYER_TYPE: None,  # or transformers would register the class
-    }
-    return type(f"Compact{ordinary.__name__}", (ordinary,), members)
-
-
-_COMPACT: dict[type, type] = {each: _compact(each) for each in (DynamicLayer, DynamicSlidingWindowLayer)}
+from .lazy_layers import LazyLayers
 
 
 def _parts(cache: Any) -> list[Any]:
@@ -51,16 +24,19 @@ def _filled(part: Any) -> list[Any]:
     return [layer for layer in part.layers if layer.get_seq_length()]
 
 
-def check_plain(cache: Any) -> None:
+def obstacle(cache: Any) -> str | None:
+    """Why the store cannot stand for this cache."""
+    remedy = "leave `cache_implementation` unset, and pass no cache but a `DynamicCache`"
     for part in _parts(cache):
         if type(part) is not DynamicCache:
-            raise Unsupported(f"the cache is a {type(part).__name__}")
+            return f"the cache is a {type(part).__name__} ({remedy})"
         if part.offloading:
-            raise Unsupported("the cache is offloaded")
+            return f"the cache is offloaded ({remedy})"
         for layer in part.layers:
-            known = type(layer) in (*_COMPACT, *_COMPACT.values())
+            known = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
             if not known or getattr(layer, "record_past", False) or getattr(layer, "sliding_window", 2) < 2:
-                raise Unsupported(f"the cache has a {type(layer).__name__} that keeps other positions than usual")
+                return f"the cache has a {type(layer).__name__} that keeps other positions than usual"
+    return None
 
 
 def has_equal_copies(cache: Any, rows: int, copies: int) -> bool:
@@ -130,23 +106,54 @@ def store_of(cache: Any, masks: list[torch.Tensor | None], copies: int, *, reord
     return KeyValues(layers, copies, reorders=reorders)
 
 
-def _expand(store: KeyValues, index: int, dtypes: tuple[torch.dtype, torch.dtype]) -> list[torch.Tensor]:
-    return [tensor.to(dtype) for tensor, dtype in zip(store.expand(index), dtypes, strict=True)]
+def _fill(store: KeyValues, index: int, layer: Any, dtypes: tuple[torch.dtype, torch.dtype]) -> None:
+    keys, values = store.expand(index)
+    layer.keys, layer.values = keys.to(dtypes[0]), values.to(dtypes[1])
+    store.release(index)
 
 
-def hand_back(store: KeyValues, prefilled: Any, cache: Any) -> None:
-    """Makes `cache` hold what stock's would by now. The store, which was made of `prefilled`, is then its own."""
-    layers = [layer for part in _parts(prefilled) for layer in _filled(part)]
-    for index, (layer, stored) in enumerate(zip(layers, store.layers, strict=True)):
-        steps = store.steps if stored.grows else 0
-        if steps or store.copies > 1:
-            length, state = layer.get_seq_length() + steps, vars(layer)
-            expand = functools.partial(_expand, store, index, (state.pop("keys").dtype, state.pop("values").dtype))
-            state.update(_expand=expand, _length=length)
-            if layer.is_sliding:
-                layer.cumulative_length = length
-            layer.__class__ = _COMPACT[type(layer)]
+def _later(fill: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """The same work as it would be done now: in this mode and on this stream, whose memory it reads and frees.
+
+    It then waits, because the reader may be on another stream, and may have waited for this one already.
+    """
+    inference = torch.is_inference_mode_enabled()
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def run() -> None:
+        with torch.inference_mode(inference), contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+            fill()
+        if stream is not None:
+            stream.synchronize()
+
+    return run
+
+
+def hand_back(store: KeyValues, prefilled: Any, cache: Any, *, lazily: bool) -> None:
+    """Makes `cache` hold what stock's would by now, and uses up the store, which was made of `prefilled`.
+
+    Only a cache that nobody has seen yet may be filled `lazily`. Any other keeps its lists and its layer objects.
+    """
+    indices = itertools.count()
     for ours, theirs in zip(_parts(prefilled), _parts(cache), strict=True):
-        theirs.layers = ours.layers
+        fills = {}
+        for layer in _filled(ours):
+            index = next(indices)
+            steps = store.steps if store.layers[index].grows else 0
+            if steps or store.copies > 1:
+                fill = functools.partial(_fill, store, index, layer, (layer.keys.dtype, layer.values.dtype))
+                if layer.is_sliding:
+                    layer.cumulative_length += steps
+                if lazily:
+                    fills[id(layer)] = _later(fill, layer.keys.device)
+                    del layer.keys, layer.values
+                else:
+                    fill()
+        if lazily:
+            theirs.layers = LazyLayers(ours.layers, fills)
+        elif ours is not theirs:
+            for old, new in zip(theirs.layers, ours.layers, strict=False):
+                vars(old).update(vars(new))
+            theirs.layers.extend(ours.layers[len(theirs.layers) :])
     if type(cache) is EncoderDecoderCache:
-        cache.is_updated = prefilled.is_updated
+        cache.is_updated.update(prefilled.is_updated)

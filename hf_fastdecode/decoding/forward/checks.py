@@ -4,7 +4,7 @@ import torch
 
 from ...ops.key_values import KeyValues
 from .families import Unsupported
-from .survey import uses_tf32
+from .guards import uses_tf32
 
 _WIDEST_HEAD = 256
 # How far a new program's logits may lie from the model's own, as a share of their spread. On small pretrained models
@@ -23,10 +23,11 @@ def check_store(store: KeyValues, length: int) -> None:
             raise Unsupported("the attention mask has another length than the cache")
 
 
-def check_logits(logits: torch.Tensor, expected: torch.Tensor) -> None:
-    tolerance = _TOLERANCE[torch.float16 if logits.dtype == torch.float32 and uses_tf32() else logits.dtype]
+def check_logits(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> None:
+    """`dtype` is that of the step's products. A float32 bias can make the logits wider."""
+    tolerance = _TOLERANCE[torch.float16 if dtype == torch.float32 and uses_tf32() else dtype]
     expected = expected.float()
     spread = (expected - expected.mean(1, keepdim=True)).norm()
-    last_bit = torch.finfo(logits.dtype).eps * expected.norm()  # some models' logits lie far from zero
+    last_bit = torch.finfo(dtype).eps * expected.norm()  # some models' logits lie far from zero
     if not (logits - expected).norm() <= tolerance * spread + last_bit:
         raise Unsupported("a step on the shared cache gave other logits than the model's own")

@@ -6,15 +6,22 @@ through transformers' attention interface, straight after any rotary embedding; 
 
 from typing import Any, NamedTuple
 
+from ..report import because
+
 
 class Unsupported(Exception):
-    """The ordinary forward must run. The message completes "because ..."."""
+    """The ordinary forward must run. Each argument is an obstacle, and completes "because ..."."""
+
+    def __str__(self) -> str:
+        return because(self.args)
 
 
 class Family(NamedTuple):
     limit: str | None = None  # the config's length from which only the model's own code knows what a step does
     limit_is_switch: bool = False  # whether prompts that are already past it decode as usual
     typed_tokens: bool = False  # whether `token_type_ids` of zero change nothing
+    masks_encoder: bool = True  # whether the cross-attention heeds an encoder-decoder's `attention_mask`
+    checkpoints_always: bool = False  # whether gradient checkpointing drops the cache even without gradients
 
 
 _FAMILIES = {
@@ -22,7 +29,7 @@ _FAMILIES = {
     "Gemma2ForCausalLM": Family(),
     "Gemma3ForCausalLM": Family(),
     "Gemma3ForConditionalGeneration": Family(typed_tokens=True),
-    "GPT2LMHeadModel": Family("n_positions"),
+    "GPT2LMHeadModel": Family("n_positions", checkpoints_always=True),
     "GPTNeoXForCausalLM": Family(),
     "LlamaForCausalLM": Family(),
     "MarianMTModel": Family("max_position_embeddings"),
@@ -31,7 +38,7 @@ _FAMILIES = {
     "Qwen2ForCausalLM": Family(),
     "Qwen3ForCausalLM": Family(),
     "T5ForConditionalGeneration": Family(),
-    "WhisperForConditionalGeneration": Family("max_target_positions"),
+    "WhisperForConditionalGeneration": Family("max_target_positions", masks_encoder=False),
 }
 
 OUTSIDE_THE_STEP = ("encoder", "vision_tower", "multi_modal_projector")  # names of modules
@@ -40,5 +47,6 @@ OUTSIDE_THE_STEP = ("encoder", "vision_tower", "multi_modal_projector")  # names
 def family_of(model: Any) -> Family:
     cls = type(model)
     if cls.__name__ not in _FAMILIES or not cls.__module__.startswith("transformers.models."):
-        raise Unsupported(f"{cls.__name__} is not among the models whose step is known to be safe to replay")
+        name = cls.__name__ if cls.__module__.startswith("transformers.") else f"{cls.__module__}.{cls.__name__}"
+        raise Unsupported(f"{name} is not among the models whose step is known to be safe to replay")
     return _FAMILIES[cls.__name__]

@@ -1,46 +1,62 @@
 """The model's keyword inputs, which `generate()` has repeated for every beam or sample before a loop starts."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from ... import compat
 from . import caches
-from .families import Family, Unsupported
+from .families import Family
 
-_SETTINGS = ("use_cache", "logits_to_keep")
-_PER_ROW = ("attention_mask", "decoder_attention_mask", "position_ids", "decoder_position_ids")
+# What a decode step does not read: arguments of the loop, a trainer's targets, the inputs of the prefill and the
+# encoder, and requests for outputs that this loop is only chosen when nobody gets to see.
+_UNREAD = (
+    *("tokenizer", "assistant_tokenizer", "use_cache", "logits_to_keep", "labels", "shift_labels"),
+    *("num_items_in_batch", "inputs_embeds", "input_features", "output_attentions", "output_hidden_states"),
+)
 
 
 class Names(NamedTuple):
-    """Of the decoder's inputs."""
+    """Of the inputs that the store stands for."""
 
     cache: str
     mask: str
     positions: str
+    encoder_mask: str | None
 
 
-def check_inputs(model: Any, family: Family, inputs: dict[str, Any], rows: int) -> Names:
-    """Raises `Unsupported` for an input that a decode step would read, other than those that the store stands for."""
-    key, prefix = compat.cache_key(inputs), "decoder_" if model.config.is_encoder_decoder else ""
-    if key is None or inputs[key] is None or not inputs.get("use_cache"):
-        raise Unsupported("`use_cache` is off")
-    caches.check_plain(inputs[key])
-    if bool(prefix) != hasattr(inputs[key], "cross_attention_cache"):
-        raise Unsupported(f"the cache is a {type(inputs[key]).__name__}, which is not this model's kind")
+def names_of(model: Any, family: Family, inputs: dict[str, Any]) -> Names:
+    prefix = "decoder_" if model.config.is_encoder_decoder else ""
+    encoder_mask = "attention_mask" if prefix and family.masks_encoder else None
+    return Names(compat.cache_key(inputs) or "", f"{prefix}attention_mask", f"{prefix}position_ids", encoder_mask)
+
+
+def _cache_obstacle(model: Any, cache: Any, use_cache: bool) -> str | None:
+    if cache is None or not use_cache:
+        return "`use_cache` is off, in the call or in a config (pass `use_cache=True`)"
+    if bool(model.config.is_encoder_decoder) != hasattr(cache, "cross_attention_cache"):
+        return f"the cache is a {type(cache).__name__}, which is not this model's kind"
+    return caches.obstacle(cache)
+
+
+def input_obstacles(model: Any, family: Family, inputs: dict[str, Any], rows: int) -> Iterator[str]:
+    """The inputs that a decode step would read, other than those that the store stands for."""
+    names = names_of(model, family, inputs)
+    if obstacle := _cache_obstacle(model, inputs.get(names.cache), bool(inputs.get("use_cache"))):
+        yield obstacle
+    encoded = ("encoder_outputs", "attention_mask") if model.config.is_encoder_decoder else ()
     for name, value in inputs.items():
-        if name in (key, *_SETTINGS) or value is None or value is False or (type(value) is dict and not value):
+        if name in (names.cache, *_UNREAD) or value is None or value is False or (type(value) is dict and not value):
             continue
-        if name in _PER_ROW:
+        if name in (names.mask, names.positions, names.encoder_mask):
             if value.ndim != 2 or len(value) != rows:
-                raise Unsupported(f"`{name}` has the shape {tuple(value.shape)}")
-        elif name == "token_type_ids" and family.typed_tokens and not value.any():
-            continue
-        elif name not in (("encoder_outputs", "inputs_embeds", "input_features") if prefix else ("inputs_embeds",)):
-            raise Unsupported(f"`{name}` was given")
-    if prefix and inputs.get("attention_mask") is not None and not inputs["attention_mask"].any(1).all():
-        raise Unsupported("a row of `attention_mask` hides the whole input")
-    return Names(key, f"{prefix}attention_mask", f"{prefix}position_ids")
+                yield f"`{name}` has the shape {tuple(value.shape)}"
+            elif name == names.encoder_mask and not value.any(1).all():
+                yield "a row of `attention_mask` hides the whole input"
+        elif name not in encoded and (name != "token_type_ids" or not family.typed_tokens or value.any()):
+            remedy = " (tokenise with `return_token_type_ids=False`, if the model needs none)"
+            yield f"`{name}` was given" + remedy * (name == "token_type_ids" and not family.typed_tokens)
 
 
 def first_copies(inputs: dict[str, Any], names: Names, copies: int) -> dict[str, Any]:

@@ -58,11 +58,20 @@ class Program:
         torch.clamp(tokens, 0, self._vocab - 1, out=self._tokens.narrow(0, 0, len(tokens)))
         self._attention.step.fill_(store.steps)
 
-    def build(self, model: Any, store: KeyValues, cache_key: str, *, with_positions: bool, capture: bool) -> None:
-        """It must have been fed. Running the same step again writes the same keys and values again."""
+    def build(
+        self,
+        model: Any,
+        store: KeyValues,
+        cache_key: str,
+        *,
+        with_positions: bool,
+        autocast: torch.dtype | None,
+        capture: bool,
+    ) -> None:
+        """Call `feed` first. Running the same step again writes the same keys and values again."""
         windows = [layer.window for layer in store.layers if layer.grows]
         self._shadow = Shadow(model, self._attention, windows, cache_key, with_kernels=self._with_kernels)
-        self._with_positions = with_positions
+        self._with_positions, self._autocast = with_positions, autocast
         if capture:
             try:
                 self._step()
@@ -78,7 +87,9 @@ class Program:
     def _step(self) -> torch.Tensor:
         assert self._shadow is not None
         now = self._starts + self._attention.step
-        return self._shadow(self._tokens, now[:-1] if self._with_positions else None, now[-1, 0])
+        # A cached cast of a weight would go stale in a graph.
+        with torch.autocast(self._device.type, self._autocast, self._autocast is not None, cache_enabled=False):
+            return self._shadow(self._tokens, now[:-1] if self._with_positions else None, now[-1, 0])
 
     def run(self) -> torch.Tensor:
         if self.graph is None:

@@ -21,7 +21,7 @@ from ... import compat
 from ...ops.key_values import Query
 from .families import OUTSIDE_THE_STEP, Unsupported
 from .stand_ins import stand_in
-from .survey import is_own_method
+from .wrappers import is_own_method
 
 Attend = Callable[[int, Query], torch.Tensor]
 
@@ -91,6 +91,7 @@ class Shadow:
         self._copies.append(copy)
         attributes = vars(copy)
         attributes.update({name: each for name, each in vars(module).items() if not is_own_method(module, name, each)})
+        attributes.pop("forward", None)  # which the guards have found to do what the class's does
         attributes.update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
         attributes["_modules"] = {
             name: child if child is None or name in OUTSIDE_THE_STEP else self._copy(child, name)
@@ -124,7 +125,7 @@ class Shadow:
         position_bias: torch.Tensor | None = None,
         **others: Any,
     ) -> tuple[torch.Tensor, None]:
-        sliding_window = others.get("sliding_window")
+        scaling, sliding_window = float(scaling), others.get("sliding_window")
         if "sliding_window" in others and others.pop("sliding_window") != _masked_window(module):
             raise Unsupported("the attention layers and the config disagree about the sliding window")
         for name, value in others.items():

@@ -1,68 +1,56 @@
 """The forward on the shared cache, replayed as a CUDA graph, which hands over to the eager one wherever it must."""
 
-import os
 import sys
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 
 from ... import compat
-from ...ops import backend
+from ...ops.backend import Backend
 from ...ops.key_values import KeyValues
+from .. import report
 from . import caches
 from .checks import check_logits, check_store
 from .eager import Forward
 from .families import Unsupported, family_of
-from .inputs import check_inputs, first_copies
+from .guards import Guards
+from .inputs import first_copies, input_obstacles, names_of
 from .program import Program, bucket
 from .shelf import Shelf
-from .survey import survey
 
 
-def _eager_because(reason: object) -> str:
-    return f"The forward ran eagerly, on an ordinary cache, because {reason}."
+class Setup(NamedTuple):
+    """How a call wants its steps run."""
+
+    shelf: Shelf
+    backend: Backend
+    captures: bool  # False runs the same step each time, on the CPU
+    beams: bool
+    watch: bool  # whether callbacks run between the steps, and may change the model
+    cache_was_passed: bool
+    on_eager: Callable[[str, int], None]  # is told why, and after how many tokens, before the first eager step
 
 
 class SharedForward(Forward):
-    """Prefills each prompt once. `inputs` stay as they were given until the cache is handed back.
+    """Prefills each prompt once. `inputs` stay as they were given until the cache is handed back."""
 
-    With `watch`, code that we do not know runs between the steps, and the model is surveyed again after each.
-    """
-
-    def __init__(
-        self,
-        model: Any,
-        config: Any,
-        inputs: dict[str, Any],
-        ids: torch.Tensor,
-        shelf: Shelf,
-        *,
-        beams: bool,
-        watch: bool,
-    ) -> None:
+    def __init__(self, model: Any, config: Any, inputs: dict[str, Any], ids: torch.Tensor, setup: Setup) -> None:
+        """Raises `Unsupported`, with all the obstacles that show before the prefill."""
         super().__init__(model, config, inputs, sampling=False)
-        if reason := compat.too_old_to_replay():
-            raise Unsupported(reason)
-        self._device, self._backend = ids.device, backend.choose(ids.device)
-        self._captures = ids.device.type == "cuda"
-        if self._captures and (self._backend.name != "triton" or self._backend.ops.INTERPRETED):
-            raise Unsupported("the replayed one needs compiled Triton kernels")
-        if not self._captures and not (ids.is_cpu and os.environ.get(backend.VARIABLE)):  # which is for tests
-            raise Unsupported(f"the inputs are on {ids.device.type}")
-        self._family = family_of(model)
-        self._survey = survey(model, ids.device)
-        self._names = check_inputs(model, self._family, inputs, len(ids))
-        self._copies = compat.rows_per_prompt(config)
+        self._setup, self._device, self._family = setup, ids.device, family_of(model)
+        self._guards = Guards(model, ids.device, watch=setup.watch)
+        if obstacles := [*self._guards.obstacles, *input_obstacles(model, self._family, inputs, len(ids))]:
+            raise Unsupported(*obstacles)
+        self._names, self._copies = names_of(model, self._family, inputs), compat.rows_per_prompt(config)
         if not caches.has_equal_copies(self.cache, len(ids), self._copies):
-            if beams:
+            if setup.beams:
                 raise Unsupported("the cache that was passed in differs among the beams of a prompt")
             self._copies = 1
-        self._shelf, self._beams, self._watch = shelf, beams, watch
         self._store: KeyValues | None = None
         self._program: Program | None = None
         self._key: Hashable = None
-        self._most_steps = sys.maxsize
+        self.most_steps = sys.maxsize
 
     def prefill(self, ids: torch.Tensor) -> torch.Tensor:
         names, copies = self._names, self._copies
@@ -72,10 +60,10 @@ class SharedForward(Forward):
         if self._items.cache is not given:  # the model has started another
             self.inputs[names.cache] = self._items.cache
         mask = self._items.inputs.get(names.mask)
-        masks = [None if mask is None else mask[:, :-1], self._items.inputs.get("attention_mask")]
-        self._store = caches.store_of(self._items.cache, masks, copies, reorders=self._beams)
+        masks = [None if mask is None else mask[:, :-1], self._items.inputs.get(names.encoder_mask or "")]
+        self._store = caches.store_of(self._items.cache, masks, copies, reorders=self._setup.beams)
         self._vocab, self.shared_cache = logits.shape[1], True
-        self.reasons = ("No graph was replayed, because the call ended with its first token.",)
+        self.reasons = (report.ONE_TOKEN,)
         return logits if copies == 1 else logits.repeat_interleave(copies, 0)
 
     def _steps_allowed(self, positions: torch.Tensor | None, length: int) -> int:
@@ -88,10 +76,10 @@ class SharedForward(Forward):
         """A program has been checked against the model only for the inputs that were `given` then."""
         layers = tuple((layer.kind, layer.grows, layer.keys.dtype) for layer in store.layers)
         shape = (bucket(store.items), store.copies, self._vocab, given)
-        self._key = (shape, layers, self._survey.state)
-        found = self._shelf.take(self._key)
+        self._key = (shape, layers, self._setup.backend.name, self._guards.state)
+        found = self._setup.shelf.take(self._key)
         if isinstance(found, str):
-            self._shelf.put(self._key, found)
+            self._setup.shelf.put(self._key, found)
             raise Unsupported(found)
         return found
 
@@ -106,16 +94,23 @@ class SharedForward(Forward):
         if not expected.isfinite().all():
             raise Unsupported("the logits are not finite, so a new graph could not be checked against them")
         try:
-            program.build(self.model, store, self._names.cache, with_positions=with_positions, capture=self._captures)
+            program.build(
+                self.model,
+                store,
+                self._names.cache,
+                with_positions=with_positions,
+                autocast=self._guards.autocast,
+                capture=self._setup.captures,
+            )
             logits = program.run()
-            check_logits(logits[: store.rows : self._copies], expected)
+            check_logits(logits[: store.rows : self._copies], expected, self._guards.autocast or self.model.dtype)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             if not isinstance(error, Unsupported):
                 reason = f"capturing the step failed ({type(error).__name__}: {reason})"
-            self._shelf.put(self._key, reason)
+            self._setup.shelf.put(self._key, reason)
             raise Unsupported(reason) from None
         return logits
 
@@ -127,41 +122,44 @@ class SharedForward(Forward):
         check_store(store, length)
         if positions is not None:
             positions = positions[:, -1].repeat_interleave(self._copies)
-        self._most_steps = self._steps_allowed(positions, length)
-        self._check_length(store)
+        self.most_steps = self._steps_allowed(positions, length)
+        self.check_length(store.steps)
         program = self._take_program(store, given)
         if program is None:
             # A first forward may settle things, as PEFT does when an adapter is both merged and disabled.
-            self._survey = survey(self.model, self._device)
+            self._guards = Guards(self.model, self._device, watch=self._setup.watch)
+            if obstacles := self._guards.obstacles:
+                raise Unsupported(*obstacles)
             program = self._take_program(store, given)
         is_new = program is None
         try:
-            program = program or Program(store, self._backend, self._vocab)
+            program = program or Program(store, self._setup.backend, self._vocab)
             program.load(positions, length)
             program.feed(ids[:, -1:], store)
             logits = self._build(program, store, ids, positions is not None) if is_new else program.run()
         except torch.OutOfMemoryError:
-            self._shelf.clear()
+            self._setup.shelf.clear()
             raise Unsupported("there was no memory for the graph and its buffers") from None
         self._program = program
         return logits
 
-    def _check_length(self, store: KeyValues) -> None:
-        if store.steps >= self._most_steps:
+    def check_length(self, steps: int) -> None:
+        """Whether another step may follow so many."""
+        if steps >= self.most_steps:
             raise Unsupported(f"the sequences have reached the config's `{self._family.limit}`")
 
     def _shared_step(self, store: KeyValues, ids: torch.Tensor) -> torch.Tensor:
         if self._program is None:
             logits = self._first_step(store, ids)
         else:
-            self._check_length(store)
+            self.check_length(store.steps)
             self._program.feed(ids[:, -1:], store)
             logits = self._program.run()
-        if self._watch and survey(self.model, self._device).state != self._survey.state:  # while the device works
-            raise Unsupported("the model was changed during the call")
+        if self._setup.watch and not self._guards.still_hold():  # while the device works
+            raise Unsupported("a processor, stopping criterion or streamer changed the model during the call")
         if not store.steps:
-            self.cuda_graph = self._captures
-            self.reasons = () if self._captures else ("No graph was replayed, because the inputs are on cpu.",)
+            self.cuda_graph = self._setup.captures
+            self.reasons = () if self.cuda_graph else ("No graph was replayed, because the inputs are on cpu.",)
         store.steps += 1
         return logits[: store.rows]
 
@@ -169,12 +167,13 @@ class SharedForward(Forward):
         if self._store is not None:
             try:
                 return self._shared_step(self._store, ids)
-            except Unsupported as reason:
-                steps = self._store.steps
-                late = f"After {steps + 1} tokens the forward ran eagerly, on an ordinary cache, because {reason}."
-                self.reasons = (*self.reasons, late) if steps else (_eager_because(reason),)
-                self.shared_cache = steps > 0
-            self.finish(0)
+            except Unsupported as error:
+                cause, steps = str(error), self._store.steps
+            tokens = steps + 1 if steps else 0
+            self.reasons = (*(self.reasons if steps else ()), report.ran_eagerly(cause, tokens))
+            self.shared_cache = steps > 0
+            self._setup.on_eager(cause, tokens)
+            self._hand_back(0, lazily=False)
             self.close()
             for _ in range(steps + 1):
                 self.inputs = compat.carry_over(self.model, {}, self.inputs)
@@ -188,12 +187,15 @@ class SharedForward(Forward):
 
     @property
     def can_undo(self) -> bool:
-        return self._program is not None and self._store is not None and self._store.steps < self._most_steps
+        return self._program is not None and self._store is not None and self._store.steps < self.most_steps
 
     def finish(self, undone: int) -> None:
+        self._hand_back(undone, lazily=not self._setup.cache_was_passed)
+
+    def _hand_back(self, undone: int, *, lazily: bool) -> None:
         if self._store is not None:
             self._store.rewind(self._store.steps - undone)
-            caches.hand_back(self._store, self._items.cache, self.cache)
+            caches.hand_back(self._store, self._items.cache, self.cache, lazily=lazily)
             self._store = None
             del self._items
 
@@ -202,27 +204,4 @@ class SharedForward(Forward):
         if program is not None:
             program.unload()
             if program.graph is not None:
-                self._shelf.put(self._key, program)
-
-
-def choose_forward(
-    model: Any,
-    config: Any,
-    inputs: dict[str, Any],
-    ids: torch.Tensor,
-    shelf: Shelf | None,
-    callbacks: Iterable[Any],
-    *,
-    beams: bool,
-) -> Forward:
-    """`shelf` is None where only the eager forward is wanted. `callbacks` are all that the loop calls between steps."""
-    reasons: tuple[str, ...] = ()
-    if shelf is not None:
-        watch = any(not type(each).__module__.startswith(("transformers.", "hf_fastdecode.")) for each in callbacks)
-        try:
-            return SharedForward(model, config, inputs, ids, shelf, beams=beams, watch=watch)
-        except Unsupported as reason:
-            reasons = (_eager_because(reason),)
-    forward = Forward(model, config, inputs, sampling=not beams)
-    forward.reasons = reasons
-    return forward
+                self._setup.shelf.put(self._key, program)

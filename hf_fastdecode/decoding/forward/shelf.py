@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Hashable
 
+from .graphs import releasing
 from .program import Program
 
 MOST_KEPT = 16
@@ -31,10 +32,15 @@ class Shelf:
 
     def put(self, key: Hashable, program: Program | str) -> None:
         with self._lock:
-            del self._entries[: 1 - MOST_KEPT]
-            while sum(each.size for _, each in self._entries if isinstance(each, Program)) > MOST_BYTES:
-                del self._entries[0]
+            if self._is_full():
+                with releasing():
+                    while self._is_full():
+                        del self._entries[0]
             self._entries.append((key, program))
+
+    def _is_full(self) -> bool:
+        size = sum(each.size for _, each in self._entries if isinstance(each, Program))
+        return len(self._entries) >= MOST_KEPT or size > MOST_BYTES
 
     def clear(self) -> None:
         with self._lock:

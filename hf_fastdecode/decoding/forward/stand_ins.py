@@ -118,7 +118,7 @@ _STAND_INS: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def stand_in(module: Any, name: str) -> None:
-    """Changes a copy of a module, after its children. The survey has vouched that these classes are the libraries'."""
+    """Changes a copy of a module, after its children. The guards have vouched that these classes are the libraries'."""
     forward = _linear if type(module) is nn.Linear else _STAND_INS.get(type(module).__name__)
     if forward is not None:
         module.forward = functools.partial(forward, module)

@@ -104,6 +104,7 @@ class Updater:
         rows = torch.arange(len(pool.scores), device=pool.scores.device)
         assert contest.running is not None
         self._first = rows[: contest.width].expand(contest.items, -1)
+        self._end_ids = torch.nn.functional.pad(pool.end_ids.sort().values, (0, 1), value=2**62)  # ends every search
         self._statuses = pool.status.view(contest.items, -1).unbind(1)
         self._views = [
             [of_group(values, contest, group) for values in (rows, contest.running, pool.scores, pool.endings)]
@@ -124,7 +125,7 @@ class Updater:
         contest, pool, width = self.contest, self.pool, self.contest.width
         status, (rows, running, pool_scores, pool_endings) = self._statuses[group], self._views[group]
         active = ((status & (CLOSED | SATISFIED)) == 0).unsqueeze(1)
-        stops = (found.tokens.unsqueeze(2) == pool.end_ids.unsqueeze(1)).any(-1) | last
+        stops = (self._end_ids.gather(1, torch.searchsorted(self._end_ids, found.tokens)) == found.tokens) | last
         if stopped is not None:
             stops |= stopped.view(stops.shape)
 

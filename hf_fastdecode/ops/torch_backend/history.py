@@ -34,3 +34,10 @@ class History:
 
     def dense_counts(self) -> torch.Tensor:
         return self.counts.clone()
+
+    def dense_seen(self) -> torch.Tensor:
+        return self.seen.clone()
+
+    def load(self, seen: torch.Tensor, counts: torch.Tensor) -> None:
+        self.seen.copy_(seen)
+        self.counts.copy_(counts)

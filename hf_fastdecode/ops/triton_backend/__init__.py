@@ -1,6 +1,6 @@
 """Launches the kernels. Importing this imports Triton."""
 
-from ...kernels.launch import INTERPRETED, current_stream
+from ...kernels.launch import INTERPRETED, current_stream, load_probe
 from .attention import Attention
 from .beams import Selector, Updater, trace_back
 from .history import History
@@ -18,6 +18,7 @@ __all__ = [
     "Updater",
     "current_stream",
     "gate",
+    "load_probe",
     "project",
     "project_gated",
     "project_in_parts",

@@ -59,6 +59,16 @@ class History:
         _, counts, overflow = self.tallies
         return torch.where(counts == SATURATED.value, overflow, counts)[:, : self.vocab]
 
+    def dense_seen(self) -> torch.Tensor:
+        bits = torch.arange(CELL.value, dtype=torch.int32, device=self.device)
+        return (self.tallies.seen[:, :, None] >> bits & 1).flatten(1)[:, : self.vocab].bool()
+
+    def load(self, seen: torch.Tensor, counts: torch.Tensor) -> None:
+        """Fills a new history from dense tensors."""
+        self.add(torch.arange(self.vocab, device=self.device).where(seen, -1), None, counted=False)
+        self.tallies.counts[:, : self.vocab] = counts.clamp(max=SATURATED.value)
+        self.tallies.overflow[:, : self.vocab] = counts
+
 
 def id_arguments(ids: torch.Tensor) -> tuple[torch.Tensor, Long, Long]:
     """The pointer and strides of a matrix of ids. The pointer is a 1-D view, so its alignment recompiles nothing."""

@@ -142,7 +142,6 @@ class Scoring(BaseScoring):
         return Step(logits, extent(row_stride), columns, extent(self.vocab), length, banned, forced)
 
     def forget(self) -> None:
-        """The next call's ids need not extend the last one's."""
         if self.keeps_history and self.recorded:
             for table in self.history.tallies[:2]:
                 if table is not None:

@@ -1,0 +1,187 @@
+"""The jobs: calls as people make them, on real architectures with random weights."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers as hf
+
+from ..commands import CommandError, first_line
+from .workloads import CHAT
+
+PAD = 1
+Keywords = dict[str, Any]
+
+
+class Props:
+    """What a job is made of: its model, and real tokenizers, each a Hub name or a folder."""
+
+    def __init__(self, model: Any, tokenizer: str, whisper: str) -> None:
+        self.model, self._tokenizer, self._whisper = model, tokenizer, whisper
+
+    def tokenizer(self) -> Any:
+        return _load(hf.AutoTokenizer, self._tokenizer)
+
+    def whisper(self) -> tuple[Any, Any]:
+        return _load(hf.AutoProcessor, self._whisper), _load(hf.GenerationConfig, self._whisper)
+
+    def prompts(self, rows: int, length: int, lengths: torch.Tensor | None = None) -> Keywords:
+        """Padded on the left to `length`, if they have `lengths`."""
+        ids = torch.randint(10, 30000, (rows, length), generator=torch.Generator().manual_seed(1))
+        real = torch.ones_like(ids) if lengths is None else (torch.arange(length, 0, -1) <= lengths[:, None]).long()
+        device = self.model.device
+        return {"input_ids": ids.where(real == 1, PAD).to(device), "attention_mask": real.to(device)}
+
+
+def _load(auto: Any, name: str) -> Any:
+    try:
+        return auto.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise CommandError(f"cannot load {name!r}: {first_line(error)}") from error
+
+
+class Job(NamedTuple):
+    model: str
+    new_tokens: int
+    prepare: Callable[[Props], Callable[..., Any]]  # gives a function of `max_new_tokens`
+    stock: bool = True  # False where stock would take minutes
+    changes_model: bool = False
+
+
+def _generating(keywords: Callable[[Props], Keywords]) -> Callable[[Props], Callable[..., Any]]:
+    def prepare(props: Props) -> Callable[..., Any]:
+        given = keywords(props)
+        return lambda **limit: props.model.generate(**given, **limit)
+
+    return prepare
+
+
+def _plain(model: str, rows: int, length: int, new_tokens: int, **settings: Any) -> Job:
+    return Job(model, new_tokens, _generating(lambda props: props.prompts(rows, length) | settings))
+
+
+def _chat(model: str, rows: int) -> Job:
+    return _plain(model, rows, 128, 128, **CHAT)
+
+
+def _stop_strings(props: Props) -> Keywords:
+    return props.prompts(8, 128) | CHAT | {"stop_strings": ["\nUser:", "</answer>"], "tokenizer": props.tokenizer()}
+
+
+def _streamer(props: Props) -> Keywords:
+    return props.prompts(1, 128) | CHAT | {"streamer": hf.TextIteratorStreamer(props.tokenizer())}
+
+
+def _prompt_lookup(props: Props) -> Keywords:
+    return {name: each.repeat(1, 4) for name, each in props.prompts(1, 32).items()} | {"prompt_lookup_num_tokens": 5}
+
+
+def _trie_beams(props: Props) -> Keywords:
+    allowed = list(range(1000, 1256))
+    beams = {"num_beams": 20, "num_return_sequences": 20, "prefix_allowed_tokens_fn": lambda row, ids: allowed}
+    return props.prompts(16, 128) | beams
+
+
+def _ragged_prompts(props: Props) -> Keywords:
+    """Log-normal lengths around 200."""
+    logs = torch.randn(64, generator=torch.Generator().manual_seed(2)) + math.log(200)
+    lengths = logs.exp().long().clamp(8, 2048)
+    return props.prompts(64, int(lengths.max()), lengths) | CHAT
+
+
+def _shared_prefix(props: Props) -> Keywords:
+    inputs = props.prompts(64, 2048 + 64)
+    inputs["input_ids"][1:, :2048] = inputs["input_ids"][0, :2048]
+    return inputs | CHAT
+
+
+def _ragged_outputs(model: str, rows: int) -> Job:
+    """One id in 256 ends a row, so the lengths are geometric with a mean of 256."""
+
+    def keywords(props: Props) -> Keywords:
+        ends = list(range(40000, 40000 + props.model.config.vocab_size // 256))
+        return props.prompts(rows, 128) | {"do_sample": True, "top_k": 0, "eos_token_id": ends}
+
+    return Job(model, 1024, _generating(keywords), stock=False)
+
+
+def _lora(rows: int, *, autocast: bool) -> Job:
+    def prepare(props: Props) -> Callable[..., Any]:
+        try:
+            import peft
+        except ImportError as error:
+            raise CommandError("the LoRA jobs need peft: pip install peft") from error
+        config = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+        model, inputs = peft.get_peft_model(props.model, config).eval(), props.prompts(rows, 128)
+
+        def generate(**limit: int) -> Any:
+            with torch.autocast(props.model.device.type, torch.bfloat16) if autocast else contextlib.nullcontext():
+                return model.generate(**inputs, **CHAT, **limit)
+
+        return generate
+
+    return Job("llama-3.2-1b", 128, prepare, changes_model=True)
+
+
+def _image(props: Props) -> Keywords:
+    """32 x 32 patches, which become 256 tokens."""
+    model, inputs = props.model, props.prompts(1, 256 + 32)
+    ids = inputs["input_ids"]
+    ids[:, 4], ids[:, 5 : 5 + 256] = model.config.vision_start_token_id, model.config.image_token_id
+    picture = {
+        "pixel_values": torch.randn(1024, 3 * 2 * 16 * 16, device=model.device).to(model.dtype),
+        "image_grid_thw": torch.tensor([[1, 32, 32]], device=model.device),
+        "mm_token_type_ids": (ids == model.config.image_token_id).int(),
+    }
+    return inputs | picture | CHAT
+
+
+def _transcription(props: Props) -> Callable[..., Any]:
+    """30 seconds of noise through the pipeline: features, language detection, 5 beams and the text."""
+    model, (processor, config) = props.model, props.whisper()
+    # Random weights would end the text or stamp a time anywhere, and Whisper then starts again from there.
+    config.suppress_tokens = [*config.suppress_tokens, *range(config.eos_token_id, model.config.vocab_size)]
+    model.generation_config = config
+    parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
+    pipeline = hf.pipeline("automatic-speech-recognition", model, **parts, device=model.device, dtype=model.dtype)
+    sound = np.random.default_rng(1).normal(0, 0.1, 30 * 16000).astype(np.float32)
+    return lambda **limit: pipeline(sound, generate_kwargs={"num_beams": 5, **limit})
+
+
+_1B, _8B = "llama-3.2-1b", "llama-3.1-8b"
+JOBS: dict[str, Job] = {
+    "llama-1b/chat-1": _chat(_1B, 1),
+    "llama-1b/chat-32": _chat(_1B, 32),
+    "llama-1b/short-answer": _plain(_1B, 1, 128, 8),
+    "llama-1b/first-token": _plain(_1B, 1, 128, 1),
+    "llama-1b/stop-strings": Job(_1B, 128, _generating(_stop_strings)),
+    "llama-1b/streamer": Job(_1B, 128, _generating(_streamer)),
+    "llama-1b/own-processor": _plain(_1B, 8, 128, 128, **CHAT, logits_processor=[lambda ids, scores: scores + 0]),
+    "llama-1b/typical": _plain(_1B, 32, 128, 128, do_sample=True, top_k=0, typical_p=0.9),
+    "llama-1b/beams-16": _plain(_1B, 8, 2048, 64, num_beams=16),
+    "llama-1b/long-context": _plain(_1B, 1, 16384, 64, **CHAT),
+    "llama-1b/long-output": _plain(_1B, 32, 128, 2048, **CHAT)._replace(stock=False),
+    "llama-1b/prompt-lookup": Job(_1B, 128, _generating(_prompt_lookup)),
+    "llama-1b/trie-beams": Job(_1B, 4, _generating(_trie_beams)),
+    "llama-1b/ragged-prompts": Job(_1B, 32, _generating(_ragged_prompts)),
+    "llama-1b/shared-prefix": Job(_1B, 32, _generating(_shared_prefix)),
+    "llama-1b/ragged-outputs-512": _ragged_outputs(_1B, 512),
+    "llama-1b/lora-1": _lora(1, autocast=False),
+    "llama-1b/lora-autocast-32": _lora(32, autocast=True),
+    "llama-8b/chat-1": _chat(_8B, 1),
+    "llama-8b/chat-32": _chat(_8B, 32),
+    "llama-8b/ragged-outputs-256": _ragged_outputs(_8B, 256),
+    "qwen3-0.6b/chat-1": _chat("qwen3-0.6b", 1),
+    **{
+        f"{model}/chat-{rows}": _chat(model, rows)
+        for model in ("smollm3-3b", "qwen3.5-2b", "gemma4-e2b", "qwen3-30b-a3b")
+        for rows in (1, 32)
+    },
+    "qwen3-vl-2b/image": Job("qwen3-vl-2b", 128, _generating(_image)),
+    "nllb-600m/beams": _plain("nllb-600m", 32, 48, 48, num_beams=4),
+    "bart/summary": _plain("bart-large", 32, 1024, 64, num_beams=4, no_repeat_ngram_size=3),
+    "whisper-small/pipeline": Job("whisper-small", 128, _transcription, changes_model=True),
+}

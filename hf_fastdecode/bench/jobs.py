@@ -1,0 +1,97 @@
+"""Calls as people make them, patched beside stock: time, memory, and whether each gets the fast path."""
+
+import argparse
+import functools
+import gc
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..commands import DEFAULT_MODEL, CommandError, timed
+from ..patching import last_run, patched
+from . import memory
+from .job_list import JOBS, PAD, Props
+from .report import Row
+from .workloads import build_model
+
+# cuDNN plans its attention anew for each length, so stock is at its best without it.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_LONG_CALL = 2.0  # seconds, from which one timing does
+_WARM_UP = 40  # tokens: past the first page of the cache, and so every kernel variant
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"or the start of some (all): {', '.join(JOBS)}")
+    parser.add_argument("--no-stock", action="store_true", help="time the patched call alone")
+    parser.add_argument("--warm", action="store_true", help="make one short patched call each, to compile its kernels")
+    for option, default in (("--tokenizer", DEFAULT_MODEL), ("--whisper", "openai/whisper-small")):
+        parser.add_argument(option, default=default, metavar="NAME", help="a Hub name or a folder (%(default)s)")
+
+
+class _Models:
+    """Holds one at a time, and drops it before it builds the next: the largest fills a card."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._built: dict[str, Any] = {}
+
+    def get(self, name: str, *, for_good: bool) -> Any:
+        if name not in self._built:
+            self._built.clear()
+            gc.collect()
+            memory.release(self._device)
+            self._built[name] = build_model(name, self._device)
+            self._built[name].generation_config.update(pad_token_id=PAD, eos_token_id=None, forced_eos_token_id=None)
+        return self._built.pop(name) if for_good else self._built[name]
+
+
+def _seconds(call: Callable[..., Any], tokens: int, device: torch.device, rounds: int = 1) -> float:
+    times: list[float] = []
+    while len(times) < rounds and max(times, default=0) < _LONG_CALL:
+        torch.manual_seed(3)
+        times.append(timed(lambda: call(max_new_tokens=tokens), device)[1])
+    return statistics.median(times)
+
+
+def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
+    job = JOBS[name]
+    model = models.get(job.model, for_good=job.changes_model)
+    call, device = job.prepare(Props(model, arguments.tokenizer, arguments.whisper)), model.device
+    on_gpu, stock = device.type == "cuda", None
+    with sdpa_kernel(_ATTENTION):
+        with patched(model):
+            first = _seconds(call, min(job.new_tokens, _WARM_UP), device)
+            if arguments.warm:
+                return {"job": name, "first_call_s": first}
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated() if on_gpu else 0
+            ours = _seconds(call, job.new_tokens, device, arguments.rounds)
+            mib = (torch.cuda.max_memory_allocated() - before) / 2**20 if on_gpu else None
+        if job.stock and not arguments.no_stock:
+            call(max_new_tokens=3)
+            stock = _seconds(call, job.new_tokens, device, arguments.rounds)
+    used = last_run(model)
+    assert used is not None
+    return {
+        "job": name,
+        "stock_ms": stock and 1e3 * stock,
+        "our_ms": 1e3 * ours,
+        "our_ms_per_step": 1e3 * ours / job.new_tokens,
+        "speedup": stock and stock / ours,
+        "our_mib": mib,
+        "forward": "stock loop" if used.loop == "stock" else "replayed" if used.shared_cache else "eager",
+    }
+
+
+def cases(arguments: argparse.Namespace, device: torch.device) -> list[Callable[[], Row]]:
+    for wanted in arguments.names:
+        if not any(name.startswith(wanted) for name in JOBS):
+            raise CommandError(f"no job's name starts with {wanted!r}; --help lists them")
+    if device.type != "cuda" and not arguments.names:
+        raise CommandError("all the jobs need a GPU of 80 GB, so name those to run here; --help lists them")
+    names, models = [name for name in JOBS if name.startswith(tuple(arguments.names or [""]))], _Models(device)
+    return [functools.partial(_measure, name, arguments, models) for name in names]

@@ -1,0 +1,48 @@
+"""Builds the tables of `stop_strings` once for a tokenizer and its strings. Stock takes up to seconds, in each call."""
+
+import copy
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import PreTrainedTokenizerBase, StoppingCriteriaList, StopStringCriteria
+
+MOST_KEPT = 16  # sets of strings for each tokenizer, at a few MiB of host memory each
+
+_lock = threading.Lock()
+_kept = WeakIdKeyDictionary()
+
+
+def _vocabulary(tokenizer: Any) -> Hashable:
+    """All that can change in a tokenizer and alter the text of an id."""
+    decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+    return tokenizer.vocab_size, tuple(tokenizer.get_added_vocab().items()), repr(decoder)
+
+
+def _criterion(tokenizer: Any, strings: tuple[str, ...]) -> Any:
+    key = (strings, _vocabulary(tokenizer))
+    with _lock:
+        built = _kept.setdefault(tokenizer, {})
+        found = built.pop(key, None)
+    if found is None:
+        found = StopStringCriteria(tokenizer=tokenizer, stop_strings=list(strings))
+    with _lock:
+        built[key] = found
+        if len(built) > MOST_KEPT:
+            del built[next(iter(built))]
+    return copy.copy(found)  # a call moves its own tables to its device
+
+
+def with_built_criterion(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Changes the arguments of stock's method that lists the stopping criteria, so that it has none to build."""
+    config, tokenizer = arguments["generation_config"], arguments.get("tokenizer")
+    given, strings = list(arguments["stopping_criteria"] or ()), config.stop_strings
+    strings = (strings,) if isinstance(strings, str) else strings
+    usual = isinstance(strings, list | tuple) and all(isinstance(each, str) for each in strings)
+    if not usual or not isinstance(tokenizer, PreTrainedTokenizerBase) or StopStringCriteria in map(type, given):
+        return arguments
+    config = copy.copy(config)
+    config.stop_strings = None
+    criteria = StoppingCriteriaList([_criterion(tokenizer, tuple(strings)), *given])
+    return arguments | {"generation_config": config, "stopping_criteria": criteria}

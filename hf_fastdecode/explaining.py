@@ -1,0 +1,59 @@
+"""`explain`."""
+
+import copy
+import types
+from typing import Any
+
+import torch
+from transformers import Cache
+
+from .decoding.call import Options
+from .decoding.keywords import take_keywords
+from .decoding.rehearsal import Rehearsal
+from .decoding.report import Run
+from .ops.stage import Bias
+from .patching import generators, intercepting
+
+_INPUTS = ("inputs", "input_ids", "inputs_embeds", "encoder_outputs")
+_DEAF = types.SimpleNamespace(put=lambda tokens: None, end=lambda: None)
+
+
+def _some_prompts(model: Any, kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """As many as the call has settings for."""
+    if model.main_input_name != "input_ids":
+        raise ValueError(f"{type(model).__name__} takes no text, so `explain` needs its `{model.main_input_name}`.")
+    settings = take_keywords(kwargs, model.generation_config)[0].per_prompt().values()
+    rows = next((each.rows or 1 if isinstance(each, Bias) else len(each) for each in settings), 1)
+    device = "cpu" if model.device.type == "meta" else model.device  # where accelerate has offloaded the first layer
+    ids = torch.ones(rows, 2, dtype=torch.int64, device=device)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def explain(model: Any, **generate_kwargs: Any) -> Run:
+    """The `Run` that `model.generate(**generate_kwargs)` would give on an NVIDIA GPU, with the model as it is now.
+
+    It needs no GPU and no patch, and a text model needs no inputs. It runs at most the prompt and one step, changes
+    nothing, and raises what the call would raise for a bad setting. It assumes that the call runs to its length limit.
+    """
+    inner = generators(model)[0]
+    kwargs = {name: copy.deepcopy(each) if isinstance(each, Cache) else each for name, each in generate_kwargs.items()}
+    if kwargs.get("streamer") is not None:
+        kwargs["streamer"] = _DEAF
+    if all(kwargs.get(name) is None for name in (*_INPUTS, inner.main_input_name)):
+        kwargs |= _some_prompts(inner, kwargs)
+
+    rehearsals: list[Rehearsal] = []
+
+    def rehearse(generator: Any, options: Options | None) -> Rehearsal:
+        rehearsals.append(Rehearsal(generator, options))
+        return rehearsals[-1]
+
+    gpus = {each.device.index for each in model.parameters() if each.is_cuda}
+    with torch.random.fork_rng(gpus, device_type="cuda"), intercepting(rehearse):
+        try:
+            model.generate(**kwargs)
+        except Exception:  # a rehearsal has no output for whatever wraps `generate`
+            if not any(each.run for each in rehearsals):
+                raise
+    unseen = Run("stock", "triton", reasons=(f"{type(inner).__name__}.generate does not use transformers' loops.",))
+    return next((each.run for each in rehearsals if each.run), unseen)

@@ -1,0 +1,1 @@
+"""`python -m hf_fastdecode.run COMMAND ...` runs a command with every model patched, in its child processes too."""

@@ -1,0 +1,139 @@
+"""What accelerate, TRL, the `kernels` package and trainers leave on a model."""
+
+import copy
+import functools
+import types
+
+import pytest
+import torch
+import transformers as hf
+from accelerate import Accelerator
+
+import hf_fastdecode as fd
+from hf_fastdecode import compat
+
+from ..forward.helpers import DETAILS, assert_fast, compare, fresh, inputs_for, run_stock, steps
+from ..helpers import DEVICE
+from ..models import FAMILIES, prompts, run
+
+CALL = steps(6) | DETAILS
+
+
+def add_trl_s_head(model):
+    pytest.importorskip("trl.trainer.utils").add_fused_lm_head(model)
+    return model
+
+
+def assert_in_bfloat16(model, expected):
+    forced = {"prefix_allowed_tokens_fn": lambda row, ids: [len(ids) + 3], "output_logits": True}
+    ours, stock = (torch.stack(each(model, **prompts(), **CALL, **forced).logits) for each in (run, run_stock))
+    assert_fast(model)
+    assert torch.equal(ours, ours.bfloat16().float()) == torch.equal(stock, stock.bfloat16().float()) == expected
+    assert (ours - stock).norm() < (0.15 if expected else 1e-3) * stock.norm()
+
+
+@pytest.mark.parametrize(("name", "with_head"), [("llama", False), ("bart", False), ("qwen3", True)])
+def test_a_model_that_accelerate_has_prepared_keeps_its_autocast(name, with_head, captures):
+    model = fd.patch(add_trl_s_head(fresh(name)) if with_head else fresh(name))
+    assert_in_bfloat16(model, False)
+    accelerator = Accelerator(mixed_precision="bf16")
+    assert_in_bfloat16(accelerator.prepare(model), True)
+    assert_in_bfloat16(accelerator.unwrap_model(model), True)
+    assert_in_bfloat16(accelerator.unwrap_model(model, keep_fp32_wrapper=False), False)
+    assert len(captures) == 2
+
+
+def test_a_wrapper_that_switches_autocast_off():
+    model = fd.patch(fresh("llama"))
+    model.forward = torch.autocast(DEVICE.type, enabled=False)(model.forward)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert_in_bfloat16(model, False)
+
+
+def test_other_code_inside_a_known_wrapper_is_an_obstacle():
+    model = fresh("llama")
+    forward = model.forward
+    model.forward = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+    compare(Accelerator(mixed_precision="bf16").prepare(model), f"`{__name__}.<lambda>`", **prompts(), **CALL)
+
+
+def test_a_copy_whose_wrapper_still_calls_the_original_is_an_obstacle():
+    model = copy.deepcopy(add_trl_s_head(fresh("llama")))
+    model.lm_head.weight.data *= -1
+    compare(model, "belongs to another object", **prompts(), **CALL)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_gradient_checkpointing_in_training_mode(name):
+    model = fresh(name)
+    model.gradient_checkpointing_enable()
+    for module in model.modules():
+        module.training = hasattr(module, "gradient_checkpointing") and not hasattr(module, "layerdrop")
+        if hasattr(module, "dropout") and isinstance(module.dropout, float):
+            module.dropout = 0.0
+    if name != "gpt2" and not compat.checkpoints_without_gradients():
+        compare(model, **inputs_for(model), **steps(4))
+    else:
+        assert "gradient checkpointing" in fd.explain(model, **inputs_for(model), **steps(4)).reasons[0]
+
+
+class HubNorm(torch.nn.Module):
+    can_torch_compile = True
+
+    def forward(self, hidden_states):
+        return torch.nn.functional.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
+
+
+class HubSilu(torch.nn.Module):
+    can_torch_compile = True
+
+    def forward(self, x):
+        return x * x.sigmoid()
+
+
+class HubRotation(torch.nn.Module):
+    can_torch_compile = True
+
+    def forward(self, q, k, cos, sin, unsqueeze_dim=1):
+        turned = (torch.cat([-each.chunk(2, -1)[1], each.chunk(2, -1)[0]], -1) for each in (q, k))
+        return [each * cos[:, None] + other * sin[:, None] for each, other in zip((q, k), turned, strict=True)]
+
+
+@pytest.fixture
+def with_hub_kernels(monkeypatch, tmp_path):
+    """Loads a model as on a GPU, where transformers takes kernels from the Hub. Only the download is replaced."""
+    kernels = pytest.importorskip("kernels")
+    if not hasattr(hf.PreTrainedModel, "reset_kernels") or not hf.utils.is_kernels_available():
+        pytest.skip("this release takes no Hub kernels by default")
+    layers = {"LigerRMSNorm": HubNorm, "Silu": HubSilu, "apply_rotary_transformers": HubRotation}
+    monkeypatch.setattr(kernels.LayerRepository, "load", lambda repo: layers[repo.layer_name])
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_device_type", lambda device: "cuda")
+    monkeypatch.setattr("kernels._internals.layer.repos._find_capability", lambda *args: 90)
+    monkeypatch.setattr("kernels._internals.layer.layer._CACHED_LAYER", {})
+    fresh("qwen3").save_pretrained(tmp_path)
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path, device_map=DEVICE)
+    used = kernels.get_kernelized_layers(model)
+    assert "model.norm" in used.layers and "model.layers.0.mlp.act_fn" in used.layers and used.funcs
+    return model
+
+
+def test_hub_kernels_are_no_obstacle(with_hub_kernels, captures):
+    compare(with_hub_kernels, **prompts(), **CALL)
+    compare(with_hub_kernels.train().eval(), **prompts(), **CALL)
+    assert len(captures) == 1
+
+
+@pytest.mark.parametrize("where", ["layer", "function"])
+def test_a_forward_that_replaces_a_hub_kernel_s_is_an_obstacle(with_hub_kernels, where):
+    compare(model := with_hub_kernels, **prompts(), **CALL)
+    module = model.model.norm
+    if where == "function":
+        (module,) = compat.kernel_functions(model.model.layers[0].self_attn)
+    kernel = module.forward
+
+    @functools.wraps(kernel)
+    def steered(self, first, *args):
+        return kernel(first + 1, *args)
+
+    module.forward = types.MethodType(steered, module)
+    compare(model, f"replaced with `{__name__}.steered`", **prompts(), **CALL)

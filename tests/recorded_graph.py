@@ -1,0 +1,76 @@
+"""A CUDA graph's stand-in for the CPU. It freezes what a capture would: the ops, their scalars and their tensors."""
+
+import contextlib
+import importlib.util
+import threading
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from hf_fastdecode.ops.torch_backend import Attention
+
+BETWEEN_HOST_AND_DEVICE = {"_local_scalar_dense", "item", "nonzero", "lift_fresh", "equal", "is_nonzero"}
+
+
+def tensors_in(value):
+    return [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
+
+
+def at_their_addresses(value):
+    """A later `.data =` or change of shape does not reach these."""
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, value)
+
+
+def kernel_classes():
+    """Their calls are one launch on a GPU, which reads the cache's addresses and lengths when it is replayed."""
+    yield Attention
+    if importlib.util.find_spec("triton"):
+        from hf_fastdecode.kernels.launch import Launch
+
+        yield Launch
+
+
+class RecordedGraph(TorchDispatchMode):
+    one_capture_at_a_time = threading.Lock()
+
+    def __init__(self, work, device):
+        super().__init__()
+        self.nodes = []
+        with self.one_capture_at_a_time, contextlib.ExitStack() as stack:
+            for cls in kernel_classes():
+                stack.enter_context(mock.patch.object(cls, "__call__", self.as_one_node(cls.__call__)))
+            with self:
+                self.result = work()
+
+    def record(self, function, args, kwargs):
+        inputs = at_their_addresses((args, kwargs))
+        result = function(*args, **kwargs)
+        read = {each.untyped_storage().data_ptr() for each in tensors_in(inputs)}
+        new = [None if each.untyped_storage().data_ptr() in read else each.detach() for each in tensors_in(result)]
+        self.nodes.append((function, inputs, new))
+        return result
+
+    def as_one_node(self, launch):
+        def call(*args):
+            if self not in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
+                return launch(*args)
+            with _disable_current_modes():
+                return self.record(launch, args, {})
+
+        return call
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in BETWEEN_HOST_AND_DEVICE:
+            raise RuntimeError(f"{function} is not permitted in a capture")
+        if torch.Tag.inplace_view in function.tags:  # which launches nothing
+            return function(*args, **kwargs or {})
+        return self.record(function, args, kwargs or {})
+
+    def replay(self):
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+            for function, (args, kwargs), outputs in self.nodes:
+                for output, value in zip(outputs, tensors_in(function(*args, **kwargs)), strict=True):
+                    if output is not None:
+                        output.copy_(value)
