@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -61,8 +61,11 @@ STEP_METHODS = (
 # Globals of a modeling file, which its attention layers use.
 ATTENTION_TABLE = "ALL_ATTENTION_FUNCTIONS"
 ROTATE = "apply_rotary_pos_emb"
-# Attributes of a module that a replayed step has no use for: those of checkpointing, and of the `kernels` package.
-OUTSIDE_A_REPLAY = ("_gradient_checkpointing_func", "_kernel_repo", "_kernel_funcs")
+# The `kernels` package marks a module whose forward it has set. It wraps a function in a module too, and gives each
+# module that calls the function a copy of that.
+KERNEL_MARK, KERNEL_FUNCTIONS = "_kernel_repo", "_kernel_funcs"
+# Attributes of a module that a replayed step has no use for.
+OUTSIDE_A_REPLAY = ("_gradient_checkpointing_func", KERNEL_MARK, KERNEL_FUNCTIONS)
 
 
 @functools.cache
@@ -268,11 +271,6 @@ def attention_table(function: Callable[..., Any]) -> Any:
     return types.SimpleNamespace(get_interface=lambda name, default: function)
 
 
-def kernel_functions(module: torch.nn.Module) -> Iterable[Any]:
-    """The `kernels` package wraps a function in a module, and gives each module that calls it a copy of that."""
-    return vars(module).get("_kernel_funcs", {}).values()
-
-
 @functools.cache
 def checkpoints_without_gradients() -> bool:
     """Whether a training layer with gradient checkpointing drops its cache even in `generate()`."""
@@ -282,11 +280,11 @@ def checkpoints_without_gradients() -> bool:
         return layer()
 
 
-def is_idle_hook(hook: Any) -> bool:
-    """Hooks that transformers and PEFT leave on a model, and that do nothing in a decode step."""
-    ours = str(getattr(hook, "__module__", "")).startswith(("transformers.", "peft."))
-    return ours and getattr(hook, "__name__", "") in (
-        "output_capturing_hook",
-        "make_inputs_require_grad",
-        "make_inputs_require_grads",
-    )
+def is_idle_hook(hook: Any, module: torch.nn.Module) -> bool:
+    """Hooks that transformers, PEFT and TRL leave on a model, and that do nothing in a decode step."""
+    home, name = str(getattr(hook, "__module__", "")), getattr(hook, "__name__", "")
+    if not home.startswith(("transformers.", "peft.")):
+        return home == "trl.models.activation_offloading"  # which only decides what is saved for a backward
+    if name == "neftune_post_forward_hook":
+        return not module.training
+    return name in ("output_capturing_hook", "make_inputs_require_grad", "make_inputs_require_grads")

@@ -61,3 +61,11 @@ def test_the_code_in_the_manual_runs():
     assert blocks
     for block in blocks:
         exec(block, {"fd": fd, "torch": torch, "model": build("llama"), "inputs": prompts(1)})
+
+
+def test_ci_runs_the_readme_s_test_command_first():
+    (command,) = [line for line in (ROOT / "README.md").read_text().splitlines() if "pytest" in line]
+    steps = [
+        line for line in (ROOT / ".ci" / "run").read_text().splitlines() if re.match(r"python|install |tests ", line)
+    ]
+    assert steps[0] == command

@@ -140,8 +140,9 @@ def beam_search(
         del logits
         last = stopping.at_limit(step.ids)
         forward.reorder(search.last_parents() if last else parents)
-        ahead = unobserved and forward.can_undo and search.stays_done and not last
-        if lookout.sees_end(search.status, now=not ahead) or last:
+        lookout.post(search.status)
+        ahead = unobserved and search.stays_done and not last and forward.can_undo()
+        if lookout.sees_end(now=not ahead) or last:
             break
         logits = forward.step(step.ids)
     forward.finish(lookout.overrun)

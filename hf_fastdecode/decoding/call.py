@@ -180,7 +180,7 @@ class Call:
             plan.backend,
             captures=graphs.can_capture(ids.device),
             beams=searching,
-            watch=bool(plan.unfused or Stopping(stopping_criteria).others or streamer is not None),
+            watch=bool(plan.unfused or Stopping(stopping_criteria).calls_back or streamer is not None),
             cache_was_passed=self._cache_was_passed,
             on_eager=on_eager,
         )

@@ -17,16 +17,16 @@ class Lookout:
         self._read = 0
         self.overrun = 0  # steps taken after the one that ended the call
 
-    def sees_end(self, flags: torch.Tensor, *, now: bool) -> bool:
-        """Takes the newest step's flags, and waits for them if the answer is needed `now`.
+    def post(self, flags: torch.Tensor) -> None:
+        """Takes the newest step's flags. Work that is queued after this is not waited for."""
+        copied = flags.to("cpu", non_blocking=flags.is_cuda, copy=True)
+        self._unread.append((copied, torch.cuda.current_stream(flags.device).record_event() if flags.is_cuda else None))
+
+    def sees_end(self, *, now: bool) -> bool:
+        """Waits for the newest flags if the answer is needed `now`.
 
         Otherwise it waits only once in `PATIENCE` steps, and never for the newest, so the device always has work.
         """
-        if now or not flags.is_cuda:
-            self._unread.append((flags.to("cpu", copy=True), None))
-        else:
-            copied = flags.to("cpu", non_blocking=True)
-            self._unread.append((copied, torch.cuda.current_stream(flags.device).record_event()))
         if not now and len(self._unread) <= PATIENCE:
             return False
         ready = len(self._unread) - (not now)

@@ -123,10 +123,10 @@ def sample(
     step = TokenStep(plan, prompt, draw, outputs, stopping.end_ids, pad)
 
     lookout, rewinder = Lookout(_all_finished), Rewinder(draw, prompt.device)
-    unobserved = streamer is None and not stopping.others and not plan.unfused
-    streams_first = streamer is not None and bool(stopping.others) and compat.streams_before_stopping()
+    calls_back = stopping.calls_back
+    streams_first = streamer is not None and calls_back and compat.streams_before_stopping()
 
-    logits = forward.prefill(prompt)
+    logits: Any = forward.prefill(prompt)
     with compat.sampling_mode(forward.model):
         ahead = False
         while True:
@@ -135,20 +135,26 @@ def sample(
             del logits
             if streamer is not None:
                 tokens = tokens.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            if stopping.others:
+            if calls_back:
                 check_sampled(step.flags[1].tolist(), step.steps - 1)
                 if streams_first:
                     streamer.put(tokens)
                 step.finished |= plan.call_back(stopping.others, step.ids, outputs.scores)
+            elif stopping.others:
+                step.finished |= stopping.others(step.ids.clamp(min=0), None)  # a failed draw is -1
+            lookout.post(step.flags)
             last = stopping.at_limit(step.ids)
-            ahead = unobserved and forward.can_undo and not last
-            done = lookout.sees_end(step.flags, now=not ahead)
+            # A forward that nobody sees need not wait for the flags. The step after it must, if a processor sees that.
+            unseen = streamer is None and not calls_back and not last and forward.can_undo()
+            ahead, queued = unseen and not plan.unfused, unseen and bool(plan.unfused)
+            logits = forward.step(step.ids) if queued else None
+            done = lookout.sees_end(now=not ahead)
             if streamer is not None and not streams_first:
                 streamer.put(tokens)
             if done or last:
                 break
-            logits = forward.step(step.ids)
-    forward.finish(lookout.overrun)
+            logits = logits if queued else forward.step(step.ids)
+    forward.finish(lookout.overrun + queued)
     step.undo(lookout.overrun)
     rewinder.undo(lookout.overrun)
     if streamer is not None:

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 import torch
-from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
+from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
 
 
 def whole_length(limit: Any) -> int:
@@ -30,6 +30,12 @@ class Stopping:
                 self.end_ids += criterion.eos_token_id.flatten().tolist()
             else:
                 self.others.append(criterion)
+
+    @property
+    def calls_back(self) -> bool:
+        """Whether any of the `others` is more than stock's stop strings, which stay on the device and keep no state."""
+        is_list = type(self.others) is StoppingCriteriaList
+        return not is_list or any(type(each) is not StopStringCriteria for each in self.others)
 
     def at_limit(self, ids: torch.Tensor) -> bool:
         length = ids.shape[1]

@@ -80,7 +80,7 @@ def test_a_model_generates_after_its_trainer_has_run(tmp_path, runs, kind):
     )
     trainer.train()
     inputs = tokenizer()(TEXTS, padding=True, return_tensors="pt").to(trainer.model.device)
-    trainer.model.eval().generate(**inputs, min_new_tokens=3, max_new_tokens=3, use_cache=True)
+    trainer.model.eval().generate(**inputs, min_new_tokens=3, max_new_tokens=3)
     assert_replayed(runs, 1)
 
 

@@ -77,6 +77,20 @@ def test_gradient_checkpointing_in_training_mode(name):
         assert "gradient checkpointing" in fd.explain(model, **inputs_for(model), **steps(4)).reasons[0]
 
 
+def test_neftune_s_hook_is_idle_outside_training():
+    model = fresh("llama")
+    hf.integrations.activate_neftune(model, 5.0)
+    compare(model, **prompts(), **CALL)
+    compare(model.train(), "neftune_post_forward_hook", **prompts(), **CALL)
+
+
+def test_the_hooks_of_trl_s_activation_offloading_are_idle():
+    model = fresh("llama")
+    pytest.importorskip("trl.models.activation_offloading").get_act_offloading_ctx_manager(model, use_streams=False)
+    assert model.lm_head._forward_hooks
+    compare(model, **prompts(), **CALL)
+
+
 class HubNorm(torch.nn.Module):
     can_torch_compile = True
 
@@ -128,7 +142,7 @@ def test_a_forward_that_replaces_a_hub_kernel_s_is_an_obstacle(with_hub_kernels,
     compare(model := with_hub_kernels, **prompts(), **CALL)
     module = model.model.norm
     if where == "function":
-        (module,) = compat.kernel_functions(model.model.layers[0].self_attn)
+        (module,) = vars(model.model.layers[0].self_attn)[compat.KERNEL_FUNCTIONS].values()
     kernel = module.forward
 
     @functools.wraps(kernel)

@@ -1,5 +1,6 @@
 """Running ahead of the device, callbacks, threads, interruptions, and what is kept between calls."""
 
+import contextlib
 import gc
 import inspect
 import itertools
@@ -23,7 +24,7 @@ from hf_fastdecode.decoding.forward.program import Program, bucket
 from hf_fastdecode.decoding.lookout import PATIENCE
 
 from ..helpers import DEVICE, INF
-from ..models import VOCAB, Spy, prompts, run
+from ..models import VOCAB, Spy, prompts, run, tokenizer
 from .helpers import DETAILS, MODES, assert_alike, assert_fast, compare, fresh, run_stock, small, steps
 
 
@@ -49,6 +50,34 @@ def test_steps_past_the_end_leave_no_trace(mode, count, forwards):
     assert count < len(forwards) <= count + PATIENCE
 
 
+@pytest.mark.parametrize("changes_the_model", [False, True])
+def test_the_step_that_is_queued_behind_a_processor_leaves_no_trace(changes_the_model, forwards):
+    def processor(input_ids, scores):
+        seen.append(input_ids.shape[1])
+        if changes_the_model and input_ids.shape[1] == 8:
+            stack.enter_context(model.lm_head.register_forward_hook(lambda *args: seen.append("hook")))
+        return scores
+
+    model, seen, outputs = fd.patch(fresh("gemma3")), [], []
+    call = {"min_new_tokens": 3, "max_new_tokens": 99, "sequence_bias": [[[2], 99.0]], "do_sample": True}
+    for generate in (run, run_stock):
+        with contextlib.ExitStack() as stack:
+            outputs.append(generate(model, **prompts(), **call, **DETAILS, logits_processor=[processor]))
+    assert_fast(model)
+    assert_alike(*outputs)
+    assert seen == [5, 6, 7, 8] * 2 and len(forwards) == 4 - changes_the_model
+
+
+@pytest.mark.parametrize("eos", [None, 2])
+def test_steps_past_a_stop_string_leave_no_trace(eos, forwards):
+    model, words = small("gemma3"), tokenizer()
+    call = prompts() | DETAILS | {"do_sample": True, "suppress_tokens": [0, 1, 2], "eos_token_id": eos}
+    free = run(model, **call, max_new_tokens=9).sequences
+    strings = [words.decode(free[0, 6:9]), words.decode(free[1, 8:11])]
+    output = compare(model, **call, max_new_tokens=99, stop_strings=strings, tokenizer=words)
+    assert len(output.scores) == 6 <= len(forwards)
+
+
 def test_log_probs_end_with_the_sequences():
     model = fd.patch(small("llama"))
     output = run(model, **prompts(), **ending_after(5), do_sample=True, output_logprobs=True)
@@ -61,11 +90,14 @@ def test_a_pad_id_outside_the_vocabulary_is_not_fed_past_the_end():
     compare(small("llama"), **prompts(1), **call, max_new_tokens=20)
 
 
-def test_a_row_that_cannot_be_sampled_is_named_with_its_step():
+@pytest.mark.parametrize(
+    "more", [{}, {"stop_strings": "never", "tokenizer": tokenizer()}, {"logits_processor": [Spy()]}], ids=range(3)
+)
+def test_a_row_that_cannot_be_sampled_is_named_with_its_step(more):
     model = fd.patch(fresh("gpt2"))
     model.transformer.wpe.weight.data[9] = INF  # the unpadded row reaches it first
     with pytest.raises(RuntimeError, match="row 0 at step 5"):
-        run(model, **prompts(), **steps(30), do_sample=True)
+        run(model, **prompts(), **steps(30), do_sample=True, **more)
     compare(model, **prompts(), **steps(4), do_sample=True)
 
 

@@ -14,7 +14,7 @@ import transformers as hf
 import hf_fastdecode as fd
 from hf_fastdecode.decoding.forward import guards
 
-from ..helpers import DEVICE, randn
+from ..helpers import DEVICE, ON_GPU, randn
 from ..models import VOCAB, prompts, run
 from .helpers import DETAILS, assert_alike, assert_fast, compare, fresh, run_stock, steps, with_lora
 
@@ -187,6 +187,8 @@ class Factor(float, enum.Enum):
 @pytest.mark.parametrize("number", [np.float32, np.float64, np.array, Factor, type("Mine", (float,), {})])
 def test_a_number_of_any_type_is_guarded_by_its_value(number):
     attention = (model := fresh("llama", attn_implementation="eager")).model.layers[1].self_attn
+    if number is np.array and ON_GPU:
+        pytest.skip("a CUDA tensor cannot be multiplied by an array")
     attention.scaling = number(0.1)
     assert_reflected(model, lambda _: setattr(attention, "scaling", number(0.9)))
 

@@ -36,9 +36,8 @@ class Forward:
         if key is not None:
             self.inputs[key] = compat.reorder_cache(self.model, self.inputs[key], parents)
 
-    @property
     def can_undo(self) -> bool:
-        """Whether the next step is harmless if it turns out to lie past the end of the call."""
+        """Whether a step that follows at once is harmless if it turns out to lie past the end of the call."""
         return False
 
     def finish(self, undone: int) -> None:

@@ -23,22 +23,17 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PretrainedConfig
 
 from ... import compat
-from ...ops.checks import KERNEL_DTYPES
-from .families import OUTSIDE_THE_STEP, family_of
+from . import obstacles
+from .families import OUTSIDE_THE_STEP
 from .snapshot import Snapshot
-from .wrappers import LIBRARIES, author, foreign_author, is_hub_kernel, is_own_method, unwrap_forward
+from .wrappers import LIBRARIES, foreign_author, is_hub_kernel, is_own_method, unwrap_forward
 
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
+_FIXED = (tuple, frozenset)
+_COLLECTIONS = (dict, list, set, *_FIXED)
 _IMMUTABLE = (numbers.Number, str, bytes, enum.Enum, range, os.PathLike, type)
 _NOT_STATE = frozenset(vars(nn.Module())) - {"training"} | {"forward", *compat.OUTSIDE_A_REPLAY}
-_LAYER_SOURCES = frozenset(
-    {
-        *(f"torch.nn.modules.{name}" for name in ("activation", "container", "dropout", "linear", "normalization")),
-        *("torch.nn.modules.sparse", "transformers.activations", "transformers.pytorch_utils"),
-        *("peft.tuners.lora.layer", "peft.tuners.lora.dora", "peft.utils.other"),
-    }
-)
-_SAME_ATTENTION = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+_NEVER_CALLED = frozenset({nn.ModuleList, nn.ModuleDict, nn.ParameterDict})
 
 
 def uses_tf32() -> bool:
@@ -68,16 +63,16 @@ class Guards:
         self._model, self._device = model, device
         self._state: list[Any] = []
         self._found: dict[str, list[nn.Module]] = {}  # by what to say about them
-        self._seen: dict[int, int] = {}
+        self._seen: dict[int, int] = {}  # an object that is met again is noted by its place in the order of meeting
         self._classes: set[type] = set()
         self._module: nn.Module = model  # that is being visited
-        self._containers: list[Any] = []
+        self._containers: list[Any] = [*obstacles.GLOBAL_HOOKS]
         self._tensors: list[torch.Tensor] = []
         self._settings = _settings(device, model.config)
         self.autocast: torch.dtype | None = self._settings[0] or None  # that the step runs under
 
-        self._check_process()
-        self._check_model()
+        self._refuse(*obstacles.in_process(), *obstacles.in_model(model))
+        self._visit_shared_code()
         self._visit(model)
         self.state: Hashable = (self._settings, self.autocast, *self._state)
         self._memory = [tensor.untyped_storage() for tensor in self._tensors]
@@ -85,7 +80,7 @@ class Guards:
 
     @property
     def obstacles(self) -> list[str]:
-        """Why the model must run its own forward. Each names what was found, who put it there, and any remedy."""
+        """Why the model must run its own forward."""
         names = {module: name for name, module in self._model.named_modules()} if self._found else {}
 
         def where(modules: list[nn.Module]) -> str:
@@ -101,34 +96,21 @@ class Guards:
         if self._snapshot.is_current() and _settings(self._device, self._model.config) == self._settings:
             return True
         now = Guards(self._model, self._device, watch=True)
+        if now.state != self.state or now._found:
+            return False
         self._snapshot = now._snapshot
-        return now.state == self.state and not now._found
+        return True
 
-    def _refuse(self, text: str) -> None:
-        """The module that is being visited takes the place of any `{}`."""
-        self._found.setdefault(text, []).append(self._module)
+    def _refuse(self, *found: str) -> None:
+        """Notes obstacles of the module that is being visited."""
+        for text in found:
+            self._found.setdefault(text, []).append(self._module)
 
-    def _check_process(self) -> None:
-        for hooks in (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks):
-            self._containers.append(hooks)
-            for hook in hooks.values():
-                self._refuse(f"`{author(hook)}` is registered as a hook for all modules (remove it for the call)")
-        for index in range(torch._C._len_torch_dispatch_stack()):
-            mode = torch._C._get_dispatch_stack_at(index)
-            self._refuse(f"the dispatch mode `{author(mode)}` is watching PyTorch's operations (leave it for the call)")
-
-    def _check_model(self) -> None:
+    def _visit_shared_code(self) -> None:
+        """What a step calls besides the modules."""
         model = self._model
-        if (quantiser := getattr(model, "hf_quantizer", None)) is not None:
-            self._refuse(f"the model is quantised, by {type(quantiser).__name__}")
-        if model.dtype not in KERNEL_DTYPES:
-            self._refuse(f"the weights are {model.dtype} (use float32, float16 or bfloat16)")
         for name in compat.STEP_METHODS:
-            method = getattr(model, name)
-            self._code(method, name)
-            adapter = getattr(getattr(method, "__self__", None), "active_peft_config", None)
-            if getattr(adapter, "is_prompt_learning", False):
-                self._refuse("PEFT's adapter adds virtual tokens")
+            self._code(getattr(model, name), name)
         if (attention := compat.attention_function(model.config)) is not None:
             self._code(attention, "the attention function")
         modeling = vars(sys.modules[type(model).__module__])
@@ -155,22 +137,17 @@ class Guards:
             return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         return None
 
-    def _is_new(self, value: Any) -> bool:
-        """An object that was met before is noted by its place in the order of meeting."""
-        known = len(self._seen)
-        self._state.append(self._seen.setdefault(id(value), known))
-        return len(self._seen) > known
-
     def _freeze(self, value: Any, name: str) -> Any:
         """Something that is equal exactly when the value is, or else an obstacle."""
         if type(value) in _PLAIN:
             return value
-        if isinstance(value, dict | list | set):
-            self._containers.append(value)
-        if isinstance(value, dict):
-            return tuple([(self._freeze(key, name), self._freeze(each, name)) for key, each in value.items()])
-        if isinstance(value, list | tuple | set | frozenset):
-            return tuple([self._freeze(each, name) for each in value])
+        if isinstance(value, _COLLECTIONS):
+            if not isinstance(value, _FIXED):
+                self._containers.append(value)
+            entries = (*value, *value.values()) if isinstance(value, dict) else value
+            return tuple([each if type(each) in _PLAIN else self._freeze(each, name) for each in entries])
+        if id(value) in self._seen:
+            return self._seen[id(value)], None
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
         if isinstance(value, np.generic | np.ndarray) and value.dtype != object:
@@ -194,102 +171,67 @@ class Guards:
         if not hasattr(value, "__dict__") or not (is_data or cls.__module__.partition(".")[0] in LIBRARIES):
             found = f"{{}} holds a {cls.__module__}.{cls.__qualname__} in `{name}`"
             return self._refuse(f"{found}, whose changes could not be seen (keep it on the model itself, or elsewhere)")
-        if not self._is_new(value):
-            return None
+        self._seen[id(value)] = len(self._seen)
         if isinstance(value, PretrainedConfig):
-            self._check_config(value)
+            self._refuse(*obstacles.in_config(value))
         return cls, self._freeze(vars(value), name)
 
-    def _check_config(self, config: Any) -> None:
-        attention, settings = compat.attention_name(config), vars(config)
-        if attention is not None and attention not in _SAME_ATTENTION:
-            self._refuse(f'the attention implementation is {attention!r} (load with `attn_implementation="sdpa"`)')
-        if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
-            self._refuse("the config says that the attention is not causal")
-        for name in ("reorder_and_upcast_attn", "add_cross_attention"):
-            if settings.get(name):
-                self._refuse(f"the config sets `{name}`")
-
-    def _check_class(self, cls: type[nn.Module]) -> None:
-        if cls.__module__ not in _LAYER_SOURCES and cls.__module__ != type(self._model).__module__:
-            self._refuse(f"{{}} is a {cls.__module__}.{cls.__name__}, which is not a known layer")
-            return
+    def _visit_class(self, cls: type[nn.Module]) -> None:
+        if (obstacle := obstacles.of_class(cls, self._model)) is not None:
+            return self._refuse(obstacle)
         self._classes.add(cls)
         self._containers.append(vars(cls))
         self._state.append(self._code(cls.forward, f"{cls.__name__}.forward"))
 
-    def _check_forward(self, module: nn.Module) -> None:
-        """A replay runs the forward of the module's class."""
-        forward = vars(module)["forward"]
-        if "_hf_hook" in vars(module) or is_own_method(module, "forward", forward):
+    def _visit_forward(self, module: nn.Module) -> None:
+        """A replay runs the forward of the module's class, so one on the instance must do the same."""
+        forward = vars(module).get("forward")
+        if forward is None or "_hf_hook" in vars(module) or is_own_method(module, "forward", forward):
             return
         if is_hub_kernel(module):
-            self._state.append(forward.__func__)
-            return
+            return self._state.append(forward.__func__)
         if module is self._model:
             forward, autocasts = unwrap_forward(module)
             for each in autocasts:
                 if each.device == self._device.type:
                     self.autocast = each.fast_dtype if each._enabled else None
-        if hasattr(forward, "_torchdynamo_orig_callable"):
-            self._refuse("the `forward` of {} has been compiled (leave `torch.compile` out)")
-        elif isinstance(forward, types.MethodType) and forward.__self__ is not module:
-            self._refuse("the `forward` of {} belongs to another object, as after copying a wrapped model")
-        elif forward is not None:
-            self._refuse(f"the `forward` of {{}} has been replaced with `{author(forward)}`")
+        if forward is not None:
+            self._refuse(obstacles.of_forward(forward, module))
 
-    def _check_training(self, module: nn.Module) -> None:
-        rates = [value for name, value in vars(module).items() if "drop" in name or name == "p"]
-        if any(isinstance(rate, numbers.Real) and rate != 0 for rate in rates) or hasattr(module, "layerdrop"):
-            remedy = "call `model.eval()`, or under TRL set `disable_dropout=True`"
-            self._refuse(f"{{}} is in training mode, where its dropout draws random numbers ({remedy})")
-        checkpoints = getattr(module, "gradient_checkpointing", False)
-        if checkpoints and (family_of(self._model).checkpoints_always or compat.checkpoints_without_gradients()):
-            self._refuse("{} is in training mode, with gradient checkpointing (call `model.eval()`)")
-
-    def _check_module(self, module: nn.Module) -> None:
-        attributes = vars(module)
-        if "_hf_hook" in attributes:
-            self._refuse("accelerate has offloaded the model or spread it over devices (load it onto one GPU)")
+    def _visit_behaviour(self, module: nn.Module, attributes: dict[str, Any]) -> None:
+        self._containers += (attributes["_forward_hooks"], attributes["_forward_pre_hooks"])
+        self._refuse(*obstacles.in_module(module, self._model))
         if type(module) not in self._classes:
-            self._check_class(type(module))
-        if module._forward_hooks or module._forward_pre_hooks:
-            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-                if not compat.is_idle_hook(hook):
-                    self._refuse(f"{{}} has a hook, `{author(hook)}` (remove it for the call)")
-        if module.training:
-            self._check_training(module)
+            self._visit_class(type(module))
         if "forward" in attributes:
-            self._check_forward(module)
-        if attributes.get("_compiled_call_impl") is not None:
-            self._refuse("{} has been compiled (leave `torch.compile` out)")
-        if "rope_type" in attributes and any(kind in str(attributes["rope_type"]) for kind in ("dynamic", "longrope")):
-            self._refuse("the rotary embedding changes with the length")
-        for function in compat.kernel_functions(module):
+            self._visit_forward(module)
+        for function in attributes[compat.KERNEL_FUNCTIONS].values() if compat.KERNEL_FUNCTIONS in attributes else ():
             self._containers.append(vars(function))
-            if "forward" in vars(function) and not is_own_method(function, "forward", function.forward):
-                if is_hub_kernel(function):
-                    self._state.append(function.forward.__func__)
-                else:
-                    self._refuse(f"a function of {{}} has been replaced with `{author(function.forward)}`")
+            self._visit_forward(function)
+        # Other code leaves all sorts of things on the model itself, of which its forward reads few.
+        names = attributes.keys() - _NOT_STATE
+        for name in sorted(names & _read_by_forward(type(module)) if module is self._model else names):
+            value = attributes[name]
+            self._state += (name, value if type(value) in _PLAIN else self._freeze(value, name))
 
     def _visit(self, module: nn.Module) -> None:
-        if not self._is_new(module):
+        if id(module) in self._seen:
+            self._state.append(self._seen[id(module)])
             return
+        self._seen[id(module)] = len(self._seen)
         outer, self._module = self._module, module
         attributes, state = vars(module), self._state
-        self._check_module(module)
-        self._containers += (attributes, module._forward_hooks, module._forward_pre_hooks)
-        self._containers += (module._parameters, module._buffers, module._modules)
+        parameters, buffers, children = attributes["_parameters"], attributes["_buffers"], attributes["_modules"]
         state.append(type(module))
-        # Other code leaves all sorts of things on the model itself, of which its forward reads few.
-        read = _read_by_forward(type(module)) if module is self._model else attributes
-        for name, value in attributes.items():
-            if name not in _NOT_STATE and name in read:
-                state += (name, value if type(value) in _PLAIN else self._freeze(value, name))
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
-            state.append(None if tensor is None else self._tensor(tensor))
-        for name, child in module._modules.items():
+        if type(module) in _NEVER_CALLED:
+            self._containers.append(parameters if type(module) is nn.ParameterDict else children)
+        else:
+            self._visit_behaviour(module, attributes)
+            # A first parameter, buffer or child is only read if it replaces an attribute.
+            self._containers += filter(None, (attributes, parameters, buffers, children))
+        for name, tensor in (*parameters.items(), *buffers.items()):
+            state += (name, None if tensor is None else self._tensor(tensor))
+        for name, child in children.items():
             if child is not None and name not in OUTSIDE_THE_STEP:
                 state.append(name)
                 self._visit(child)

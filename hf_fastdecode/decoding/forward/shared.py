@@ -50,6 +50,7 @@ class SharedForward(Forward):
         self._store: KeyValues | None = None
         self._program: Program | None = None
         self._key: Hashable = None
+        self._is_vouched_for = False  # whether the guards have been checked for the next step
         self.most_steps = sys.maxsize
 
     def prefill(self, ids: torch.Tensor) -> torch.Tensor:
@@ -155,7 +156,8 @@ class SharedForward(Forward):
             self.check_length(store.steps)
             self._program.feed(ids[:, -1:], store)
             logits = self._program.run()
-        if self._setup.watch and not self._guards.still_hold():  # while the device works
+        vouched_for, self._is_vouched_for = self._is_vouched_for, False
+        if not vouched_for and not self._is_unchanged():  # while the device works
             raise Unsupported("a processor, stopping criterion or streamer changed the model during the call")
         if not store.steps:
             self.cuda_graph = self._setup.captures
@@ -185,9 +187,13 @@ class SharedForward(Forward):
         else:
             self._store.reorder(parents)
 
-    @property
     def can_undo(self) -> bool:
-        return self._program is not None and self._store is not None and self._store.steps < self.most_steps
+        replays = self._program is not None and self._store is not None and self._store.steps < self.most_steps
+        self._is_vouched_for = replays and self._is_unchanged()
+        return self._is_vouched_for
+
+    def _is_unchanged(self) -> bool:
+        return not self._setup.watch or self._guards.still_hold()
 
     def finish(self, undone: int) -> None:
         self._hand_back(undone, lazily=not self._setup.cache_was_passed)
