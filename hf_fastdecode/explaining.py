@@ -48,6 +48,9 @@ def explain(model: Any, **generate_kwargs: Any) -> Run:
         rehearsals.append(Rehearsal(generator, options))
         return rehearsals[-1]
 
+    limits = (kwargs.get(name) or getattr(inner.generation_config, name) for name in ("max_length", "max_new_tokens"))
+    if kwargs.get("generation_config") is None and not any(limits):
+        kwargs["max_new_tokens"] = 20  # stock's default, about which it would warn
     gpus = {each.device.index for each in model.parameters() if each.is_cuda}
     with torch.random.fork_rng(gpus, device_type="cuda"), intercepting(rehearse):
         try:

@@ -17,6 +17,7 @@ import ctypes
 import functools
 import importlib
 import pkgutil
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -93,6 +94,7 @@ def extent(value: int) -> int:
 _SCALARS = {int: "i32", float: "fp32", Long: "i64", Aligned: "i64"}
 _KNOWN_BY_TYPE = {*_SCALARS, type(None)}
 _compiled: dict[Hashable, dict[Hashable, "_Code"]] = {}  # by the variant of the trailing arguments, then the leading
+_compiling = threading.Lock()
 
 
 def _is_aligned(tensor: torch.Tensor) -> bool:
@@ -196,7 +198,7 @@ def load_probe(device: torch.device) -> None:
     """Raises if kernels cannot be compiled for this device, or its driver refuses them. It launches nothing."""
     if not INTERPRETED:
         with torch.cuda.device(device):
-            _Code(compile_kernel(_probe, (torch.empty(0, dtype=torch.int32, device="cpu"),), SMALL))
+            Launch(_probe, device, (1, 1)).load((), (torch.empty(0, dtype=torch.int32, device="cpu"),))
 
 
 class Launch:
@@ -227,5 +229,12 @@ class Launch:
         leading = _lower(args, variant)
         code = self._variants.get(tuple(variant))
         if code is None:
-            code = self._variants[tuple(variant)] = _Code(compile_kernel(self.kernel, args + self.fixed, self.size))
+            code = self.load(tuple(variant), args)
         code.run(*self.grid, 1, code.current_stream(self.device.index), *code.handles, *leading, *self._trailing)
+
+    def load(self, variant: Hashable, args: tuple[Any, ...]) -> _Code:
+        """Once, and for good: Triton 3.8 unloads a kernel that is dropped, even if a graph still holds it."""
+        with _compiling:
+            if variant not in self._variants:
+                self._variants[variant] = _Code(compile_kernel(self.kernel, args + self.fixed, self.size))
+            return self._variants[variant]

@@ -11,6 +11,7 @@ from ..helpers import ON_GPU
 from ..models import tokenizer
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+pytestmark = pytest.mark.usefixtures("hub_kernels")
 
 TEXTS = ["the cat", "a dog sat", "why", "two birds"]
 QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": not ON_GPU}

@@ -91,42 +91,13 @@ def test_the_hooks_of_trl_s_activation_offloading_are_idle():
     compare(model, **prompts(), **CALL)
 
 
-class HubNorm(torch.nn.Module):
-    can_torch_compile = True
-
-    def forward(self, hidden_states):
-        return torch.nn.functional.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
-
-
-class HubSilu(torch.nn.Module):
-    can_torch_compile = True
-
-    def forward(self, x):
-        return x * x.sigmoid()
-
-
-class HubRotation(torch.nn.Module):
-    can_torch_compile = True
-
-    def forward(self, q, k, cos, sin, unsqueeze_dim=1):
-        turned = (torch.cat([-each.chunk(2, -1)[1], each.chunk(2, -1)[0]], -1) for each in (q, k))
-        return [each * cos[:, None] + other * sin[:, None] for each, other in zip((q, k), turned, strict=True)]
-
-
 @pytest.fixture
-def with_hub_kernels(monkeypatch, tmp_path):
-    """Loads a model as on a GPU, where transformers takes kernels from the Hub. Only the download is replaced."""
-    kernels = pytest.importorskip("kernels")
-    if not hasattr(hf.PreTrainedModel, "reset_kernels") or not hf.utils.is_kernels_available():
+def with_hub_kernels(hub_kernels, tmp_path):
+    if not hub_kernels:
         pytest.skip("this release takes no Hub kernels by default")
-    layers = {"LigerRMSNorm": HubNorm, "Silu": HubSilu, "apply_rotary_transformers": HubRotation}
-    monkeypatch.setattr(kernels.LayerRepository, "load", lambda repo: layers[repo.layer_name])
-    monkeypatch.setattr("transformers.integrations.hub_kernels.get_device_type", lambda device: "cuda")
-    monkeypatch.setattr("kernels._internals.layer.repos._find_capability", lambda *args: 90)
-    monkeypatch.setattr("kernels._internals.layer.layer._CACHED_LAYER", {})
     fresh("qwen3").save_pretrained(tmp_path)
     model = hf.AutoModelForCausalLM.from_pretrained(tmp_path, device_map=DEVICE)
-    used = kernels.get_kernelized_layers(model)
+    used = hub_kernels.get_kernelized_layers(model)
     assert "model.norm" in used.layers and "model.layers.0.mlp.act_fn" in used.layers and used.funcs
     return model
 

@@ -119,7 +119,7 @@ def test_the_host_does_not_wait_for_each_step(mode, monkeypatch, recwarn):
     warnings.simplefilter("always")
     count_waits(5)
     (short, _), (long, lagging) = count_waits(10), count_waits(101)
-    assert 0 < short == long and 0 < lagging <= 100 // PATIENCE
+    assert 0 < short == long and 0 < lagging <= 2 + 99 // PATIENCE  # the first and the last step are always waited for
 
 
 class Watcher(hf.StoppingCriteria):

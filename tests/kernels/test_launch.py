@@ -1,3 +1,6 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -34,6 +37,16 @@ def test_batch_history_settings_and_seed_compile_nothing_new(kernels, monkeypatc
     for arguments in [(1, 1, 1, 0.9, 2**63 + 1), (3, 16, 16, 1.0, 1), (4, 9, 0, 0.7, 5), (16, 40, 0, 0.25, 2**32)]:
         work(*arguments)
     assert variants == first
+
+
+def test_threads_that_meet_a_new_variant_together_share_one_kernel(monkeypatch):
+    """A second one would replace the first, which Triton then unloads from under any graph that holds it."""
+    monkeypatch.setattr(launch, "_compiled", {})
+    monkeypatch.setattr(launch, "compile_kernel", lambda *args: time.sleep(0.1))
+    monkeypatch.setattr(launch, "_Code", lambda compiled: object())
+    probe = launch.Launch(launch._probe, torch.device("cpu"), (1, 1))
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: probe.load((), ()), range(4)))) == 1
 
 
 @pytest.mark.gpu
