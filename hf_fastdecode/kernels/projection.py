@@ -29,6 +29,7 @@ class Tile(NamedTuple):
     outputs: Scalar
     stride: Scalar  # inputs in each turn of the loop
     stages: Scalar  # turns that are loaded at a time
+    unrolled: Scalar  # turns that are written out, so that their loads are in flight together
     span: Scalar  # inputs in a part
     depth: Scalar  # inputs in all
     overlaps: Scalar
@@ -60,7 +61,7 @@ def _multiply(
         sums = tl.zeros([tile.outputs, tile.rows], tl.float32)
     else:
         sums = tl.zeros([tile.rows, tile.outputs], tl.float32)
-    for start in tl.range(0, tile.span, tile.stride, num_stages=tile.stages):
+    for start in tl.range(0, tile.span, tile.stride, num_stages=tile.stages, loop_unroll_factor=tile.unrolled):
         column = (first + start + lane)[None, :]
         inside = column < tile.depth
         left = tl.load(inputs + row[:, None] * tile.depth + column, mask=(row < rows)[:, None] & inside, other=0.0)

@@ -13,6 +13,8 @@ from ...kernels.launch import INTERPRETED, Launch, Size, can_overlap, ceil_div, 
 from ..devices import multiprocessors
 
 _PREFETCHED = 2**22  # bytes of weights: what arrives while the kernel before ends
+# On one row the assembler would space the loads out to save registers. Allowed so many, it issues them together.
+_REGISTERS = 96
 Weights = tuple[torch.Tensor, torch.Tensor | None]  # a linear layer's weight and bias, both contiguous
 
 
@@ -63,7 +65,15 @@ def _tile(inputs: torch.Tensor, size: int, *, wide: bool, most_parts: int = 1) -
     return projection.Tile(
         1 if rows == 1 else max(triton.next_power_of_2(rows), 16),
         512 if INTERPRETED else outputs,  # the interpreter pays for each program
-        *(stride, stages, span, depth, can_overlap(inputs.device), ahead),
+        *(
+            stride,
+            stages,
+            2 if rows == 1 and span == 2 * stride else None,
+            span,
+            depth,
+            can_overlap(inputs.device),
+            ahead,
+        ),
         admits_early=depth <= size if rows == 1 else not wide,
     )
 
@@ -80,7 +90,7 @@ def _linear(weights: Weights, out: torch.Tensor) -> projection.Linear:
 
 def _launch(kernel: Any, tile: projection.Tile, sizes: list[int], rows: torch.Tensor, *arguments: Any) -> None:
     grid = (sum(ceil_div(size, tile.outputs) for size in sizes), ceil_div(tile.depth, tile.span))
-    launch = Launch(kernel, rows.device, grid, size=Size(4, overlaps=tile.overlaps))
+    launch = Launch(kernel, rows.device, grid, size=Size(4, _REGISTERS if tile.rows == 1 else None, tile.overlaps))
     launch(rows, len(rows), *arguments, projection.Tile(*map(tl.constexpr, tile)))
 
 
