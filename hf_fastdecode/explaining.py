@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from .decoding.call import Options
-from .decoding.keywords import take_keywords
-from .decoding.rehearsal import Rehearsal
-from .decoding.report import Run
+from .generation.call import Options
+from .generation.keywords import take_keywords
+from .generation.rehearsal import Rehearsal
+from .generation.report import Run
 from .ops.stage import Bias
 from .patching import generators, intercepting
 

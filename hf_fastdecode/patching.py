@@ -19,10 +19,10 @@ import torch
 from transformers import GenerationMixin
 
 from . import compat
-from .decoding.call import Call, Options, unknown_loop
-from .decoding.forward import Shelf
-from .decoding.report import Run, logger
-from .decoding.stop_strings import with_built_criterion
+from .generation.call import Call, Options, unknown_loop
+from .generation.report import Run, logger
+from .generation.stop_strings import with_built_criterion
+from .model.graph_cache import GraphCache
 from .ops import checks
 from .switches import Switches
 
@@ -33,7 +33,7 @@ _lock = threading.RLock()
 _switches = Switches()
 _holders: set[object] = set()  # of the wrappers: a call in progress needs them to its end, whoever unpatches meanwhile
 _runs: "weakref.WeakKeyDictionary[Any, tuple[int, Run]]" = weakref.WeakKeyDictionary()
-_shelves: "weakref.WeakKeyDictionary[Any, Shelf]" = weakref.WeakKeyDictionary()
+_graph_caches: "weakref.WeakKeyDictionary[Any, GraphCache]" = weakref.WeakKeyDictionary()
 _clock = itertools.count()
 _installed: dict[str, tuple[Method, Method]] = {}  # name -> (stock, wrapper)
 _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("hf_fastdecode_call", default=None)
@@ -83,7 +83,7 @@ def _new_call(model: Any) -> Iterator[Call | None]:
     else:
         with _holding_the_wrappers():
             with _lock:
-                call = Call(model, options, _shelves.setdefault(model, Shelf()))
+                call = Call(model, options, _graph_caches.setdefault(model, GraphCache()))
             try:
                 yield call
             finally:
@@ -170,9 +170,9 @@ _WRAPPERS: dict[str, Callable[[Method], Method]] = {
 
 def _apply() -> None:
     """Wraps the methods if any model is patched, and else restores them. Frees the graphs that are no longer wanted."""
-    for model in list(_shelves):
+    for model in list(_graph_caches):
         if (options := _switches.get(model)) is None or not options.fast_forward:
-            del _shelves[model]
+            del _graph_caches[model]
     wanted = bool(_switches or _holders)
     for name, wrap in _WRAPPERS.items():
         present = vars(GenerationMixin).get(name)

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .decoding.call import Options
+from .generation.call import Options
 
 Table = weakref.WeakKeyDictionary[Any, Options | None]
 

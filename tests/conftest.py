@@ -110,16 +110,16 @@ def kernels(monkeypatch, launches):
 def graphs(clean_state, monkeypatch):
     """Steps are captured and replayed, on the CPU by a stand-in. The list grows by one with each capture."""
     from hf_fastdecode import compat
-    from hf_fastdecode.decoding import forward
+    from hf_fastdecode.model import graphs
 
     from .recorded_graph import RecordedGraph
 
     if reason := compat.too_old_to_replay():
         pytest.skip(reason)
-    captured, graph = [], forward.program.Graph
+    captured, graph = [], graphs.Graph
     if not torch.cuda.is_available():
         graph = RecordedGraph
         monkeypatch.setenv("HF_FASTDECODE_BACKEND", "torch")
-        monkeypatch.setattr(forward.graphs, "can_capture", lambda device: True)
-    monkeypatch.setattr(forward.program, "Graph", lambda *args: captured.append(None) or graph(*args))
+        monkeypatch.setattr(graphs, "can_capture", lambda device: True)
+    monkeypatch.setattr(graphs, "Graph", lambda *args: captured.append(None) or graph(*args))
     return captured

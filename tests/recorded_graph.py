@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hf_fastdecode.ops.torch_backend import Attention
+from hf_fastdecode.model.attention.reference import Attention
 
 BETWEEN_HOST_AND_DEVICE = {"_local_scalar_dense", "item", "nonzero", "lift_fresh", "equal", "is_nonzero"}
 
@@ -35,7 +35,7 @@ def kernel_classes():
 class RecordedGraph(TorchDispatchMode):
     one_capture_at_a_time = threading.Lock()
 
-    def __init__(self, work, device):
+    def __init__(self, work, device, beside):
         super().__init__()
         self.nodes = []
         with self.one_capture_at_a_time, contextlib.ExitStack() as stack:

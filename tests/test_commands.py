@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from hf_fastdecode import __main__ as demo
 from hf_fastdecode.bench import __main__ as bench
 from hf_fastdecode.bench import job_list, step, workloads
-from hf_fastdecode.decoding.forward.program import Program
+from hf_fastdecode.model.step_graph import StepGraph
 
 from .forward.helpers import NEEDS_5_17
 from .models import build, tiny, tokenizer
@@ -73,8 +73,10 @@ def test_the_generate_benchmark_checks_the_shared_cache(capsys, monkeypatch, nam
     monkeypatch.setenv("HF_FASTDECODE_BACKEND", "triton" if torch.cuda.is_available() else "torch")
     arguments = ["generate", "--model", name, "--mode", mode, "--batch", "2", "--new-tokens", "6", "--rounds", "1"]
     assert bench.main(arguments) == 0
-    feed = Program.feed
-    monkeypatch.setattr(Program, "feed", lambda self, tokens, store: feed(self, tokens + 7 * store.steps, store))
+    feed = StepGraph.feed
+    monkeypatch.setattr(
+        StepGraph, "feed", lambda self, tokens, clock, vocab: feed(self, tokens + 7 * clock, clock, vocab)
+    )
     assert bench.main(arguments) == 2
     assert "differs from stock's" in capsys.readouterr().err
 

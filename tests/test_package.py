@@ -11,7 +11,8 @@ import hf_fastdecode as fd
 from .models import build, prompts
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["explaining", "patching", "switches", "decoding", "processors", "compat", "beams", "ops", "kernels"]
+LAYERS = ["explaining", "patching", "switches", "generation", "engine", "model", "cache"]
+LAYERS += ["processors", "compat", "beams", "ops", "kernels"]
 
 
 def imports_of(path):

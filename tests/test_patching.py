@@ -14,7 +14,7 @@ import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode import patching
-from hf_fastdecode.decoding.call import Options
+from hf_fastdecode.generation.call import Options
 
 from .helpers import ON_GPU
 from .models import assert_as_stock, assert_same_output, build, prompts, run, tiny

@@ -7,8 +7,8 @@ from pathlib import Path
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode.decoding.keywords import NEW, PER_PROMPT
-from hf_fastdecode.decoding.report import Run
+from hf_fastdecode.generation.keywords import NEW, PER_PROMPT
+from hf_fastdecode.generation.report import Run
 
 
 def parameters(function):
@@ -40,7 +40,7 @@ def public_api():
         yield from describe(f"ops.{name}", getattr(fd.ops, name))
     yield from describe("last_run()", Run)
     yield f"generate() also takes: {', '.join(NEW)}"
-    yield f"generate() takes per prompt: {', '.join(PER_PROMPT)}"
+    yield f"generate() takes per prompt: {', '.join(PER_PROMPT)}, max_new_tokens"
 
 
 def test_the_public_names_and_signatures_are_as_released():

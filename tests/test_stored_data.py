@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import transformers as hf
 
-from hf_fastdecode.decoding.report import Run
+from hf_fastdecode.generation.report import Run
 
 from .format_1 import write
 from .helpers import assert_same_bits, randint, randn

@@ -9,10 +9,10 @@ import torch
 
 from ..ops.backend import Backend, choose
 from ..ops.beams import backend_for_search
+from ..ops.beams.reference import extend
 from ..ops.devices import per_row, to_device
 from ..ops.penalties import row_flags
 from ..ops.state import DEAD, Candidates, Contest, Pool
-from ..ops.torch_backend.beams import extend
 from .settings import SearchSettings
 
 Stop = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -23,7 +23,7 @@ _FIRST_ENTRIES = 2**22  # steps x rows, which a huge batch starts with instead
 
 class Limits(NamedTuple):
     steps: int  # at which every candidate stops
-    horizon: int  # the length at which early_stopping="never" rates a running beam
+    horizon: int | torch.Tensor  # for all or for each, the length at which early_stopping="never" rates a running beam
     end_ids: torch.Tensor  # (1 or items, ids), on the host
     end_count: int  # ends per beam that the candidates must leave room for
 
@@ -63,7 +63,7 @@ class SearchState:
             self._bind(choose(self.trail.tokens.device), with_ids=False)
 
     def _divide_by(self, lengths: torch.Tensor) -> torch.Tensor:
-        lengths = lengths[:, None].repeat(1, self.items)
+        lengths = lengths.expand(-1, self.items).contiguous()
         divisors = self._length_divisor(lengths)
         if not isinstance(divisors, torch.Tensor) or divisors.shape != lengths.shape or not (divisors > 0).all():
             raise ValueError(
@@ -73,10 +73,10 @@ class SearchState:
 
     def _tabulate(self, steps: int) -> torch.Tensor:
         """(step, item, 2): the divisor of a hypothesis that ends there, and of the best that may still come."""
-        now = hope = self._divide_by(torch.arange(1, steps + 1, device="cpu"))
+        now = hope = self._divide_by(torch.arange(1, steps + 1, device="cpu")[:, None])
         never = self.settings.stopping_is("never", self.items)
         if never.any():
-            furthest = self._divide_by(torch.tensor([self.limits.horizon], device="cpu"))
+            furthest = self._divide_by(torch.as_tensor(self.limits.horizon, device="cpu").view(1, -1))
             hope = torch.where(never, torch.maximum(now, furthest), now)
         return torch.stack([now, hope], -1)
 

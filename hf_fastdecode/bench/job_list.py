@@ -49,6 +49,8 @@ class Job(NamedTuple):
     prepare: Callable[[Props], Callable[..., Any]]  # gives a function of `max_new_tokens`
     stock: bool = True  # False where stock would take minutes
     changes_model: bool = False
+    cap: int | None = None  # on the process's memory, in bytes over the weights
+    prompt_tokens: int | None = None  # where the output is ragged, to count its tokens
 
 
 def _generating(keywords: Callable[[Props], Keywords]) -> Callable[[Props], Callable[..., Any]]:
@@ -105,7 +107,7 @@ def _ragged_outputs(model: str, rows: int) -> Job:
         ends = list(range(40000, 40000 + props.model.config.vocab_size // 256))
         return props.prompts(rows, 128) | {"do_sample": True, "top_k": 0, "eos_token_id": ends}
 
-    return Job(model, 1024, _generating(keywords), stock=False)
+    return Job(model, 1024, _generating(keywords), stock=False, prompt_tokens=128)
 
 
 def _lora(rows: int, *, autocast: bool) -> Job:
@@ -169,6 +171,7 @@ JOBS: dict[str, Job] = {
     "llama-1b/ragged-prompts": Job(_1B, 32, _generating(_ragged_prompts)),
     "llama-1b/shared-prefix": Job(_1B, 32, _generating(_shared_prefix)),
     "llama-1b/ragged-outputs-512": _ragged_outputs(_1B, 512),
+    "llama-1b/ragged-outputs-8192": _ragged_outputs(_1B, 8192)._replace(cap=8 * 2**30),
     "llama-1b/lora-1": _lora(1, autocast=False),
     "llama-1b/lora-autocast-32": _lora(32, autocast=True),
     "llama-8b/chat-1": _chat(_8B, 1),

@@ -48,12 +48,14 @@ class _Models:
         return self._built.pop(name) if for_good else self._built[name]
 
 
-def _seconds(call: Callable[..., Any], tokens: int, device: torch.device, rounds: int = 1) -> float:
+def _time(call: Callable[..., Any], tokens: int, device: torch.device, rounds: int = 1) -> tuple[Any, float]:
+    """The output, which is the same each time, and the median seconds."""
     times: list[float] = []
     while len(times) < rounds and max(times, default=0) < _LONG_CALL:
         torch.manual_seed(3)
-        times.append(timed(lambda: call(max_new_tokens=tokens), device)[1])
-    return statistics.median(times)
+        output, seconds = timed(lambda: call(max_new_tokens=tokens), device)
+        times.append(seconds)
+    return output, statistics.median(times)
 
 
 def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
@@ -61,19 +63,21 @@ def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
     model = models.get(job.model, for_good=job.changes_model)
     call, device = job.prepare(Props(model, arguments.tokenizer, arguments.whisper)), model.device
     on_gpu, stock = device.type == "cuda", None
+    # Rows that leave pass through every size of graph. Under a cap that is a small part of the one timed call.
+    warm_up = job.new_tokens if job.prompt_tokens and not job.cap else min(job.new_tokens, 2 if job.cap else _WARM_UP)
     with sdpa_kernel(_ATTENTION):
-        with patched(model):
-            first = _seconds(call, min(job.new_tokens, _WARM_UP), device)
+        with patched(model), memory.capped(job.cap, device):
+            first = _time(call, warm_up, device)[1]
             if arguments.warm:
                 return {"job": name, "first_call_s": first}
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated() if on_gpu else 0
-            ours = _seconds(call, job.new_tokens, device, arguments.rounds)
+            output, ours = _time(call, job.new_tokens, device, arguments.rounds)
             mib = (torch.cuda.max_memory_allocated() - before) / 2**20 if on_gpu else None
         if job.stock and not arguments.no_stock:
             call(max_new_tokens=3)
-            stock = _seconds(call, job.new_tokens, device, arguments.rounds)
+            stock = _time(call, job.new_tokens, device, arguments.rounds)[1]
     used = last_run(model)
     assert used is not None
     return {
@@ -81,6 +85,7 @@ def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
         "stock_ms": stock and 1e3 * stock,
         "our_ms": 1e3 * ours,
         "our_ms_per_step": 1e3 * ours / job.new_tokens,
+        "our_tokens_per_s": job.prompt_tokens and int((output[:, job.prompt_tokens :] != PAD).sum()) / ours,
         "speedup": stock and stock / ours,
         "our_mib": mib,
         "forward": "stock loop" if used.loop == "stock" else "replayed" if used.shared_cache else "eager",

@@ -1,6 +1,7 @@
 """GPU memory over the weights, in MiB."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -38,3 +39,18 @@ def kept(model: Any) -> float | None:
     if model.device.type != "cuda":
         return None
     return _over_weights(torch.cuda.memory_allocated(), model, with_graphs=True)
+
+
+@contextlib.contextmanager
+def capped(size: int | None, device: torch.device) -> Iterator[None]:
+    """Lets the allocator reserve only so many bytes more than are in use now."""
+    if size is None or device.type != "cuda":
+        yield
+        return
+    release(device)
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min((torch.cuda.memory_allocated() + size) / total, 1.0))
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -11,9 +11,9 @@ import torch
 import transformers as hf
 
 from ..commands import first_line
-from ..decoding.outputs import Outputs
-from ..decoding.plan import Plan
-from ..decoding.sample_loop import TokenStep
+from ..engine.plan import Plan
+from ..engine.request import Record
+from ..engine.token_step import Ends, TokenStep
 from ..ops import backend
 from ..ops.penalties import no_ids
 from ..ops.state import Draw, Progress
@@ -40,7 +40,7 @@ def stock_processors(top_k: int, top_p: float = 0.9) -> Any:
 def start_ours(processors: Any, logits: torch.Tensor, ids: torch.Tensor, draw: Draw) -> Work:
     """The step as the loop runs it, which also appends the token, counts it and checks for the end."""
     plan = Plan(processors, len(ids), backend.choose(ids.device))
-    step = TokenStep(plan, ids, draw, Outputs(hf.GenerationConfig()), end_ids=[logits.shape[1]], pad=0)
+    step = TokenStep(plan, ids, draw, Record(), Ends(ids.new_full((1, 1), logits.shape[1]), pad=0, pads_finished=True))
     return lambda: step(logits)
 
 

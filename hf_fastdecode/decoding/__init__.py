@@ -1,1 +1,1 @@
-"""What a patched `generate()` runs: keywords, then the processor list, a plan, and one of two loops. Private."""
+"""The names under which the first release pickled its `Run` and its outputs."""

@@ -131,8 +131,8 @@ def _settle_cache_keys() -> None:
     """Triton's key for a kernel on disk depends on which of its helpers have been given keys before, so a program that
     samples and then searches would compile again what a program that only searches has left there."""
     package = importlib.import_module(__package__)
-    for name in sorted(module.name for module in pkgutil.iter_modules(package.__path__)):
-        for member in vars(importlib.import_module(f".{name}", __package__)).values():
+    for name in sorted(module.name for module in pkgutil.walk_packages(package.__path__, f"{__package__}.")):
+        for member in vars(importlib.import_module(name)).values():
             if isinstance(member, triton.JITFunction):
                 _ = member.cache_key
 

@@ -1,29 +1,40 @@
-"""Chooses between the Triton kernels and their PyTorch twins.
-
-`triton_backend` and `torch_backend` offer the same names: `Attention`, `History`, `Scoring`, `Sampler`, `Selector`,
-`Updater` and `trace_back`.
-"""
+"""Chooses between the Triton kernels and their PyTorch references."""
 
 import functools
 import importlib
 import os
 import shutil
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+
+from .protocols import Ops
 
 VARIABLE = "HF_FASTDECODE_BACKEND"
 
 
 class Backend(NamedTuple):
     name: str
-    ops: Any
+    ops: Ops
     reason: str | None = None  # why it is not Triton
 
 
 @functools.cache
 def load(name: str, reason: str | None = None) -> Backend:
-    return Backend(name, importlib.import_module(f".{name}_backend", __package__), reason)
+    if name == "torch":
+        from . import torch_backend
+
+        return Backend(name, torch_backend, reason)
+    from . import triton_backend
+
+    return Backend(name, triton_backend, reason)
+
+
+def is_interpreted() -> bool:
+    """Whether kernels run in Triton's interpreter. Asking imports Triton."""
+    from ..kernels.launch import INTERPRETED
+
+    return INTERPRETED
 
 
 def _describe(error: Exception) -> str:
@@ -48,28 +59,30 @@ def _obstacle(device: torch.device) -> str | None:
     except Exception as error:  # not installed, or its driver module did not build
         return f"Triton did not start ({_describe(error)})"
     try:
-        load("triton").ops.load_probe(device)
+        from ..kernels.launch import load_probe
+
+        load_probe(device)
     except Exception as error:  # a driver that is older than Triton's assembler, or a GPU that is newer
         return f"a kernel could not be compiled and loaded for this GPU and driver ({_describe(error)})"
     return None
 
 
-def twins_because(reason: str) -> Backend:
+def reference_because(reason: str) -> Backend:
     return load("torch", f"The Triton kernels did not run, because {reason}.")
 
 
 def choose(device: torch.device) -> Backend:
     forced = os.environ.get(VARIABLE)
     if forced == "torch":
-        return twins_because(f"{VARIABLE} is torch")
+        return reference_because(f"{VARIABLE} is torch")
     if forced and forced != "triton":
         raise ValueError(f"{VARIABLE} must be triton or torch, but is {forced!r}.")
     obstacle = _obstacle(device)
     if obstacle is None:
         return load("triton")
     if not forced:
-        return twins_because(obstacle)
-    if os.environ.get("TRITON_INTERPRET") and load("triton").ops.INTERPRETED:
+        return reference_because(obstacle)
+    if os.environ.get("TRITON_INTERPRET") and is_interpreted():
         return load("triton")
     raise RuntimeError(
         f"{VARIABLE} is triton, but the kernels cannot run: {obstacle}. "

@@ -1,8 +1,10 @@
 """Facts about devices, and moving settings there without synchronising, also while a graph is being captured."""
 
 import functools
+import math
 import threading
 
+import numpy as np
 import torch
 
 from .stage import Value
@@ -13,6 +15,10 @@ generator_lock = threading.Lock()  # held while a generator's state is read and 
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+def global_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
 def capturing(device: torch.device) -> bool:
@@ -29,6 +35,22 @@ def to_device(values: torch.Tensor, device: torch.device, dtype: torch.dtype) ->
     for part, value in zip(moved.split(lengths.tolist()), runs.tolist(), strict=False):
         part.fill_(value)
     return moved.view(values.shape)
+
+
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy of any size, which waits for nothing that has been queued. No graph can hold it."""
+    host = torch.from_numpy(np.ascontiguousarray(values))
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device, copy=True)
+
+
+def free_memory(device: torch.device) -> float:
+    """The bytes that this process could still allocate, its allocator's cache included. Infinite except on CUDA."""
+    if device.type != "cuda":
+        return math.inf
+    free, total = torch.cuda.mem_get_info(device)
+    statistics = torch.cuda.memory_stats_as_nested_dict(device)
+    reserved, allocated = (statistics[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes"))
+    return min(free + reserved, torch.cuda.get_per_process_memory_fraction(device) * total) - allocated
 
 
 def per_row(value: Value, rows: int, device: torch.device, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 Value = float | torch.Tensor  # for all rows, or one per row
+ABSENT = -(2**62)  # fills up the ids of a row that is shorter than the others, on the left
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +29,7 @@ class Phrase(NamedTuple):
 
 
 class AtLength(NamedTuple):
-    length: int
+    length: int | np.ndarray  # for all rows, or one per row
     ids: tuple[int, ...]
 
 

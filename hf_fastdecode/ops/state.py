@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from .noise import Placement
+
 DEAD = -1e9  # transformers' arithmetic for a beam that is out of the search
 
 # Bits of a search's status. The whole batch is done when every search has one same bit set.
@@ -23,6 +25,7 @@ class Draw:
     steps: torch.Tensor | None = None  # per row, added to the step that seeded draws depend on
     logprobs: str | None = None  # "raw" or "processed"
     position: tuple[int, int] | None = None  # a CUDA generator's seed and offset at step 0, to capture its draws
+    placement: Placement | None = None  # None where the rows are all those of the generator's draws
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,24 +30,26 @@ def run_for(owner: Any, stage: Stage, scores: torch.Tensor, ids: torch.Tensor | 
     keepable = _PLAIN.issuperset(map(type, settings)) and not stage.counts and len(stage.passes()) == 1
     if chosen.name != "triton" or not keepable or capturing(device):
         return run_stage(stage, scores, no_ids(len(scores), device) if ids is None else ids, saturate=saturate)
+    from ..kernels.launch import current_stream  # which imports Triton
+
     key = (
         settings,
         scores.shape,
         scores.dtype,
         device,
-        chosen.ops.current_stream(device),
+        current_stream(device),
         torch.is_inference_mode_enabled(),
     )
-    shelf = _kept.get(owner)
-    if shelf is None:
-        shelf = _kept[owner] = {}
-    binding = shelf.pop(key, None)  # while it is out, another thread makes its own
+    kept = _kept.get(owner)
+    if kept is None:
+        kept = _kept[owner] = {}
+    binding = kept.pop(key, None)  # while it is out, another thread makes its own
     if binding is None:
-        shelf.clear()
+        kept.clear()
         scoring = chosen.ops.Scoring(stage, *scores.shape, device, finite_in=scores.dtype if saturate else None)
         binding = scoring, no_ids(len(scores), device)
     scoring, empty = binding
     scoring.forget()
     result = scoring.write(scores, empty if ids is None else ids, scores.new_empty(scores.shape))
-    shelf[key] = binding
+    kept[key] = binding
     return result

@@ -3,7 +3,7 @@ import transformers as hf
 from accelerate.state import AcceleratorState
 
 import hf_fastdecode as fd
-from hf_fastdecode.decoding.call import Call
+from hf_fastdecode.generation.call import Call
 
 from .hub_kernels import LAYERS
 

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode.decoding import stop_strings
+from hf_fastdecode.generation import stop_strings
 
 from ..forward.helpers import DETAILS, MODES, compare, inputs_for, run_stock, small, steps
 from ..helpers import DEVICE

@@ -46,10 +46,10 @@ def train(tmp_path, kind="GRPO", lora=None, **settings):
 
 
 @pytest.mark.parametrize(("kind", "lora"), [("GRPO", None), ("GRPO", {}), ("RLOO", None)], ids=["full", "lora", "rloo"])
-def test_every_rollout_is_replayed_from_one_graph(tmp_path, runs, captures, kind, lora):
+def test_every_rollout_is_replayed_from_the_first_one_s_graphs(tmp_path, runs, captures, kind, lora):
     train(tmp_path, kind, lora)
     assert_replayed(runs, 3)
-    assert len(captures) == 1
+    assert len(captures) == 2  # a prefill and a step
 
 
 @pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
@@ -57,7 +57,7 @@ def test_in_float32_the_rollouts_are_stock_s_as_the_weights_change(tmp_path, run
     ours = train(tmp_path, lora=lora, bf16=False, beta=0.1)
     assert_replayed(runs, 3)
     fd.unpatch()
-    assert ours == train(tmp_path, lora=lora, bf16=False, beta=0.1) and len(captures) == 1
+    assert ours == train(tmp_path, lora=lora, bf16=False, beta=0.1) and len(captures) == 2
 
 
 def test_lora_dropout_is_named_with_a_remedy_that_works(tmp_path, runs, caplog):

@@ -40,7 +40,7 @@ def test_a_model_that_accelerate_has_prepared_keeps_its_autocast(name, with_head
     assert_in_bfloat16(accelerator.prepare(model), True)
     assert_in_bfloat16(accelerator.unwrap_model(model), True)
     assert_in_bfloat16(accelerator.unwrap_model(model, keep_fp32_wrapper=False), False)
-    assert len(captures) == 2
+    assert len(captures) == 2 * (1 if name == "bart" else 2)  # a step for each, and a decoder's prefill
 
 
 def test_a_wrapper_that_switches_autocast_off():
@@ -84,7 +84,8 @@ def test_neftune_s_hook_is_idle_outside_training():
     compare(model.train(), "neftune_post_forward_hook", **prompts(), **CALL)
 
 
-def test_the_hooks_of_trl_s_activation_offloading_are_idle():
+def test_the_hooks_of_trl_s_activation_offloading_are_idle(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *args, **kwargs: torch.device("cuda"))
     model = fresh("llama")
     pytest.importorskip("trl.models.activation_offloading").get_act_offloading_ctx_manager(model, use_streams=False)
     assert model.lm_head._forward_hooks

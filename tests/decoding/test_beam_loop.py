@@ -144,5 +144,5 @@ def test_beams_over_many_tiles_need_a_second_scan_only_for_penalties(kernels, la
 
 
 def test_a_search_too_wide_to_write_its_ids_in_the_kernel(kernels, monkeypatch):
-    monkeypatch.setattr("hf_fastdecode.ops.triton_backend.beams._MOST_SCRATCH", 0)
+    monkeypatch.setattr("hf_fastdecode.ops.beams.launcher._MOST_SCRATCH", 0)
     assert_as_stock(tiny("llama"), **prompts(), num_beams=2, use_cache=False, return_dict_in_generate=True)

@@ -9,7 +9,7 @@ import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode import compat
-from hf_fastdecode.decoding import call
+from hf_fastdecode.generation import call
 
 from ..models import EOS, assert_same_output, build, prompts, run, run_patched, tiny
 

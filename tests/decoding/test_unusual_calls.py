@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_fastdecode.ops.bias import BiasTable
+from hf_fastdecode.ops.scoring.bias import BiasTable, Phrases
 from hf_fastdecode.ops.stage import Phrase, Stage
 
 from ..helpers import DEVICE, randint
@@ -112,7 +112,7 @@ def test_phrases_take_memory_in_proportion_to_their_number():
     phrases = [(first, max(first - count // 2, 0)) for first in range(count)] + [tuple(range(500))]
     ids, stage = randint(count, rows, 600), Stage(bad_words=tuple(Phrase(each, -1.0, 0) for each in phrases))
     with Largest() as seen:
-        table = BiasTable(stage, rows, count, DEVICE)
+        table = BiasTable(None, Phrases(stage, count, DEVICE), rows, count)
         table.follow(ids)
     assert seen.size <= rows * count
     assert table.values.nonzero()[:, 1].tolist() == (ids[:, -1] - count // 2).clamp(min=0).tolist()

@@ -93,7 +93,7 @@ def lacking(what, monkeypatch):
         elif what == "could not be compiled and loaded":
             driver = types.SimpleNamespace(active=types.SimpleNamespace(get_current_target=lambda: None))
             patch.setattr(pytest.importorskip("triton").runtime, "driver", driver)
-            patch.setattr(backend.load("triton").ops, "load_probe", refuse_the_image)
+            patch.setattr("hf_fastdecode.kernels.launch.load_probe", refuse_the_image)
         else:
             patch.setenv("CC", "no-such-compiler")
         backend._obstacle.cache_clear()

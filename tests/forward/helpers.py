@@ -48,18 +48,28 @@ def tensors_of(cache):
     parts = [cache]
     if isinstance(cache, hf.EncoderDecoderCache):
         parts = [cache.self_attention_cache, cache.cross_attention_cache]
-    return [[(layer.get_seq_length(), layer.keys, layer.values) for layer in part.layers] for part in parts]
+    return [[[layer.get_seq_length(), layer.keys, layer.values] for layer in part.layers] for part in parts]
 
 
-def assert_alike(actual, expected):
+def without_padding(ours, theirs, most):
+    """Stock's keys or values, with zeros where a row of ours starts with them, and so hides at `most` so many."""
+    is_padding = (ours == 0).all(3, keepdim=True).cumprod(2).bool()
+    assert (is_padding & (theirs != 0)).sum(2).max() <= most
+    return theirs.masked_fill(is_padding, 0)
+
+
+def assert_alike(actual, expected, padding=2):
     """Ids must be equal. Floats come from another order of operations."""
     assert type(actual) is type(expected)
     if isinstance(expected, hf.Cache):
         actual, expected = tensors_of(actual), tensors_of(expected)
+        for ours, theirs in zip(actual[0], expected[0], strict=True):
+            if ours[1] is not None and ours[1].shape == theirs[1].shape:
+                theirs[1:] = (without_padding(*pair, padding) for pair in zip(ours[1:], theirs[1:], strict=True))
     if isinstance(expected, dict):
         assert list(actual) == list(expected)
         for name in expected:
-            assert_alike(actual[name], expected[name])
+            assert_alike(actual[name], expected[name], padding)
     elif isinstance(expected, torch.Tensor) and not expected.is_floating_point():
         assert actual.tolist() == expected.tolist()
     else:
@@ -69,7 +79,7 @@ def assert_alike(actual, expected):
 def assert_fast(model):
     used = fd.last_run(model)
     assert (used.loop, used.shared_cache, used.cuda_graph) == ("fused", True, True), used
-    assert not any("eagerly" in reason for reason in used.reasons), used
+    assert not any("eagerly" in reason or "own forward" in reason for reason in used.reasons), used
 
 
 def assert_eager(model, because):
@@ -91,7 +101,8 @@ def compare(model, eager_because=None, **kwargs):
     """The patched call goes first, so that it meets the model as the test has left it."""
     fd.patch(model, strict=True)
     actual, state = run(model, **kwargs), random_state()
-    assert_alike(actual, run_stock(model, **kwargs))
+    mask = kwargs.get("attention_mask")
+    assert_alike(actual, run_stock(model, **kwargs), 0 if mask is None else int((mask == 0).sum(-1).max()))
     assert torch.equal(random_state(), state)
     if eager_because is None:
         assert_fast(model)

@@ -19,9 +19,9 @@ import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode import patching
-from hf_fastdecode.decoding.forward import shelf
-from hf_fastdecode.decoding.forward.program import Program, bucket
-from hf_fastdecode.decoding.lookout import PATIENCE
+from hf_fastdecode.model import graph_cache
+from hf_fastdecode.model.replay import ReplayedForward
+from hf_fastdecode.model.step_graph import StepGraph, bucket
 
 from ..helpers import DEVICE, INF
 from ..models import VOCAB, Spy, prompts, run, tokenizer
@@ -31,8 +31,8 @@ from .helpers import DETAILS, MODES, assert_alike, assert_fast, compare, fresh, 
 @pytest.fixture
 def forwards(monkeypatch):
     """Grows by one with each decode step."""
-    seen, step = [], Program.run
-    monkeypatch.setattr(Program, "run", lambda self: seen.append(None) or step(self))
+    seen, step = [], ReplayedForward._replay
+    monkeypatch.setattr(ReplayedForward, "_replay", lambda *args: seen.append(None) or step(*args))
     return seen
 
 
@@ -41,13 +41,13 @@ def ending_after(count):
     return {"min_new_tokens": count, "max_new_tokens": 10**9, "logit_bias": {2: 99.0}}
 
 
-@pytest.mark.parametrize("count", range(1, PATIENCE + 3))
+@pytest.mark.parametrize("count", range(1, 4))
 @pytest.mark.parametrize("mode", MODES)
 def test_steps_past_the_end_leave_no_trace(mode, count, forwards):
     call = {"min_new_tokens": count, "max_new_tokens": 99, "sequence_bias": [[[2], 99.0]], "early_stopping": True}
     output = compare(small("gemma3"), **prompts(), **call, **MODES[mode], **DETAILS, output_logits=True)
     assert len(output.scores) == count + 1
-    assert count < len(forwards) <= count + PATIENCE
+    assert len(forwards) == count + 1
 
 
 @pytest.mark.parametrize("changes_the_model", [False, True])
@@ -103,7 +103,7 @@ def test_a_row_that_cannot_be_sampled_is_named_with_its_step(more):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", MODES)
-def test_the_host_does_not_wait_for_each_step(mode, monkeypatch, recwarn):
+def test_the_host_waits_for_nothing_but_its_readbacks(mode, monkeypatch, recwarn):
     model, waits, wait = fd.patch(small("llama")), [], torch.cuda.Event.synchronize
     monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(None) or wait(event))
 
@@ -119,7 +119,7 @@ def test_the_host_does_not_wait_for_each_step(mode, monkeypatch, recwarn):
     warnings.simplefilter("always")
     count_waits(5)
     (short, _), (long, lagging) = count_waits(10), count_waits(101)
-    assert 0 < short == long and 0 < lagging <= 2 + 99 // PATIENCE  # the first and the last step are always waited for
+    assert 0 < short == long and lagging == 101  # each of these with the next forward already queued
 
 
 class Watcher(hf.StoppingCriteria):
@@ -168,7 +168,7 @@ def test_an_interrupted_call_leaves_everything_sound(error, captures):
     with pytest.raises(error):
         run(model, **prompts(), **steps(9), num_beams=2, logits_processor=[interrupt])
     compare(model, **prompts(2, 7), **steps(9), num_beams=2, **DETAILS)
-    assert len(captures) == 1
+    assert len(captures) == 2  # a prefill and a step
 
 
 def count_calls(work, interrupt_at=None):
@@ -229,28 +229,28 @@ def test_threads_generate_on_one_model(streams):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(work, calls * 2)) == expected * 2
     assert_fast(model)
-    assert not any(isinstance(entry, str) for _, entry in patching._shelves[model]._entries)
+    assert not any(entry.failure for _, entry in patching._graph_caches[model]._entries)
 
 
 @pytest.mark.gpu
 def test_another_thread_draws_and_calls_the_model_during_a_capture(monkeypatch):
-    model, step, results = small("llama"), Program._step, []
+    model, step, results = small("llama"), StepGraph.compute, []
 
     def meanwhile():
         results.append((torch.rand(3, device=DEVICE).tolist(), model(**prompts()).logits.tolist()))
 
-    def step_with_company(self):
+    def step_with_company(*args):
         if torch.cuda.is_current_stream_capturing():
             (thread := threading.Thread(target=meanwhile)).start()
             thread.join()
-        return step(self)
+        return step(*args)
 
-    monkeypatch.setattr(Program, "_step", step_with_company)
+    monkeypatch.setattr(StepGraph, "compute", step_with_company)
     run(fd.patch(model), **prompts(), **steps(5))
     assert_fast(model)
     torch.manual_seed(0)
     meanwhile()
-    assert results[0] == results[1]
+    assert results[0] == results[-1]
 
 
 @pytest.mark.gpu
@@ -269,7 +269,7 @@ def test_a_graph_survives_the_release_of_cublas_s_workspaces():
 def test_one_graph_serves_every_length_and_a_bucket_of_batch_sizes(captures):
     for rows, length, count in [(5, 3, 4), (8, 300, 70), (6, 40, 200)]:
         compare(small("mistral"), **prompts(rows, length), **steps(count))
-    assert len(captures) == 1
+    assert len(captures) == 1 + 2  # and two short prefills
 
 
 def test_buckets_waste_little():
@@ -277,13 +277,23 @@ def test_buckets_waste_little():
     assert all(items <= bucket(items) < 1.5 * items for items in range(11, 3000))
 
 
-@pytest.mark.parametrize(("limit", "value", "kept"), [("MOST_KEPT", 3, 3), ("MOST_BYTES", 1, 1)])
-def test_what_is_kept_is_bounded(limit, value, kept, monkeypatch, captures):
-    monkeypatch.setattr(shelf, limit, value)
-    model = fd.patch(small("llama"))
-    for rows in (1, 2, 4, 8, 16, 16):
-        run(model, **prompts(rows), **steps(3))
-    assert (len(patching._shelves[model]), len(captures)) == (kept, 5)
+@pytest.mark.parametrize(("limit", "value", "kept"), [("MOST_SETS", 3, 3), ("MOST_BYTES", 1, 1)])
+def test_the_states_that_are_kept_are_bounded(limit, value, kept, monkeypatch, captures):
+    monkeypatch.setattr(graph_cache, limit, value)
+    model = fd.patch(fresh("llama"))
+    for scaling in (0.1, 0.2, 0.3, 0.4, 0.4):
+        model.model.layers[0].self_attn.scaling = scaling
+        run(model, **prompts(), **steps(3))
+    assert (len(patching._graph_caches[model]), len(captures)) == (kept, 4 * 2)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_GRAPHS", 3), ("MOST_BYTES", 1), (None, None)])
+def test_the_graphs_of_one_state_are_bounded(limit, value, monkeypatch, captures):
+    if limit:
+        monkeypatch.setattr(graph_cache, limit, value)
+    for rows in (64, 1, 64):
+        compare(small("llama"), **prompts(rows), **steps(3))
+    assert len(captures) == (6 if limit else 4)
 
 
 @pytest.mark.gpu
@@ -339,11 +349,11 @@ def test_graphs_and_buffers_are_freed(how, no_garbage_collection):
 
 ALLOCATOR = """
 import gc, torch, hf_fastdecode as fd
-from hf_fastdecode.decoding.forward import shelf
-from hf_fastdecode.decoding.forward.program import Program
+from hf_fastdecode.model import graph_cache
+from hf_fastdecode.model.step_graph import StepGraph
 from tests.forward.helpers import DETAILS, MODES, compare, fresh, prompts, steps
 
-shelf.MOST_KEPT, step = 2, Program._step
+graph_cache.MOST_GRAPHS, step = 3, StepGraph.compute
 models = fresh("gpt2", n_embd=1024, n_head=16, initializer_range=0.02), fresh("llama")
 for mode in [*MODES.values()] * 2:
     for model in models:
@@ -352,9 +362,9 @@ torch._C._cuda_clearCublasWorkspaces()
 bystanders = [torch.zeros(2**23, device="cuda") for _ in range(4)]
 compare(models[0], **prompts(), **steps(9), **MODES["beams"], **DETAILS)
 assert not any(each.any() for each in bystanders)
-Program._step = lambda self: (step(self), 1 / (not torch.cuda.is_current_stream_capturing()))[0]
+StepGraph.compute = lambda *args: (step(*args), 1 / (not torch.cuda.is_current_stream_capturing()))[0]
 compare(fresh("llama"), "capturing the step failed", **prompts(), **steps(4))
-Program._step = step
+StepGraph.compute = step
 fd.unpatch(), gc.collect(), torch.cuda.empty_cache()
 compare(models[1], **prompts(), **steps(9), **DETAILS)
 """

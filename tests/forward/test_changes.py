@@ -12,12 +12,13 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode.decoding.forward import guards
+from hf_fastdecode.model import guards
 
 from ..helpers import DEVICE, ON_GPU, randn
 from ..models import VOCAB, prompts, run
 from .helpers import DETAILS, assert_alike, assert_fast, compare, fresh, run_stock, steps, with_lora
 
+SHAPES = 2  # that a call of a decoder captures: its prefill and its step
 CALL = steps(6) | DETAILS | {"output_logits": True}
 
 
@@ -74,7 +75,7 @@ def assert_reflected(model, change, **call):
 def test_a_change_to_the_model(name, captures):
     change, captures_again = CHANGES[name]
     assert_reflected(fresh("llama"), change)
-    assert len(captures) == 1 + captures_again
+    assert len(captures) == SHAPES * (1 + captures_again)
 
 
 def test_a_change_to_the_config():
@@ -120,7 +121,7 @@ def test_inference_mode_comes_and_goes(captures):
     for mode in (torch.inference_mode(), contextlib.nullcontext(), torch.inference_mode()):
         with mode:
             compare(model, **prompts(), **CALL, num_beams=2)
-    assert len(captures) == 1
+    assert len(captures) == SHAPES
 
 
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
@@ -131,7 +132,7 @@ def test_a_hook_is_called_as_in_stock(register, captures):
         compare(model, "`model.layers.1.mlp` has a hook", **prompts(), **CALL, num_beams=2)
     assert len(seen) == 12 and seen[:6] == seen[6:]
     compare(model, **prompts(), **CALL, num_beams=2)
-    assert len(captures) == 1
+    assert len(captures) == SHAPES
 
 
 def test_hooks_that_transformers_leaves_behind_do_not_count():
@@ -159,7 +160,7 @@ def test_adapters_are_switched_disabled_scaled_and_merged(captures):
     for _ in range(2):
         with contextlib.ExitStack() as stack:
             assert_reflected(model, lambda _: stack.enter_context(model.disable_adapter()))
-    assert len(captures) == 3
+    assert len(captures) == 3 * SHAPES
     assert_reflected(model, lambda _: model.get_base_model().model.layers[0].self_attn.q_proj.scale_layer(3.0))
 
     expected = compare(model, **prompts(), **CALL)
@@ -177,7 +178,7 @@ def test_lora_rescaled_by_numpy_numbers(captures):
     for scale in [*np.linspace(0, 2, 3), np.float64(1)]:
         with peft.helpers.rescale_adapter_scale(model, scale):
             logits.append(compare(model, **prompts(), **CALL).logits[-1])
-    assert len(captures) == 3 and not torch.equal(logits[0], logits[1])
+    assert len(captures) == 3 * SHAPES and not torch.equal(logits[0], logits[1])
 
 
 class Factor(float, enum.Enum):
@@ -217,7 +218,7 @@ def test_plain_data_on_a_layer_is_no_obstacle(captures):
     model.anything = object()
     for _ in range(2):
         compare(model, **prompts(), **CALL)
-    assert len(captures) == 1
+    assert len(captures) == SHAPES
 
 
 def test_a_value_that_cannot_be_compared_is_an_obstacle():
@@ -320,15 +321,15 @@ def test_code_that_is_replaced_in_mid_call(where):
     assert "After 3 tokens the forward ran eagerly" in fd.last_run(model).reasons[0]
 
 
-@pytest.mark.parametrize(("touches", "surveys"), [(False, 1), (True, 2)])
-def test_callbacks_cost_no_survey_for_each_token(monkeypatch, touches, surveys):
+@pytest.mark.parametrize(("touches", "count"), [(False, 1), (True, 2)])
+def test_callbacks_cost_no_new_guards_for_each_token(monkeypatch, touches, count):
     compare(model := with_lora(fresh("llama")), **prompts(), **CALL)
     made, make = [], guards.Guards.__init__
     monkeypatch.setattr(guards.Guards, "__init__", lambda *args, **kwargs: made.append(None) or make(*args, **kwargs))
     action = (lambda: setattr(model.get_base_model(), "note", 1)) if touches else lambda: None
     run(model, **prompts(), **CALL, **callbacks(7, action)["processor"])
     assert_fast(model)
-    assert len(made) == surveys
+    assert len(made) == count
 
 
 @pytest.mark.gpu

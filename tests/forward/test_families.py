@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_fastdecode as fd
-from hf_fastdecode.decoding.forward import families
-from hf_fastdecode.ops.key_values import PAGE
+from hf_fastdecode.cache.kv_cache import PAGE
+from hf_fastdecode.model import quirks as families
 
 from ..helpers import randint
 from ..models import FAMILIES, VOCAB, WINDOW, prompts, run
@@ -31,9 +31,9 @@ def test_results_are_stock_s_past_a_page_and_a_window(name, mode):
 def test_the_kernels_serve_every_family(kernels, launches, name):
     model = small(name)
     compare(model, **inputs_for(model, rows=1, length=WINDOW + 1), **steps(3), **DETAILS)
-    assert {"attend", "project"} <= set(launches)
+    assert {"attend", "project"} <= set(launches) and ("store_tokens" in launches) != model.config.is_encoder_decoder
     has_rms_norm = name not in ("gpt2", "neox", "bart", "marian", "whisper")
-    gated = set() if name == "t5" or not has_rms_norm else {"gate" if name == "phi3" else "project_gated"}
+    gated = set() if name == "t5" or not has_rms_norm else {"gate"} if name == "phi3" else {"gate", "project_gated"}
     assert ("rms_norm" in launches, {"gate", "project_gated"} & set(launches)) == (has_rms_norm, gated)
 
 
@@ -91,7 +91,6 @@ def test_inputs_embeds(name):
 @pytest.mark.parametrize(
     ("name", "changes", "settings"),
     [
-        ("llama", {"sliding_window": 4}, {}),  # which only the cache heeds
         ("llama", {"hidden_act": "relu", "attention_bias": True}, {}),
         ("llama", {}, {"prefill_chunk_size": 2}),
         ("llama", {}, {"num_beams": 2, "do_sample": True}),
@@ -107,6 +106,11 @@ def test_less_common_configs(name, changes, settings):
     compare(model, **inputs_for(model), **steps(8), **settings, **DETAILS)
 
 
+def test_a_window_that_only_the_cache_heeds():
+    compare(model := fresh("llama", sliding_window=4), "", **prompts(), **steps(8), **DETAILS)
+    assert fd.last_run(model).cuda_graph and "another sliding window" in fd.last_run(model).reasons[0]
+
+
 @pytest.mark.skipif(not hf.Gemma2ForCausalLM._supports_sdpa, reason="this release refuses it")
 def test_scores_are_not_capped_where_stock_s_sdpa_does_not_cap_them():
     compare(fresh("gemma2", attn_implementation="sdpa"), **prompts(), **steps(5), **DETAILS)
@@ -117,19 +121,10 @@ def test_gemma_3_takes_the_token_types_of_its_processor():
     compare(small("gemma3 with vision"), **inputs, token_type_ids=inputs["input_ids"] * 0, **steps(5), **DETAILS)
 
 
-@pytest.mark.parametrize("name", ["llama", "bart"])
-def test_each_prompt_is_prefilled_once(name, monkeypatch):
-    rows, linear = [], torch.nn.functional.linear
-
-    def record(inputs, *args):
-        rows.extend(inputs.shape[:1] * (inputs.shape[1:2] == (7,) and inputs.ndim == 3))
-        return linear(inputs, *args)
-
-    monkeypatch.setattr(torch.nn.functional, "linear", record)
-    model = fd.patch(small(name))
-    run(model, **prompts(2, 7), num_beams=4)
-    assert_fast(model)
-    assert set(rows) == {2}
+@pytest.mark.parametrize(("name", "tokens"), [("llama", 7 + 5), ("bart", 2)])
+def test_each_prompt_is_prefilled_once(name, tokens):
+    compare(model := small(name), **prompts(2, 7), num_beams=4)
+    assert fd.last_run(model).prefill_tokens == tokens
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str)

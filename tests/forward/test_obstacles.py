@@ -10,11 +10,11 @@ import transformers as hf
 from transformers.models.llama import modeling_llama
 
 import hf_fastdecode as fd
-from hf_fastdecode.decoding.forward import shadow
-from hf_fastdecode.decoding.forward.checks import check_store
-from hf_fastdecode.decoding.forward.families import Unsupported
-from hf_fastdecode.decoding.forward.program import Program
-from hf_fastdecode.ops.key_values import KeyValues, Layer
+from hf_fastdecode.cache.kv_cache import Borrowed, KVCache, Layer
+from hf_fastdecode.model.checks import check_borrowed
+from hf_fastdecode.model.patched_copy import PatchedCopy
+from hf_fastdecode.model.reasons import Unsupported
+from hf_fastdecode.model.step_graph import StepGraph
 
 from ..helpers import DEVICE, ON_GPU, assert_same_bits
 from ..models import VOCAB, prompts, run
@@ -119,9 +119,10 @@ def test_a_window_that_was_changed_in_the_config_alone():
 @pytest.mark.parametrize(("items", "positions", "because"), [(1, 3, "batch size"), (2, 4, "another length")])
 def test_the_kernel_is_never_pointed_at_shapes_that_do_not_fit(items, positions, because):
     keys, mask = torch.zeros(2, 1, 3, 8), torch.ones(2, 4, dtype=torch.bool)
-    encoded = Layer(keys[:items], keys[:items], mask[:items, :positions], grows=False)
+    kv = KVCache((Layer(1, 8, keys.dtype), Layer(1, 8, keys.dtype, grows=False)), keys.device)
+    kv.borrow([Borrowed(keys, keys, mask[:, :3]), Borrowed(keys[:items], keys[:items], mask[:items, :positions])], 1)
     with pytest.raises(Unsupported, match=because):
-        check_store(KeyValues([Layer(keys, keys, mask[:, :3]), encoded], 1, reorders=False), 3)
+        check_borrowed(kv, 3)
 
 
 def test_float64():
@@ -201,43 +202,45 @@ def test_adapters_chosen_by_row():
 
 
 def test_an_attention_feature_that_the_kernel_does_not_know(monkeypatch):
-    attention = shadow.Shadow._attention
+    attention = PatchedCopy._attention
     sinks = torch.zeros(2)
-    monkeypatch.setattr(shadow.Shadow, "_attention", lambda *args, **kwargs: attention(*args, **kwargs, s_aux=sinks))
+    monkeypatch.setattr(PatchedCopy, "_attention", lambda *args, **kwargs: attention(*args, **kwargs, s_aux=sinks))
     compare(small("llama"), "takes `s_aux`", **prompts(), **CALL, num_beams=2)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "bart"])
-def test_a_program_that_disagrees_with_the_model_is_not_used_or_tried_again(name, monkeypatch):
-    step, steps_taken = Program._step, []
-    monkeypatch.setattr(Program, "_step", lambda self: steps_taken.append(None) or step(self) * 1.01)
-    for _ in range(2):
+def test_a_step_that_disagrees_with_the_model_is_not_used_or_tried_again(name, monkeypatch):
+    step, steps_taken = StepGraph.compute, []
+    monkeypatch.setattr(StepGraph, "compute", lambda *args: steps_taken.append(None) or step(*args) * 1.01)
+    for is_first in (True, False):
+        steps_taken.clear()
         compare(small(name), "other logits than the model's own", **prompts(), **steps(12), **DETAILS, num_beams=3)
-    assert len(steps_taken) == 2
+        assert bool(steps_taken) == is_first
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float16, 0.1), (torch.bfloat16, 0.4)], ids=str)
-def test_a_program_that_disagrees_is_refused_in_half_precision_too(dtype, error, monkeypatch):
-    model, step = fd.patch(fresh("llama").to(dtype)), Program._step
+def test_a_step_that_disagrees_is_refused_in_half_precision_too(dtype, error, monkeypatch):
+    model, step = fd.patch(fresh("llama").to(dtype)), StepGraph.compute
     run(model, **prompts(1), **steps(3))
     assert_fast(model)
-    monkeypatch.setattr(Program, "_step", lambda self: step(self) * (1 + error))
-    run(model, **prompts(2), **steps(3))
+    monkeypatch.setattr(StepGraph, "compute", lambda *args: step(*args) * (1 + error))
+    fd.unpatch(model)
+    run(fd.patch(model), **prompts(1), **steps(3))
     assert_eager(model, "other logits than the model's own")
 
 
 def test_a_step_that_reads_the_device_is_not_replayed(monkeypatch):
-    step = Program._step
-    monkeypatch.setattr(Program, "_step", lambda self: step(self) + step(self).sum().item() * 0)
+    step = StepGraph.compute
+    monkeypatch.setattr(StepGraph, "compute", lambda *args: step(*args) + step(*args).sum().item() * 0)
     compare(small("llama"), "capturing the step failed", **prompts(), **CALL)
 
 
 def test_no_memory_for_the_buffers_is_not_held_against_the_next_call(monkeypatch):
-    def exhausted(self):
+    def exhausted(*args):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(Program, "_step", exhausted)
+        patch.setattr(StepGraph, "compute", exhausted)
         compare(small("llama"), "no memory", **prompts(), **CALL, do_sample=True, num_return_sequences=2)
     compare(small("llama"), **prompts(), **CALL, do_sample=True, num_return_sequences=2)
 
@@ -263,14 +266,14 @@ def test_a_failed_capture_leaves_the_device_and_its_generator_usable(fault, monk
         return {each["segment_pool_id"] for each in torch.cuda.memory_snapshot()}
 
     compare(kept := fresh("llama"), **prompts(), **CALL)
-    step, before = Program._step, pools()
+    step, before = StepGraph.compute, pools()
 
-    def faulty(self):
-        logits = step(self)
+    def faulty(*args):
+        logits = step(*args)
         return fault(logits) if torch.cuda.is_current_stream_capturing() else logits
 
     with monkeypatch.context() as patch:
-        patch.setattr(Program, "_step", faulty)
+        patch.setattr(StepGraph, "compute", faulty)
         compare(small("llama"), "capturing the step failed", **prompts(), **CALL, do_sample=True)
     torch.empty(2**28, device=DEVICE)
     reserved = torch.cuda.memory_reserved()
@@ -316,3 +319,25 @@ def test_a_passed_cache_that_differs_among_beams():
     for keywords, shared in [({"num_beams": 2}, False), ({"do_sample": True, "num_return_sequences": 2}, True)]:
         assert_alike(carry_on(run, **keywords), carry_on(run_stock, **keywords))
         assert fd.last_run(model).shared_cache == shared
+
+
+def test_a_prefill_that_disagrees_with_the_model_leaves_the_prompts_to_the_model(monkeypatch):
+    step = StepGraph.compute
+    monkeypatch.setattr(StepGraph, "compute", lambda self, model: step(self, model) * (1.01 if self.shape.picks else 1))
+    compare(model := small("llama"), "", **prompts(), **CALL)
+    assert fd.last_run(model).cuda_graph
+    assert "own forward took the prompts" in fd.last_run(model).reasons[0] and fd.last_run(model).prefill_tokens == 10
+
+
+def test_a_later_shape_that_cannot_be_captured_runs_without_a_graph(monkeypatch):
+    def exhausted(*args):
+        raise torch.OutOfMemoryError
+
+    compare(model := small("llama"), **prompts(), **CALL)
+    with monkeypatch.context() as patch:
+        patch.setattr("hf_fastdecode.model.graphs.Graph", exhausted)
+        compare(model, "", **prompts(3), **CALL)
+        assert "in part" in str(fd.last_run(model)) and "no memory" in fd.last_run(model).reasons[0]
+        with pytest.raises(RuntimeError, match="require_graph=True.*no memory"):
+            run(fd.patch(model, require_graph=True), **prompts(3), **CALL)
+    compare(model, **prompts(3), **CALL)

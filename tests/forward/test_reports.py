@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode.decoding.forward import graphs
+from hf_fastdecode.model import graphs
 
 from ..helpers import DEVICE, ON_GPU, random_state
 from ..models import FAMILIES, Spy, prompts, run, tokenizer
@@ -111,9 +111,12 @@ def test_a_reason_names_every_obstacle_with_its_author_and_remedy():
     assert verdict(model) == "no, the stock loop ran"
 
 
-@pytest.mark.parametrize(("count", "line"), [(3, "yes, the forward was replayed"), (1, "yes, with no step to replay")])
-def test_require_graph_lets_a_fast_call_run(count, line, warned):
-    with fd.patched(model := small("llama"), require_graph=True):
+@pytest.mark.parametrize(
+    ("name", "count", "line"),
+    [("llama", 3, "yes, the forward was replayed"), ("bart", 1, "yes, with no step to replay")],
+)
+def test_require_graph_lets_a_fast_call_run(name, count, line, warned):
+    with fd.patched(model := small(name), require_graph=True):
         run(model, **prompts(), **steps(count))
     assert verdict(model) == line and not warned()
 

@@ -12,17 +12,19 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from hf_fastdecode import FusedBeamScorer, ops
+from hf_fastdecode.cache.kv_cache import Layer
 from hf_fastdecode.kernels import launch
-from hf_fastdecode.kernels.noise import Noise, write_noise
-from hf_fastdecode.ops import backend
-from hf_fastdecode.ops.key_values import KeyValues, Layer, Query
+from hf_fastdecode.kernels.sampling.noise import Noise, write_noise
+from hf_fastdecode.model.attention import Geometry, Query
+from hf_fastdecode.model.attention import launcher as attention
+from hf_fastdecode.ops import backend, layers
 from hf_fastdecode.ops.penalties import no_ids
+from hf_fastdecode.ops.sampling import launcher as sampling
 from hf_fastdecode.ops.stage import AtLength, Bias, Stage
 from hf_fastdecode.ops.state import Draw, Progress
-from hf_fastdecode.ops.triton_backend import attention, layers, sampling
 
 CPU = torch.device("cpu")
-TORCH_NOISE = Noise(None, None, None, launch.Long(1), launch.Long(2), launch.Aligned(256))
+TORCH_NOISE = Noise(None, None, None, launch.Long(1), launch.Long(2), launch.Aligned(256), torch.zeros(0).long(), 0)
 
 
 def exercise(kernels):
@@ -59,21 +61,24 @@ def exercise(kernels):
     launch.Launch(write_noise, CPU, (1, 1))(TORCH_NOISE, logits.float(), launch.Long(1024))
 
 
-def exercise_the_forward(kernels):
-    half, mask = torch.zeros(1, 2, 4, 64, dtype=torch.bfloat16), torch.ones(1, 4, dtype=torch.bool)
+def attend(query, *, share=4, causal=False, borrowed=False):
+    stored = query.queries if query.keys is None else query.keys
+    layer = Layer(1 if query.keys is None else stored.shape[1], stored.shape[2], stored.dtype)
+    attention.Attention(Geometry((layer,), 1, share, causal, borrowed), CPU)(0, query)
+
+
+def exercise_the_forward():
+    half = torch.zeros(1, 2, 4, 64, dtype=torch.bfloat16)
     new, angles = half[0].transpose(0, 1), half[0, 0]
-    attend = kernels.Attention(KeyValues([Layer(half, half, mask, grows=False)], 4, reorders=True), 1)
-    attend(0, Query(new, None, None, 1.0))
-    wide = half.new_zeros(1, 1, 8, 128)  # with the tiles that need the most shared memory
-    attend = kernels.Attention(KeyValues([Layer(wide, wide, mask, grows=False)], 4, reorders=True), 1)
-    attend(0, Query(wide[0].expand(4, -1, -1), None, None, 1.0))
-    full, new = half.float(), new.float()
-    attend = kernels.Attention(KeyValues([Layer(full, full, mask)], 4, reorders=True), 1)
-    attend(0, Query(new, new, new, 1.0, window=2, softcap=2.0, bias=full[0, 0]))
-    kernels.rms_norm(half, None, angles[0], 1e-6, around_one=True)
-    kernels.gate(half, half, gelu=True)
-    kernels.project(angles[:1], [(angles, angles[0])] * 3)
-    kernels.project(angles, [(angles, None)])
+    wide = half.new_zeros(4, 8, 128)  # with the tiles that need the most shared memory
+    attend(Query(wide, None, None, 1.0), borrowed=True)
+    attend(Query(wide, wide, wide, 1.0, window=2), share=128, causal=True)
+    new = new.float()
+    attend(Query(new, new, new, 1.0, window=2, softcap=2.0, bias=angles.float()), borrowed=True)
+    layers.rms_norm(half, None, angles[0], 1e-6, around_one=True)
+    layers.gate(half, half, gelu=True)
+    layers.project(angles[:1], [(angles, angles[0])] * 3)
+    layers.project(angles, [(angles, None)])
 
 
 def stream_aligned_halves(kernels):
@@ -86,17 +91,17 @@ def stream_aligned_halves(kernels):
 
     cached = logits.new_zeros(1, 2, 4, 64)
     new, angles = cached[0].transpose(0, 1), cached[0, 0]
-    attend = kernels.Attention(KeyValues([Layer(cached, cached, ids[:1, :4].bool())], 4, reorders=True), 1)
-    attend(0, Query(new, new, new, 1.0, cos=angles, sin=angles))
+    attend(Query(new, new, new, 1.0, cos=angles, sin=angles))
+    attend(Query(new, new, new, 1.0, cos=angles, sin=angles), share=128, causal=True)
 
     gates, ups = ((logits.new_zeros(2048, 2048), None) for _ in range(2))
     for count in (1, 32, 64, 128):
         rows = logits.new_zeros(count, 2048)
-        kernels.project(rows, [gates, ups])
-        kernels.project_gated(rows, gates, ups, gelu=False)
+        layers.project(rows, [gates, ups])
+        layers.project_gated(rows, gates, ups, gelu=False)
         if count <= 64:
-            kernels.rms_norm(kernels.project_in_parts(rows, ups), rows, rows[0], 1e-6, around_one=False)
-    kernels.gate(rows, rows, gelu=False)
+            layers.rms_norm(layers.project_in_parts(rows, ups), rows, rows[0], 1e-6, around_one=False)
+    layers.gate(rows, rows, gelu=False)
 
 
 def loads(ptx):
@@ -125,7 +130,7 @@ def main(capability):
     stream_aligned_halves(backend.load("triton").ops)
     aligned = len(built)
     exercise(backend.load("triton").ops)
-    exercise_the_forward(backend.load("triton").ops)
+    exercise_the_forward()
     print(json.dumps([kernel | {"aligned": index < aligned} for index, kernel in enumerate(built)]))
 
 

@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 OF_THE_FORWARD = {"attend", "rms_norm", "gate", "project", "project_gated"}
 STREAMING = {"scan", "sample", "store_cuts", "write_scores", "select_candidates", *OF_THE_FORWARD}
 KERNELS = {"_probe", "write_noise", "record_ids", "inherit", "ban_repeats", "update_beams", "trace_back", *STREAMING}
+KERNELS |= {"store_tokens"}
 
 
 def python(*arguments):
@@ -28,7 +29,8 @@ def test_every_kernel_compiles_with_no_gpu(capability):
     assert {kernel["name"] for kernel in built} == KERNELS
     for kernel in built:
         assert kernel["bytes"] > 0 and kernel["shared"] <= 99 * 1024, kernel  # all that sm_86 and sm_89 give a program
-        assert kernel["overlaps"] == kernel["waits"] == (capability >= 90 and kernel["name"] in OF_THE_FORWARD), kernel
+        assert kernel["overlaps"] == kernel["waits"], kernel
+    assert {kernel["name"] for kernel in built if kernel["overlaps"]} == (OF_THE_FORWARD if capability >= 90 else set())
     streaming = [kernel for kernel in built if kernel["aligned"] and kernel["name"] in STREAMING]
     assert {kernel["name"] for kernel in streaming} == STREAMING
     for kernel in streaming:  # a bias or a chosen logit is read on its own
@@ -37,10 +39,12 @@ def test_every_kernel_compiles_with_no_gpu(capability):
 
 IN_ORDER = """
 import sys, triton
-from hf_fastdecode.kernels import beam_select, launch, sample, scan
+from hf_fastdecode.kernels import launch
+from hf_fastdecode.kernels.beams import select
+from hf_fastdecode.kernels.sampling import sample, scan
 
 triton.compile = lambda source, **_: source.hash()
-kernels = {"scan": scan.scan, "sample": sample.sample, "beams": beam_select.select_candidates}
+kernels = {"scan": scan.scan, "sample": sample.sample, "beams": select.select_candidates}
 keys = {
     name: launch.compile_kernel(kernels[name], (0,) * len(kernels[name].arg_names), launch.SMALL)
     for name in sys.argv[1:]

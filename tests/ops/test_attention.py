@@ -1,14 +1,17 @@
-"""Decode attention on the shared store, against float64 attention on a cache that is copied as stock copies it."""
+"""Attention on the KV cache, against float64 attention on a cache that is copied as stock copies it."""
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_fastdecode.ops.backend import choose, load
-from hf_fastdecode.ops.key_values import PAGE, KeyValues, Layer, Query
+from hf_fastdecode.cache.kv_cache import PAGE, Borrowed, KVCache, Layer
+from hf_fastdecode.model import prefill
+from hf_fastdecode.model.attention import Geometry, Query, attention_for
+from hf_fastdecode.ops.backend import choose
 
 from ..helpers import DEVICE, INF, assert_same_bits, randint, randn
 
@@ -31,7 +34,7 @@ class Case:
     bias: int = 0
     turned: int = 0
     dtype: torch.dtype = torch.float32
-    every: int = 1  # steps in between are written by the twin, which is quicker than the interpreter
+    every: int = 1  # steps in between are written by the reference, which is quicker than the interpreter
 
 
 def rotated(vectors, query):
@@ -67,8 +70,16 @@ def make_query(case, step):
     )
 
 
+def spoil_free_pages(kv, more):
+    """So that a read of a position that nobody has written shows."""
+    for pool in kv.pools:
+        if pool.free < more:
+            pool.grow(more)
+            pool.slabs[-1].fill_(torch.nan)
+
+
 def decode(case):
-    """Yields our result, the exact one, and PyTorch's in the case's dtype. Checks the store's contents at the end."""
+    """Yields our result, the exact one, and PyTorch's in the case's dtype. Checks the cache's contents at the end."""
     shape, rows = (case.items, case.heads, case.length, case.dim), case.items * case.copies
     keys, values = randn(*shape, dtype=case.dtype, seed=3), randn(*shape, dtype=case.dtype, seed=4)
     mask = torch.ones(case.items, case.length, dtype=torch.bool, device=DEVICE)
@@ -77,22 +88,27 @@ def decode(case):
         mask[-1, case.length - case.length // 4 * case.cross :] = False
         mask[:, case.length * 2 // 3] = True
     stored = slice(1 - case.window, None) if case.window else slice(None)
-    layer = Layer(keys[:, :, stored].clone(), values[:, :, stored].clone(), mask, not case.cross, case.window)
-    store = KeyValues([layer._replace(keys=layer.keys * 0), layer], case.copies, reorders=case.beams)
-    attention = choose(DEVICE).ops.Attention(store, case.items + case.spare_items)
-    twin = load("torch").ops.Attention(store, case.items + case.spare_items)
+    own = Layer(case.heads, case.dim, case.dtype, case.window)
+    layers = (own, own._replace(grows=not case.cross))
+    kv = KVCache(layers, DEVICE, beams=case.copies if case.beams else 1)
+    borrowed = Borrowed(keys[:, :, stored].contiguous(), values[:, :, stored].contiguous(), mask)
+    kv.borrow([borrowed._replace(keys=borrowed.keys * 0), borrowed], case.copies)
+    geometry = Geometry(layers, case.items + case.spare_items, case.copies, causal=False, borrowed=True)
+    attention, reference = (attention_for(name, geometry, DEVICE) for name in (choose(DEVICE).name, "torch"))
     keys, values, mask = (each.repeat_interleave(case.copies, 0) for each in (keys.double(), values.double(), mask))
 
     for step in range(case.steps):
         query = make_query(case, step)
-        if store.make_room():
-            attention.bind(store)
-            for pages in store.pages.values():
-                pages[-1].fill_(torch.nan)
-        attention.step.fill_(step)
+        spoil_free_pages(kv, more=rows)
+        kv.make_room()
+        if kv.has_changed:
+            kv.has_changed, bound_at = False, step
+            for each in (attention, reference):
+                each.bind(kv, kv.segments(case.copies))
         checked = (case.steps - 1 - step) % case.every == 0
-        ours = (attention if checked else twin)(1, query)
-        store.steps += 1
+        (attention if checked else reference).clock.fill_(step - bound_at)
+        ours = (attention if checked else reference)(1, query)
+        kv.advance()
         if not case.cross:
             keys = torch.cat([keys, rotated(query.keys, query)[:rows, :, None]], 2)
             values = torch.cat([values, query.values[:rows, :, None]], 2)
@@ -109,11 +125,13 @@ def decode(case):
         if case.beams:
             first = torch.arange(rows, device=DEVICE) // case.copies * case.copies
             parents = first + randint(case.copies, rows, seed=step)
-            store.reorder(parents)
+            kv.reorder(parents)
             keys, values = keys[parents], values[parents]
 
-    for actual, expected in zip(store.expand(1), (keys, values), strict=True):
-        torch.testing.assert_close(actual, expected[:, :, stored].to(case.dtype))
+    if not case.cross:
+        count = min(case.steps, case.window or case.steps)
+        paged = kv.reader(0, np.arange(rows), kv.lengths, count)(1)
+        torch.testing.assert_close(paged, torch.stack([keys, values])[:, :, :, -count:].to(case.dtype))
 
 
 def assert_exact(case):
@@ -197,16 +215,92 @@ def test_a_prompt_of_more_than_2_to_the_31_elements(kernels):
     keys = torch.zeros(33, 8, 2**16, 128, dtype=torch.bfloat16, device=DEVICE)
     keys[-1, -1, -1] = 8.0
     mask = torch.ones(33, 2**16, dtype=torch.bool, device=DEVICE)
-    store = KeyValues([Layer(keys, keys, mask, grows=False)], 1, reorders=False)
-    attention = choose(DEVICE).ops.Attention(store, 33)
-    attention.bind(store)
+    kv = KVCache((Layer(8, 128, keys.dtype, grows=False),), DEVICE)
+    kv.borrow([Borrowed(keys, keys, mask)], 1)
+    attention = attention_for("triton", Geometry(kv.layers, 33, 1, causal=False, borrowed=True), DEVICE)
+    attention.bind(kv, kv.segments(1))
     out = attention(0, Query(torch.ones_like(keys[:, :, 0]), None, None, 1.0))
     assert out[-1, -1].eq(8).all() and out.count_nonzero() == 128
 
 
-def test_a_window_keeps_a_bounded_number_of_pages():
-    keys = randn(1, 1, 3, 4)
-    store = KeyValues([Layer(keys, keys, keys.new_ones(1, 3).bool(), window=PAGE)], 1, reorders=False)
-    for store.steps in range(50 * PAGE):
-        store.make_room()
-    assert [sum(page is not None for page in pages) for pages in store.pages.values()] == [3]
+def paged(case, prompts, chunk):
+    """Prefills and takes two steps. A token's vectors follow from its id and position, so shared prefixes agree.
+
+    Yields our result for one prompt, the exact one, and PyTorch's in the case's dtype.
+    """
+    longest, size = max(map(len, prompts)) + 2, case.heads * (case.group + 2)
+    table = randn(7, longest, size, case.dim, dtype=case.dtype)
+    angles = randn(longest, case.turned // 2, scale=3, seed=1).repeat(1, 2)
+
+    def query_for(tokens, positions, filler=0):
+        tokens, positions = (torch.from_numpy(np.pad(each, (0, filler))).to(DEVICE) for each in (tokens, positions))
+        vectors = table[tokens, positions].split([case.heads * case.group, case.heads, case.heads], 1)
+        turns = [each[positions].to(case.dtype) if case.turned else None for each in (angles.cos(), angles.sin())]
+        return Query(*vectors, 2 * case.dim**-0.5, case.window, case.softcap, None, *turns)
+
+    kv, backend = KVCache((Layer(case.heads, case.dim, case.dtype, case.window),) * 2, DEVICE), choose(DEVICE).name
+    spoil_free_pages(kv, more=sum(len(each) // PAGE + 2 for each in prompts))
+    for each in prompts:
+        kv.admit(each.tobytes())
+    arrivals, results = prefill.distinct(kv.seat_arrivals(), 0), [{} for _ in prompts]
+    for each in prefill.chunks_of(arrivals, chunk):
+        attention = attention_for(backend, each.shape(kv).geometry, DEVICE)
+        attention.bind(kv, np.array(each.segments))
+        out = attention(1, query_for(np.concatenate(each.tokens), np.concatenate(each.positions), filler=3))
+        assert not out[each.size :].any()
+        for segment in each.segments:
+            results[segment.row] |= dict(enumerate(out[segment.first :][: segment.tokens], segment.position))
+    kv.make_room()
+    attention = attention_for(backend, Geometry(kv.layers, len(prompts), 2, causal=False, borrowed=False), DEVICE)
+    attention.bind(kv, kv.segments(2))
+    rows = np.arange(len(prompts)) % 7
+    for step in range(2):
+        attention.clock.fill_(step)
+        for row, out in enumerate(attention(1, query_for(rows, kv.lengths + step))):
+            results[row][len(prompts[row]) + step] = out
+
+    for prompt, row, ours in zip(prompts, rows, results, strict=True):
+        positions = torch.arange(len(prompt) + 2, device=DEVICE)
+        query, wanted = query_for(np.append(prompt, [row, row]), positions.cpu().numpy()), list(ours)
+        queries = rotated(query.queries, query)[wanted].transpose(0, 1)
+        wide = [
+            each.repeat_interleave(case.group, 1).transpose(0, 1) for each in (rotated(query.keys, query), query.values)
+        ]
+        distance = positions[wanted, None] - positions
+        seen = (distance >= 0) & (distance < (case.window or longest))
+        scores = queries @ wide[0].mT * query.scale
+        scores = (scores / case.softcap).tanh() * case.softcap if case.softcap else scores
+        narrow = [each.to(case.dtype) for each in (queries, *wide)]
+        sdpa = torch.nn.functional.scaled_dot_product_attention(*narrow, seen, scale=query.scale)
+        yield torch.stack(list(ours.values()), 1), scores.masked_fill(~seen, -INF).softmax(-1) @ wide[1].double(), sdpa
+
+
+def with_one_prefix(lengths, shared):
+    prompts = [randint(7, length, seed=seed).cpu().numpy() for seed, length in enumerate(lengths)]
+    return [np.concatenate([prompts[0][: min(shared, len(each))], each[min(shared, lengths[0]) :]]) for each in prompts]
+
+
+PAGED = {
+    "edges of pages": (Case(turned=16), [1, PAGE - 1, PAGE, PAGE + 1], 0, 999),
+    "equal rows": (Case(group=2), [40, 40, 40], 40, 999),
+    "a prefix in the same chunk": (Case(heads=1, group=3, turned=8), [150, 70, 2 * PAGE], 66, 999),
+    "chunks that end anywhere": (Case(heads=1), [70, 90], PAGE, 37),
+    "a window": (Case(heads=1, window=20, softcap=1.5), [140, 100], 70, 100),
+}
+
+
+@pytest.mark.parametrize("name", PAGED)
+def test_a_prefill_and_the_steps_after_it_are_exact(backend, name):
+    case, lengths, shared, chunk = PAGED[name]
+    for ours, exact, _ in paged(case, with_one_prefix(lengths, shared), chunk):
+        torch.testing.assert_close(ours, exact.float(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", HALF, ids=str)
+@pytest.mark.parametrize(
+    "name", ["small", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("llama", "qwen", "gemma"))]
+)
+def test_a_prefill_in_half_precision_is_within_twice_sdpa_s_error(kernels, name, dtype):
+    case = dataclasses.replace(REAL.get(name, Case(group=2, length=70, turned=16)), dtype=dtype)
+    for ours, exact, sdpa in paged(case, with_one_prefix([min(case.length, 1500), 50], 40), 1024):
+        assert (ours - exact).norm() <= 2 * (sdpa - exact).norm()

@@ -1,16 +1,18 @@
-"""The kernels that stand in for small layers, against the layers."""
+"""The kernels that replace small layers, against the layers."""
 
 import pytest
 import torch
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from hf_fastdecode.ops.backend import load
-
 from ..helpers import DEVICE, assert_same_bits, randn
 
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # the interpreter rounds it otherwise
 DTYPES = [torch.float32, torch.float16, BF16]
+
+
+def launch():
+    return pytest.importorskip("hf_fastdecode.ops.layers")
 
 
 def assert_near(actual, expected, roundings=2):
@@ -24,7 +26,7 @@ def assert_near(actual, expected, roundings=2):
 def test_rms_norm(kernels, cls, size, dtype):
     norm, inputs = cls(size, eps=0.1).to(DEVICE, dtype), randn(3, 2, size, scale=3, dtype=dtype).transpose(0, 1)
     norm.weight.data = randn(size, dtype=dtype, seed=1)
-    actual, total = load("triton").ops.rms_norm(inputs[None], None, norm.weight, 0.1, around_one=cls is Gemma3RMSNorm)
+    actual, total = launch().rms_norm(inputs[None], None, norm.weight, 0.1, around_one=cls is Gemma3RMSNorm)
     assert_near(actual, norm(inputs))
     assert total is None
 
@@ -33,7 +35,7 @@ def test_rms_norm(kernels, cls, size, dtype):
 def test_rms_norm_of_a_sum(kernels, dtype):
     norm, residual = LlamaRMSNorm(100).to(DEVICE, dtype), randn(3, 2, 100, dtype=dtype, seed=1).transpose(0, 1)
     parts, before = randn(3, 2, 3, 100), residual.clone()
-    actual, total = load("triton").ops.rms_norm(parts, residual, norm.weight, 1e-6, around_one=False)
+    actual, total = launch().rms_norm(parts, residual, norm.weight, 1e-6, around_one=False)
     assert_same_bits(total, residual + (parts[0] + parts[1] + parts[2]).to(dtype))
     assert_near(actual, norm(total))
     assert_same_bits(residual, before)
@@ -45,7 +47,7 @@ def test_gate(kernels, gelu, dtype):
     gates, ups = randn(3, 1, 2 * 1100, scale=4, dtype=dtype).chunk(2, -1)
     gates[0, 0, :2] = torch.tensor([-1e4, 1e3])
     activation = torch.nn.GELU("tanh") if gelu else torch.nn.SiLU()
-    assert_near(load("triton").ops.gate(gates, ups, gelu=gelu), activation(gates) * ups)
+    assert_near(launch().gate(gates, ups, gelu=gelu), activation(gates) * ups)
 
 
 INPUTS = pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def exact(inputs, weight, bias):
 def test_project(kernels, rows, depth, dtype, sizes):
     inputs = randn(rows, 1, depth, scale=depth**-0.5, dtype=dtype)
     layers = [linear(size, depth, dtype, biased=index != 1) for index, size in enumerate(sizes)]
-    for actual, layer in zip(load("triton").ops.project(inputs, layers), layers, strict=True):
+    for actual, layer in zip(launch().project(inputs, layers), layers, strict=True):
         assert_near(actual, exact(inputs, *layer))
 
 
@@ -82,7 +84,7 @@ def test_project(kernels, rows, depth, dtype, sizes):
 @INPUTS
 def test_project_in_parts(kernels, rows, depth, dtype, size):
     inputs, layer = randn(rows, 1, depth, scale=depth**-0.5, dtype=dtype), linear(size, depth, dtype)
-    parts = load("triton").ops.project_in_parts(inputs, layer)
+    parts = launch().project_in_parts(inputs, layer)
     torch.testing.assert_close(parts.sum(0), exact(inputs, *layer).float(), rtol=1e-4, atol=1e-4)
     assert len(parts) > 1 or size > 2 or depth == 8
 
@@ -94,7 +96,7 @@ def test_project_gated(kernels, rows, depth, dtype, gelu, biased):
     layers = [linear(301, depth, dtype, biased=each, seed=seed) for seed, each in enumerate(biased, 1)]
     gates, ups = (exact(inputs, *layer) for layer in layers)
     expected = (torch.nn.GELU("tanh") if gelu else torch.nn.SiLU())(gates) * ups
-    actual = load("triton").ops.project_gated(inputs, *layers, gelu=gelu)
+    actual = launch().project_gated(inputs, *layers, gelu=gelu)
     assert_near(actual, expected, roundings=4)
 
 
@@ -102,7 +104,7 @@ def test_project_gated(kernels, rows, depth, dtype, gelu, biased):
 @pytest.mark.parametrize("rows", [1, 32])
 def test_overlapping_launches_give_the_bits_of_separate_ones(kernels, rows):
     """Each kernel reads what the last wrote, in memory that the allocator has just taken from an earlier one."""
-    ops, stream = load("triton").ops, randn(rows, 2048, dtype=torch.bfloat16)
+    ops, stream = launch(), randn(rows, 2048, dtype=torch.bfloat16)
     gain, layers = stream.new_ones(2048), [linear(2048, 2048, stream.dtype, seed=seed) for seed in range(4)]
 
     def chain(pause):

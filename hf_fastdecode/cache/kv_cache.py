@@ -1,0 +1,248 @@
+"""The KV cache of one call: which pages each running row has, and how long it is.
+
+A row is its prompt and then its generated tokens. These begin on a page of their own, so a page that rows share is
+never written again. A *position* counts a row's paged tokens, and its *slot* also counts the gap after the prompt.
+
+A prompt that the model prefilled itself, like an encoder's output, is *borrowed*: it stays in the model's tensors, and
+takes no positions. When beams change places only the *cache indirection* does, a table that says which beam of the same
+search wrote each generated token.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..ops.devices import upload
+from .pages import NO_PAGE, PAGE, PagePool
+from .prefixes import TOKEN_BYTES, Prefixes
+
+_SOON = 8  # steps. Rows that will need a page within so many get it together.
+_LARGEST_SURPLUS = 2**26  # bytes that a pool may grow by ahead of need, to take fewer allocations
+
+
+class Layer(NamedTuple):
+    """The shape of one attention layer's keys and values."""
+
+    heads: int
+    dim: int
+    dtype: torch.dtype  # as stored, the same for all layers
+    window: int | None = None  # how many positions it needs, the newest included
+    grows: bool = True  # False for cross-attention
+
+
+class Borrowed(NamedTuple):
+    keys: torch.Tensor  # (prompts, heads, length, dim), contiguous
+    values: torch.Tensor
+    mask: torch.Tensor  # (prompts, all positions), of which the keys are the last `length`
+
+
+class Segment(NamedTuple):
+    """Consecutive tokens of a step that read one prompt: one each of consecutive rows, or several of one row."""
+
+    first: int  # among the step's tokens
+    tokens: int
+    row: int  # the first
+    prompt: int  # which one, where they are borrowed
+    prompt_length: int  # in positions
+    position: int  # of the first token
+
+
+class Arrival(NamedTuple):
+    """A prompt that has its pages, and is still to be prefilled."""
+
+    prompt: int
+    tokens: np.ndarray
+    pages: np.ndarray  # (pool, page)
+    shared: int  # tokens at its start, which another prompt has written or is about to
+
+
+class KVCache:
+    """The arrays have an entry for each running row. Rows arrive at their end, and leave from anywhere."""
+
+    def __init__(self, layers: tuple[Layer, ...], device: torch.device, *, beams: int = 1) -> None:
+        self.layers, self.device, self.beams = layers, device, beams
+        self._kinds = list(dict.fromkeys(layer for layer in layers if layer.grows))
+        self.pools = [PagePool(layers.count(each), each.heads, each.dim, each.dtype, device) for each in self._kinds]
+        # For each layer that grows, its pool and its place in that pool's pages.
+        self.homes = {
+            index: (self._kinds.index(layer), layers[:index].count(layer))
+            for index, layer in enumerate(layers)
+            if layer.grows
+        }
+        self.limit = math.inf  # on the pools' bytes
+        self.borrowed: dict[int, Borrowed] = {}  # by layer
+
+        self.prompts, self.prompt_lengths, self.lengths = np.zeros((3, 0), np.int64)
+        self.tables = np.zeros((len(self.pools), 0, 1), np.int64)  # (pool, row, slot // PAGE)
+        self._columns = np.zeros(0, np.int64)  # of the tables that a row has used
+        self.indirection = torch.zeros(0, 0, dtype=torch.int64, device=device)  # (row, generated token)
+        self.has_changed = True  # in more than `advance` changes it. Whoever copies the tables clears this.
+        self._steps_with_room = 0
+
+        self._prefixes, self._prompt_ids = Prefixes(self.pools), itertools.count()
+        self._arrivals: dict[bytes, Arrival] = {}
+        self._arriving: list[Arrival] = []  # one for each row
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(pool.size * pool.page_bytes for pool in self.pools)
+
+    @property
+    def free_bytes(self) -> int:
+        return sum(pool.free * pool.page_bytes for pool in self.pools)
+
+    @property
+    def page_bytes(self) -> int:
+        """Of one page of every pool."""
+        return sum(pool.page_bytes for pool in self.pools)
+
+    def _reserve(self, count: int, spare: int = 0) -> None:
+        """Makes sure of `count` free pages in each pool, if the limit has room for `spare` more besides."""
+        room = max(self.limit - self.nbytes, 0)
+        needed = sum(max(count + spare - pool.free, 0) * pool.page_bytes for pool in self.pools)
+        if needed > room:
+            raise torch.OutOfMemoryError(
+                f"The KV cache needs {needed / 2**20:.0f} MiB more, and may take {room / 2**20:.0f} MiB more."
+            )
+        surplus = int(min(room - needed, _LARGEST_SURPLUS)) // self.page_bytes
+        for pool in self.pools:
+            if count > pool.free:
+                pool.grow(max(count - pool.free, min(pool.size // 8, surplus)))
+
+    def admit(self, prompt: bytes, spare: int = 0) -> None:
+        """Gives one more row the pages of its prompt, or raises `OutOfMemoryError` and changes nothing."""
+        if prompt in self._arrivals:
+            self._reserve(0, spare)
+        else:
+            shared, node = self._prefixes.find(prompt)
+            count = -(-len(prompt) // (TOKEN_BYTES * PAGE)) - shared.shape[1]
+            self._reserve(count, spare)
+            pages = np.concatenate([shared, [pool.take(count) for pool in self.pools]], 1)
+            self._prefixes.add(prompt, pages, shared.shape[1], node)
+            tokens = np.frombuffer(prompt, np.int64)
+            self._arrivals[prompt] = Arrival(next(self._prompt_ids), tokens, pages, shared.shape[1] * PAGE)
+        self._arriving.append(self._arrivals[prompt])
+        for pool, pages in zip(self.pools, self._arriving[-1].pages, strict=True):
+            pool.retain(pages)
+
+    def seat_arrivals(self) -> list[Arrival]:
+        """Makes the admitted rows the last running ones, and returns the prompt of each."""
+        arriving, self._arriving, self._arrivals = self._arriving, [], {}
+        row = len(self)
+        self._append(np.array([each.prompt for each in arriving]), np.array([len(each.tokens) for each in arriving]))
+        for index, each in enumerate(arriving, row):
+            self.tables[:, index, : each.pages.shape[1]] = each.pages
+        return arriving
+
+    def borrow(self, borrowed: list[Borrowed], rows_per_prompt: int) -> None:
+        """Begins with all rows running, and with the prompts that the model has left in these tensors."""
+        self.borrowed = dict(enumerate(borrowed))
+        prompts = np.arange(len(borrowed[0].keys)).repeat(rows_per_prompt)
+        self._append(prompts, np.zeros_like(prompts))
+
+    def _append(self, prompts: np.ndarray, lengths: np.ndarray) -> None:
+        self.prompts = np.append(self.prompts, prompts)
+        self.prompt_lengths, self.lengths = np.append(self.prompt_lengths, lengths), np.append(self.lengths, lengths)
+        self._columns = np.append(self._columns, -(-lengths // PAGE))
+        self._fit_tables(self._columns.max())
+        if self.beams > 1:  # whose rows all arrive at once
+            self.indirection = self.indirection.new_zeros(len(self), 0)
+        self.has_changed, self._steps_with_room = True, 0
+
+    def _fit_tables(self, columns: int) -> None:
+        old = self.tables
+        self.tables = np.full((len(self.pools), len(self), max(columns, old.shape[2])), NO_PAGE)
+        self.tables[:, : old.shape[1], : old.shape[2]] = old
+
+    def keep(self, kept: np.ndarray) -> None:
+        """The rows that this mask leaves out free their pages. A search's beams must leave together."""
+        for pool, table in zip(self.pools, self.tables, strict=True):
+            pool.release(table[~kept])
+        self.prompts, self.prompt_lengths = self.prompts[kept], self.prompt_lengths[kept]
+        self.lengths, self._columns = self.lengths[kept], self._columns[kept]
+        self.tables = self.tables[:, kept, : self._columns.max(initial=1)]
+        if self.beams > 1:
+            self.indirection = self.indirection[upload(np.flatnonzero(kept), self.device)]
+        self.has_changed = True
+
+    def slots(self, rows: np.ndarray | slice, positions: np.ndarray) -> np.ndarray:
+        prompt_lengths = self.prompt_lengths[rows]
+        return np.where(positions >= prompt_lengths, positions + -prompt_lengths % PAGE, positions)
+
+    def _release_unseen(self) -> None:
+        """Frees the pages that have left a window. One more position stays, since the last step may not count."""
+        for kind, pool, table in zip(self._kinds, self.pools, self.tables, strict=True):
+            if kind.window is not None:
+                oldest = self.slots(np.s_[:], self.lengths - kind.window)
+                unseen = np.arange(table.shape[1]) < (oldest // PAGE)[:, None]
+                pool.release(table[unseen])
+                table[unseen] = NO_PAGE
+
+    def make_room(self, tokens: int = 1) -> None:
+        """For so many more tokens in each row, up to a page. It raises `OutOfMemoryError` where pages are short."""
+        if self._steps_with_room >= tokens or not len(self):
+            return
+        self.has_changed = True
+        self._release_unseen()
+        room = self._columns * PAGE - self.slots(np.s_[:], self.lengths)
+        rows = np.flatnonzero(room < max(tokens, _SOON))
+        self._reserve(len(rows))
+        self._fit_tables(self._columns.max() + 1)
+        for pool, table in zip(self.pools, self.tables, strict=True):
+            table[rows, self._columns[rows]] = pages = pool.take(len(rows))
+            pool.retain(pages)
+        self._columns[rows] += 1
+        room[rows] += PAGE
+        self._steps_with_room = int(room.min())
+        if self.beams > 1:
+            own = torch.arange(len(self), device=self.device) % self.beams
+            self.indirection = torch.cat([self.indirection, own[:, None].expand(-1, PAGE)], 1)
+
+    def advance(self, tokens: int = 1) -> None:
+        self.lengths += tokens
+        self._steps_with_room -= tokens
+
+    def reorder(self, parents: torch.Tensor) -> None:
+        """Row `r` now continues row `parents[r]`, which is of the same search."""
+        if self.beams > 1 and (generated := int(self.lengths[0] - self.prompt_lengths[0])):
+            written = self.indirection.narrow(1, 0, generated)
+            written.copy_(written.index_select(0, parents))
+
+    def segments(self, most: int) -> np.ndarray:
+        """The `Segment`s of one new token a row, with at most so many rows in each."""
+        rows = np.arange(len(self))
+        begins_run = np.diff(self.prompts, prepend=-1) != 0
+        first = np.flatnonzero((rows - np.maximum.accumulate(rows * begins_run)) % most == 0)
+        counts = np.diff(first, append=len(self))
+        return np.stack([first, counts, first, self.prompts[first], self.prompt_lengths[first], self.lengths[first]], 1)
+
+    def write(self, layer: int, rows: np.ndarray, positions: np.ndarray, vectors: torch.Tensor) -> None:
+        """Stores (token, keys or values, head, dim)."""
+        (pool, place), slots = self.homes[layer], self.slots(rows, positions)
+        self.pools[pool].write(place, self.tables[pool, rows, slots // PAGE], slots % PAGE, vectors)
+
+    def reader(self, pool: int, rows: np.ndarray, ends: np.ndarray, count: int) -> Callable[[int], torch.Tensor]:
+        """For the `count` positions before each row's end, with zeros before its start. `rows` are whole searches.
+
+        The result takes a layer's place in the pool, and gives a copy as (keys or values, row, head, position, dim).
+        """
+        positions = ends[:, None] - np.arange(count, 0, -1)
+        slots = self.slots(rows[:, None], positions)
+        table = np.pad(self.tables[pool, rows], ((0, 0), (0, 1)), constant_values=NO_PAGE)
+        pages, places = np.unique(table, return_inverse=True)
+        holders = torch.arange(len(rows), device=self.device)[:, None]
+        if self.beams > 1 and self.indirection.shape[1]:
+            generated = upload(positions - self.prompt_lengths[rows, None], self.device)
+            writers = self.indirection[upload(rows, self.device)].gather(1, generated.clamp(min=0))
+            holders = holders - holders % self.beams + writers  # all beams hold the prompt's pages
+        columns = upload(np.where(positions < 0, -1, slots // PAGE), self.device)
+        found = upload(places.reshape(table.shape), self.device)[holders, columns]
+        offsets = upload(slots % PAGE, self.device)
+        return lambda place: self.pools[pool].gather(place, pages)[found, :, :, offsets].permute(2, 0, 3, 1, 4)

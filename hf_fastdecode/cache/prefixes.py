@@ -1,0 +1,50 @@
+"""Finds the pages that already hold the beginning of a prompt."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from .pages import PAGE, PagePool
+
+TOKEN_BYTES = 8  # A prompt is the bytes of its int64 ids, which hash and compare quickly.
+_STRIDE = PAGE * TOKEN_BYTES
+
+
+class _Stored(NamedTuple):
+    """A prompt's pages, as (pool, page), and the generations in which they held it."""
+
+    pages: np.ndarray
+    generations: np.ndarray
+
+
+class Prefixes:
+    """A trie with one edge for each whole page of tokens. It holds no page: one that was freed is no longer found."""
+
+    def __init__(self, pools: list[PagePool]) -> None:
+        self._pools, self._ids = pools, itertools.count(1)
+        self._edges: dict[tuple[int, bytes], tuple[int, _Stored]] = {}  # to a node, and the prompt that made it
+
+    def _generations(self, pages: np.ndarray) -> np.ndarray:
+        return np.stack([pool.generations[each] for pool, each in zip(self._pools, pages, strict=True)])
+
+    def find(self, prompt: bytes) -> tuple[np.ndarray, int]:
+        """The pages to share, and the node that they lead to. They leave out the last token, for its logits."""
+        nodes, stored = [0], None
+        for end in range(_STRIDE, len(prompt), _STRIDE):
+            if (edge := self._edges.get((nodes[-1], prompt[end - _STRIDE : end]))) is None:
+                break
+            nodes.append(edge[0])
+            stored = edge[1]
+        if stored is None:
+            return np.zeros((len(self._pools), 0), np.int64), 0
+        pages, generations = (each[:, : len(nodes) - 1] for each in stored)
+        count = int((self._generations(pages) == generations).all(0).cumprod().sum())
+        return pages[:, :count], nodes[count]
+
+    def add(self, prompt: bytes, pages: np.ndarray, shared: int, node: int) -> None:
+        """Notes a prompt's `pages`, of which `find` gave the first `shared` and the `node`."""
+        stored = _Stored(pages, self._generations(pages))
+        for end in range((shared + 1) * _STRIDE, len(prompt) + 1, _STRIDE):
+            key, node = (node, prompt[end - _STRIDE : end]), next(self._ids)
+            self._edges[key] = node, stored

@@ -1,0 +1,1 @@
+"""The batch on the device, the scheduler, and the two loops. Private."""

@@ -1,0 +1,201 @@
+"""Turns a processor list into as few passes over the scores as its order allows, and runs them."""
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import LogitsProcessorList
+
+from ..ops.backend import Backend, reference_because
+from ..ops.checks import past_limits
+from ..ops.devices import to_device
+from ..ops.scoring import check_fits
+from ..ops.scoring.bias import Phrases
+from ..ops.stage import NOTHING, Stage, fuse
+from ..processors.fast import FastProcessor
+from ..processors.fused import StageProcessor
+from ..processors.twins import label_of, stage_of, watched
+from .edits import lend
+from .rows import stage_for
+
+
+class Link:
+    """Consecutive processors: one pass on the kernels if they have a `stage`, and else their own code."""
+
+    def __init__(self, processors: list[Any], stage: Stage | None) -> None:
+        self.processors, self.stage = LogitsProcessorList(processors), stage
+        self.scoring: Any = None
+        self._selected: Stage | None = None  # the stage for some rows
+        self._phrases: Phrases | None = None
+        self._state = self._read_state()
+
+    def _read_state(self) -> list[Any]:
+        return [value for each in self.processors for value in watched(each)] if self.stage is not None else []
+
+    def bind(self, backend: Backend, scores: torch.Tensor, ids: torch.Tensor) -> Any:
+        """The stage bound to such scores, or None if the processors must run themselves.
+
+        They must once somebody assigns to their attributes in mid-call, as a temperature schedule does, and when the
+        scores are not one row per sequence, as before some models' guidance.
+        """
+        state = self._read_state()
+        unchanged = len(state) == len(self._state) and all(map(operator.is_, state, self._state))
+        if self.stage is None or not unchanged or scores.ndim != 2 or scores.shape[0] != ids.shape[0]:
+            self.stage = self.scoring = None
+        elif self.scoring is None or self.scoring.vocab != scores.shape[1]:
+            rows, vocab = scores.shape
+            stage, phrases = self._selected or self.stage, self._phrases if self._selected else None
+            self.scoring = backend.ops.Scoring(stage, rows, vocab, scores.device, phrases=phrases)
+        return self.scoring
+
+    def select(self, rows: np.ndarray, lags: np.ndarray, device: torch.device) -> None:
+        assert self.stage is not None
+        if (bias := self.stage.logit_bias) is not None and bias.dense is not None and self._selected is None:
+            dense = to_device(bias.dense, device, torch.float32)
+            self.stage = replace(self.stage, logit_bias=replace(bias, dense=dense))
+        if self.scoring is not None and self.scoring.bias is not None:
+            self._phrases = self.scoring.bias.phrases
+        self._selected, self.scoring = stage_for(self.stage, rows, lags), None
+
+
+def _link(processors: Iterable[Any]) -> list[Link]:
+    links: list[Link] = []
+    for processor in processors:
+        stage = stage_of(processor)
+        if stage is None or len(stage.passes()) > 1:
+            links.append(Link([processor], None))
+            continue
+        before = links[-1].stage if links else None
+        merged = [] if before is None else fuse([before, stage])
+        if before is not None and len(merged) <= 1:
+            links[-1] = Link([*links[-1].processors, processor], merged[0] if merged else NOTHING)
+        else:
+            links.append(Link([processor], stage))
+    return links
+
+
+class Plan:
+    """The processors of one call. Those that are not known keep their place, and see what they would see in stock."""
+
+    def __init__(self, processors: Any, rows: int, backend: Backend) -> None:
+        self.backend = backend
+        self.links = (
+            _link(processors) if type(processors) in (list, LogitsProcessorList) else [Link([processors], None)]
+        )
+        for link in self.links:
+            check_fits(link.stage or NOTHING, rows)
+        self._nothing = Link([], NOTHING)
+        self.edits = 0  # how often a callback has written into the ids
+
+    def fit(self, scores: torch.Tensor, ids: torch.Tensor) -> None:
+        """Turns to the references if the kernels do not take these sizes."""
+        if self.backend.name == "triton" and (reason := past_limits(len(ids), scores.shape[-1], ids.shape[-1])):
+            self.backend = reference_because(reason)
+
+    @property
+    def unfused(self) -> list[Any]:
+        """The processors that run their own code."""
+        return [each for link in self.links if link.stage is None for each in link.processors]
+
+    @property
+    def bytes_per_score(self) -> int:
+        """Roughly what a step allocates for each row and id: tallies, tables of biases, and scores between passes."""
+        stages = [link.stage or NOTHING for link in self.links]
+        tables = sum(
+            5 * each.counts + 4 * bool(each.logit_bias or each.sequence_bias or each.bad_words) for each in stages
+        )
+        return 1 + tables + 8 * (len(stages) > 1)
+
+    def select(self, rows: np.ndarray, lags: np.ndarray, device: torch.device) -> None:
+        """From now on the scores are of these rows, whose ids stand `lags` columns to the right. Nothing is unfused."""
+        for link in (*self.links, self._nothing):
+            link.select(rows, lags, device)
+
+    def names(self, fused: bool) -> tuple[str, ...]:
+        """The class names of the processors that run inside kernels, or of the others."""
+        inside = [
+            label_of(each)
+            for link in self.links
+            for each in link.processors
+            if (link.stage is not None or isinstance(each, StageProcessor | FastProcessor)) == fused
+        ]
+        return tuple(dict.fromkeys(inside))
+
+    def tail(self, logits: torch.Tensor, ids: torch.Tensor, takes: Callable[[Stage], bool]) -> Any:
+        """The whole plan as one bound stage, if it is one and the caller `takes` that."""
+        link = self.links[0] if self.links else self._nothing
+        if len(self.links) > 1 or link.stage is None or not takes(link.stage):
+            return None
+        return link.bind(self.backend, logits, ids)
+
+    def run(
+        self, scores: torch.Tensor, ids: torch.Tensor, takes: Callable[[Stage], bool], *, owned: bool
+    ) -> tuple[torch.Tensor, Any]:
+        """Runs the links, leaving the last to the caller if it `takes` it. Returns the scores and a stage to finish.
+
+        Unless the scores are `owned`, unknown processors get a float32 copy, which they may write into. If they return
+        another dtype, the later processors work in it, as in stock.
+        """
+        for link in self.links:
+            if owned and scores.dtype != torch.float32:
+                link.stage = None
+            scoring = link.bind(self.backend, scores, ids)
+            if scoring is None:
+                scores = self.call_back(link.processors, ids, scores if owned else scores.to(torch.float32, copy=True))
+            elif link is self.links[-1] and takes(scoring.stage):
+                return scores, scoring
+            elif not scoring.stage.steps:
+                continue
+            else:
+                scores = scoring.write(scores, ids, scores.new_empty(scores.shape, dtype=torch.float32))
+            owned = True
+        scoring = self._nothing.bind(self.backend, scores, ids)
+        if scoring is None:
+            raise ValueError(
+                f"The scores are {tuple(scores.shape)}, but must be one row for each of {len(ids)} sequences."
+            )
+        return scores, scoring
+
+    def call_back(self, callback: Callable[[torch.Tensor, Any], Any], ids: torch.Tensor, scores: Any) -> Any:
+        """Calls processors or stopping criteria, which may write into `ids`."""
+        result, edited = lend(callback, ids, scores)
+        if edited:
+            self.edits += 1
+            self.forget()
+        return result
+
+    def forget(self) -> None:
+        """The next ids need not extend the last ones."""
+        for link in self.links:
+            if link.scoring is not None:
+                link.scoring.forget()
+
+    def reorder(self, parents: torch.Tensor, width: int) -> None:
+        for link in self.links:
+            if link.scoring is not None:
+                link.scoring.reorder(parents, width)
+
+    def for_stock_loop(self) -> LogitsProcessorList:
+        """The same work as stateless processors. Only a pass with a filter gains from the kernels there."""
+        processors = LogitsProcessorList()
+        for link in self.links:
+            if link.stage is not None and not link.stage.filters:
+                link.stage = None
+            processors.append(_Stateless(link, self))
+        return processors
+
+
+class _Stateless:
+    def __init__(self, link: Link, plan: Plan) -> None:
+        self.link, self.plan = link, plan
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.link.scoring = None  # the stock loop reorders rows unannounced
+        self.plan.fit(scores, input_ids)
+        scoring = self.link.bind(self.plan.backend, scores, input_ids)
+        if scoring is None:
+            return self.link.processors(input_ids, scores)
+        return scoring.write(scores, input_ids, scores.new_empty(scores.shape))

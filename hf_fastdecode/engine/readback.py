@@ -1,0 +1,17 @@
+"""The deferred stop check: a step's flags travel to the host while the device runs the next forward."""
+
+import torch
+
+
+class Readback:
+    """A copy in pinned memory. Work that is queued after it is not waited for."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        self._copy = values.to("cpu", non_blocking=values.is_cuda, copy=True, memory_format=torch.contiguous_format)
+        self._arrival = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+
+    def wait(self) -> torch.Tensor:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+            self._arrival = None
+        return self._copy

@@ -1,0 +1,54 @@
+"""What a loop is asked for, and what it gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..ops.state import Draw
+from .plan import Plan
+from .stopping import Stopping
+
+
+@dataclass
+class Record:
+    """Tuples with an entry per step, or None where they were not asked for."""
+
+    scores: tuple[torch.Tensor, ...] | None = None
+    logits: tuple[torch.Tensor, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    prompts: torch.Tensor  # stock's padded rectangle, with a row for each beam or sample
+    plan: Plan
+    stopping: Stopping
+    draw: Draw
+    record: Record
+    pad: int | None
+    limits: np.ndarray | None = None  # each row's own `max_new_tokens`
+    streamer: Any = None
+    calls_back: bool = False  # whether a criterion or a streamer must run between a draw and the next forward
+    shows_ended_rows: str | None = None  # why no row may leave the batch
+    progress_bar: bool = False
+    reasons: list[str] = field(default_factory=list)  # which the loop adds to
+
+    def most_tokens(self) -> np.ndarray:
+        """For each row."""
+        rows, length = self.prompts.shape
+        limits = np.full(rows, max(self.stopping.max_length - length, 1))
+        return limits if self.limits is None else np.minimum(limits, self.limits)
+
+    def note(self, reason: str) -> None:
+        if reason not in self.reasons:
+            self.reasons.append(reason)
+
+    def note_ended_rows(self) -> None:
+        self.note(f"Rows that had ended were decoded on, because {self.shows_ended_rows}.")
+
+
+class Result(NamedTuple):
+    sequences: torch.Tensor
+    logprobs: torch.Tensor | None
+    beams: dict[str, torch.Tensor | None]  # the fields that only a search's output has

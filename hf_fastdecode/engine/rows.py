@@ -1,0 +1,54 @@
+"""A stage's settings for some of a call's rows."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..ops.devices import upload
+from ..ops.stage import AtLength, Bias, Stage
+
+
+def _pick(values: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+    return values[upload(rows, values.device)]
+
+
+def _pick_bias(bias: Bias, rows: np.ndarray) -> Bias:
+    assert bias.rows is not None
+    if bias.dense is not None:
+        return Bias(dense=_pick(bias.dense, rows // (bias.rows // len(bias.dense))), rows=len(rows))
+    return Bias(sparse=tuple(bias.sparse[each] for each in rows // (bias.rows // len(bias.sparse))), rows=len(rows))
+
+
+def _picked(value: Any, rows: np.ndarray) -> Any:
+    if isinstance(value, torch.Tensor) and value.ndim:
+        return _pick(value, rows)
+    if isinstance(value, Bias) and value.rows is not None:
+        return _pick_bias(value, rows)
+    if isinstance(value, AtLength) and isinstance(value.length, np.ndarray):
+        return value._replace(length=value.length[rows])
+    return value
+
+
+def _shifted(stage: Stage, lags: np.ndarray) -> Stage:
+    changes: dict[str, Any] = {}
+    for name in ("min_length", "prompt_ignore_length", "count_from"):
+        if isinstance(value := getattr(stage, name), torch.Tensor):
+            changes[name] = value + upload(lags, value.device)
+        elif value:
+            changes[name] = torch.from_numpy(lags + float(value))
+    for name, value in vars(stage).items():
+        if isinstance(value, AtLength):
+            changes[name] = value._replace(length=value.length + lags)
+    if (padding := stage.uncounted) is not None:
+        longer = torch.nn.functional.pad(padding, (0, int(lags.max())))
+        columns = torch.arange(longer.shape[1], device=longer.device) - upload(lags, longer.device)[:, None]
+        changes["uncounted"] = longer.gather(1, columns.clamp(min=0))
+    return replace(stage, **changes)
+
+
+def stage_for(stage: Stage, rows: np.ndarray, lags: np.ndarray) -> Stage:
+    """The same work on some rows, whose ids each stand `lags` columns further to the right."""
+    stage = Stage(**{field.name: _picked(getattr(stage, field.name), rows) for field in fields(Stage)})
+    return _shifted(stage, lags) if lags.any() else stage

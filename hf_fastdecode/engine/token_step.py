@@ -1,0 +1,110 @@
+"""One step of greedy decoding or sampling: from logits to tokens."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ..ops import torch_backend
+from ..ops.stage import NOTHING, Stage
+from ..ops.state import Draw, Progress
+from .plan import Plan
+from .request import Record
+
+
+class Ends(NamedTuple):
+    """How rows end, and what is written for them from then on."""
+
+    ids: torch.Tensor | None = None  # (1, end ids)
+    pad: int | None = None
+    pads_finished: bool = False  # Stock pads a finished row only if the call has an end id. Otherwise it runs on.
+    has_limits: bool = False  # whether rows reach a length limit at different steps
+
+
+class _AsGiven(torch_backend.Scoring):
+    """Leaves scores in the dtype that a processor returned. Stock draws in that dtype, with other noise."""
+
+    def unscaled(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits
+
+
+def _logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    if len(logits) != len(tokens):
+        raise ValueError('`output_logprobs=True` needs one row of logits per sequence. This model takes "processed".')
+    columns = tokens.clamp(0, logits.shape[1] - 1)[:, None]
+    return logits.log_softmax(-1, dtype=torch.float32).gather(1, columns)[:, 0]
+
+
+class TokenStep:
+    """Appends the next token of each row to `ids`. It never waits for the device."""
+
+    def __init__(self, plan: Plan, ids: torch.Tensor, draw: Draw, record: Record, ends: Ends) -> None:
+        self.plan, self.draw, self.record = plan, draw, record
+        self.ids, self.steps = ids, 0
+        self._buffer = ids.long()
+        self._logprobs = ids.new_empty(len(ids), 0, dtype=torch.float32)
+        self.flags = ids.new_zeros(3, len(ids), dtype=torch.bool)
+        self.finished, failed, self.at_limit = self.flags
+        self._progress = Progress(
+            skip=self.at_limit if ends.has_limits else None,
+            finished=self.finished if ends.pads_finished else None,
+            failed=failed,
+            end_ids=ends.ids,
+            pad=ends.pad if ends.pads_finished or ends.has_limits else None,
+        )
+        self._sampler: Any = None
+
+    @property
+    def logprobs(self) -> torch.Tensor | None:
+        return self._logprobs[:, : self.steps].contiguous() if self.draw.logprobs else None
+
+    def _takes(self, stage: Stage) -> bool:
+        """Whether a stage can run inside the draw. Filters can move an argmax among ties, and finite fills count."""
+        drawable = self.draw.greedy is not True and stage.filter_value == -math.inf
+        return self.record.scores is None and (drawable or not stage.filters)
+
+    def _make_room(self) -> None:
+        more = (0, max(self.steps, 256))
+        self._buffer = torch.nn.functional.pad(self._buffer, more).contiguous()
+        self.ids = self._buffer.narrow(1, 0, self.ids.shape[1])
+        if self.draw.logprobs:
+            self._logprobs = torch.nn.functional.pad(self._logprobs, more)
+
+    def _scores(self, logits: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        """The scores so far, and the bound stage that the draw is to finish."""
+        scores, record = logits, self.record
+        if record.logits is not None:
+            scores = logits.to(torch.float32, copy=True)
+            record.logits += (scores,)
+        scores, scoring = self.plan.run(scores, self.ids, self._takes, owned=scores is not logits)
+        if record.scores is not None:
+            record.scores += (logits.to(torch.float32, copy=True) if scores is logits else scores,)
+        return scores, scoring
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        length = self.ids.shape[1]
+        if not self.steps:
+            self.plan.fit(logits, self.ids)
+        if length == self._buffer.shape[1]:
+            self._make_room()
+        scores, scoring = self._scores(logits)
+
+        # Raw log-probs come out of the draw only when it reads the model's own logits.
+        apart = self.draw.logprobs == "raw" and scores is not logits
+        sampler: Any = self.plan.backend.ops.Sampler
+        if scores is not logits and scores.dtype != torch.float32:
+            sampler, scoring = torch_backend.Sampler, _AsGiven(NOTHING, scoring.rows, scoring.vocab, scoring.device)
+        if self._sampler is None or self._sampler.scoring is not scoring:
+            self._sampler = sampler(scoring, replace(self.draw, logprobs=None) if apart else self.draw, self._progress)
+        tokens = self._buffer.select(1, length)
+        logprobs = self._logprobs.select(1, self.steps) if self.draw.logprobs else None
+        unmasked = logprobs is not None and (apart or self._progress.finished is None)
+        ended = self.finished | self.at_limit if unmasked else None
+        self._sampler(scores, self.ids, self.steps, tokens, None if apart else logprobs)
+        if logprobs is not None and ended is not None:
+            if apart:
+                logprobs.copy_(_logprobs_of(logits, tokens))
+            logprobs.masked_fill_(ended, 0.0)
+        self.ids, self.steps = self._buffer.narrow(1, 0, length + 1), self.steps + 1
+        return tokens

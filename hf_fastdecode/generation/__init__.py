@@ -1,0 +1,1 @@
+"""One `generate()` call: its keywords, its processor list, its outputs and its report. Private."""

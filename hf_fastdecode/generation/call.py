@@ -1,0 +1,230 @@
+"""One patched `generate()` call: decides which loop can serve it, refuses what cannot be honoured, and reports."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import Cache
+
+from .. import compat
+from ..engine.plan import Plan
+from ..engine.request import Request
+from ..model import graphs
+from ..model.choice import device_obstacle, open_forward
+from ..model.eager import Forward
+from ..model.graph_cache import GraphCache
+from ..model.reasons import because
+from ..model.setup import Setup
+from ..ops import backend
+from . import report
+from .decoding import Decoding
+from .keywords import NEW, Keywords, take_keywords
+from .outputs import without_cache
+from .processor_list import Layout, build_processors
+from .refusals import check_fit, check_mode
+from .report import Run
+
+_warned: set[Callable[..., Any]] = set()
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `patch`."""
+
+    fast_forward: bool = True
+    strict: bool = False
+    require_graph: bool = False
+
+
+def unknown_loop(method: Callable[..., Any]) -> str:
+    reason = "this release of transformers has decoding methods that hf_fastdecode does not know"
+    if method not in _warned:
+        _warned.add(method)
+        warnings.warn(f"generate() runs the stock loop, because {reason}.", stacklevel=2)
+    return reason
+
+
+class Call:
+    def __init__(self, model: Any, options: Options, graph_cache: GraphCache) -> None:
+        self.model, self.options, self.graph_cache = model, options, graph_cache
+        self.keywords = Keywords()
+        self.run: Run | None = None
+        self._wrapper = compat.generate_wrapper(model)
+        self._assistant: Any = None
+        self._cache_was_passed = True
+
+    def take(self, kwargs: dict[str, Any], defaults: Any) -> dict[str, Any]:
+        """Keeps this package's keywords, and returns those for stock."""
+        self.keywords, kwargs = take_keywords(kwargs, defaults)
+        if self._wrapper and self.keywords.output_logprobs:
+            raise ValueError(f"`output_logprobs` cannot be honoured, because {self._wrapper}.generate would drop it.")
+        if self._wrapper and (names := list(self.keywords.per_prompt())):
+            raise ValueError(f"`{names[0]}` must be one value, because {self._wrapper}.generate may regroup the batch.")
+        return kwargs
+
+    def generate(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs stock's `generate`, which comes back to `processors` and `decode`."""
+        defaults, device = self.model.generation_config, self.model.device
+        custom, paged = kwargs.get("custom_generate") is not None, kwargs.get("cache_implementation") == "paged"
+        if not compat.has_known_seams():
+            # Nothing can be added to such a release's call, so every keyword of this package is refused.
+            kwargs = self.take(kwargs, defaults)
+            self.fall_back(unknown_loop(stock), device, list(self.keywords.given()))
+        elif custom or paged:
+            # Such a loop may have keywords of the same names. Those in a config are this package's, and would be lost.
+            stock_s = ("generation_config", "do_sample", "num_beams")
+            configured = take_keywords({name: kwargs[name] for name in kwargs if paged or name in stock_s}, defaults)[0]
+            reason = "`custom_generate` was given" if custom else "continuous batching has a loop of its own"
+            self.fall_back(reason, device, [name for name in configured.given() if name in NEW])
+        else:
+            kwargs = self.take(kwargs, defaults)
+            self._assistant = kwargs.get("assistant_model")
+            self._cache_was_passed = any(isinstance(value, Cache) for value in kwargs.values())
+        output = stock(self.model, *args, **kwargs)
+        return output if self.keywords.return_cache else without_cache(output)
+
+    def _backend(self, device: torch.device) -> backend.Backend:
+        return backend.choose(device)
+
+    def _is_slow(self, cause: str, reason: str, device: torch.device) -> None:
+        """The forward is about to run eagerly, in either loop."""
+        if self.options.require_graph:
+            raise RuntimeError(
+                f"The model was patched with require_graph=True, and the forward would run eagerly because {cause}."
+            )
+        could_be_fast = "cuda" in (device.type, self.model.device.type) or os.environ.get(backend.VARIABLE)
+        if self.options.fast_forward and could_be_fast:
+            report.warn_once(self.model, cause, reason)
+
+    def fall_back(self, cause: str, device: torch.device, needing: list[str] | None = None) -> None:
+        """Notes that the stock loop is about to run, or raises if it may not."""
+        needing = self.keywords.needing_the_fused_loop() if needing is None else needing
+        if needing:
+            raise ValueError(f"`{needing[0]}` as given needs the fused loop, which cannot run because {cause}.")
+        if self.options.strict:
+            raise RuntimeError(
+                f"The model was patched with strict=True, and the fused loop cannot run because {cause}."
+            )
+        reason = f"The stock loop ran, because {cause}."
+        self._is_slow(cause, reason, device)
+        self.run = Run("stock", self._backend(device).name, reasons=(reason,))
+
+    def processors(self, built: Any, given: dict[str, Any]) -> Any:
+        """Completes the list that stock has `built` from the arguments `given`."""
+        config, inputs = given["generation_config"], given.get("encoder_input_ids")
+        check_mode(self.keywords, config, may_sample_later=self._wrapper is not None)
+        check_fit(self.keywords, self.model, None if inputs is None else len(inputs))
+        mask_name = "decoder_attention_mask" if self.model.config.is_encoder_decoder else "attention_mask"
+        layout = Layout(
+            rows_per_prompt=compat.rows_per_prompt(config),
+            prompt_length=given.get("input_ids_seq_length") or 0,
+            mask=(given.get("model_kwargs") or {}).get(mask_name),
+        )
+        built[:] = build_processors(built, list(given.get("logits_processor") or ()), self.keywords, layout)
+
+        loop = compat.loop_for(config, self._assistant)
+        device = torch.device(given.get("device") or self.model.device)
+        if self.run is None and loop is None:
+            mode = config.get_generation_mode(self._assistant).value.replace("_", " ")
+            remedy = " (plain decoding is replayed, and often quicker)" * mode.startswith("assisted")
+            self.fall_back(f"{mode} has a loop of its own{remedy}", device)
+        elif self.run is None and loop is not None and compat.overrides(self.model, loop):
+            self.fall_back(f"{type(self.model).__name__} has a loop of its own", device)
+        return built
+
+    def _obstacles(self, loop: str, ids: torch.Tensor, config: Any, synced_gpus: bool) -> Iterator[str]:
+        """Why the fused loop cannot serve this call."""
+        if synced_gpus:
+            yield "`synced_gpus` is on, as transformers sets it under ZeRO-3 and FSDP"
+        for name in ("output_attentions", "output_hidden_states"):
+            if config.return_dict_in_generate and getattr(config, name):
+                hint = ", as Whisper's word timestamps set it" * bool(getattr(config, "return_token_timestamps", None))
+                yield f"`{name}` is on{hint} (leave it off unless you read them)"
+        if loop == compat.BEAM_SEARCH and config.low_memory:
+            yield "`low_memory` is on"
+        if ids.ndim != 2 or ids.is_floating_point() or not len(ids):
+            yield f"the sequences are {ids.dtype} of shape {tuple(ids.shape)}, not rows of ids"
+        if piece := compat.overridden_piece(self.model, loop):
+            yield f"{type(self.model).__name__} overrides `{piece}`"
+
+    def decode(
+        self,
+        loop: str,
+        stock: Callable[..., Any],
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **inputs: Any,
+    ) -> Any:
+        """Takes the arguments of stock's loops."""
+        ids, config = input_ids, generation_config
+        plan = Plan(logits_processor, len(ids), self._backend(ids.device))
+        if obstacles := list(self._obstacles(loop, ids, config, inputs.get("synced_gpus", False))):
+            processors = plan.for_stock_loop()
+            try:
+                self.fall_back(because(obstacles), ids.device)
+                return stock(self.model, ids, processors, stopping_criteria, config, **inputs)
+            finally:
+                if self.run is not None:
+                    self._report(plan, self.run)
+
+        inputs.pop("synced_gpus", None)
+        searching = loop == compat.BEAM_SEARCH or self.keywords.beam_scorer is not None
+        streamer = inputs.pop("streamer", None) if loop == compat.SAMPLE else None
+        if searching and streamer is not None:
+            raise ValueError("`streamer` cannot be used with `beam_scorer`.")
+
+        decoding = Decoding(config, self.keywords, searches=searching, cache_was_passed=self._cache_was_passed)
+        request = decoding.request(plan, ids, stopping_criteria, streamer)
+        setup = Setup(
+            self.graph_cache,
+            plan.backend,
+            captures=graphs.can_capture(ids.device),
+            beams=searching,
+            steps=int(request.most_tokens().max()) - 1,
+            watch=bool(plan.unfused) or request.calls_back,
+            cache_was_passed=decoding.cache_was_passed,
+            cache_is_returned=decoding.cache_is_returned,
+            on_eager=lambda cause, reason: self._is_slow(cause, reason, ids.device),
+        )
+        return self._run_fused(decoding, request, inputs, setup)
+
+    def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
+        model, config, ids = self.model, decoding.config, request.prompts
+        opening: contextlib.AbstractContextManager[Forward]
+        if self.options.fast_forward:
+            opening = open_forward(model, config, inputs, ids, setup, device_obstacle(model, ids.device))
+        else:
+            opening = contextlib.nullcontext(Forward(model, config, inputs, sampling=not setup.beams))
+        with opening as forward:
+            try:
+                return decoding.run(forward, request)
+            finally:
+                run = Run(
+                    "fused",
+                    request.plan.backend.name,
+                    forward.cuda_graph,
+                    forward.shared_cache,
+                    reasons=(*forward.reasons, *request.reasons),
+                    prefill_tokens=forward.prefill_tokens,
+                    decode_tokens=forward.decode_tokens,
+                )
+                self._report(request.plan, run)
+
+    def _report(self, plan: Plan, run: Run) -> None:
+        """Adds what the plan has done."""
+        reasons, unfused = run.reasons + tuple(filter(None, [plan.backend.reason])), plan.names(fused=False)
+        if unfused and run.loop == "fused":
+            reasons += (f"The scores were written out on every step for {', '.join(unfused)}, which ran unfused.",)
+        elif len(plan.links) > 1 and run.loop == "fused":
+            reasons += (
+                "The scores were written out on every step, because the processors' order needs several passes.",
+            )
+        self.run = replace(
+            run, backend=plan.backend.name, fused=plan.names(fused=True), unfused=unfused, reasons=reasons
+        )

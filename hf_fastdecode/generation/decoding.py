@@ -1,0 +1,107 @@
+"""From the arguments of stock's loops to the engine's, and from its result to stock's output."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import transformers as hf
+
+from .. import compat
+from ..beams.state import Limits, SearchState
+from ..engine.beam_loop import beam_search
+from ..engine.plan import Plan
+from ..engine.request import Record, Request
+from ..engine.sample_loop import sample
+from ..engine.stopping import Stopping, whole_length
+from ..model.eager import Forward
+from ..model.reasons import because
+from ..ops.devices import to_device
+from ..ops.state import Draw
+from .keywords import Keywords
+from .outputs import build_output
+
+# They only print or queue text, so they can be fed while the next forward runs.
+_PLAIN_STREAMERS = (hf.TextStreamer, hf.TextIteratorStreamer, hf.AsyncTextIteratorStreamer)
+
+
+def _is_plain(streamer: Any) -> bool:
+    return type(streamer) in _PLAIN_STREAMERS and not vars(streamer).keys() & {"put", "on_finalized_text"}
+
+
+def _draw(keywords: Keywords, do_sample: bool, rows: int, device: torch.device) -> Draw:
+    """For `rows` draws a step, shared out evenly among the prompts."""
+    greedy: bool | torch.Tensor = not do_sample
+    if keywords.greedy is not None:
+        greedy = keywords.greedy.repeat_interleave(rows // len(keywords.greedy))
+    seed, generator, seeds = keywords.seed, None, None
+    if isinstance(seed, torch.Tensor):
+        seeds = torch.cartesian_prod(seed, torch.arange(rows // len(seed), device="cpu"))
+        seeds = to_device(seeds, device, torch.int64).contiguous()
+    elif seed is not None:
+        generator = torch.Generator(device).manual_seed(seed)
+    return Draw(greedy, generator, seeds, logprobs=keywords.output_logprobs)
+
+
+class Decoding:
+    """One call on a fused loop."""
+
+    def __init__(self, config: Any, keywords: Keywords, *, searches: bool, cache_was_passed: bool) -> None:
+        self.config, self._keywords = config, keywords
+        self.searches, self.cache_was_passed = searches, cache_was_passed
+        self.cache_is_returned = bool(config.return_dict_in_generate) and keywords.return_cache
+
+    def _shows_ended_rows(self, plan: Plan, record: Record) -> str | None:
+        """What would differ if they left the batch."""
+        causes = {
+            f"{', '.join(plan.names(fused=False)) or 'a processor'} sees their scores": plan.unfused,
+            "`output_scores` returns their scores": record.scores is not None,
+            "`output_logits` returns their logits": record.logits is not None,
+            "the cache that was passed in takes their keys and values": self.cache_was_passed,
+            "the output holds their cache (pass `return_cache=False`)": self.cache_is_returned,
+        }
+        return because([cause for cause, holds in causes.items() if holds]) or None
+
+    def request(self, plan: Plan, ids: torch.Tensor, criteria: Any, streamer: Any) -> Request:
+        config, keywords, pad = self.config, self._keywords, compat.special_tokens(self.config).pad
+        has_end = pad is not None and any(hasattr(each, "eos_token_id") for each in criteria)
+        stopping = Stopping(criteria, pads_finished=self.searches or has_end)
+        as_dict, draws = config.return_dict_in_generate, len(ids) // int(config.num_beams)
+        record = Record(
+            () if as_dict and config.output_scores else None, () if as_dict and config.output_logits else None
+        )
+        limits = None
+        if (given := keywords.max_new_tokens) is not None:
+            limits = np.repeat(given.long().numpy(), len(ids) // len(given))
+        return Request(
+            prompts=ids,
+            plan=plan,
+            stopping=stopping,
+            draw=_draw(keywords, bool(config.do_sample), draws, ids.device),
+            record=record,
+            pad=pad,
+            limits=limits,
+            streamer=streamer,
+            calls_back=stopping.calls_back or (streamer is not None and not _is_plain(streamer)),
+            shows_ended_rows=self._shows_ended_rows(plan, record),
+            progress_bar=keywords.progress_bar,
+        )
+
+    def _search(self, forward: Forward, request: Request) -> Any:
+        config, (pad, eos) = self.config, compat.special_tokens(self.config)
+        beams, most = int(config.num_beams), request.most_tokens()
+        horizon: Any = max(whole_length(config.max_length) - request.prompts.shape[1], 1)
+        fill = (pad or eos[0]) if eos else -1
+        if request.limits is not None:
+            horizon, fill = torch.from_numpy(request.limits[::beams].copy()), fill if eos else pad or 0
+        end_ids = torch.tensor([request.stopping.end_ids], dtype=torch.int64, device="cpu")
+        limits = Limits(int(most.max()), horizon, end_ids, len(eos or ()))
+        search = SearchState(self._keywords.scorer(config), len(most) // beams, limits)
+        result = beam_search(forward, request, search, int(config.num_return_sequences), fill)
+        return result if config.output_scores else result._replace(beams=result.beams | {"sequences_scores": None})
+
+    def run(self, forward: Forward, request: Request) -> Any:
+        result = self._search(forward, request) if self.searches else sample(forward, request)
+        if not self.config.return_dict_in_generate and result.logprobs is None:
+            return result.sequences
+        cache = compat.returned_cache(forward.cache, forward.inputs) if self.cache_is_returned else None
+        return build_output(forward.model, result, request.record, cache)

@@ -1,0 +1,52 @@
+"""Stock's output types, and their subclasses that also hold log-probs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import generation
+from transformers.utils import ModelOutput
+
+from .. import compat
+from ..engine.request import Record, Result
+
+
+@dataclass
+class DecoderOnlyOutputWithLogprobs(generation.GenerateDecoderOnlyOutput):
+    logprobs: torch.Tensor | None = None
+
+
+@dataclass
+class EncoderDecoderOutputWithLogprobs(generation.GenerateEncoderDecoderOutput):
+    logprobs: torch.Tensor | None = None
+
+
+@dataclass
+class BeamDecoderOnlyOutputWithLogprobs(generation.GenerateBeamDecoderOnlyOutput):
+    logprobs: torch.Tensor | None = None
+
+
+@dataclass
+class BeamEncoderDecoderOutputWithLogprobs(generation.GenerateBeamEncoderDecoderOutput):
+    logprobs: torch.Tensor | None = None
+
+
+_TYPES: dict[tuple[bool, bool], Any] = {  # by (beams, encoder-decoder)
+    (False, False): DecoderOnlyOutputWithLogprobs,
+    (False, True): EncoderDecoderOutputWithLogprobs,
+    (True, False): BeamDecoderOnlyOutputWithLogprobs,
+    (True, True): BeamEncoderDecoderOutputWithLogprobs,
+}
+
+
+def build_output(model: Any, result: Result, record: Record, cache: Any) -> Any:
+    fields = {"sequences": result.sequences, **vars(record), **result.beams, compat.cache_field(): cache}
+    cls = _TYPES[bool(result.beams), bool(model.config.is_encoder_decoder)]
+    return cls.__base__(**fields) if result.logprobs is None else cls(**fields, logprobs=result.logprobs)
+
+
+def without_cache(output: Any) -> Any:
+    """For what one of stock's loops has returned."""
+    if not isinstance(output, ModelOutput) or compat.cache_field() not in output:
+        return output
+    return type(output)(**{name: value for name, value in output.items() if name != compat.cache_field()})

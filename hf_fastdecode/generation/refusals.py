@@ -1,0 +1,40 @@
+"""Refuses, before the first forward, keywords that are in range but that this call cannot honour."""
+
+from typing import Any
+
+from .. import compat
+from ..beams.settings import SearchSettings
+from ..ops import checks
+from .keywords import FOR_SAMPLING, Keywords
+
+
+def check_mode(keywords: Keywords, config: Any, *, may_sample_later: bool) -> None:
+    """Against the decoding mode. Whisper starts greedily and may go on to sample, with the same keywords."""
+    if keywords.max_new_tokens is not None and compat.special_tokens(config).pad is None:
+        raise ValueError("`max_new_tokens` has one value per prompt, so the shorter rows need a `pad_token_id`.")
+    unused = [name for name in keywords.given() if name in FOR_SAMPLING]
+    if unused and not config.do_sample and not may_sample_later:
+        raise ValueError(f"`{unused[0]}` as given is for sampling, but `do_sample` is not True.")
+    if config.num_beams == 1 and keywords.beam_scorer is None:
+        if keywords.beams:
+            raise ValueError(f"`{next(iter(keywords.beams))}` as given is for beam search, but `num_beams` is 1.")
+        return
+    search = SearchSettings.of(keywords.scorer(config))
+    if config.num_return_sequences > search.beams:
+        raise ValueError(f"`num_return_sequences` must be from 1 to the number of beams, {search.beams}.")
+    if config.do_sample and (search.groups > 1 or search.diversity_rate is not None):
+        name = "num_beam_groups" if search.groups > 1 else "diversity_rate"
+        raise ValueError(f"`{name}` cannot be honoured by beam sampling. Set `do_sample=False`.")
+    if keywords.greedy is not None:
+        raise ValueError("`temperature` must be above 0 for every prompt in beam sampling.")
+
+
+def check_fit(keywords: Keywords, model: Any, prompts: int | None) -> None:
+    """Against the batch and the vocabulary."""
+    for name, value in keywords.per_prompt().items():
+        checks.check_length(name, value, prompts or 0, "prompt")
+    if keywords.logit_bias is not None:
+        # Where these two differ, only the first logits can tell the vocabulary, and the bias is checked then.
+        vocab = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+        if vocab is not None and vocab == getattr(model.get_output_embeddings(), "out_features", None):
+            checks.check_bias_fits(keywords.logit_bias, vocab)

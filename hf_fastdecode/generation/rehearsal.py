@@ -1,0 +1,94 @@
+"""A call that takes every decision that it would take on an NVIDIA GPU, and then stops."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..beams.settings import SearchSettings
+from ..engine.request import Request
+from ..model import reasons
+from ..model.choice import device_obstacle, open_forward
+from ..model.graph_cache import GraphCache
+from ..model.replay import ReplayedForward
+from ..model.setup import Setup
+from ..ops import backend
+from ..ops.beams import backend_for_search
+from .call import Call, Options
+from .decoding import Decoding
+from .report import Run
+
+
+class Decided(Exception):
+    """Ends a rehearsal, whose `run` is then known."""
+
+
+class _Eager(Exception):
+    """Carries the reason why the forward would run eagerly."""
+
+
+def _stop_before_eager(cause: str, reason: str) -> None:
+    raise _Eager(reason)
+
+
+class Rehearsal(Call):
+    """It calls no processor, stopping criterion or streamer, and draws nothing.
+
+    Where no obstacle shows beforehand, it runs the prefill and checks one step of the PyTorch reference against it.
+    """
+
+    def __init__(self, model: Any, options: Options | None) -> None:
+        super().__init__(model, Options(fast_forward=options is None or options.fast_forward), GraphCache())
+
+    def generate(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns None, because PEFT removes the hooks that it sets around a call only if that returns."""
+        try:
+            return super().generate(stock, args, kwargs)
+        except Decided:
+            if self._wrapper:  # which would go on to use the output
+                raise
+            return None
+
+    def _backend(self, device: torch.device) -> backend.Backend:
+        return backend.choose(device) if device.type == "cuda" else backend.Backend("triton", None)
+
+    def _is_slow(self, cause: str, reason: str, device: torch.device) -> None:
+        pass
+
+    def fall_back(self, cause: str, device: torch.device, needing: list[str] | None = None) -> None:
+        super().fall_back(cause, device, needing)
+        raise Decided
+
+    def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
+        plan, ids = request.plan, request.prompts
+        vocab = getattr(self.model.config.get_text_config(decoder=True), "vocab_size", 1)
+        plan.fit(ids.new_empty(0, vocab), ids)
+        if setup.beams:
+            search = SearchSettings.of(self.keywords.scorer(decoding.config))
+            width = search.beams // search.groups
+            plan.backend = backend_for_search(plan.backend, width, width, vocab)
+        run = Run("fused", plan.backend.name)
+        try:
+            if self.options.fast_forward:
+                setup = setup._replace(backend=backend.load("torch"), captures=False, on_eager=_stop_before_eager)
+                run = self._try_forward(run, ids, decoding.config, inputs, setup)
+        except _Eager as reason:
+            run = replace(run, reasons=(str(reason),))
+        self._report(plan, run)
+        raise Decided
+
+    def _try_forward(self, run: Run, ids: torch.Tensor, config: Any, inputs: dict[str, Any], setup: Setup) -> Run:
+        on_gpu = "cuda" in (ids.device.type, self.model.device.type)
+        obstacle = device_obstacle(self.model, ids.device) if on_gpu else None
+        with open_forward(self.model, config, inputs, ids, setup, obstacle) as forward:
+            assert isinstance(forward, ReplayedForward)
+            logits, later = forward.prefill(ids), []
+            if setup.steps:
+                forward.step(torch.cat([ids, logits.argmax(1, keepdim=True)], 1))
+                try:
+                    forward.check_length(setup.steps - 1)
+                except reasons.Unsupported as cause:
+                    later.append(reasons.ran_eagerly(str(cause), forward.most_steps + 1))
+        found = [each for each in forward.reasons if each != reasons.ON_CPU]
+        return replace(run, cuda_graph=forward.is_replayed, shared_cache=True, reasons=(*found, *later))

@@ -1,0 +1,60 @@
+"""What `last_run` returns, and the warnings about calls that miss the fast path."""
+
+import logging
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..model.reasons import EAGERLY, ONE_TOKEN
+
+logger = logging.getLogger("hf_fastdecode")
+
+_warned: "weakref.WeakKeyDictionary[Any, dict[str, object]]" = weakref.WeakKeyDictionary()
+
+
+def warn_once(model: Any, cause: str, reason: str) -> None:
+    mine = object()
+    if _warned.setdefault(model, {}).setdefault(cause, mine) is mine:
+        logger.warning("hf_fastdecode: %s.generate() is not on the fast path. %s", type(model).__name__, reason)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one patched `generate()` used, and why."""
+
+    loop: str  # "fused" or "stock"
+    backend: str  # "triton" or "torch"
+    cuda_graph: bool = False
+    shared_cache: bool = False
+    fused: tuple[str, ...] = ()  # class names of the processors that ran inside kernels
+    unfused: tuple[str, ...] = ()  # and of those that ran their own code
+    reasons: tuple[str, ...] = ()  # one sentence per fast path not taken
+    # Token positions that went through the model, filler aside. None for the stock loop.
+    prefill_tokens: int | None = field(default=None, compare=False)
+    decode_tokens: int | None = field(default=None, compare=False)
+
+    def _verdict(self) -> str:
+        if self.loop == "stock":
+            return "no, the stock loop ran"
+        if not self.shared_cache:
+            return "no, the forward ran eagerly"
+        if any(EAGERLY in reason for reason in self.reasons):
+            return "in part, the forward ran eagerly for some tokens"
+        if ONE_TOKEN in self.reasons:
+            return "yes, with no step to replay"
+        return "yes, the forward was replayed" if self.cuda_graph else "yes, as far as a CPU takes it"
+
+    def __str__(self) -> str:
+        counted = self.prefill_tokens is not None
+        lines = {
+            "fast path": self._verdict(),
+            "loop": self.loop,
+            "backend": self.backend,
+            "cuda_graph": self.cuda_graph,
+            "shared_cache": self.shared_cache,
+            "tokens": f"{self.prefill_tokens} prefilled, {self.decode_tokens} decoded" if counted else "not counted",
+            "fused": ", ".join(self.fused) or "none",
+            "unfused": ", ".join(self.unfused) or "none",
+            "reasons": f"\n{'':14}".join(self.reasons) or "none",
+        }
+        return "\n".join(f"{name + ':':14}{value}" for name, value in lines.items())

@@ -1,0 +1,399 @@
+"""Paged attention for the new tokens of a step, as an online softmax with split-K along the sequence.
+
+    out = softmax(cap(rotate(q) . k * scale) + bias) . v
+
+A step is a list of segments, each of tokens that read one prompt. In decoding they are one token each of the prompt's
+beams or samples. In a `causal` step, such as a prefill, they are consecutive tokens of one row.
+
+A program takes one key-value head of one segment, and a tile of the queries that read it: all its query heads, for as
+many tokens as fit. So a block of the prompt is read once for all of them. Each row's generated positions follow, found
+through the cache indirection and masked for the other rows' queries. Where the chip has room, the blocks are dealt out
+among several programs, and the last to arrive adds up their parts in a fixed order.
+
+Every address and length of the cache is read from a table on the device. A CUDA graph that holds these kernels
+therefore serves any prompts and any number of steps.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..launch import Pointer, Scalar, pipelined
+from .overlap import admit_next, await_previous
+
+
+class Entry(NamedTuple):
+    """A layer's row of the table, in int64."""
+
+    segments: int  # the address of (live, 6) int64, with the fields of the cache's `Segment`
+    live: int
+    tokens: int  # in those segments. The step's other tokens only fill it up.
+    pages: int = 0  # the address of (row, width) addresses of pages
+    width: int = 0
+    offset: int = 0  # of the layer in a page, in bytes
+    indirection: int = 0  # the address of (row, capacity) int64
+    capacity: int = 0  # 0 if rows never change places
+    keys: int = 0  # the address of the borrowed (prompt, heads, length, dim)
+    values: int = 0
+    length: int = 0
+    mask: int = 0  # the address of (prompt, total) bytes, of which the keys are the last `length`
+    total: int = 0
+    spans: int = 0  # the address of (prompt, 2) int64: each one's first live position, and one past its last
+
+
+SEGMENTS, LIVE, TOKENS, PAGES, WIDTH, OFFSET, INDIRECTION, CAPACITY = map(tl.constexpr, range(8))
+KEYS, VALUES, LENGTH, MASK, TOTAL, SPANS = map(tl.constexpr, range(8, 14))
+FIRST, COUNT, ROW, PROMPT, PROMPT_LENGTH, POSITION, SEGMENT_FIELDS = map(tl.constexpr, range(7))
+EVERYONE, NO_ONE = tl.constexpr(-1), tl.constexpr(-2)  # in place of the row that may see a position
+LOWEST = tl.constexpr(-1e30)  # below every score, and finite so that differences are
+LOG2_E = tl.constexpr(1.4426950408889634)
+MOST_SPLITS = tl.constexpr(32)
+STORED_TOKENS = tl.constexpr(32)  # by one program of `store_tokens`
+
+
+class Vectors(NamedTuple):
+    """(token, head, dim), with consecutive dims."""
+
+    start: Pointer
+    row_stride: Scalar
+    head_stride: Scalar
+
+
+class Shape(NamedTuple):
+    """Compile-time constants."""
+
+    share: Scalar  # the most tokens in a segment
+    causal: Scalar
+    borrowed: Scalar
+    heads: Scalar  # of keys and values
+    group: Scalar  # query heads for each key-value head
+    dim: Scalar
+    turned: Scalar  # dims that the rotary embedding turns
+    width: Scalar  # `dim` as a power of two
+    tile: Scalar  # queries
+    used: Scalar  # of those, as a power of two
+    beams: Scalar  # the most rows that a tile touches
+    block: Scalar  # keys
+    stages: Scalar  # blocks that are loaded at a time
+    resident: Scalar  # programs that the chip holds; 0 for no splitting
+    merged: Scalar  # parts added up at a time
+    page: Scalar
+    vector_bytes: Scalar  # of a stored key
+    alignment: Scalar
+    overlaps: Scalar
+    stored: Pointer  # only for its type, which is the cache's
+
+
+class Scores(NamedTuple):
+    """How queries and keys become scores."""
+
+    scale: Scalar
+    window: Scalar
+    softcap: Scalar
+    bias: Pointer  # (query head, bias_width)
+    bias_width: Scalar
+    cos: Pointer  # (token, turned)
+    sin: Pointer
+
+
+@triton.jit
+def _load_vectors(vectors: Vectors, row: tl.tensor, head: tl.tensor, dims: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    start = vectors.start + row * vectors.row_stride + head * vectors.head_stride
+    return tl.load(start[:, None] + dims[None, :], mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_rotated(
+    vectors: Vectors, row: tl.tensor, head: tl.tensor, real: tl.tensor, rule: Scores, shape: Shape
+) -> tl.tensor:
+    dims = tl.arange(0, shape.width)
+    plain = _load_vectors(vectors, row, head, dims, real[:, None] & (dims < shape.dim)[None, :])
+    if rule.cos is not None:
+        turns = real[:, None] & (dims < shape.turned)[None, :]
+        low = dims < shape.turned // 2
+        partner = _load_vectors(vectors, row, head, (dims + shape.turned // 2) % shape.turned, turns)
+        angle = row[:, None] * shape.turned + dims[None, :]
+        cos = tl.load(rule.cos + angle, mask=turns, other=1.0).to(tl.float32)
+        sin = tl.load(rule.sin + angle, mask=turns, other=0.0).to(tl.float32)
+        plain = plain * cos + partner * tl.where(low[None, :], -sin, sin)
+    return plain
+
+
+@triton.jit
+def _stored_at(address: tl.tensor, shape: Shape) -> tl.tensor:
+    """Pointers to the vectors that start at these addresses."""
+    start = tl.multiple_of(address.to(shape.stored.dtype), shape.alignment)
+    return start[:, None] + tl.arange(0, shape.width)[None, :]
+
+
+@triton.jit
+def _score(products: tl.tensor, query_head: tl.tensor, distance: tl.tensor, rule: Scores) -> tl.tensor:
+    """In units of log 2, since the device's quick exponential has that base."""
+    if rule.softcap is None and rule.bias is None:
+        scores = products * (rule.scale * LOG2_E)
+    else:
+        scores = _cap_and_bias(products * rule.scale, query_head, distance, rule) * LOG2_E
+    return scores
+
+
+@triton.jit
+def _cap_and_bias(scores: tl.tensor, query_head: tl.tensor, distance: tl.tensor, rule: Scores) -> tl.tensor:
+    if rule.softcap is not None:
+        ratio = scores / rule.softcap
+        square = ratio * ratio
+        near_zero = ratio * (1.0 + square * (square * (2.0 / 15.0 - square * (17.0 / 315.0)) - 1.0 / 3.0))
+        scores = tl.where(square < 0.04, near_zero, 1.0 - 2.0 / (tl.exp(2.0 * ratio) + 1.0)) * rule.softcap  # tanh
+    if rule.bias is not None:
+        column = rule.bias_width - 1 - tl.minimum(tl.maximum(distance, 0), rule.bias_width - 1)
+        scores += tl.load(rule.bias + query_head * rule.bias_width + column).to(tl.float32)
+    return scores
+
+
+@triton.jit
+def _absorb(
+    top: tl.tensor,
+    mass: tl.tensor,
+    mixed: tl.tensor,
+    queries: tl.tensor,
+    query_head: tl.tensor,
+    key_address: tl.tensor,
+    value_address: tl.tensor,
+    exists: tl.tensor,
+    seen: tl.tensor,
+    distance: tl.tensor,
+    rule: Scores,
+    shape: Shape,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Takes a block of positions into a running softmax."""
+    mask = exists[:, None] & (tl.arange(0, shape.width) < shape.dim)[None, :]
+    keys = tl.load(_stored_at(key_address, shape), mask=mask, other=0.0).to(queries.dtype)
+    values = tl.load(_stored_at(value_address, shape), mask=mask, other=0.0).to(queries.dtype)
+    products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+    scores = tl.where(seen, _score(products, query_head[:, None], distance, rule), float("-inf"))
+    higher = tl.maximum(top, tl.max(scores, 1))
+    fade = tl.exp2(top - higher)
+    weights = tl.exp2(scores - higher[:, None])
+    mixed = tl.dot(weights.to(queries.dtype), values, mixed * fade[:, None], input_precision="ieee")
+    return higher, mass * fade + tl.sum(weights, 1), mixed
+
+
+@triton.jit
+def _add_up(parts: tl.tensor, count: tl.tensor, shape: Shape) -> tl.tensor:
+    """Merges `count` results. Each is (used, width) means, and then the log of their mass, repeated in the same shape.
+
+    The repeats let each thread work alone, so that no barrier holds back the next part's loads.
+    """
+    cell = tl.arange(0, shape.used)[:, None] * shape.width + tl.arange(0, shape.width)[None, :]
+    top = tl.full([shape.used, shape.width], LOWEST, tl.float32)
+    mass, mixed = tl.zeros_like(top), tl.zeros_like(top)
+    first = 0
+    while first < count:
+        for offset in tl.static_range(shape.merged):
+            part = parts + (first + offset) * (2 * shape.used * shape.width) + cell
+            there = tl.zeros_like(cell) + first + offset < count
+            mean = tl.load(part, mask=there, other=0.0, cache_modifier=".cg")
+            level = tl.load(part + shape.used * shape.width, mask=there, other=float("-inf"), cache_modifier=".cg")
+            higher = tl.maximum(top, level)
+            fade, share = tl.exp2(top - higher), tl.exp2(level - higher)
+            top, mass, mixed = higher, mass * fade + share, mixed * fade + mean * share
+        first += shape.merged
+    return mixed / mass
+
+
+@triton.jit
+def _write(out: tl.tensor, results: tl.tensor, query: tl.tensor, count: tl.tensor, shape: Shape) -> None:
+    """`out` points at the first query of this segment and key-value head."""
+    dims, member = tl.arange(0, shape.width), query // shape.group
+    start = out + (member * shape.heads * shape.group + query % shape.group) * shape.dim
+    cells = (member < count)[:, None] & (dims < shape.dim)[None, :]
+    tl.store(start[:, None] + dims[None, :], results.to(out.dtype.element_ty), mask=cells)
+
+
+@triton.jit
+def _zero_filler(out: tl.tensor, live: tl.tensor, tokens: tl.tensor, programs: tl.tensor, shape: Shape) -> None:
+    size: tl.constexpr = shape.heads * shape.group * shape.dim
+    start = live * size + tl.program_id(0).to(tl.int64) * 1024
+    end = tokens.to(tl.int64) * size
+    while start < end:
+        cells = start + tl.arange(0, 1024)
+        tl.store(out + cells, tl.zeros([1024], out.dtype.element_ty), mask=cells < end)
+        start += programs * 1024
+
+
+@triton.jit
+def _gap_after(prompt_length: tl.tensor, shape: Shape) -> tl.tensor:
+    """From a generated token's position to its slot."""
+    return (prompt_length + shape.page - 1) // shape.page * shape.page - prompt_length
+
+
+@triton.jit
+def store_tokens(
+    new_keys: Vectors, new_values: Vectors, entry: tl.tensor, clock: tl.tensor, rule: Scores, shape: Shape
+) -> None:
+    """Writes a causal step's keys, rotated, and values to their pages. The grid is (segment x head, run of tokens)."""
+    index, head = tl.program_id(0) // shape.heads, tl.program_id(0) % shape.heads
+    if index >= tl.load(entry + LIVE):
+        return
+    segment = tl.load(entry + SEGMENTS).to(tl.pointer_type(tl.int64)) + index * SEGMENT_FIELDS
+    member = tl.program_id(1) * STORED_TOKENS + tl.arange(0, STORED_TOKENS)
+    real, token = member < tl.load(segment + COUNT), tl.load(segment + FIRST) + member
+    position, prompt_length = tl.load(segment + POSITION) + tl.load(clock) + member, tl.load(segment + PROMPT_LENGTH)
+    slot = tl.where(position >= prompt_length, position + _gap_after(prompt_length, shape), position)
+    pages = tl.load(entry + PAGES).to(tl.pointer_type(tl.int64)) + tl.load(segment + ROW) * tl.load(entry + WIDTH)
+    home = tl.load(pages + slot // shape.page, mask=real, other=0) + tl.load(entry + OFFSET)
+    home += (head * shape.page + slot % shape.page) * shape.vector_bytes
+
+    dims = tl.arange(0, shape.width)
+    cells = real[:, None] & (dims < shape.dim)[None, :]
+    keys = _load_rotated(new_keys, token, head + 0 * token, real, rule, shape)
+    values = _load_vectors(new_values, token, head + 0 * token, dims, cells)
+    tl.store(_stored_at(home, shape), keys.to(shape.stored.dtype.element_ty), mask=cells)
+    home += shape.heads * shape.page * shape.vector_bytes
+    tl.store(_stored_at(home, shape), values.to(shape.stored.dtype.element_ty), mask=cells)
+
+
+@triton.jit
+def attend(
+    new_queries: Vectors,
+    new_keys: Vectors,
+    new_values: Vectors,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    entry: tl.tensor,
+    clock: tl.tensor,
+    parts: tl.tensor,
+    tickets: tl.tensor,
+    rule: Scores,
+    shape: Shape,
+    grows: tl.constexpr,
+) -> None:
+    """The grid is (split x segment x head x tile), for the live segments. `tickets` are zero between launches.
+
+    `clock` holds the positions that every row has gained since the table was written. In decoding, a layer that `grows`
+    writes the new key and value to their page, and attends them from registers. A causal step has stored them before.
+    """
+    heads: tl.constexpr = shape.heads
+    tiles: tl.constexpr = (shape.share * shape.group + shape.tile - 1) // shape.tile
+    vector_bytes: tl.constexpr = shape.vector_bytes
+    plane: tl.constexpr = heads * shape.page * vector_bytes  # from a key to its value
+    causal: tl.constexpr = shape.causal and grows
+    work = tl.load(entry + LIVE).to(tl.int32) * (heads * tiles)
+    most_splits = tl.maximum(tl.minimum(tl.minimum(tl.num_programs(0), shape.resident) // work, MOST_SPLITS), 1)
+    program, split = tl.program_id(0) % work, tl.program_id(0) // work
+    if split >= most_splits:
+        return
+
+    segment = tl.load(entry + SEGMENTS).to(tl.pointer_type(tl.int64)) + program // (tiles * heads) * SEGMENT_FIELDS
+    first, count, row = tl.load(segment + FIRST), tl.load(segment + COUNT).to(tl.int32), tl.load(segment + ROW)
+    prompt_length, position = tl.load(segment + PROMPT_LENGTH).to(tl.int32), tl.load(segment + POSITION).to(tl.int32)
+    head, tile = program // tiles % heads, program % tiles
+    table_width, capacity, live_tokens = tl.load(entry + WIDTH), tl.load(entry + CAPACITY), tl.load(entry + TOKENS)
+    pages = tl.load(entry + PAGES).to(tl.pointer_type(tl.int64)) + row * table_width
+    indirection = tl.load(entry + INDIRECTION).to(tl.pointer_type(tl.int64)) + row * capacity
+    in_page = tl.load(entry + OFFSET) + head * (shape.page * vector_bytes)
+    own_start = prompt_length + _gap_after(prompt_length, shape)
+    length, begin, end = prompt_length, 0 * prompt_length, prompt_length
+    if shape.borrowed:
+        prompt, total, length = tl.load(segment + PROMPT), tl.load(entry + TOTAL), tl.load(entry + LENGTH).to(tl.int32)
+        spans = tl.load(entry + SPANS).to(tl.pointer_type(tl.int64)) + 2 * prompt
+        keys = tl.load(entry + KEYS) + (prompt * heads + head) * length * vector_bytes
+        to_values = tl.load(entry + VALUES) - tl.load(entry + KEYS)
+        unmasked = tl.load(entry + MASK).to(tl.pointer_type(tl.uint8)) + (prompt + 1) * total - length
+        begin = tl.maximum(tl.load(spans) - (total - length), 0).to(tl.int32)
+        end = (tl.load(spans + 1) - (total - length)).to(tl.int32)
+    await_previous(shape.overlaps)
+
+    query = tile * shape.tile + tl.arange(0, shape.tile)
+    member, first_member = query // shape.group, tile * shape.tile // shape.group
+    real, token, query_head = member < count, first + member, head * shape.group + query % shape.group
+    step = position - prompt_length + tl.load(clock).to(tl.int32)  # generated tokens, and negative inside the prompt
+    queries = _load_rotated(new_queries, token, query_head, real, rule, shape).to(out.dtype.element_ty)
+    _zero_filler(out, live_tokens, tokens, work * most_splits, shape)
+    out += (first * heads + head) * shape.group * shape.dim
+
+    # The blocks of the prompt come first, then those of the tile's rows, token by token.
+    oldest_query, own_begin, own_end = step, 0 * step, step if grows else 0 * step
+    if causal:
+        oldest_query = step + first_member
+        own_end = step + tl.minimum((tile * shape.tile + shape.tile - 1) // shape.group + 1, count)
+        end = tl.minimum(end, length + own_end)
+    if rule.window is not None:
+        begin = tl.maximum(begin, length + oldest_query - rule.window + 1)
+        own_begin = tl.maximum(oldest_query - rule.window + 1, 0)
+    shared_blocks = tl.cdiv(tl.maximum(end - begin, 0), shape.block)
+    blocks = shared_blocks + tl.cdiv(tl.maximum(own_end - own_begin, 0) * shape.beams, shape.block)
+    splits = tl.where(blocks > 2, tl.minimum(blocks, most_splits), 1)
+    if (split >= splits) | (first_member >= count):
+        return
+
+    dims = tl.arange(0, shape.width)
+    top = tl.full([shape.tile], LOWEST, tl.float32)
+    mass = tl.zeros([shape.tile], tl.float32)
+    mixed = tl.zeros([shape.tile, shape.width], tl.float32)
+    if grows and not causal:
+        if split == splits - 1:
+            cells = real[:, None] & (dims < shape.dim)[None, :]
+            key = _load_rotated(new_keys, token, head + 0 * token, real, rule, shape).to(shape.stored.dtype.element_ty)
+            mixed = _load_vectors(new_values, token, head + 0 * token, dims, cells)
+            home = tl.load(pages + member * table_width + (own_start + step) // shape.page, mask=real, other=0)
+            home += in_page + step % shape.page * vector_bytes
+            once = cells & (query % shape.group == 0)[:, None]
+            tl.store(_stored_at(home, shape), key, mask=once)
+            tl.store(_stored_at(home + plane, shape), mixed.to(shape.stored.dtype.element_ty), mask=once)
+            product = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)
+            top = _score(product, query_head, 0 * query, rule)
+            mass += 1.0
+
+    lane = tl.arange(0, shape.block)
+    for block in pipelined(split, blocks, splits, num_stages=shape.stages):
+        slot = begin + block * shape.block + lane
+        exists, distance = slot < end, length + step - slot
+        owner = tl.where(exists, EVERYONE, NO_ONE)
+        if shape.borrowed:
+            address, gap = keys + slot.to(tl.int64) * vector_bytes, to_values
+            owner = tl.where(tl.load(unmasked + slot, mask=exists, other=0) != 0, EVERYONE, NO_ONE)
+        if grows:
+            index = (block - shared_blocks) * shape.block + lane
+            writer, when = 0 * index if causal else first_member + index % shape.beams, own_begin + index // shape.beams
+            own = (index >= 0) & (when < own_end) & (writer < count)
+            holder = tl.where(own, writer, 0)
+            if not causal:
+                moved = own & (when < capacity)
+                holder = tl.where(moved, tl.load(indirection + writer * capacity + when, mask=moved, other=0), holder)
+            slot = tl.where(own, own_start + when, slot)
+            paged = own if shape.borrowed else own | exists
+            at = tl.load(pages + holder * table_width + slot // shape.page, mask=paged, other=0)
+            at += in_page + slot % shape.page * vector_bytes
+            if shape.borrowed:
+                address, gap = tl.where(own, at, address), tl.where(block < shared_blocks, gap, plane)
+            else:
+                address, gap = at, plane
+            exists, owner, distance = exists | own, tl.where(own, writer, owner), tl.where(own, step - when, distance)
+        if causal:
+            earliest = tl.where(owner == NO_ONE, 2**30, -distance)  # of the members that may see a position
+            distances, seen = member[:, None] - earliest[None, :], member[:, None] >= earliest[None, :]
+            if rule.window is not None:
+                seen &= distances < rule.window
+        else:
+            distances = distance[None, :]
+            seen = (owner == EVERYONE)[None, :] | (owner[None, :] == member[:, None])
+        top, mass, mixed = _absorb(
+            top, mass, mixed, queries, query_head, address, address + gap, exists, seen, distances, rule, shape
+        )
+    admit_next(shape.overlaps)
+
+    mean = mixed / tl.where(mass == 0.0, 1.0, mass)[:, None]  # a part may hold nothing but padding
+    if splits == 1:
+        _write(out, mean, query, count, shape)
+    elif shape.resident > 0:
+        size: tl.constexpr = shape.used * shape.width
+        place = tl.arange(0, shape.tile)[:, None]
+        first_part = parts + program * most_splits * (2 * size)
+        part = first_part + split * (2 * size) + place * shape.width + dims[None, :]
+        tl.store(part, mean, mask=place < shape.used)
+        tl.store(part + size, (top + tl.log2(mass))[:, None] + tl.zeros_like(mean), mask=place < shape.used)
+        tl.debug_barrier()
+        if tl.atomic_add(tickets + program, 1, sem="acq_rel") == splits - 1:
+            _write(out, _add_up(first_part, splits, shape), tile * shape.tile + tl.arange(0, shape.used), count, shape)
+            tl.store(tickets + program, 0)

@@ -1,0 +1,1 @@
+"""Kernels that score, filter and sample a row of logits."""

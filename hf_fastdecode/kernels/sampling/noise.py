@@ -1,0 +1,115 @@
+"""Exponential noise for single tokens, so that a draw pays only for those that the filters leave.
+
+`torch.multinomial(p, 1)` is `argmax(p / q)` with `q = empty_like(p).exponential_()`. On CUDA each `q[i]` is a pure
+function of the generator's seed and offset, which `noise_at` recomputes.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from ..launch import INTERPRETED, Pointer, Scalar
+from .scores import CELL
+
+FAST_MATH = tl.constexpr(not INTERPRETED)
+SMALLEST = tl.constexpr(2.0**-24)
+
+
+class Noise(NamedTuple):
+    """One of three sources: `given` values, a stream per row if there are `seeds`, or else PyTorch's own stream."""
+
+    given: Pointer = None  # (row, id)
+    seeds: Pointer = None  # (row, 2) int64: the seed, and which of its streams
+    steps: Pointer = None  # per row, added to `counter`
+    seed: Scalar = None
+    counter: Scalar = None  # the step, or a quarter of the generator's offset
+    threads: Scalar = None  # of PyTorch's kernel
+    # (row, 4) int64, for rows that are not those of one launch of PyTorch's: the index of the row's first element in
+    # its launch, that launch's counter, the id at which the next launch takes over, and its counter.
+    places: Pointer = None
+    placed: Scalar = None  # 1 if there are `places`. It is a run-time value, so that rows leave with no new compile.
+
+
+@triton.jit
+def _uniform(word: tl.tensor) -> tl.tensor:
+    return word.to(tl.float32) * 2.0**-32 + 2.0**-33
+
+
+@triton.jit
+def _philox(
+    seed: tl.tensor, c0: tl.tensor, c1: tl.tensor, c2: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Philox4x32-10 with a last counter word of 0. `tl.philox` spends two instructions on each product."""
+    k0, k1 = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    c0, c1, c2, c3 = c0.to(tl.uint32), c1.to(tl.uint32), c2.to(tl.uint32), tl.zeros_like(c2).to(tl.uint32)
+    for _ in tl.static_range(10):
+        left, right = c0.to(tl.uint64) * 0xD2511F53, c2.to(tl.uint64) * 0xCD9E8D57
+        c0, c2 = (right >> 32).to(tl.uint32) ^ c1 ^ k0, (left >> 32).to(tl.uint32) ^ c3 ^ k1
+        c1, c3 = right.to(tl.uint32), left.to(tl.uint32)
+        k0, k1 = tl.add(k0, 0x9E3779B9, sanitize_overflow=False), tl.add(k1, 0xBB67AE85, sanitize_overflow=False)
+    return c0, c1, c2, c3
+
+
+@triton.jit
+def noise_at(
+    noise: Noise, row: tl.tensor, vocab: tl.tensor, cells: tl.tensor, lanes: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    ids = cells * CELL + lanes
+    if noise.given is not None:
+        q = tl.load(noise.given + row.to(tl.int64) * vocab + ids, mask=wanted, other=1.0)
+    elif noise.seeds is not None:
+        step = noise.counter.to(tl.int32)
+        if noise.steps is not None:
+            step += tl.load(noise.steps + row).to(tl.int32)
+        stream = tl.load(noise.seeds + 2 * row + 1).to(tl.int32)
+        zero = tl.zeros_like(ids)
+        word, _1, _2, _3 = _philox(tl.load(noise.seeds + 2 * row), ids, zero + step, zero + stream)
+        q = tl.maximum(-tl.log(_uniform(word)), SMALLEST)
+    else:
+        # Element i is output `turn % 4` of call `turn // 4` in thread `i % threads`, where `turn = i // threads`.
+        start, edge = row * vocab.to(tl.int32), vocab.to(tl.int32)
+        counter = noise.counter.to(tl.int64)
+        if noise.placed != 0:
+            start, edge = tl.load(noise.places + 4 * row).to(tl.int32), tl.load(noise.places + 4 * row + 2).to(tl.int32)
+            counter = tl.load(noise.places + 4 * row + 1)
+        start = start + tl.maximum(cells, 0) * CELL
+        threads = noise.threads.to(tl.int32)
+        thread = start % threads + lanes
+        turn = start // threads + (thread >= threads).to(tl.int32)
+        thread = tl.where(thread >= threads, thread - threads, thread)
+        call = counter + (turn >> 2)
+        if edge < vocab:
+            past = ids >= edge
+            thread, turn = tl.where(past, (ids - edge) % threads, thread), tl.where(past, (ids - edge) // threads, turn)
+            call = tl.where(past, tl.load(noise.places + 4 * row + 3) + (turn >> 2), call)
+        w0, w1, w2, w3 = _philox(noise.seed.to(tl.int64), call, call >> 32, thread)
+        odd = (turn & 1) != 0
+        u = _uniform(tl.where((turn & 2) != 0, tl.where(odd, w3, w2), tl.where(odd, w1, w0)))
+        if FAST_MATH:
+            log = libdevice.fast_logf(u)
+        else:
+            log = tl.log(u)
+        q = tl.where(u >= 1.0 - SMALLEST, SMALLEST, -log)
+    return q
+
+
+@triton.jit
+def over_noise(weight: tl.tensor, q: tl.tensor) -> tl.tensor:
+    """`weight / q`. Noise is never near the ends of float32's range, where a plain division takes extra care."""
+    if FAST_MATH:
+        ratio = libdevice.fast_dividef(weight, q)
+    else:
+        ratio = weight / q
+    return ratio
+
+
+@triton.jit
+def write_noise(noise: Noise, out: tl.tensor, vocab: tl.tensor) -> None:
+    """Writes what a draw would use, to compare it with PyTorch's. The grid is (row, 1,024 ids)."""
+    row = tl.program_id(0)
+    cells = (tl.program_id(1) * 32 + tl.arange(0, 32))[:, None]
+    lanes = tl.arange(0, CELL)[None, :]
+    ids = cells * CELL + lanes
+    tl.store(out + row.to(tl.int64) * vocab + ids, noise_at(noise, row, vocab, cells, lanes, ids < vocab), ids < vocab)

@@ -1,0 +1,296 @@
+"""Turns logits into scores in registers. Every kernel that looks at the vocabulary reads it through `load_scores`.
+
+A row is cut into *cells* of 32 consecutive ids. A *bit plane* holds one int32 per cell, in which bit `id % 32` belongs
+to token `id`. Tables indexed by cell or by id are padded to `4 * quads` cells a row.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..launch import INTERPRETED, Pointer, Scalar, ceil_div
+
+CELL = tl.constexpr(32)
+SATURATED = tl.constexpr(255)
+INF = tl.constexpr(float("inf"))
+
+# PyTorch divides by a number on the CPU and multiplies by its reciprocal on CUDA. To get the same bits, the host
+# passes a divisor to the interpreter and a reciprocal to compiled code.
+TRUE_DIVISION = tl.constexpr(INTERPRETED)
+
+
+def count_quads(vocab: int) -> int:
+    """A row's padded length in fours of cells."""
+    return ceil_div(vocab, 4 * CELL.value)
+
+
+class Step(NamedTuple):
+    """What changes from one step to the next."""
+
+    logits: Pointer
+    row_stride: Scalar
+    column_stride: Scalar  # None for 1
+    vocab: Scalar
+    length: Scalar  # ids in each row so far
+    banned: Pointer  # one bit plane for all rows, or one for each phase
+    forced: Scalar  # the bits of a phase in which tokens that are not banned score 0; without `phases`, 0 or 1
+    phases: Pointer = None  # per row
+
+
+class Settings(NamedTuple):
+    """Numbers that hold for all rows, unless `table` gives each slot a row of them, in the order below."""
+
+    repetition: Scalar
+    repetition_divisor: Scalar
+    presence: Scalar
+    frequency: Scalar
+    temperature_divisor: Scalar
+    min_length: Scalar
+    seen_from: Scalar
+    count_from: Scalar
+    top_k: Scalar
+    top_p: Scalar
+    min_p: Scalar
+    greedy: Scalar
+    table: Pointer
+
+
+COLUMNS = tl.constexpr(len(Settings._fields) - 1)
+REPETITION, REPETITION_DIVISOR, PRESENCE, FREQUENCY, TEMPERATURE_DIVISOR, MIN_LENGTH = map(tl.constexpr, range(6))
+SEEN_FROM, COUNT_FROM, TOP_K, TOP_P, MIN_P, GREEDY = map(tl.constexpr, range(6, COLUMNS.value))
+
+
+class Tallies(NamedTuple):
+    """What each slot's history holds. A byte per count keeps a step's cost the same however long the history is."""
+
+    seen: Pointer  # a bit plane per slot
+    counts: Pointer  # uint8 per id, stopping at SATURATED
+    overflow: Pointer  # int32 per id: the count where the byte is saturated, and undefined elsewhere
+
+
+class Search(NamedTuple):
+    """How rows compete in a beam search; all None outside one. An item has `groups` searches of `width` rows."""
+
+    width: Scalar = None
+    groups: Scalar = None
+    candidates: Scalar = None  # to select in each search
+    offsets: Pointer = None  # in a ragged batch, each search's first row and last the end; `width` is then all rows
+    norms: Pointer = None  # per row, the largest logit and the log of the mass under it; None for no log-softmax
+    chosen: Pointer = None  # per row, the token just chosen, or -1; None without a diversity penalty
+    diversity_penalty: Pointer = None  # per item
+    running: Pointer = None  # per row, the score so far
+    bonus: Pointer = None  # per row, added for ranking only
+    frozen: Pointer = None  # per row, the score of an ended beam, whose one candidate is column 0; NaN for a live one
+
+
+class Rules(NamedTuple):
+    """What stays the same from step to step. A stage whose table is None is compiled out."""
+
+    quads: Scalar
+    slots: Pointer  # row -> slot of the settings, tallies and bias; None for the row itself
+    settings: Settings
+    tallies: Tallies
+    bias: Pointer
+    bias_stride: Scalar
+    bias_share: Scalar  # consecutive slots that read one row of the bias
+    bias_cells: Pointer  # per row of the bias, the cells that hold anything but 0; None to read them all
+    early_banned: Pointer  # one bit plane, in force below min_length
+    row_banned: Pointer  # a bit plane per row
+    from_probabilities: bool
+    largest: Scalar  # that a finite score may grow to; None for no limit
+    search: Search
+
+
+@triton.jit
+def setting(settings: Settings, slot: tl.tensor, column: tl.constexpr) -> tl.tensor:
+    if settings.table is None:
+        value = tl.full((), settings[column], tl.float32)
+    else:
+        value = tl.load(settings.table + slot * COLUMNS + column)
+    return value
+
+
+@triton.jit
+def _divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    if TRUE_DIVISION:
+        x = x / divisor
+    else:
+        x = x * divisor
+    return x
+
+
+@triton.jit
+def _penalise(x: tl.tensor, penalty: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    if TRUE_DIVISION:
+        x = tl.where(x < 0, x * penalty, x / divisor)
+    else:
+        x *= tl.where(x < 0, penalty, divisor)
+    return x
+
+
+@triton.jit
+def weight_of(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """exp(x - peak), in fewer instructions than `tl.exp`, which keeps results under 1e-38."""
+    return tl.exp2((x - peak) * 1.4426950408889634)
+
+
+@triton.jit
+def _largest(values: tl.tensor) -> tl.tensor:
+    if len(values.shape) == 2:
+        values = tl.max(tl.max(values, 1), 0)
+    elif len(values.shape) == 1:
+        values = tl.max(values, 0)
+    return values
+
+
+@triton.jit
+def _hold(x: tl.tensor, before: tl.tensor, rules: Rules) -> tl.tensor:
+    if rules.largest is not None:
+        x = tl.where(tl.abs(before) < INF, tl.minimum(tl.maximum(x, -rules.largest), rules.largest), x)
+    return x
+
+
+@triton.jit
+def existing(step: Step, cells: tl.tensor, lanes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Which cells hold any token, and which of their ids are tokens."""
+    vocab = step.vocab.to(tl.int32)
+    live = (cells >= 0) & (cells * CELL < vocab)
+    return live, live & (cells * CELL + lanes < vocab)
+
+
+@triton.jit
+def load_logits(step: Step, row: tl.tensor, ids: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    if step.column_stride is not None:
+        ids = ids.to(tl.int64) * step.column_stride
+    return tl.load(step.logits + row.to(tl.int64) * step.row_stride + ids, mask=valid, other=-INF).to(tl.float32)
+
+
+@triton.jit
+def load_unscaled(step: Step, rules: Rules, row: tl.tensor, ids: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """The input as logits, before any penalty; -inf where not `valid`."""
+    x = load_logits(step, row, ids, valid)
+    if rules.from_probabilities:
+        x = tl.where(valid, tl.log(x), -INF)
+    return x
+
+
+@triton.jit
+def is_forced(step: Step, row: tl.tensor) -> tl.tensor:
+    forced = step.forced
+    if step.phases is not None:
+        forced &= tl.load(step.phases + row).to(tl.int32)
+    return forced != 0
+
+
+@triton.jit
+def _load_bans(
+    step: Step, rules: Rules, row: tl.tensor, slot: tl.tensor, cells: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """A word of bits for each cell. A forced token overrides the bans that come before it in transformers' order."""
+    banned = tl.zeros_like(cells)
+    if rules.early_banned is not None:
+        early = tl.where(step.length < setting(rules.settings, slot, MIN_LENGTH), -1, 0)
+        banned |= tl.load(rules.early_banned + cells, mask=live, other=0) & early
+    if rules.row_banned is not None:
+        banned |= tl.load(rules.row_banned + row.to(tl.int64) * rules.quads * 4 + cells, mask=live, other=0)
+    if step.banned is not None:
+        plane = step.banned
+        if step.phases is not None:
+            plane += tl.load(step.phases + row) * rules.quads * 4
+        banned = tl.where(is_forced(step, row), 0, banned) | tl.load(plane + cells, mask=live, other=0)
+    return banned
+
+
+@triton.jit
+def _lower_chosen(x: tl.tensor, search: Search, first: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """Hamming diversity: lowers the tokens that the groups before the one with row `first` have chosen."""
+    item = first // (search.width * search.groups)
+    earlier = item * search.width * search.groups
+    times = tl.zeros_like(x)
+    while earlier < first - first % search.width:
+        times += tl.where(ids == tl.load(search.chosen + earlier).to(tl.int32), 1.0, 0.0)
+        earlier += 1
+    return x - tl.load(search.diversity_penalty + item) * times
+
+
+@triton.jit
+def load_scores(
+    step: Step,
+    rules: Rules,
+    first: tl.tensor,
+    row: tl.tensor,
+    peak: tl.tensor,
+    log_mass: tl.tensor,
+    cells: tl.tensor,
+    lanes: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores of ids `cells * 32 + lanes`, and which of them exist. A negative cell stands for none.
+
+    `row` is one row or one per cell, all in the group of beams that holds row `first`. `peak` and `log_mass` are the
+    log-softmax's two terms, or None.
+    """
+    ids = cells * CELL + lanes
+    live, valid = existing(step, cells, lanes)
+    slot = row.to(tl.int64)
+    if rules.slots is not None:
+        slot = tl.maximum(tl.load(rules.slots + row), 0)
+    settings = rules.settings
+    tallies = rules.tallies
+
+    # All loads come first: the compiler moves none across a barrier, and each that follows one waits on its own.
+    x = load_unscaled(step, rules, row, ids, valid)
+    temperature = setting(settings, slot, TEMPERATURE_DIVISOR)
+    if tallies.counts is not None:
+        at = slot * rules.quads * (4 * CELL) + ids
+        count = tl.load(tallies.counts + at, mask=live, other=0).to(tl.int32)
+        frequency = setting(settings, slot, FREQUENCY)
+        presence = setting(settings, slot, PRESENCE)
+    if tallies.seen is not None:
+        penalty = setting(settings, slot, REPETITION)
+        divisor = setting(settings, slot, REPETITION_DIVISOR)
+        seen = tl.load(tallies.seen + slot * rules.quads * 4 + cells, mask=live, other=0)
+    banned = _load_bans(step, rules, row, slot, cells, live)
+    if rules.bias is not None:
+        bias_row = (slot.to(tl.int32) // rules.bias_share).to(tl.int64)
+        biased = valid
+        if rules.bias_cells is not None:
+            biased &= tl.load(rules.bias_cells + bias_row * rules.quads * 4 + cells, mask=live, other=0) != 0
+        bias = tl.load(rules.bias + bias_row * rules.bias_stride + ids, mask=biased, other=0.0)
+
+    if peak is not None:
+        x = (x - peak) - log_mass
+    if rules.search.chosen is not None:
+        x = _lower_chosen(x, rules.search, first, ids)
+    if rules.bias is not None:
+        x += bias
+    if tallies.seen is not None:
+        x = tl.where((seen & (1 << lanes)) != 0, _hold(_penalise(x, penalty, divisor), x, rules), x)
+    if tallies.counts is not None:
+        if _largest(count) == SATURATED:
+            count = tl.maximum(count, tl.load(tallies.overflow + at, mask=count == SATURATED, other=0))
+        times = count.to(tl.float32)
+        x = tl.fma(tl.minimum(times, 1.0), -presence, tl.fma(times, -frequency, x))
+    if step.banned is not None:
+        x = tl.where(is_forced(step, row), 0.0, x)
+    x = tl.where((banned & (1 << lanes)) != 0, -INF, x)
+    return _hold(_divide(x, temperature), x, rules), valid
+
+
+@triton.jit
+def accumulate(x: tl.tensor, search: Search, row: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """From a token's score to that of the whole sequence."""
+    if search.running is not None:
+        x += tl.load(search.running + row)
+    if search.frozen is not None:
+        frozen = tl.load(search.frozen + row)
+        x = tl.where(frozen == frozen, tl.where(ids == 0, frozen, -INF), x)
+    return x
+
+
+@triton.jit
+def ranking_scores(x: tl.tensor, search: Search, row: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    x = accumulate(x, search, row, ids)
+    if search.bonus is not None:
+        x += tl.load(search.bonus + row)
+    return x

@@ -1,0 +1,60 @@
+"""Attention on the KV cache: what a step asks of it, the kernel's launcher, and the PyTorch reference."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from ...cache.kv_cache import KVCache, Layer
+
+
+class Query(NamedTuple):
+    """A step's new tokens, in one layer."""
+
+    queries: torch.Tensor  # (tokens, query heads, dim)
+    keys: torch.Tensor | None  # (tokens, heads, dim); None for cross-attention
+    values: torch.Tensor | None
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    bias: torch.Tensor | None = None  # (query heads, n): by distance, from `n - 1` and beyond down to 0
+    cos: torch.Tensor | None = None  # (tokens, turned dims): the rotary embedding, still to be applied
+    sin: torch.Tensor | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the products and the result. Under autocast, queries and keys may be wider than values."""
+        return (self.queries if self.values is None else self.values).dtype
+
+
+class Geometry(NamedTuple):
+    """All that a launch fixes. It serves every step that has such layers, and no more segments than these."""
+
+    layers: tuple[Layer, ...]
+    segments: int
+    share: int  # the most tokens in one
+    causal: bool  # whether a segment's tokens follow one another in one row, or are one each of several rows
+    borrowed: bool
+
+
+class Attention(Protocol):
+    clock: torch.Tensor  # the positions that every row has gained since `bind`. The caller sets it before each step.
+
+    def bind(self, kv: KVCache, segments: np.ndarray) -> None:
+        """Takes the steps' `Segment`s. Call it again whenever the cache has changed, and before setting `clock`."""
+
+    def unbind(self) -> None:
+        """Lets go of the cache."""
+
+    def __call__(self, layer: int, query: Query) -> torch.Tensor:
+        """Stores the new keys and values, and returns (tokens, query heads, dim), with zeros outside the segments."""
+
+
+def attention_for(backend: str, geometry: Geometry, device: torch.device) -> Attention:
+    from . import reference
+
+    if backend != "triton":
+        return reference.Attention(geometry, device)
+    from . import launcher  # which imports Triton
+
+    return launcher.Attention(geometry, device)

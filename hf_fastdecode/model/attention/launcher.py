@@ -1,0 +1,181 @@
+"""Attention on the kernels, in launches that a CUDA graph can replay for any later call."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from ...cache.kv_cache import KVCache
+from ...cache.pages import PAGE
+from ...kernels.launch import INTERPRETED, Launch, Size, can_overlap, ceil_div, extent
+from ...kernels.model import attention as kernels
+from ...ops.devices import multiprocessors, upload
+from . import Geometry, Query
+
+_MOST_RESIDENT = 4  # programs on one multiprocessor, of any tiling
+
+
+class _Tiling(NamedTuple):
+    queries: int
+    keys: int
+    stages: int
+    warps: int
+    resident: int  # programs on one multiprocessor
+
+
+def _tiling(queries: int, width: int, stored: torch.Tensor, heads: int, *, half: bool) -> _Tiling:
+    """Tiles as large as the registers and 96 KiB of shared memory hold. `heads` are those of all segments."""
+    if not half:  # these products use no tensor cores, and need many more registers
+        return _Tiling(16, max(min(2048 // width, 64), 16), 1, 4, 4 if width <= 64 else 2)
+    tile = max(min(queries, 64, 8192 // width), 16)
+    keys, cells, room = min(2**15 // width, 256) // stored.itemsize, tile * width, multiprocessors(stored.device)
+    if cells > 4096:
+        return _Tiling(tile, keys // 2, 2, 8, 2)
+    # With few programs, shorter blocks can be dealt out more widely. With many, more of them fit the chip at once.
+    if tile == 16 and not room // 8 < heads <= 3 * room:
+        keys = min(keys, 64)
+    return _Tiling(tile, keys, 2, 4, 3 if cells <= 1024 else 2)
+
+
+def _prefill_tiling(width: int, stored: torch.Tensor, *, half: bool) -> _Tiling:
+    """For long runs of one row's tokens. They are bound by arithmetic, and fill the chip with no splitting."""
+    if INTERPRETED:  # which pays for each program
+        return _Tiling(256, 64, 1, 4, 0)
+    if not half:
+        return _Tiling(max(min(4096 // width, 64), 16), 32 if width <= 128 else 16, 1, 4, 0)
+    keys = max(min(2**14 // width, 128) // stored.itemsize, 16)
+    return _Tiling(min(2**14 // width, 128), keys, 3 if width <= 64 else 2, 8, 0)
+
+
+def _spans(mask: torch.Tensor) -> torch.Tensor:
+    live = mask.view(torch.uint8)
+    return torch.stack([live.argmax(1), live.shape[1] - live.flip(1).argmax(1)], 1)
+
+
+def _vectors(tensor: torch.Tensor | None) -> kernels.Vectors:
+    if tensor is None:
+        return kernels.Vectors(None, None, None)
+    tensor = tensor if tensor.stride(2) == 1 else tensor.contiguous()
+    return kernels.Vectors(tensor, extent(tensor.stride(0)), extent(tensor.stride(1)))
+
+
+def _dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+class Attention:
+    """It keeps no cache alive."""
+
+    def __init__(self, geometry: Geometry, device: torch.device) -> None:
+        self._geometry, self._device = geometry, device
+        self._stored = torch.empty(1, dtype=geometry.layers[0].dtype, device=device)
+        self.clock = torch.zeros((), dtype=torch.int64, device=device)
+        self._table = self.clock.new_zeros(len(geometry.layers), len(kernels.Entry._fields))
+        self._tickets = torch.zeros(_MOST_RESIDENT * multiprocessors(device), dtype=torch.int32, device=device)
+        self._pointed_at: list[torch.Tensor] = []
+        self._spans: dict[int, torch.Tensor] = {}  # by the address of a mask of the bound cache
+
+    def _entry(self, kv: KVCache, layer: int, entry: kernels.Entry, page_tables: int) -> kernels.Entry:
+        if layer in kv.homes:
+            pool, place = kv.homes[layer]
+            entry = entry._replace(
+                pages=page_tables + pool * kv.tables[0].nbytes, offset=place * kv.pools[pool].layer_bytes
+            )
+        if layer not in kv.borrowed:
+            return entry
+        keys, values, mask = kv.borrowed[layer]
+        if mask.data_ptr() not in self._spans:
+            self._spans[mask.data_ptr()] = _spans(mask)
+        return entry._replace(
+            keys=keys.data_ptr(),
+            values=values.data_ptr(),
+            length=keys.shape[2],
+            mask=mask.data_ptr(),
+            total=mask.shape[1],
+            spans=self._spans[mask.data_ptr()].data_ptr(),
+        )
+
+    def bind(self, kv: KVCache, segments: np.ndarray) -> None:
+        """The kernel may read the table while the launch before it still runs, so that one must not have written it."""
+        addresses = [pool.addresses[table].ravel() for pool, table in zip(kv.pools, kv.tables, strict=True)]
+        lists = upload(np.concatenate([segments.ravel(), *addresses]), self._device)
+        self._pointed_at, self._spans = [lists], {}
+        common = kernels.Entry(
+            segments=lists.data_ptr(),
+            live=len(segments),
+            tokens=segments[:, kernels.COUNT.value].sum(),
+            width=kv.tables.shape[2],
+            indirection=kv.indirection.data_ptr(),
+            capacity=kv.indirection.shape[1],
+        )
+        page_tables = lists.data_ptr() + segments.nbytes
+        entries = [self._entry(kv, layer, common, page_tables) for layer in range(len(kv.layers))]
+        self._table.copy_(upload(np.array(entries, np.int64), self._device))
+
+    def unbind(self) -> None:
+        self._pointed_at, self._spans = [], {}
+
+    def _shape(self, query: Query, heads: int) -> tuple[kernels.Shape, _Tiling]:
+        geometry, half = self._geometry, query.dtype != torch.float32
+        group, dim = query.queries.shape[1] // heads, query.queries.shape[2]
+        width, queries = max(triton.next_power_of_2(dim), 16), triton.next_power_of_2(geometry.share * group)
+        if geometry.causal and geometry.share > PAGE:
+            tiling = _prefill_tiling(width, self._stored, half=half)
+        else:
+            tiling = _tiling(queries, width, self._stored, geometry.segments * heads, half=half)
+        used, size = min(queries, tiling.queries), dim * self._stored.itemsize
+        touched = ceil_div(tiling.queries, group) + bool(tiling.queries % group)
+        return kernels.Shape(
+            share=geometry.share,
+            causal=geometry.causal,
+            borrowed=geometry.borrowed,
+            heads=heads,
+            group=group,
+            dim=dim,
+            turned=0 if query.cos is None else query.cos.shape[1],
+            width=width,
+            tile=tiling.queries,
+            used=used,
+            beams=1 if geometry.causal else min(touched, geometry.share),
+            block=tiling.keys,
+            stages=tiling.stages,
+            resident=tiling.resident * multiprocessors(self._device),
+            merged=max(min(4096 // (used * width), 8), 1),
+            page=PAGE,
+            vector_bytes=size,
+            alignment=math.gcd(16, size),
+            overlaps=can_overlap(self._device) and not geometry.causal,
+            stored=self._stored,
+        ), tiling
+
+    def __call__(self, layer: int, query: Query) -> torch.Tensor:
+        device, geometry, entry = self._device, self._geometry, self._table[layer]
+        shape, tiling = self._shape(query, geometry.layers[layer].heads)
+        constants = kernels.Shape._make([*map(tl.constexpr, shape[:-1]), self._stored])
+        queries, keys, values = map(_vectors, query[:3])
+        rule = kernels.Scores(
+            scale=float(query.scale),
+            window=query.window,
+            softcap=None if query.softcap is None else float(query.softcap),
+            bias=_dense(query.bias),
+            bias_width=None if query.bias is None else query.bias.shape[1],
+            cos=_dense(query.cos),
+            sin=_dense(query.sin),
+        )
+        grows = query.keys is not None
+        if geometry.causal and grows:
+            grid = (geometry.segments * shape.heads, ceil_div(shape.share, kernels.STORED_TOKENS.value))
+            Launch(kernels.store_tokens, device, grid)(keys, values, entry, self.clock, rule, constants)
+
+        work = geometry.segments * shape.heads * ceil_div(shape.share * shape.group, shape.tile)
+        splitting = min(shape.resident, work * kernels.MOST_SPLITS.value)
+        parts = torch.empty(max(splitting, 1), 2 * shape.used * shape.width, dtype=torch.float32, device=device)
+        out = torch.empty(query.queries.shape, dtype=query.dtype, device=device)
+        launch = Launch(
+            kernels.attend, device, (max(work, splitting), 1), size=Size(tiling.warps, None, shape.overlaps)
+        )
+        launch(queries, keys, values, out, len(out), entry, self.clock, parts, self._tickets, rule, constants, grows)
+        return out

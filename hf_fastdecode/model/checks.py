@@ -1,0 +1,43 @@
+"""What can only be checked once the model's own forward has run. Each check raises `Unsupported`."""
+
+from typing import Any
+
+import torch
+
+from ..cache import stock_caches
+from ..cache.kv_cache import KVCache
+from .guards import uses_tf32
+from .reasons import Inconclusive, Unsupported
+
+_WIDEST_HEAD = 256
+# How far a step's logits may lie from the model's own, as a share of their spread. On small pretrained models
+# rounding alone gives up to 0.01 in float16 and 0.08 in bfloat16.
+_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+
+
+def check_layers(cache: Any) -> None:
+    for keys, values in stock_caches.tensors_of(cache):
+        if keys.shape != values.shape or keys.shape[3] > _WIDEST_HEAD:
+            raise Unsupported(f"the attention kernel takes keys and values of one size, up to {_WIDEST_HEAD}")
+
+
+def check_borrowed(kv: KVCache, length: int) -> None:
+    """The kernel reads by address, so it must never meet other shapes than these."""
+    prompts = len(kv.borrowed[0].keys)
+    for layer, (keys, _, mask) in zip(kv.layers, kv.borrowed.values(), strict=True):
+        if len(keys) != prompts:
+            raise Unsupported("the encoder's outputs have another batch size than the decoder's inputs")
+        if mask.shape != (prompts, length if layer.grows else keys.shape[2]):
+            raise Unsupported("the attention mask has another length than the cache")
+
+
+def check_logits(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> None:
+    """`dtype` is that of the step's products. A float32 bias can make the logits wider."""
+    if not expected.isfinite().all():
+        raise Inconclusive("the logits are not finite, so a new graph could not be checked against them")
+    tolerance = _TOLERANCE[torch.float16 if dtype == torch.float32 and uses_tf32() else dtype]
+    expected = expected.float()
+    spread = (expected - expected.mean(1, keepdim=True)).norm()
+    last_bit = torch.finfo(dtype).eps * expected.norm()  # some models' logits lie far from zero
+    if not (logits - expected).norm() <= tolerance * spread + last_bit:
+        raise Unsupported("a step on the shared cache gave other logits than the model's own")

@@ -1,0 +1,73 @@
+"""Chooses a call's forward: paged if it can be, else replayed behind the model's own prefill, else eager."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..ops import backend
+from . import reasons
+from .borrowing import BorrowingForward
+from .eager import Forward
+from .inputs import input_obstacles, plain_prompts
+from .paged import PagedForward
+from .quirks import family_of
+from .reasons import Unsupported
+from .runner import Runner
+from .setup import Setup
+
+
+def device_obstacle(model: Any, device: torch.device) -> str | None:
+    """Why no step can be replayed for inputs on this device. A forced backend lets the CPU take that path."""
+    if device.type == "cuda":
+        chosen = backend.choose(device)
+        return None if chosen.name == "triton" and not backend.is_interpreted() else _needs_kernels(chosen.reason)
+    if model.device.type == "cuda":
+        return f"the inputs are on {device.type}, and the model on {model.device} (move them to `model.device`)"
+    if device.type == "cpu" and os.environ.get(backend.VARIABLE):
+        return None
+    return f"the inputs are on {device.type} (`hf_fastdecode.explain` tells what an NVIDIA GPU would do)"
+
+
+def _needs_kernels(reason: str | None) -> str:
+    cause = "TRITON_INTERPRET is set" if reason is None else reason.partition("because ")[2].rstrip(".")
+    return f"the replayed one needs compiled Triton kernels, and {cause}"
+
+
+def _replayed(runner: Runner, config: Any, inputs: dict[str, Any], ids: torch.Tensor) -> Forward:
+    model, family, notes = runner.model, family_of(runner.model), []
+    if obstacles := [*runner.guards.obstacles, *input_obstacles(model, family, inputs, len(ids))]:
+        raise Unsupported(*obstacles)
+    if not runner.setup.cache_was_passed and (prompts := plain_prompts(model, family, inputs, ids)):
+        try:
+            return PagedForward(config, inputs, ids, runner, prompts)
+        except Unsupported as error:
+            notes.append(reasons.prefilled_itself(str(error)))
+    if failure := runner.failure or runner.graphs.failure:
+        raise Unsupported(failure)
+    return BorrowingForward(config, inputs, ids, runner, tuple(notes))
+
+
+@contextlib.contextmanager
+def open_forward(
+    model: Any, config: Any, inputs: dict[str, Any], ids: torch.Tensor, setup: Setup, obstacle: str | None
+) -> Iterator[Forward]:
+    """`obstacle` is the device's. When the block ends, the graphs go back to the model's graph cache."""
+    with contextlib.ExitStack() as stack:
+        try:
+            if obstacles := list(filter(None, (compat.too_old_to_replay(), obstacle))):
+                raise Unsupported(*obstacles)
+            family_of(model)
+            runner = Runner(model, compat.cache_key(inputs) or "", ids.device, setup)
+            stack.callback(runner.close)
+            forward, cause = _replayed(runner, config, inputs, ids), None
+        except Unsupported as error:
+            forward, cause = Forward(model, config, inputs, sampling=not setup.beams), str(error)
+        if cause is not None:
+            stack.close()
+            forward.reasons = (reasons.ran_eagerly(cause),)
+            setup.on_eager(cause, forward.reasons[0])
+        yield forward

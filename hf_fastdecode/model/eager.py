@@ -1,0 +1,67 @@
+"""The forward that stock runs."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import compat
+from ..cache import stock_caches
+
+
+class Forward:
+    """Calls the model exactly as stock's loops do, so the logits have the same bits."""
+
+    cuda_graph = shared_cache = False  # whether they were used
+    reasons: tuple[str, ...] = ()  # and if not, why
+    prefill_tokens = decode_tokens = 0
+    can_drop_rows = False
+    needs_all_rows = True  # whether `step` must be given the ids of rows that have been dropped, too
+    running: np.ndarray  # the rows of the call that it runs
+
+    def __init__(self, model: Any, config: Any, inputs: dict[str, Any], *, sampling: bool) -> None:
+        """`sampling` for what only stock's sampling loop does: compiling the step, and in 4.57 chunking the prompt."""
+        self.model, self.config, self.inputs, self._sampling = model, config, inputs, sampling
+        self._call = compat.sampling_forward(model, config, inputs) if sampling else model
+
+    def _logits(self, outputs: Any, ids: torch.Tensor) -> torch.Tensor:
+        self.inputs = compat.carry_over(self.model, outputs, self.inputs)
+        logits = outputs.logits
+        # A view would keep the logits of every position alive.
+        return logits.select(1, -1).to(ids.device, copy=logits.shape[1] > 1)
+
+    def _uncached(self, ids: torch.Tensor) -> int:
+        """The positions of each prompt that the prefill will take."""
+        embeds = None if self.model.config.is_encoder_decoder else self.inputs.get("inputs_embeds")
+        length = (ids if embeds is None else embeds).shape[1]
+        cached = 0 if stock_caches.obstacle(self.cache) else self.cache.get_seq_length()
+        return length - cached if length > cached else length  # the caller may have left out what is cached
+
+    def prefill(self, ids: torch.Tensor) -> torch.Tensor:
+        self.running, self.prefill_tokens = np.arange(len(ids)), len(ids) * self._uncached(ids)
+        return self._logits(compat.prefill(self.model, ids, self.config, self.inputs, sampling=self._sampling), ids)
+
+    def step(self, ids: torch.Tensor) -> torch.Tensor:
+        """`ids` are the whole sequences, the newest token included. The logits are valid until the next step."""
+        self.decode_tokens += len(ids) if self.inputs.get("use_cache") else ids.numel()
+        return self._logits(self._call(**compat.next_inputs(self.model, ids, self.inputs), return_dict=True), ids)
+
+    def reorder(self, parents: torch.Tensor) -> None:
+        key = compat.reordered_cache_key(self.inputs)
+        if key is not None:
+            self.inputs[key] = compat.reorder_cache(self.model, self.inputs[key], parents)
+
+    def keep(self, kept: np.ndarray) -> None:
+        """Where it `can_drop_rows`, drops those of the `running` ones that this mask leaves out."""
+        raise NotImplementedError
+
+    def can_run_ahead(self) -> bool:
+        """Whether a step that follows at once is harmless if it turns out to lie past the end of the call."""
+        return False
+
+    def finish(self, *, ran_ahead: bool) -> None:
+        """Brings `cache` up to date, without the last step if that `ran_ahead` of the end."""
+
+    @property
+    def cache(self) -> Any:
+        return self.inputs.get(compat.cache_key(self.inputs) or "")

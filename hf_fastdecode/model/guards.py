@@ -1,0 +1,242 @@
+"""Looks a model over before a call: for anything that a replay would skip, and for all that a graph would freeze.
+
+A graph holds the addresses of the weights and the outcome of every Python decision. The guards' *state* lists both, so
+a graph is valid exactly while the state equals the one that it was captured in. New values in the same tensors, as
+after an optimiser step, need no new graph. A state refers to no module and no tensor.
+"""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import numbers
+import os
+import sys
+import types
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+from transformers import PretrainedConfig
+
+from .. import compat
+from . import obstacles
+from .quirks import OUTSIDE_THE_STEP
+from .snapshot import Snapshot
+from .wrappers import LIBRARIES, foreign_author, is_hub_kernel, is_own_method, unwrap_forward
+
+_PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
+_FIXED = (tuple, frozenset)
+_COLLECTIONS = (dict, list, set, *_FIXED)
+_IMMUTABLE = (numbers.Number, str, bytes, enum.Enum, range, os.PathLike, type)
+_NOT_STATE = frozenset(vars(nn.Module())) - {"training"} | {"forward", *compat.OUTSIDE_A_REPLAY}
+_NEVER_CALLED = frozenset({nn.ModuleList, nn.ModuleDict, nn.ParameterDict})
+
+
+def uses_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+
+
+def _settings(device: torch.device, config: Any) -> tuple[Any, ...]:
+    """What the process has set that a step follows."""
+    matmul = torch.backends.cuda.matmul
+    return (
+        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+        uses_tf32(),
+        matmul.allow_bf16_reduced_precision_reduction,
+        matmul.allow_fp16_reduced_precision_reduction,
+        torch.are_deterministic_algorithms_enabled(),
+        torch._C._len_torch_dispatch_stack(),
+        compat.attention_function(config),
+    )
+
+
+class Guards:
+    """The model as it is now. It keeps the weights where a graph reads them, should a callback move the model."""
+
+    def __init__(self, model: Any, device: torch.device, *, watch: bool = False) -> None:
+        """With `watch`, it can later tell whether they `still_hold`."""
+        self._model, self._device = model, device
+        self._state: list[Any] = []
+        self._found: dict[str, list[nn.Module]] = {}  # by what to say about them
+        self._seen: dict[int, int] = {}  # an object that is met again is noted by its place in the order of meeting
+        self._classes: set[type] = set()
+        self._module: nn.Module = model  # that is being visited
+        self._containers: list[Any] = [*obstacles.GLOBAL_HOOKS]
+        self._tensors: list[torch.Tensor] = []
+        self._settings = _settings(device, model.config)
+        self.autocast: torch.dtype | None = self._settings[0] or None  # that the step runs under
+
+        self._refuse(*obstacles.in_process(), *obstacles.in_model(model))
+        self._visit_shared_code()
+        self._visit(model)
+        self.state: Hashable = (self._settings, self.autocast, *self._state)
+        self._memory = [tensor.untyped_storage() for tensor in self._tensors]
+        self._snapshot = Snapshot(self._containers, self._tensors) if watch else None
+
+    @property
+    def obstacles(self) -> list[str]:
+        """Why the model must run its own forward."""
+        names = {module: name for name, module in self._model.named_modules()} if self._found else {}
+
+        def where(modules: list[nn.Module]) -> str:
+            first = f"`{names[modules[0]]}`" if names.get(modules[0]) else "the model"
+            others = len(set(modules)) - 1
+            return f"{first} (like {others} more)" if others else first
+
+        return [text.replace("{}", where(modules), 1) for text, modules in self._found.items()]
+
+    def still_hold(self) -> bool:
+        """Quick while nothing was touched. Otherwise the model is looked over again."""
+        assert self._snapshot is not None
+        if self._snapshot.is_current() and _settings(self._device, self._model.config) == self._settings:
+            return True
+        now = Guards(self._model, self._device, watch=True)
+        if now.state != self.state or now._found:
+            return False
+        self._snapshot = now._snapshot
+        return True
+
+    def _refuse(self, *found: str) -> None:
+        """Notes obstacles of the module that is being visited."""
+        for text in found:
+            self._found.setdefault(text, []).append(self._module)
+
+    def _visit_shared_code(self) -> None:
+        """What a step calls besides the modules."""
+        model = self._model
+        for name in compat.STEP_METHODS:
+            self._code(getattr(model, name), name)
+        if (attention := compat.attention_function(model.config)) is not None:
+            self._code(attention, "the attention function")
+        modeling = vars(sys.modules[type(model).__module__])
+        self._containers += (modeling, *map(vars, type(model).__mro__[:-2]))
+        for name, value in modeling.items():
+            if isinstance(value, types.FunctionType | nn.Module | functools.partial) and name != "dataclass":
+                self._state.append(self._code(value.forward if isinstance(value, nn.Module) else value, name))
+
+    def _code(self, function: Any, name: str) -> Hashable:
+        if (culprit := foreign_author(function)) is not None:
+            self._refuse(f"`{name}` has been replaced with `{culprit}`")
+            return None
+        if isinstance(function, functools.partial):
+            return self._code(function.func, name), self._freeze((function.args, function.keywords), name)
+        return getattr(function, "__func__", function)
+
+    def _tensor(self, tensor: torch.Tensor) -> Hashable:
+        if type(tensor) is not nn.Parameter and type(tensor) is not torch.Tensor:
+            self._refuse(f"{{}} has weights of type {type(tensor).__module__}.{type(tensor).__name__}")
+        elif tensor.device != self._device:
+            self._refuse(f"{{}} has weights on {tensor.device}, and the inputs are on {self._device} (use one device)")
+        else:
+            self._tensors.append(tensor)
+            return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        return None
+
+    def _freeze(self, value: Any, name: str) -> Any:
+        """Something that is equal exactly when the value is, or else an obstacle."""
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, _COLLECTIONS):
+            if not isinstance(value, _FIXED):
+                self._containers.append(value)
+            entries = (*value, *value.values()) if isinstance(value, dict) else value
+            return tuple([each if type(each) in _PLAIN else self._freeze(each, name) for each in entries])
+        if id(value) in self._seen:
+            return self._seen[id(value)], None
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if isinstance(value, np.generic | np.ndarray) and value.dtype != object:
+            self._containers += [value] if isinstance(value, np.ndarray) else []
+            return value.dtype, value.shape, value.tobytes()
+        if isinstance(value, _IMMUTABLE):
+            return type(value), value
+        if isinstance(value, RemovableHandle):
+            return None
+        if isinstance(value, nn.Module):
+            return self._visit(value)
+        if isinstance(value, types.MethodType):
+            return self._code(value, name), self._freeze(value.__self__, name)
+        if inspect.isroutine(value) or isinstance(value, functools.partial):
+            return self._code(value, name)
+        return self._object(value, name)
+
+    def _object(self, value: Any, name: str) -> Any:
+        cls = type(value)
+        is_data = isinstance(value, PretrainedConfig | types.SimpleNamespace) or dataclasses.is_dataclass(cls)
+        if not hasattr(value, "__dict__") or not (is_data or cls.__module__.partition(".")[0] in LIBRARIES):
+            found = f"{{}} holds a {cls.__module__}.{cls.__qualname__} in `{name}`"
+            return self._refuse(f"{found}, whose changes could not be seen (keep it on the model itself, or elsewhere)")
+        self._seen[id(value)] = len(self._seen)
+        if isinstance(value, PretrainedConfig):
+            self._refuse(*obstacles.in_config(value))
+        return cls, self._freeze(vars(value), name)
+
+    def _visit_class(self, cls: type[nn.Module]) -> None:
+        if (obstacle := obstacles.of_class(cls, self._model)) is not None:
+            return self._refuse(obstacle)
+        self._classes.add(cls)
+        self._containers.append(vars(cls))
+        self._state.append(self._code(cls.forward, f"{cls.__name__}.forward"))
+
+    def _visit_forward(self, module: nn.Module) -> None:
+        """A replay runs the forward of the module's class, so one on the instance must do the same."""
+        forward = vars(module).get("forward")
+        if forward is None or "_hf_hook" in vars(module) or is_own_method(module, "forward", forward):
+            return
+        if is_hub_kernel(module):
+            return self._state.append(forward.__func__)
+        if module is self._model:
+            forward, autocasts = unwrap_forward(module)
+            for each in autocasts:
+                if each.device == self._device.type:
+                    self.autocast = each.fast_dtype if each._enabled else None
+        if forward is not None:
+            self._refuse(obstacles.of_forward(forward, module))
+
+    def _visit_behaviour(self, module: nn.Module, attributes: dict[str, Any]) -> None:
+        self._containers += (attributes["_forward_hooks"], attributes["_forward_pre_hooks"])
+        self._refuse(*obstacles.in_module(module, self._model))
+        if type(module) not in self._classes:
+            self._visit_class(type(module))
+        if "forward" in attributes:
+            self._visit_forward(module)
+        for function in attributes[compat.KERNEL_FUNCTIONS].values() if compat.KERNEL_FUNCTIONS in attributes else ():
+            self._containers.append(vars(function))
+            self._visit_forward(function)
+        # Other code leaves all sorts of things on the model itself, of which its forward reads few.
+        names = attributes.keys() - _NOT_STATE
+        for name in sorted(names & _read_by_forward(type(module)) if module is self._model else names):
+            value = attributes[name]
+            self._state += (name, value if type(value) in _PLAIN else self._freeze(value, name))
+
+    def _visit(self, module: nn.Module) -> None:
+        if id(module) in self._seen:
+            self._state.append(self._seen[id(module)])
+            return
+        self._seen[id(module)] = len(self._seen)
+        outer, self._module = self._module, module
+        attributes, state = vars(module), self._state
+        parameters, buffers, children = attributes["_parameters"], attributes["_buffers"], attributes["_modules"]
+        state.append(type(module))
+        if type(module) in _NEVER_CALLED:
+            self._containers.append(parameters if type(module) is nn.ParameterDict else children)
+        else:
+            self._visit_behaviour(module, attributes)
+            # A first parameter, buffer or child is only read if it replaces an attribute.
+            self._containers += filter(None, (attributes, parameters, buffers, children))
+        for name, tensor in (*parameters.items(), *buffers.items()):
+            state += (name, None if tensor is None else self._tensor(tensor))
+        for name, child in children.items():
+            if child is not None and name not in OUTSIDE_THE_STEP:
+                state.append(name)
+                self._visit(child)
+        self._module = outer
+
+
+def _read_by_forward(cls: type[nn.Module]) -> set[str]:
+    return {"training", "config", *inspect.unwrap(cls.forward).__code__.co_names}

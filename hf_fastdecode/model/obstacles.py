@@ -1,0 +1,102 @@
+"""What in a process, a model or a module a replay would skip.
+
+Each obstacle completes "because ...", names who put it there, and gives any remedy in brackets. A module's name takes
+the place of `{}`.
+"""
+
+import numbers
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import compat
+from ..ops.checks import KERNEL_DTYPES
+from .quirks import family_of
+from .wrappers import author
+
+GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+_LAYER_SOURCES = frozenset(
+    {
+        *(f"torch.nn.modules.{name}" for name in ("activation", "container", "dropout", "linear", "normalization")),
+        *("torch.nn.modules.sparse", "transformers.activations", "transformers.pytorch_utils"),
+        *("peft.tuners.lora.layer", "peft.tuners.lora.dora", "peft.utils.other"),
+    }
+)
+_SAME_ATTENTION = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+_UNCOMPILE = "leave `torch.compile` out"
+
+
+def in_process() -> Iterator[str]:
+    for hooks in GLOBAL_HOOKS:
+        for hook in hooks.values():
+            yield f"`{author(hook)}` is registered as a hook for all modules (remove it for the call)"
+    for index in range(torch._C._len_torch_dispatch_stack()):
+        mode = torch._C._get_dispatch_stack_at(index)
+        yield f"the dispatch mode `{author(mode)}` is watching PyTorch's operations (leave it for the call)"
+
+
+def in_model(model: Any) -> Iterator[str]:
+    if (quantiser := getattr(model, "hf_quantizer", None)) is not None:
+        yield f"the model is quantised, by {type(quantiser).__name__}"
+    if model.dtype not in KERNEL_DTYPES:
+        yield f"the weights are {model.dtype} (use float32, float16 or bfloat16)"
+    owners = (getattr(getattr(model, name), "__self__", None) for name in compat.STEP_METHODS)
+    if any(getattr(getattr(each, "active_peft_config", None), "is_prompt_learning", False) for each in owners):
+        yield "PEFT's adapter adds virtual tokens"
+
+
+def in_config(config: Any) -> Iterator[str]:
+    attention, settings = compat.attention_name(config), vars(config)
+    if attention is not None and attention not in _SAME_ATTENTION:
+        yield f'the attention implementation is {attention!r} (load with `attn_implementation="sdpa"`)'
+    if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
+        yield "the config says that the attention is not causal"
+    for name in ("reorder_and_upcast_attn", "add_cross_attention"):
+        if settings.get(name):
+            yield f"the config sets `{name}`"
+
+
+def of_class(cls: type, model: Any) -> str | None:
+    if cls.__module__ in _LAYER_SOURCES or cls.__module__ == type(model).__module__:
+        return None
+    return f"{{}} is a {cls.__module__}.{cls.__name__}, which is not a known layer"
+
+
+def of_forward(forward: Any, module: nn.Module) -> str:
+    """For one that stands in the place of the class's."""
+    if hasattr(forward, "_torchdynamo_orig_callable"):
+        return f"the `forward` of {{}} has been compiled ({_UNCOMPILE})"
+    if isinstance(forward, types.MethodType) and forward.__self__ is not module:
+        return "the `forward` of {} belongs to another object, as after copying a wrapped model"
+    return f"the `forward` of {{}} has been replaced with `{author(forward)}`"
+
+
+def _in_training(module: nn.Module, model: Any) -> Iterator[str]:
+    rates = [value for name, value in vars(module).items() if "drop" in name or name == "p"]
+    if any(isinstance(rate, numbers.Real) and rate != 0 for rate in rates):
+        remedy = "call `model.eval()`, or under TRL set `disable_dropout=True`"
+        yield f"{{}} is in training mode, where its dropout draws random numbers ({remedy})"
+    elif "layerdrop" in vars(module):
+        yield "{} is in training mode, where it draws random numbers to drop layers (call `model.eval()`)"
+    checkpoints = vars(module).get("gradient_checkpointing")
+    if checkpoints and (family_of(model).checkpoints_always or compat.checkpoints_without_gradients()):
+        yield "{} is in training mode, with gradient checkpointing (call `model.eval()`)"
+
+
+def in_module(module: nn.Module, model: Any) -> Iterator[str]:
+    attributes = vars(module)
+    if "_hf_hook" in attributes:
+        yield "accelerate has offloaded the model or spread it over devices (load it onto one GPU)"
+    if attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]:
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+            if not compat.is_idle_hook(hook, module):
+                yield f"{{}} has a hook, `{author(hook)}` (remove it for the call)"
+    if attributes["training"]:
+        yield from _in_training(module, model)
+    if attributes.get("_compiled_call_impl") is not None:
+        yield f"{{}} has been compiled ({_UNCOMPILE})"
+    if "rope_type" in attributes and any(kind in str(attributes["rope_type"]) for kind in ("dynamic", "longrope")):
+        yield "the rotary embedding changes with the length"

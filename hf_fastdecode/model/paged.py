@@ -1,0 +1,112 @@
+"""The replayed forward for prompts of plain text, which it prefills itself, straight into pages."""
+
+import copy
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .. import compat
+from ..cache import stock_caches
+from ..cache.kv_cache import KVCache, Layer
+from ..cache.prefixes import TOKEN_BYTES
+from ..ops.devices import upload
+from . import prefill
+from .checks import check_layers, check_logits
+from .replay import MOST_SHARED, ReplayedForward
+from .runner import Runner
+from .step_graph import bucket, decode_shape
+
+CHUNK_BYTES = 2**29  # of a prefill's activations
+_MOST_CHUNK_TOKENS = 2**14
+_PROBED_TOKENS, _MOST_PROBED_ROWS = 64, 256
+
+
+class Sizes(NamedTuple):
+    """What the model's own forward has shown."""
+
+    layers: tuple[Layer, ...]
+    dtypes: tuple[stock_caches.Dtypes, ...]
+    vocab: int
+    logit_bytes: int
+    token_bytes: int  # of a step's activations, roughly
+
+
+def _rows_that_share(prompts: list[bytes]) -> int:
+    """Equal rows in a row, as samples of one prompt are, read their prompt together."""
+    return min(math.gcd(*(len(list(run)) for _, run in itertools.groupby(prompts))), MOST_SHARED)
+
+
+class PagedForward(ReplayedForward):
+    """Rows may start at any time: `admit` some, then `prefill_admitted`. `prefill` does both for all rows."""
+
+    def __init__(
+        self, config: Any, inputs: dict[str, Any], ids: torch.Tensor, runner: Runner, prompts: list[bytes]
+    ) -> None:
+        """`prompts` are the rows of `ids` without their padding. Raises `Unsupported` if the probe fails."""
+        super().__init__(config, inputs, len(ids), runner)
+        beams = compat.rows_per_prompt(config) if self._setup.beams else 1
+        self._prompts, self._share = prompts, beams if beams > 1 else _rows_that_share(prompts)
+        self.sizes = sizes = runner.verdict(("paged", stock_caches.windows_of(self.cache)), self._probe)
+        self.kv, self._vocab, self._dtypes = KVCache(sizes.layers, ids.device, beams=beams), sizes.vocab, sizes.dtypes
+        self._prompt_length, self._first_positions = ids.shape[1], np.zeros(len(ids), np.int64)
+        self._limit_steps(max(map(len, prompts)) // TOKEN_BYTES)
+        self._chunk = max(min(CHUNK_BYTES // sizes.token_bytes, _MOST_CHUNK_TOKENS), 1)
+        if config.prefill_chunk_size:
+            self._chunk = min(self._chunk, config.prefill_chunk_size * len(ids))
+        self.running, self.can_drop_rows = self.running[:0], True
+        self._admitted: list[int] = []
+
+    def _probe(self) -> Sizes:
+        """Compares a prefill and a decode step with the model's own forward, on the end of the first prompt."""
+        runner, prompt = self._runner, self._prompts[0][-_PROBED_TOKENS * TOKEN_BYTES :]
+        tokens = upload(np.frombuffer(prompt + prompt[:TOKEN_BYTES], np.int64).copy(), runner.device)
+        cache = copy.deepcopy(self.cache)
+        given = {"input_ids": tokens[None], runner.cache_key: cache}
+        expected = self.model(**given, use_cache=True, logits_to_keep=2, return_dict=True).logits[0]
+        runner.settle()
+        check_layers(cache)
+
+        kv, rows = KVCache(stock_caches.layers_of(cache), runner.device), min(self._rows, _MOST_PROBED_ROWS)
+        kv.admit(prompt)
+        (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), _PROBED_TOKENS)
+        prefilled = prefill.run_chunk(runner, kv, chunk, capture=False)
+        kv.make_room()
+        step = runner.step(decode_shape(kv.layers, rows, -(-rows // self._share), self._share, borrowed=False))
+        step.bind(kv, kv.segments(1), kv.lengths)
+        step.feed(tokens[-1:], 0, prefilled.shape[1])
+        check_logits(torch.cat([prefilled, runner.run(step)[:1]]), expected, runner.guards.autocast or self.model.dtype)
+
+        config = self.model.config.get_text_config(decoder=True)
+        inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+        token_bytes = (3 * inner + 8 * config.hidden_size) * self.model.dtype.itemsize
+        return Sizes(kv.layers, stock_caches.dtypes_of(cache), prefilled.shape[1], prefilled.itemsize, token_bytes)
+
+    def working_bytes(self, rows: int) -> int:
+        """The most that steps of so many rows take besides their pages. Their logits exist up to four times."""
+        sizes = self.sizes
+        tokens = min(self._chunk, rows * (self._prompt_length + self._steps)) + bucket(rows)
+        return tokens * sizes.token_bytes + 4 * bucket(rows) * sizes.vocab * sizes.logit_bytes
+
+    def admit(self, row: int, generated: bytes = b"", *, spare: int = 0) -> None:
+        """Gives a row its pages, if `spare` more would fit. Otherwise it raises `OutOfMemoryError`."""
+        self.kv.admit(self._prompts[row] + generated, spare)
+        self._admitted.append(row)
+
+    def prefill_admitted(self) -> torch.Tensor:
+        """Makes those rows the last running ones, and returns their logits."""
+        first_row, arrivals = len(self.kv), self.kv.seat_arrivals()
+        self.running, self._admitted = np.append(self.running, self._admitted), []
+        parts = []
+        for chunk in prefill.chunks_of(prefill.distinct(arrivals, first_row), self._chunk):
+            parts.append(prefill.run_chunk(self._runner, self.kv, chunk, capture=chunk.is_short))
+            self.prefill_tokens += chunk.size
+            self._note_step(has_graph=chunk.is_short)
+        return prefill.for_each_row(parts[0] if len(parts) == 1 else torch.cat(parts), arrivals)
+
+    def prefill(self, ids: torch.Tensor) -> torch.Tensor:
+        for row in range(len(ids)):
+            self.admit(row)
+        return self.prefill_admitted()

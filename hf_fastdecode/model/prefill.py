@@ -1,0 +1,90 @@
+"""Packs the tokens of new prompts into causal steps of bounded size, with no padding and no prefix twice."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from ..cache.kv_cache import Arrival, KVCache, Segment
+from ..ops.devices import upload
+from .attention import Geometry
+from .runner import Runner
+from .step_graph import Shape, bucket
+
+SEGMENT = 128  # tokens at most
+MOST_PICKS = 256  # prompts that end in one chunk
+# Beyond these the device takes longer than Python does, and a graph would only hold memory.
+MOST_REPLAYED_TOKENS, MOST_REPLAYED_PICKS = 1024, 64
+
+
+@dataclass
+class Chunk:
+    size: int = 0
+    segments: list[Segment] = field(default_factory=list)
+    tokens: list[np.ndarray] = field(default_factory=list)
+    positions: list[np.ndarray] = field(default_factory=list)
+    picks: list[int] = field(default_factory=list)  # the last token of each prompt that ends here
+
+    def add(self, row: int, prompt: Arrival, start: int, end: int) -> None:
+        length = len(prompt.tokens)
+        for position in range(start, end, SEGMENT):
+            count, first = min(SEGMENT, end - position), self.size + position - start
+            self.segments.append(Segment(first, count, row, prompt.prompt, length, position))
+        self.tokens.append(prompt.tokens[start:end])
+        self.positions.append(np.arange(start, end))
+        self.size += end - start
+        if end == length:
+            self.picks.append(self.size - 1)
+
+    @property
+    def is_short(self) -> bool:
+        return self.size <= MOST_REPLAYED_TOKENS and len(self.picks) <= MOST_REPLAYED_PICKS
+
+    def shape(self, kv: KVCache) -> Shape:
+        tokens, picks, segments = self.size, max(len(self.picks), 1), len(self.segments)
+        if self.is_short:  # few shapes, since each is a capture
+            tokens = bucket(tokens) if tokens > 256 else max(1 << (tokens - 1).bit_length(), 16)
+            picks = 16 if picks <= 16 else MOST_REPLAYED_PICKS
+            segments = tokens // SEGMENT + picks + 1
+        return Shape(Geometry(kv.layers, segments, SEGMENT, causal=True, borrowed=False), tokens, picks)
+
+
+def chunks_of(prompts: dict[int, Arrival], most_tokens: int) -> Iterator[Chunk]:
+    """For prompts by row. They keep their order, so a shared page is written no later than it is first read."""
+    chunk = Chunk()
+    for row, prompt in prompts.items():
+        start = prompt.shared
+        while start < len(prompt.tokens):
+            end = min(len(prompt.tokens), start + most_tokens - chunk.size)
+            chunk.add(row, prompt, start, end)
+            start = end
+            if chunk.size == most_tokens or len(chunk.picks) == MOST_PICKS:
+                yield chunk
+                chunk = Chunk()
+    if chunk.size:
+        yield chunk
+
+
+def run_chunk(runner: Runner, kv: KVCache, chunk: Chunk, *, capture: bool) -> torch.Tensor:
+    """Returns the logits of its picks, in a tensor of their own."""
+    step, positions = runner.step(chunk.shape(kv)), np.concatenate(chunk.positions)
+    step.bind(kv, np.array(chunk.segments), positions, tokens=np.concatenate(chunk.tokens), picks=chunk.picks)
+    logits = runner.run(step, capture=capture)[: len(chunk.picks)].clone()
+    step.attention.unbind()
+    return logits
+
+
+def distinct(arrivals: list[Arrival], first_row: int) -> dict[int, Arrival]:
+    """Each prompt once, under the first row that has it."""
+    firsts: dict[int, int] = {}
+    for index, each in enumerate(arrivals):
+        firsts.setdefault(each.prompt, index)
+    return {first_row + index: arrivals[index] for index in firsts.values()}
+
+
+def for_each_row(logits: torch.Tensor, arrivals: list[Arrival]) -> torch.Tensor:
+    """From the logits of the `distinct` prompts, which are numbered in order."""
+    if len(logits) == len(arrivals):
+        return logits
+    return logits[upload(np.array([each.prompt - arrivals[0].prompt for each in arrivals]), logits.device)]

@@ -1,0 +1,170 @@
+"""Decode steps on the paged KV cache, replayed as CUDA graphs. They hand over to the eager forward where they must."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import compat
+from ..cache import stock_caches
+from ..cache.kv_cache import KVCache
+from ..ops.devices import upload
+from . import reasons
+from .eager import Forward
+from .quirks import family_of
+from .reasons import Unsupported
+from .runner import CHANGED, Runner
+from .step_graph import StepGraph, decode_shape
+
+MOST_SHARED = 16  # samples of a prompt that read it together
+_FEWEST_ROWS = 16  # A smaller graph is hardly quicker, unless it has one row.
+
+
+class _Subset:
+    """Some rows of a batch, in their order."""
+
+    def __init__(self, rows: np.ndarray, total: int, device: torch.device) -> None:
+        self.rows = upload(rows, device)
+        self.nearest = upload(np.maximum(rows.searchsorted(np.arange(total), "right") - 1, 0), device)
+
+
+class ReplayedForward(Forward):
+    """A subclass prefills, and sets the fields below. `inputs` stay as given until the cache is handed back."""
+
+    kv: KVCache
+    _vocab: int
+    _share: int  # the most rows in a segment
+    _dtypes: tuple[stock_caches.Dtypes, ...]
+    _prompt_length: int  # in stock's cache
+    _first_positions: np.ndarray | None  # for each row of the call, less those of its pages. None to pass no positions.
+    _prefilled: Any = None  # the cache that `kv` borrows from
+
+    def __init__(self, config: Any, inputs: dict[str, Any], rows: int, runner: Runner) -> None:
+        super().__init__(runner.model, config, inputs, sampling=False)
+        self._runner, self._setup, self._family = runner, runner.setup, family_of(runner.model)
+        self._rows, self.running = rows, np.arange(rows)
+        self.most_steps = sys.maxsize
+        self.is_replayed = False  # whether some step has had a graph, or would have on a GPU
+        self._steps = self._bound_at = self._most_rows = self._most_segments = 0
+        self._step: StepGraph | None = None
+        self._subset: _Subset | None = None
+        self._is_eager = False
+        self._is_vouched_for = False  # whether the guards have been checked for the next step
+        self._slow: tuple[str, ...] = ()  # reasons
+
+    def _limit_steps(self, furthest: int) -> None:
+        """`furthest` is the highest position in the first step."""
+        limit, is_switch = getattr(self.model.config, self._family.limit or "", None), self._family.limit_is_switch
+        if limit is not None and not (is_switch and self._prompt_length > limit):
+            self.most_steps = limit - (self._prompt_length if is_switch else furthest)
+        self.needs_all_rows = self._setup.watch or self.most_steps < self._setup.steps
+
+    def check_length(self, steps: int) -> None:
+        """Whether another step may follow so many."""
+        if steps >= self.most_steps:
+            raise Unsupported(f"the sequences have reached the config's `{self._family.limit}`")
+
+    def _note_step(self, *, has_graph: bool) -> None:
+        self.shared_cache, failure = True, self._runner.failure
+        self.is_replayed |= has_graph and not failure
+        self.cuda_graph = self.is_replayed and self._setup.captures
+        is_new = failure and reasons.ran_without_graph(failure) not in self._slow
+        self._slow += (reasons.ran_without_graph(failure),) if failure and is_new else ()
+        unreplayed = () if self.cuda_graph or failure else (reasons.ON_CPU if self.is_replayed else reasons.ONE_TOKEN,)
+        self.reasons = unreplayed + self._slow
+        if failure and is_new:
+            self._setup.on_eager(failure, self._slow[-1])
+
+    def _bind(self) -> StepGraph:
+        """Points the smallest graph that has room at the running rows."""
+        kv, firsts = self.kv, self._first_positions
+        segments = kv.segments(self._share)
+        self._most_rows, self._most_segments = max(self._most_rows, len(kv)), max(self._most_segments, len(segments))
+        rows = 1 if len(kv) == 1 else max(len(kv), min(self._most_rows, _FEWEST_ROWS))
+        kind = {"borrowed": self._prefilled is not None, "with_positions": firsts is not None}
+        step = self._runner.step(decode_shape(kv.layers, rows, self._most_segments, self._share, **kind))
+        positions = kv.lengths if firsts is None else kv.lengths + firsts[self.running]
+        step.bind(kv, segments, positions, length=self._prompt_length + self._steps)
+        kv.has_changed, self._bound_at = False, self._steps
+        return step
+
+    def _decode(self, tokens: torch.Tensor) -> torch.Tensor:
+        self.check_length(self._steps)
+        self.kv.make_room()
+        if self._step is None or self.kv.has_changed:
+            self._step = self._bind()
+        self._step.feed(tokens, self._steps - self._bound_at, self._vocab)
+        return self._runner.run(self._step)[: len(tokens)]
+
+    def _first_step(self, ids: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        return self._decode(tokens)
+
+    def _subset_for(self, rows: int) -> _Subset | None:
+        """None unless the loop still has rows that were dropped here."""
+        if rows == len(self.kv):
+            return None
+        self._subset = self._subset or _Subset(self.running, rows, self.kv.device)
+        return self._subset
+
+    def _replay(self, ids: torch.Tensor) -> torch.Tensor:
+        subset, tokens = self._subset_for(len(ids)), ids.select(1, -1)
+        tokens = tokens if subset is None else tokens[subset.rows]
+        logits = self._decode(tokens) if self._steps else self._first_step(ids, tokens)
+        vouched_for, self._is_vouched_for = self._is_vouched_for, False
+        if not vouched_for and not self._runner.is_unchanged():  # while the device works
+            raise Unsupported(CHANGED)
+        self.kv.advance()
+        self._steps += 1
+        self.decode_tokens += len(tokens)
+        if self._steps == 1 or self._runner.failure:
+            self.can_drop_rows = True
+            self._note_step(has_graph=True)
+        return logits if subset is None else logits.index_select(0, subset.nearest)  # nobody sees a dropped row's
+
+    def step(self, ids: torch.Tensor) -> torch.Tensor:
+        if not self._is_eager:
+            try:
+                return self._replay(ids)
+            except Unsupported as error:
+                cause = str(error)
+            self._hand_over(cause)
+        return super().step(ids)
+
+    def _hand_over(self, cause: str) -> None:
+        steps = self._steps
+        reason = reasons.ran_eagerly(cause, steps + 1 if steps else 0)
+        self.reasons = (*(self.reasons if steps else ()), reason)
+        self.shared_cache, self.cuda_graph = steps > 0, self.cuda_graph and steps > 0
+        self._setup.on_eager(cause, reason)
+        self._hand_back(steps, lazily=False)
+        self._is_eager, self.can_drop_rows, self.needs_all_rows = True, False, True
+        self.running = np.arange(self._rows)
+        for _ in range(steps + 1):
+            self.inputs = compat.carry_over(self.model, {}, self.inputs)
+
+    def keep(self, kept: np.ndarray) -> None:
+        self.kv.keep(kept)
+        self.running, self._subset = self.running[kept], None
+
+    def reorder(self, parents: torch.Tensor) -> None:
+        if self._is_eager:
+            return super().reorder(parents)
+        subset = self._subset_for(len(parents))
+        self.kv.reorder(parents if subset is None else subset.nearest[parents[subset.rows]])
+
+    def can_run_ahead(self) -> bool:
+        self._is_vouched_for = self.can_drop_rows and self._steps < self.most_steps and self._runner.is_unchanged()
+        return self._is_vouched_for
+
+    def finish(self, *, ran_ahead: bool) -> None:
+        passed = self._setup.cache_was_passed
+        if not self._is_eager and (passed or self._setup.cache_is_returned):
+            self._hand_back(self._steps - ran_ahead, lazily=not passed)
+
+    def _hand_back(self, generated: int, *, lazily: bool) -> None:
+        self._runner.close()
+        shape = stock_caches.Rectangle(self._rows, self.running, self._prompt_length, generated, self._dtypes)
+        stock_caches.hand_back(self.kv, shape, self._prefilled, self.cache, lazily=lazily)
+        del self.kv
+        self._prefilled = self._step = None

@@ -1,0 +1,129 @@
+"""Runs one call's steps. It replays the graph of each shape, which it first captures if the model has none."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+
+from .graph_cache import GraphSet
+from .guards import Guards
+from .patched_copy import PatchedCopy
+from .reasons import Inconclusive, Unsupported
+from .setup import Setup
+from .step_graph import Shape, StepGraph
+
+Verdict = TypeVar("Verdict")
+NO_MEMORY = "there was no memory for the graph and its buffers"
+CHANGED = "a processor, stopping criterion or streamer changed the model during the call"
+
+
+def _describe(error: Exception, doing: str) -> str:
+    reason = str(error).strip().partition("\n")[0]
+    return reason if isinstance(error, Unsupported) else f"{doing} failed ({type(error).__name__}: {reason})"
+
+
+class Runner:
+    def __init__(self, model: Any, cache_key: str, device: torch.device, setup: Setup) -> None:
+        self.model, self.cache_key, self.device, self.setup = model, cache_key, device, setup
+        self.guards = Guards(model, device, watch=setup.watch)
+        self.failure: str | None = None  # why this call captures no more
+        self._graphs: GraphSet | None = None
+        self._steps: dict[Shape, StepGraph] = {}  # that this call has used
+        self._copy: PatchedCopy | None = None
+        self._largest = 0
+
+    @property
+    def graphs(self) -> GraphSet:
+        if self._graphs is None:
+            self._graphs = self.setup.graph_cache.take(self._key) or GraphSet(self.device)
+            self._graphs.open()
+        return self._graphs
+
+    @property
+    def _key(self) -> Hashable:
+        return self.setup.backend.name, self.guards.state
+
+    def close(self) -> None:
+        graphs, self._graphs = self._graphs, None
+        for step in self._steps.values():
+            step.attention.unbind()
+        self._steps = {}
+        if self._copy is not None:
+            self._copy.close()
+            self._copy = None
+        if graphs is not None and (graphs.verdicts or graphs.failure):
+            graphs.close(self._largest)
+            self.setup.graph_cache.put(self._key, graphs)
+
+    def is_unchanged(self) -> bool:
+        return not self.setup.watch or self.guards.still_hold()
+
+    def settle(self) -> None:
+        """After the model's own forward, which may change it: PEFT unmerges an adapter that is merged and disabled."""
+        guards = Guards(self.model, self.device, watch=self.setup.watch)
+        if guards.obstacles:
+            raise Inconclusive(*guards.obstacles)
+        if guards.state != self.guards.state:
+            self.close()
+            self.guards = guards
+
+    def verdict(self, question: Hashable, compare: Callable[[], Verdict]) -> Verdict:
+        """The result of a comparison with the model's own forward, which is made once for each state of the model."""
+        if self.graphs.failure:
+            raise Unsupported(self.graphs.failure)
+        if question not in self.graphs.verdicts:
+            try:
+                found: Any = compare()
+            except torch.OutOfMemoryError:
+                self.setup.graph_cache.clear()
+                raise Inconclusive(NO_MEMORY) from None
+            except Inconclusive:
+                raise
+            except Exception as error:
+                found = _describe(error, "the step")
+            if self.failure:
+                raise Inconclusive(self.failure)
+            self.graphs.verdicts[question] = found
+        if isinstance(found := self.graphs.verdicts[question], str):
+            raise Unsupported(found)
+        return found
+
+    def step(self, shape: Shape) -> StepGraph:
+        if shape not in self._steps:
+            self._steps[shape] = self.graphs.steps.get(shape) or StepGraph(shape, self.setup.backend.name, self.device)
+        return self._steps[shape]
+
+    def _compute(self, step: StepGraph) -> torch.Tensor:
+        if self._copy is None:
+            self._copy = PatchedCopy(self.model, self.cache_key, with_kernels=self.setup.backend.name == "triton")
+        autocast = self.guards.autocast
+        # A cached cast of a weight would go stale in a graph.
+        with torch.autocast(self.device.type, autocast, autocast is not None, cache_enabled=False):
+            return step.compute(self._copy)
+
+    def _capture(self, step: StepGraph, logits: torch.Tensor) -> None:
+        if Guards(self.model, self.device).state != self.guards.state:
+            self.failure = "another thread changed the model during the call"
+            return
+        try:
+            self.graphs.capture(step, functools.partial(self._compute, step), logits)
+        except torch.OutOfMemoryError:
+            self.setup.graph_cache.clear()
+            self.failure = NO_MEMORY
+        except Exception as error:
+            self.failure = self.graphs.failure = _describe(error, "capturing the step")
+
+    def run(self, step: StepGraph, *, capture: bool = True) -> torch.Tensor:
+        """The logits of a step that has its inputs. They are valid until the next one runs."""
+        if step.graph is None:
+            if not self.is_unchanged():
+                raise Inconclusive(CHANGED)
+            logits = self._compute(step)
+            if capture and self.setup.captures and not self.failure:
+                self._capture(step, logits)
+            if step.graph is None:
+                return logits
+        step.graph.replay()
+        self._largest = max(self._largest, step.graph.result.nbytes)
+        return step.graph.result

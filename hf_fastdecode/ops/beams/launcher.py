@@ -1,0 +1,114 @@
+"""The beam step on the kernels: selection, then the searches' bookkeeping."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ...kernels.beams import select as beam_select
+from ...kernels.beams import update as beam_update
+from ...kernels.launch import Launch, Long, ceil_div
+from ...kernels.sampling.scan import TILE, Summary, scan
+from ...kernels.sampling.scores import Rules, Search, Step
+from ...kernels.sampling.selection import SHORTLIST
+from ..scoring.launcher import SELECTING, Scoring
+from ..state import Candidates, Contest, Pool
+
+# Steps that only ban or force tokens, and so need no log-softmax to find the best of a row.
+_KEEP_ORDER = {"no_repeat_ngram_size", "min_length", "forced_bos", "forced_eos", "suppress", "begin_suppress"}
+_MOST_SCRATCH = 2**15
+
+
+def _logits_only(rules: Rules) -> Rules:
+    """Lets one compiled first scan serve every combination of penalties."""
+    blank = Rules._make([None] * len(Rules._fields))
+    return blank._replace(from_probabilities=rules.from_probabilities, search=Search())
+
+
+class Selector:
+    def __init__(self, scoring: Scoring, contest: Contest, *, log_softmax: bool, processed: bool) -> None:
+        self.scoring = scoring
+        rows, device = scoring.rows, scoring.device
+        norms = scoring.empty(rows, 2, dtype=torch.float32) if log_softmax else None
+        search = Search(
+            *(contest.width, contest.groups, contest.count, contest.offsets, norms),
+            *(contest.chosen, contest.diversity_penalty, contest.running, contest.bonus, contest.frozen),
+        )
+        rules = scoring.rules._replace(search=search)
+        masses = scoring.masses() if log_softmax else None
+        summary = Summary(scoring.empty(rows, 4 * scoring.quads), scoring.empty(*scoring.tile_grid), raw_masses=masses)
+        room = max(2 * contest.count, SHORTLIST.value)
+        cells = (*scoring.tile_grid, TILE.value)
+        packed = scoring.empty(contest.items, 2, room, dtype=torch.int64)
+        lists = beam_select.Lists(
+            torch.empty_like(summary.tops), scoring.empty(*cells), scoring.empty(2, *cells), packed, room
+        )
+        self._found = Candidates.empty((contest.items, contest.count), device)
+
+        raw = log_softmax and contest.chosen is None and _KEEP_ORDER.issuperset(scoring.stage.steps)
+        self._scan_all = self._scan_group = None
+        if raw:
+            # With no bans the scores are the logits, whose mass then comes at less cost.
+            written = summary if scoring.stage.steps else summary._replace(masses=masses, raw_masses=None)
+            self._scan_all = scoring.scanner(scoring.rules, written)
+        else:
+            self._scan_group = Launch(scan, device, (rows // contest.groups, scoring.tile_grid[1]), rules, summary)
+            if log_softmax:
+                self._scan_all = scoring.scanner(_logits_only(rules), Summary(raw_masses=masses))
+        fixed = (rules, summary, lists, beam_select.Candidates(*self._found), raw, processed)
+        self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, size=SELECTING)
+        self._step: Step | None = None
+
+    def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
+        self._step = self.scoring.begin(logits, ids)
+        if self._scan_all is not None:
+            self._scan_all(self._step)
+
+    def __call__(self, group: int) -> Candidates:
+        if self._scan_group is not None:
+            self._scan_group(self._step, group)
+        self._select(self._step, group)
+        return self._found
+
+
+def _trail(trail: Candidates) -> beam_update.Trail:
+    return beam_update.Trail(*trail, Long(trail.tokens.shape[2]))
+
+
+class Updater:
+    def __init__(self, contest: Contest, pool: Pool, *, with_ids: bool) -> None:
+        # Each program's scratch grows with the width, so a very wide search leaves the ids to PyTorch.
+        self.writes_ids = with_ids and contest.width * contest.count <= _MOST_SCRATCH
+        self._device, self._grid = pool.scores.device, (contest.items, contest.width if self.writes_ids else 1)
+        searches = beam_update.Searches(
+            *(contest.width, contest.groups, contest.count, contest.running, contest.bonus, contest.chosen),
+            *(pool.scores, pool.endings, pool.status, pool.early, pool.end_ids.flatten(), pool.end_ids.shape[1]),
+        )
+        lists = torch.empty(*self._grid, 2, contest.count + contest.width, dtype=torch.int64, device=self._device)
+        block = tl.constexpr(max(triton.next_power_of_2(contest.width), 64))
+        self._fixed = (searches, lists, block)
+        self._bound_to: tuple[object, object] = (None, None)
+
+    def __call__(
+        self,
+        index: int,
+        group: int,
+        last: bool,
+        found: Candidates,
+        stopped: torch.Tensor | None,
+        trail: Candidates,
+        divisors: torch.Tensor,
+        ids: tuple[torch.Tensor, torch.Tensor] | None = None,
+    ) -> None:
+        """If it `writes_ids`, it takes the rows so far and a tensor for the next, both dense and int64."""
+        if found is not self._bound_to[0] or trail is not self._bound_to[1]:  # the divisors grow with the trail
+            fixed = (beam_select.Candidates(*found), _trail(trail), divisors, *self._fixed)
+            self._update = Launch(beam_update.update_beams, self._device, self._grid, *fixed)
+            self._bound_to = (found, trail)
+        self._update(index, group, int(last), stopped, ids and beam_update.Ids(*ids, ids[0].shape[1]))
+
+
+def trace_back(trail: Candidates, endings: torch.Tensor, steps: int) -> torch.Tensor:
+    path = torch.empty(len(endings), steps, dtype=torch.int64, device=endings.device)
+    grid = (ceil_div(len(endings), 128), 1)
+    Launch(beam_update.trace_back, endings.device, grid)(_trail(trail), endings, len(endings), steps, path)
+    return path

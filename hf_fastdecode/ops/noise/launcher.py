@@ -1,0 +1,137 @@
+"""Gives each draw its noise, and moves the generator on exactly as `torch.multinomial` would."""
+
+import functools
+
+import numpy as np
+import torch
+
+from ...kernels.launch import INTERPRETED, Aligned, Launch, Long, ceil_div
+from ...kernels.sampling.noise import Noise, write_noise
+from ..devices import capturing, generator_lock, global_generator, upload
+from ..state import Draw
+from . import Placement
+from .reference import placed_noise
+
+# PyTorch fills a tensor of more float32 elements than this in several launches, each with its own offset.
+_MOST_IN_ONE_LAUNCH = 2**29
+
+
+@functools.cache
+def _resident_threads(device: torch.device) -> int:
+    properties = torch.cuda.get_device_properties(device)
+    return 256 * properties.multi_processor_count * (properties.max_threads_per_multi_processor // 256)
+
+
+def _layout(elements: int, device: torch.device) -> tuple[int, int]:
+    """The threads that `exponential_` would use, and how far it would move the generator's offset."""
+    threads = min(256 * ((elements + 255) // 256), _resident_threads(device))
+    return threads, 4 * ((elements - 1) // (4 * threads) + 1)
+
+
+@functools.lru_cache
+def _pieces(elements: int, device: torch.device) -> tuple[np.ndarray, np.ndarray]:
+    """Where each of PyTorch's launches begins, and its offset, both with one more entry for the end.
+
+    It halves a large tensor until the pieces fit. Before those it also takes the numbers for the whole, and drops them.
+    """
+
+    def halves(size: int) -> list[int]:
+        return [size] if size <= _MOST_IN_ONE_LAUNCH else halves(size // 2) + halves(size - size // 2)
+
+    sizes = halves(elements)
+    dropped = _layout(elements, device)[1] if len(sizes) > 1 else 0
+    return np.cumsum([0, *sizes]), np.cumsum([dropped, *(_layout(size, device)[1] for size in sizes)])
+
+
+def _places(rows: np.ndarray, offsets: np.ndarray | int, total: int, vocab: int, device: torch.device) -> torch.Tensor:
+    """The kernels' table for some of `total` rows, each of which draws at its own offset."""
+    starts, within = _pieces(total * vocab, device)
+    first = rows * vocab
+    piece = starts.searchsorted(first, "right") - 1
+    edges = np.minimum(starts[piece + 1] - first, vocab)
+    columns = (first - starts[piece], (offsets + within[piece]) // 4, edges, (offsets + within[piece + 1]) // 4)
+    return upload(np.stack(columns, 1).ravel(), device)
+
+
+def _at(seed: int, offset: int, threads: int, places: torch.Tensor) -> Noise:
+    signed = Long((seed + 2**63) % 2**64 - 2**63)
+    return Noise(None, None, None, signed, Long(offset // 4), Aligned(threads), places, min(len(places), 1))
+
+
+@functools.cache
+def _no_places(device: torch.device) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.int64, device=device)
+
+
+def _claim(generator: torch.Generator, elements: int, device: torch.device) -> tuple[int, int]:
+    """Takes from the generator the numbers that `exponential_` would use, and returns its seed and their offset."""
+    advance = int(_pieces(elements, device)[1][-1])
+    with generator_lock:
+        seed, offset = generator.initial_seed(), generator.get_offset()
+        generator.set_offset(offset + advance)
+    return seed, offset
+
+
+def _for_all(generator: torch.Generator, rows: int, vocab: int, device: torch.device) -> Noise:
+    (seed, offset), threads = _claim(generator, rows * vocab, device), _layout(rows * vocab, device)[0]
+    if rows * vocab <= _MOST_IN_ONE_LAUNCH:
+        return _at(seed, offset, threads, _no_places(device))
+    return _at(seed, 0, threads, _places(np.arange(rows), offset, rows, vocab, device))
+
+
+def _for_some(generator: torch.Generator, placement: Placement, step: int, vocab: int, device: torch.device) -> Noise:
+    elements, claims, (steps, indices) = placement.total * vocab, placement.claims, placement.by_step(step)
+    for own in steps[-1:]:  # only the furthest can be new
+        claims[own] = claims.get(own) or _claim(generator, elements, device)
+    offsets = np.array([*(claims[own][1] for own in steps), 0])[indices]
+    places = _places(placement.rows, offsets, placement.total, vocab, device)
+    return _at(claims[steps[-1]][0] if steps else 0, 0, _layout(elements, device)[0], places)
+
+
+def _matches(rows: int, vocab: int, compared: np.ndarray, device: torch.device) -> bool:
+    ours, theirs = (torch.Generator(device).manual_seed(2**63 + 12345) for _ in range(2))
+    for generator in (ours, theirs):
+        generator.set_offset(2**34 - 4)
+    expected = torch.empty(rows, vocab, dtype=torch.float32, device=device).exponential_(generator=theirs)
+    expected = expected[upload(compared, device)]
+    actual = torch.empty_like(expected)
+    noise = _for_some(ours, Placement(rows, compared, 0 * compared, np.zeros(rows, bool), {}), 0, vocab, device)
+    Launch(write_noise, device, (len(compared), ceil_div(vocab, 1024)))(noise, actual, Long(vocab))
+    return ours.get_offset() == theirs.get_offset() and torch.equal(actual, expected)
+
+
+@functools.cache
+def _knows_layout(device: torch.device, in_pieces: bool) -> bool:
+    """Whether this PyTorch lays its noise out as the kernels assume. It makes no such promise."""
+    if in_pieces:  # 2 GiB for a moment, with the edge inside the middle row
+        return _matches(_MOST_IN_ONE_LAUNCH // 2**16 + 1, 2**16 + 1, np.array([0, 2**12, 2**13]), device)
+    sizes = ((3, 1000), (2, 2 * _resident_threads(device) + 1001))
+    return all(_matches(rows, vocab, np.arange(rows), device) for rows, vocab in sizes)
+
+
+def can_recompute(elements: int, device: torch.device) -> bool:
+    """Whether the kernels can work out the noise of single tokens in a draw of this size."""
+    if INTERPRETED or not elements or not _knows_layout(device, False):
+        return False
+    return elements <= _MOST_IN_ONE_LAUNCH or _knows_layout(device, True)
+
+
+def next_noise(draw: Draw, step: int, rows: int, vocab: int, device: torch.device) -> Noise:
+    placement = draw.placement
+    if draw.seeds is not None:
+        return Noise(seeds=draw.seeds, steps=draw.steps, counter=Long(step))
+    if draw.position is not None:
+        (seed, offset), (threads, advance) = draw.position, _layout(rows * vocab, device)
+        return _at(seed, offset + step * advance, threads, _no_places(device))
+    if capturing(device):
+        # A replay cannot read the generator from the host. Its own random ops do move on, so they supply seeds.
+        seeds = torch.empty(rows, 2, dtype=torch.int64, device=device).random_(generator=draw.generator)
+        return Noise(seeds=seeds, counter=Long(0))
+    if can_recompute((rows if placement is None else placement.total) * vocab, device):
+        generator = draw.generator or global_generator(device)
+        if placement is None:
+            return _for_all(generator, rows, vocab, device)
+        return _for_some(generator, placement, step, vocab, device)
+    if placement is not None:
+        return Noise(placed_noise(placement, draw.generator, step, vocab, device))
+    return Noise(torch.empty(rows, vocab, dtype=torch.float32, device=device).exponential_(generator=draw.generator))

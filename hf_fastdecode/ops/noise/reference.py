@@ -1,0 +1,54 @@
+"""Noise with PyTorch ops: a generator's for some rows of a call, and that of per-row seeds."""
+
+import numpy as np
+import torch
+
+from ..devices import generator_lock, global_generator, upload
+from . import Placement
+
+_WORD = 2**32 - 1
+
+
+def placed_noise(
+    placement: Placement, generator: torch.Generator | None, step: int, vocab: int, device: torch.device
+) -> torch.Tensor:
+    """It draws for all rows of the call, once for each own step. A claim is the generator's state before that."""
+    generator = generator or global_generator(device)
+    noise = torch.ones(len(placement.rows), vocab, dtype=torch.float32, device=device)
+    whole, (steps, indices) = noise.new_empty(placement.total, vocab), placement.by_step(step)
+    for index, own in enumerate(steps):
+        if own in placement.claims:
+            whole.exponential_(generator=torch.Generator(device).set_state(placement.claims[own]))
+        else:
+            with generator_lock:
+                placement.claims[own] = generator.get_state()
+                whole.exponential_(generator=generator)
+        chosen = np.flatnonzero(indices == index)
+        noise[upload(chosen, device)] = whole[upload(placement.rows[chosen], device)]
+    return noise
+
+
+def _multiply(constant: int, words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    product = words * constant  # wraps past 2**63, which leaves all 64 bits right
+    return (product >> 32) & _WORD, product & _WORD
+
+
+def seeded_noise(seeds: torch.Tensor, streams: torch.Tensor, steps: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """Philox4x32-10, keyed by the seed, on the counter (id, step, stream, 0). The int64 tensors broadcast together."""
+    key_low, key_high = seeds & _WORD, (seeds >> 32) & _WORD
+    a, b, c, d = ids, steps & _WORD, streams & _WORD, torch.zeros_like(ids)
+    for _ in range(10):
+        (high_a, low_a), (high_c, low_c) = _multiply(0xD2511F53, a), _multiply(0xCD9E8D57, c)
+        a, b, c, d = high_c ^ b ^ key_low, low_c, high_a ^ d ^ key_high, low_a
+        key_low, key_high = (key_low + 0x9E3779B9) & _WORD, (key_high + 0xBB67AE85) & _WORD
+    return (a.float() * 2.0**-32 + 2.0**-33).log().neg().clamp(min=2.0**-24)
+
+
+def seeded_race(probs: torch.Tensor, seeds: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+    """Probabilities over noise: the largest of a row is a draw, and its largest few a draw without replacement."""
+    if probs.device.type != "cpu":
+        ids = torch.arange(probs.shape[1], device=probs.device)
+        return probs / seeded_noise(seeds[:, :1], seeds[:, 1:], steps[:, None], ids)
+    rows, ids = (probs > 0).nonzero(as_tuple=True)
+    noise = seeded_noise(seeds[rows, 0], seeds[rows, 1], steps[rows], ids)
+    return torch.zeros_like(probs).index_put_((rows, ids), probs[rows, ids] / noise)

@@ -1,0 +1,51 @@
+"""What both backends offer. An object of one backend is never given to the other."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from .scoring import BaseScoring
+from .state import Candidates, Contest, Draw, Pool, Progress
+
+
+class Sampler(Protocol):
+    def __call__(
+        self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None
+    ) -> None:
+        """Draws one token for each row, into `tokens`."""
+
+
+class Selector(Protocol):
+    def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
+        """Takes a step's logits."""
+
+    def __call__(self, group: int) -> Candidates:
+        """The best continuations of one group's beams."""
+
+
+class _MakesSelector(Protocol):
+    def __call__(self, scoring: Any, contest: Contest, *, log_softmax: bool, processed: bool) -> Selector: ...
+
+
+class _MakesUpdater(Protocol):
+    def __call__(self, contest: Contest, pool: Pool, *, with_ids: bool) -> Any: ...
+
+
+class Ops(Protocol):
+    @property
+    def History(self) -> Callable[..., Any]: ...
+
+    @property
+    def Scoring(self) -> type[BaseScoring]: ...
+
+    @property
+    def Sampler(self) -> Callable[[Any, Draw, Progress], Sampler]: ...
+
+    @property
+    def Selector(self) -> _MakesSelector: ...
+
+    @property
+    def Updater(self) -> _MakesUpdater: ...
+
+    def trace_back(self, trail: Candidates, endings: torch.Tensor, steps: int) -> torch.Tensor: ...

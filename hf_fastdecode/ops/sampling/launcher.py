@@ -1,0 +1,56 @@
+"""A whole sampling or greedy step in two launches."""
+
+import torch
+
+from ...kernels.launch import Long, ceil_div
+from ...kernels.sampling import sample as kernels
+from ...kernels.sampling.scan import Summary
+from ..noise.launcher import next_noise
+from ..scoring.launcher import Scoring
+from ..scoring.packing import pack_settings
+from ..state import Draw, Progress
+
+
+class Sampler:
+    def __init__(self, scoring: Scoring, draw: Draw, progress: Progress) -> None:
+        self.scoring, self.draw = scoring, draw
+        rows, device, rules = scoring.rows, scoring.device, scoring.rules
+        if isinstance(draw.greedy, torch.Tensor):
+            rules = rules._replace(settings=pack_settings(scoring.stage, draw.greedy, rows, scoring.vocab, device))
+        self._random = draw.greedy is not True
+        processed = draw.logprobs == "processed"
+        heats = ceil_div(4 * scoring.quads, kernels.HEAT.value)
+        parts = max(min(scoring.programs_per_row, heats), 1) if self._random else 1
+        summary = Summary(
+            maxima=scoring.empty(rows, 4 * scoring.quads),
+            masses=scoring.masses() if self._random or processed else None,
+            raw_masses=scoring.masses() if draw.logprobs == "raw" else None,
+            tickets=scoring.empty(rows, 2, dtype=torch.int64) if self._random else None,
+        )
+        ends = progress.end_ids
+        state = kernels.Progress(
+            progress.skip,
+            progress.finished,
+            progress.failed,
+            progress.lengths,
+            progress.logprob_sums,
+            end_ids=None if ends is None else ends.flatten(),
+            end_stride=0 if ends is None or len(ends) == 1 else ends.shape[1],
+            end_count=0 if ends is None else ends.shape[1],
+            pad=None if progress.pad is None else Long(progress.pad),
+        )
+        races = scoring.empty(rows, 2 * 4 * scoring.quads) if self._random else None
+        fixed = (rules, summary, scoring.scratch(rows * parts), races, state, scoring.min_keep, self._random, processed)
+        self._scan = scoring.scanner(rules, summary)
+        self._sample = scoring.selector(kernels.sample, parts, *fixed, scoring.keeps_history, filters=self._random)
+
+    def __call__(
+        self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None
+    ) -> None:
+        scoring = self.scoring
+        current = scoring.begin(logits, ids)
+        self._scan(current)
+        noise = next_noise(self.draw, step, scoring.rows, scoring.vocab, scoring.device) if self._random else None
+        logprobs_stride = None if logprobs is None else Long(logprobs.stride(0))
+        self._sample(current, noise, kernels.Outputs(tokens, Long(tokens.stride(0)), logprobs, logprobs_stride))
+        scoring.recorded += 1  # by the kernel

@@ -1,0 +1,81 @@
+"""What the two backends' `Scoring` classes have in common: a stage, checked against a batch and bound to it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..checks import check_ids, check_length
+from ..stage import Bias, Stage
+from .bias import BiasTable, Phrases
+
+_FORCED_BOS, _FORCED_EOS, _BEGINNING = 1, 2, 4  # the bits of a phase
+FORCING = _FORCED_BOS | _FORCED_EOS
+
+
+def check_fits(stage: Stage, rows: int, unit: str = "row") -> None:
+    for name, value in vars(stage).items():
+        if value is not None and isinstance(value, (torch.Tensor, Bias)):
+            check_length(name, value, rows, unit)
+
+
+class BaseScoring:
+    """Applies a stage to one batch, step after step.
+
+    Calls take each row's `ids` so far. These must extend the ids of the call before, unless `reorder` came between.
+    With a `history` (the backend's own type), that is read instead and the ids are only measured. With `slots`, row `r`
+    uses entry `slots[r]` of the settings and the history, or is left as it is where that is negative. If
+    `finite_in` is a half-precision type, finite scores are held within its range. `phrases` are those of an earlier
+    binding of the stage, which take long to lay out.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        rows: int,
+        vocab: int,
+        device: torch.device,
+        *,
+        history: Any = None,
+        slots: torch.Tensor | None = None,
+        slot_count: int | None = None,
+        from_probabilities: bool = False,
+        finite_in: torch.dtype | None = None,
+        phrases: Phrases | None = None,
+    ) -> None:
+        self.stage, self.rows, self.vocab, self.device = stage, rows, vocab, device
+        self.history, self.slots, self.from_probabilities = history, slots, from_probabilities
+        self.slot_count = rows if slot_count is None else slot_count
+        self.largest = torch.finfo(finite_in).max if finite_in in (torch.float16, torch.bfloat16) else None
+        check_fits(stage, self.slot_count)
+        for name, forced in (("forced_bos_token_id", stage.forced_bos), ("forced_eos_token_id", stage.forced_eos)):
+            check_ids(name, forced.ids if forced else (), vocab)
+        biased = stage.logit_bias or stage.sequence_bias or stage.bad_words
+        self.bias = None
+        if biased and rows:
+            self.bias = BiasTable(stage.logit_bias, phrases or Phrases(stage, vocab, device), self.slot_count, vocab)
+        timed = {_FORCED_BOS: stage.forced_bos, _FORCED_EOS: stage.forced_eos, _BEGINNING: stage.begin_suppress}
+        self._timed = {bit: rule for bit, rule in timed.items() if rule is not None}
+
+    def known(self, ids: tuple[int, ...]) -> list[int]:
+        return [token for token in ids if 0 <= token < self.vocab]
+
+    def phase_at(self, length: int) -> int | np.ndarray:
+        """A bit for each rule that holds at this length. It is per row if a rule's length is."""
+        return sum(bit * (rule.length == length) for bit, rule in self._timed.items())
+
+    def forced_in(self, phase: int) -> tuple[int, ...] | None:
+        return next((self._timed[bit].ids for bit in (_FORCED_EOS, _FORCED_BOS) if phase & bit), None)
+
+    def suppressed_in(self, phase: int) -> tuple[int, ...]:
+        return (self.stage.suppress or ()) + (self._timed[_BEGINNING].ids if phase & _BEGINNING else ())
+
+    def forget(self) -> None:
+        """The next call's ids need not extend the last one's."""
+
+    def reorder(self, parents: torch.Tensor, width: int) -> None:
+        """Row `r` continues row `parents[r]`, which is in the same run of `width` rows."""
+
+    def write(self, logits: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """Fills and returns `out`. Columns past the vocabulary get -inf."""
+        raise NotImplementedError

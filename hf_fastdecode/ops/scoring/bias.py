@@ -1,0 +1,101 @@
+"""Lays a stage's logit bias, sequence bias and bad words out as one dense table. Serves both backends."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+
+from ..checks import check_bias_fits, check_ids
+from ..devices import id_tensor, to_device
+from ..stage import ABSENT, Bias, Stage
+
+
+class _Group(NamedTuple):
+    """Phrases of one length. A row matches at most one finite amount for each token, so their sum has no order."""
+
+    prefixes: torch.Tensor  # (phrases, length - 1)
+    columns: torch.Tensor  # of their last tokens, among the last tokens of all groups
+    amounts: torch.Tensor
+    min_length: int
+
+
+def _floats(values: object, device: torch.device) -> torch.Tensor:
+    return to_device(torch.tensor(values, dtype=torch.float32, device="cpu"), device, torch.float32)
+
+
+class Phrases:
+    """A stage's sequence bias and bad words on the device. They are the same for any rows."""
+
+    def __init__(self, stage: Stage, vocab: int, device: torch.device) -> None:
+        for name, given in (("sequence_bias", stage.sequence_bias), ("bad_words_ids", stage.bad_words)):
+            check_ids(name, [token for phrase in given or () for token in phrase.ids], vocab)
+        constant: dict[int, float] = defaultdict(float)
+        by_length = defaultdict(list)
+        for phrase in (stage.sequence_bias or ()) + (stage.bad_words or ()):
+            if len(phrase.ids) == 1:
+                constant[phrase.ids[0]] += phrase.value
+            else:
+                by_length[len(phrase.ids), phrase.min_length].append(phrase)
+        last_tokens = {phrase.ids[-1] for group in by_length.values() for phrase in group}
+        column_of = {token: column for column, token in enumerate(last_tokens)}
+        self.device, self.singles, self.tokens = (
+            device,
+            id_tensor(list(constant), device),
+            id_tensor(list(column_of), device),
+        )
+        self.shifts, self.touched = _floats(list(constant.values()), device), last_tokens.union(constant)
+        self.groups = [
+            _Group(
+                prefixes=id_tensor([phrase.ids[:-1] for phrase in group], device),
+                columns=id_tensor([column_of[phrase.ids[-1]] for phrase in group], device),
+                amounts=_floats([phrase.value for phrase in group], device),
+                min_length=max(min_length, length - 1),
+            )
+            for (length, min_length), group in by_length.items()
+        ]
+
+
+class BiasTable:
+    """`values[slot // share]` is a slot's bias."""
+
+    def __init__(self, bias: Bias | None, phrases: Phrases, slots: int, vocab: int) -> None:
+        bias, device, self.phrases = bias or Bias(sparse=({},)), phrases.device, phrases
+        check_bias_fits(bias, vocab)
+        if bias.dense is None:
+            self.values = torch.zeros(len(bias.sparse), vocab, dtype=torch.float32, device=device)
+            entries = [(row, *entry) for row, entries in enumerate(bias.sparse) for entry in entries.items()]
+            rows, ids, values = zip(*entries, strict=True) if entries else ((), (), ())
+            self.values[id_tensor(rows, device), id_tensor(ids, device)] = _floats(values, device)
+        else:
+            self.values = to_device(bias.dense, device, torch.float32).contiguous()
+        if len(phrases.singles):
+            self.values = self.values.index_add(1, phrases.singles, phrases.shifts.expand(len(self.values), -1))
+        self.sparse_ids = None
+        if bias.dense is None:
+            self.sparse_ids = id_tensor(sorted(phrases.touched.union(*bias.sparse)), device)
+        self.share = max(slots // len(self.values), 1) if bias.rows else 2**31 - 1
+        if phrases.groups:
+            self.values, self.share = self.values.repeat_interleave(slots // len(self.values), 0), 1
+            self._base = self.values[:, phrases.tokens]
+
+    def follow(self, ids: torch.Tensor) -> None:
+        """Brings the entries that depend on how each row ends up to date."""
+        if not self.phrases.groups:
+            return
+        totals = self._base.clone()
+        for prefixes, columns, amounts, min_length in self.phrases.groups:
+            if ids.shape[1] >= min_length:
+                matches = (ids[:, None, -prefixes.shape[1] :] == prefixes).all(-1)
+                if min_length > prefixes.shape[1]:
+                    matches &= ids[:, -min_length, None].long() != ABSENT
+                totals.index_add_(1, columns, torch.where(matches, amounts, 0.0))
+        self.values[:, self.phrases.tokens] = totals
+
+    def touched(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Some ids, and for each row which of them may be biased; no other id is. None for a dense bias."""
+        if self.sparse_ids is None:
+            return None
+        biased = self.values[:, self.sparse_ids] != 0
+        if self.phrases.groups:
+            biased |= torch.isin(self.sparse_ids, self.phrases.tokens)
+        return self.sparse_ids, biased

@@ -1,0 +1,8 @@
+"""Launches the kernels. Importing this imports Triton."""
+
+from .beams.launcher import Selector, Updater, trace_back
+from .counts.launcher import History
+from .sampling.launcher import Sampler
+from .scoring.launcher import Scoring
+
+__all__ = ["History", "Sampler", "Scoring", "Selector", "Updater", "trace_back"]

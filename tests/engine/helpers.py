@@ -1,0 +1,67 @@
+import contextlib
+import weakref
+from unittest import mock
+
+import numpy as np
+import torch
+
+from hf_fastdecode.cache.kv_cache import KVCache
+from hf_fastdecode.engine import scheduler
+from hf_fastdecode.model.paged import PagedForward
+
+from ..helpers import DEVICE, randint
+from ..models import PAD, VOCAB
+
+
+def ragged(lengths, shared=0, seed=0):
+    """Prompts that are padded on the left, and begin with up to `shared` of the same tokens."""
+    prefix = randint(VOCAB, shared, low=3, seed=seed)
+    ids = torch.full((len(lengths), max(lengths)), PAD, device=DEVICE)
+    for row, length in enumerate(lengths):
+        ids[row, -length:] = torch.cat([prefix, randint(VOCAB, length, low=3, seed=seed + row + 1)])[:length]
+    return {"input_ids": ids, "attention_mask": (ids != PAD).long()}
+
+
+def ending_often(count):
+    """So many of the 64 ids end a row."""
+    return {"eos_token_id": list(range(2, 2 + count))}
+
+
+def stopping_at(limits, inputs, rows_per_prompt=1):
+    """The criterion with which stock, if it has an end id, does what one `max_new_tokens` per prompt does."""
+    ends = torch.tensor(limits, device=DEVICE).repeat_interleave(rows_per_prompt) + inputs["input_ids"].shape[1]
+    return {"max_new_tokens": max(limits), "stopping_criteria": [lambda ids, scores: ids.shape[1] >= ends]}
+
+
+@contextlib.contextmanager
+def room_for(pages):
+    """A call finds so much free memory that its budget is about this many pages, with the steps' own needs waived."""
+    first_logits = scheduler.Scheduler.first_logits
+
+    def begin(self):
+        free = pages * self._forward.kv.page_bytes / scheduler.MEMORY_SHARE
+        with mock.patch.object(scheduler, "free_memory", lambda device: free):
+            return first_logits(self)
+
+    with (
+        mock.patch.object(scheduler.Scheduler, "first_logits", begin),
+        mock.patch.object(PagedForward, "working_bytes", lambda self, rows: 0),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def audited():
+    """Checks before each step that pages are counted as they are used. Gives weak references to all slabs."""
+    slabs, make_room = [], KVCache.make_room
+
+    def audit(kv, *args):
+        make_room(kv, *args)
+        for pool, table in zip(kv.pools, kv.tables, strict=True):
+            held = [table.ravel(), *(each.pages[kv.pools.index(pool)] for each in kv._arriving)]
+            counts = np.bincount(np.concatenate(held), minlength=pool.size + 1)
+            assert (counts[1:] == pool.references[1:]).all() and pool.free == (counts[1:] == 0).sum()
+            slabs.extend(map(weakref.ref, pool.slabs))
+
+    with mock.patch.object(KVCache, "make_room", audit):
+        yield slabs

@@ -1,0 +1,77 @@
+"""`max_new_tokens` with one value per prompt. Each row is what stock gives for it alone, padded."""
+
+import numpy as np
+import pytest
+import torch
+
+import hf_fastdecode as fd
+
+from ..forward.helpers import assert_fast, run_stock, small
+from ..models import PAD, prompts, rows_of, run
+
+LIMITS = [7, 1, 12, 4]
+
+
+@pytest.mark.parametrize("fast_forward", [True, False])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"eos_token_id": None},
+        {"forced_eos_token_id": 2},
+        {"num_beams": 3, "forced_eos_token_id": 2, "pad_token_id": 63},
+        {"num_beams": 3, "num_return_sequences": 2, "pad_token_id": 63},
+        {
+            "num_beams": 2,
+            "early_stopping": "never",
+            "length_penalty": 2.0,
+            "eos_token_id": [2, 3, 4],
+            "pad_token_id": 63,
+        },
+        {"num_beams": 2, "eos_token_id": None},
+    ],
+    ids=range(7),
+)
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_each_row_ends_at_its_own_limit(name, settings, fast_forward):
+    model, inputs = fd.patch(small(name), fast_forward=fast_forward, strict=True), prompts(4)
+    output = run(model, **inputs, **settings, max_new_tokens=LIMITS).unflatten(0, (4, -1))
+    assert fd.last_run(model).cuda_graph == fast_forward
+    for row, limit in enumerate(LIMITS):
+        alone = run_stock(model, **rows_of(inputs, row), **settings, max_new_tokens=limit)
+        padding = (0, output.shape[2] - alone.shape[1])
+        assert torch.equal(
+            output[row], torch.nn.functional.pad(alone, padding, value=settings.get("pad_token_id", PAD))
+        )
+
+
+@pytest.mark.parametrize("form", [list, tuple, np.array, torch.tensor, lambda values: list(map(float, values))])
+def test_a_row_leaves_at_once_and_its_log_probs_are_zero_from_there(form):
+    model = fd.patch(small("llama"))
+    call = {"eos_token_id": None, "output_logprobs": True, "return_cache": False, "do_sample": True}
+    output = run(model, **prompts(4), **call, max_new_tokens=form(LIMITS))
+    assert_fast(model)
+    assert (output.logprobs != 0).sum(1).tolist() == LIMITS and fd.last_run(model).decode_tokens == sum(LIMITS) - 4
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"max_new_tokens": [3]}, "`max_new_tokens` has 1 values"),
+        ({"max_new_tokens": []}, "`max_new_tokens` has 0 values"),
+        ({"max_new_tokens": [3, 0]}, r"`max_new_tokens\[1\]` must be a whole number, 1 or above"),
+        ({"max_new_tokens": [3, None]}, r"`max_new_tokens\[1\]` must be"),
+        ({"max_new_tokens": [3, 4], "eos_token_id": None, "pad_token_id": None}, "need a `pad_token_id`"),
+        (
+            {"max_new_tokens": [3, 4], "output_attentions": True, "return_dict_in_generate": True},
+            "needs the fused loop",
+        ),
+        ({"progress_bar": True, "output_attentions": True, "return_dict_in_generate": True}, "`progress_bar` as given"),
+        ({"progress_bar": "yes"}, "`progress_bar` must be True or False"),
+        ({"return_cache": 0}, "`return_cache` must be True or False"),
+    ],
+    ids=range(9),
+)
+def test_a_setting_that_cannot_be_honoured_is_named(keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        run(fd.patch(small("llama")), **prompts(), **keywords)

@@ -1,0 +1,134 @@
+"""Batches that do not fit."""
+
+import pytest
+import torch
+
+import hf_fastdecode as fd
+from hf_fastdecode.cache.kv_cache import KVCache
+from hf_fastdecode.cache.pages import PAGE, PagePool
+
+from ..forward.helpers import assert_alike, assert_fast, compare, fresh, small, steps
+from ..helpers import DEVICE, randn
+from ..models import VOCAB, run, tokenizer
+from .helpers import ending_often, ragged, room_for
+
+LENGTHS = [5, 40, 17, 3, 9, 33, 20, 6]
+JOB = ragged(LENGTHS) | ending_often(3) | {"do_sample": True, "top_k": 0, "max_new_tokens": 50}
+
+
+def waited(model):
+    return any("waited for memory" in each and "90%" in each for each in fd.last_run(model).reasons)
+
+
+@pytest.fixture
+def largest(monkeypatch):
+    """The sizes of the KV cache, in pages."""
+    sizes, advance = [], KVCache.advance
+    monkeypatch.setattr(KVCache, "advance", lambda kv: sizes.append(kv.nbytes / kv.page_bytes) or advance(kv))
+    return sizes
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_rows_wait_and_get_stock_s_seeded_tokens(name, largest):
+    with room_for(8):
+        compare(model := small(name), **JOB)
+    assert waited(model) and max(largest) <= 8
+    compare(model, **JOB)
+    assert not waited(model) and largest[-1] > 8
+
+
+def test_the_kernels_serve_rows_at_different_steps(kernels):
+    call = ragged([3, 5, 4]) | {"do_sample": True, "repetition_penalty": 1.5, "no_repeat_ngram_size": 2}
+    call |= {"forced_eos_token_id": 7, "min_new_tokens": 1, "max_new_tokens": [2, 4, 3]}
+    model = fd.patch(small("llama"))
+    expected = run(model, **call)
+    with room_for(5):
+        assert torch.equal(run(model, **call), expected)
+    assert waited(model)
+
+
+def test_running_out_of_pages_in_mid_call_loses_no_token(largest):
+    with room_for(9):
+        compare(model := small("llama"), **ragged([4] * 4), **steps(4 * PAGE), do_sample=True)
+    assert waited(model) and max(largest) <= 9
+    assert fd.last_run(model).prefill_tokens > 4 * 4 + PAGE  # some rows were prefilled again, with their tokens
+
+
+def test_the_allocator_s_own_refusal_makes_rows_wait_too(monkeypatch):
+    def grow_a_little(pool, count):
+        if pool.size + count > 9:
+            raise torch.OutOfMemoryError
+        grow(pool, count)
+
+    grow = PagePool.grow
+    monkeypatch.setattr(PagePool, "grow", grow_a_little)
+    with room_for(10**6):
+        compare(model := small("llama"), **JOB)
+    assert waited(model)
+
+
+ROWS = range(len(LENGTHS))
+SETTINGS = {
+    "seeds": {"seed": list(ROWS), "num_return_sequences": 2},
+    "one seed": {"seed": 5},
+    "temperatures": {"temperature": [row % 3 for row in ROWS], "top_k": [5 + row for row in ROWS]},
+    "counts": {"frequency_penalty": [row / 4 for row in ROWS], "presence_penalty": 1.0},
+    "counts with the prompt": {"frequency_penalty": 2.0, "penalize_prompt": True, "logit_bias": {0: 4.0}},
+    "ignored prompts": {"repetition_penalty": 3.0, "prompt_ignore_length": [35 + row for row in ROWS]},
+    "sparse biases": {"logit_bias": [{10 + row: 3.0} for row in ROWS], "sequence_bias": [[[10, 11], 5.0]]},
+    "dense biases": {"logit_bias": randn(len(LENGTHS), VOCAB, scale=2).cpu()},
+    "lengths": {"min_new_tokens": [3 * row for row in ROWS], "max_new_tokens": [40 - 2 * row for row in ROWS]},
+    "forced ends": {"max_new_tokens": [9 - row for row in ROWS], "forced_eos_token_id": 2},
+    "stop strings": {"stop_strings": ["a", "Bc", "7"], "tokenizer": tokenizer()},
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_each_row_keeps_its_settings_wherever_it_runs(name):
+    model, call = small("llama"), JOB | SETTINGS[name] | {"output_logprobs": "processed", "return_cache": False}
+    expected = run(fd.patch(model, fast_forward=False), **call)
+    with room_for(8):
+        assert_alike(run(fd.patch(model), **call), expected)
+    assert_fast(model)
+    assert waited(model)
+
+
+@pytest.mark.parametrize(
+    "keywords", [ragged([5, 9 * PAGE]), ragged([5, 6]) | steps(9 * PAGE)], ids=["prompt", "output"]
+)
+def test_a_row_that_cannot_fit_raises_and_leaves_the_model_usable(keywords):
+    model = fd.patch(small("llama"))
+    with room_for(6), pytest.raises(torch.OutOfMemoryError, match="does not fit in memory even alone"):
+        run(model, **keywords)
+    compare(model, **JOB)
+
+
+def test_no_row_starts_late_where_a_callback_would_see_it():
+    with room_for(1):
+        compare(model := small("llama"), **JOB, stopping_criteria=[lambda ids, scores: ids[:, -1] == 9])
+    assert not waited(model)
+
+
+def test_a_row_that_cannot_be_sampled_is_named_by_its_place_in_the_call():
+    bias = [{} for _ in ROWS]
+    bias[6] = dict.fromkeys(range(VOCAB), -torch.inf)
+    with room_for(8), pytest.raises(RuntimeError, match="row 6 at step 0"):
+        run(fd.patch(small("llama")), **JOB, logit_bias=bias)
+
+
+@pytest.mark.gpu
+def test_a_process_with_a_cap_on_its_memory():
+    model = fresh("llama", head_dim=256, num_attention_heads=16, num_key_value_heads=16, initializer_range=0.05)
+    call = ragged([100] * 200) | ending_often(3) | {"do_sample": True, "max_new_tokens": 40}  # of 2 MiB a page
+    expected = run(fd.patch(model), **call)
+    torch.cuda.empty_cache()
+    before, total = torch.cuda.memory_allocated(), torch.cuda.get_device_properties(DEVICE).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**30) / total)
+    free = torch.cuda.memory_reserved() + 2**30 - before
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        actual = run(model, **call)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert waited(model) and torch.cuda.max_memory_allocated() - before <= 0.9 * free
+    assert torch.equal(actual, expected)
