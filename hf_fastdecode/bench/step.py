@@ -52,7 +52,9 @@ def our_route(processors: Any, logits: torch.Tensor, ids: torch.Tensor) -> rival
     chosen = backend.choose(device)
     history = chosen.ops.History(rows, vocab, device, counts=False)
     history.add(ids, None, counted=False)
-    scoring = chosen.ops.Scoring(Plan(processors, rows, chosen).links[0].stage, rows, vocab, device, history=history)
+    stage = Plan(processors, rows, chosen).links[0].stage
+    assert stage is not None
+    scoring = chosen.ops.Scoring(stage, rows, vocab, device, history=history)
     finished, failed = torch.zeros(2, rows, dtype=torch.bool, device=device)
     progress = Progress(finished=finished, failed=failed, end_ids=ids.new_full((1, 1), vocab), pad=0)
     sampler = chosen.ops.Sampler(scoring, Draw(position=(0, 0)), progress)

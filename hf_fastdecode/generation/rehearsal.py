@@ -51,7 +51,7 @@ class Rehearsal(Call):
             return None
 
     def _backend(self, device: torch.device) -> backend.Backend:
-        return backend.choose(device) if device.type == "cuda" else backend.Backend("triton", None)
+        return backend.choose(device) if device.type == "cuda" else backend.load("torch")._replace(name="triton")
 
     def _is_slow(self, cause: str, reason: str, device: torch.device) -> None:
         pass

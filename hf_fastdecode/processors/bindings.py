@@ -46,7 +46,8 @@ def run_for(owner: Any, stage: Stage, scores: torch.Tensor, ids: torch.Tensor | 
     binding = kept.pop(key, None)  # while it is out, another thread makes its own
     if binding is None:
         kept.clear()
-        scoring = chosen.ops.Scoring(stage, *scores.shape, device, finite_in=scores.dtype if saturate else None)
+        rows, vocab = scores.shape
+        scoring = chosen.ops.Scoring(stage, rows, vocab, device, finite_in=scores.dtype if saturate else None)
         binding = scoring, no_ids(len(scores), device)
     scoring, empty = binding
     scoring.forget()

@@ -18,7 +18,8 @@ SYSTEM = (
     "when you do not know. You write code in Python unless another language is named."
 )
 TASKS = [
-    "Give this function a docstring and clearer names:\n\ndef f(a):\n    t = 0\n    for x in a:\n        t += x * x\n    return t",
+    "Give this function a docstring and clearer names:\n\n"
+    "def f(a):\n    t = 0\n    for x in a:\n        t += x * x\n    return t",
     "Correct this paragraph: Their going to the libary tomorow, becuase the books what they borowed is overdue.",
     "Tell a short story about a lighthouse keeper.",
     "What is the capital of France?",

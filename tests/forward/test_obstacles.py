@@ -338,6 +338,6 @@ def test_a_later_shape_that_cannot_be_captured_runs_without_a_graph(monkeypatch)
         patch.setattr("hf_fastdecode.model.graphs.Graph", exhausted)
         compare(model, "", **prompts(3), **CALL)
         assert "in part" in str(fd.last_run(model)) and "no memory" in fd.last_run(model).reasons[0]
-        with pytest.raises(RuntimeError, match="require_graph=True.*no memory"):
+        with pytest.raises(RuntimeError, match=r"require_graph=True.*no memory"):
             run(fd.patch(model, require_graph=True), **prompts(3), **CALL)
     compare(model, **prompts(3), **CALL)

@@ -33,7 +33,7 @@ def test_seeded_noise_is_the_same_on_both_backends():
 
 
 def test_recomputed_noise_follows_pytorch_s_layout():
-    """The first word of call c in thread t is what a seed gives for id c and stream t, so the reference can check it."""
+    """The first word of call c in thread t is what a seed gives for id c and stream t, which the reference checks."""
     threads, counter = 256, 9
     actual = written(noise._at(5, 4 * counter, threads, tensor([], torch.int64)), 3, 700).flatten()
     index = torch.arange(2100, device=DEVICE)

@@ -224,11 +224,13 @@ def test_a_prompt_of_more_than_2_to_the_31_elements(kernels):
 
 
 def paged(case, prompts, chunk):
-    """Prefills and takes two steps. A token's vectors follow from its id and position, so shared prefixes agree.
+    """Prefills, takes two steps, and then one of three tokens a row.
+
+    A token's vectors follow from its id and position, so shared prefixes agree.
 
     Yields our result for one prompt, the exact one, and PyTorch's in the case's dtype.
     """
-    longest, size = max(map(len, prompts)) + 2, case.heads * (case.group + 2)
+    longest, size = max(map(len, prompts)) + 5, case.heads * (case.group + 2)
     table = randn(7, longest, size, case.dim, dtype=case.dtype)
     angles = randn(longest, case.turned // 2, scale=3, seed=1).repeat(1, 2)
 
@@ -258,10 +260,16 @@ def paged(case, prompts, chunk):
         attention.clock.fill_(step)
         for row, out in enumerate(attention(1, query_for(rows, kv.lengths + step))):
             results[row][len(prompts[row]) + step] = out
+    kv.advance(2)
+    attention = attention_for(backend, Geometry(kv.layers, len(prompts), 4, causal=True, borrowed=False), DEVICE)
+    attention.bind(kv, kv.segments(1) * (3, 3, 1, 1, 1, 1))
+    positions = kv.lengths[:, None] + np.arange(3)
+    for row, out in enumerate(attention(1, query_for(rows.repeat(3), positions.ravel())).split(3)):
+        results[row] |= dict(zip(positions[row].tolist(), out, strict=True))
 
     for prompt, row, ours in zip(prompts, rows, results, strict=True):
-        positions = torch.arange(len(prompt) + 2, device=DEVICE)
-        query, wanted = query_for(np.append(prompt, [row, row]), positions.cpu().numpy()), list(ours)
+        positions = torch.arange(len(prompt) + 5, device=DEVICE)
+        query, wanted = query_for(np.append(prompt, [row] * 5), positions.cpu().numpy()), list(ours)
         queries = rotated(query.queries, query)[wanted].transpose(0, 1)
         wide = [
             each.repeat_interleave(case.group, 1).transpose(0, 1) for each in (rotated(query.keys, query), query.values)

@@ -228,6 +228,13 @@ def _gap_after(prompt_length: tl.tensor, shape: Shape) -> tl.tensor:
 
 
 @triton.jit
+def _address_of(pages: tl.tensor, slot: tl.tensor, wanted: tl.tensor, shape: Shape) -> tl.tensor:
+    """Of a slot's key in its page's first layer and head. `pages` points at a row's page table."""
+    slot = slot.to(tl.uint32)  # which divides by a shift
+    return tl.load(pages + slot // shape.page, mask=wanted, other=0) + slot % shape.page * shape.vector_bytes
+
+
+@triton.jit
 def store_tokens(
     new_keys: Vectors, new_values: Vectors, entry: tl.tensor, clock: tl.tensor, rule: Scores, shape: Shape
 ) -> None:
@@ -241,8 +248,7 @@ def store_tokens(
     position, prompt_length = tl.load(segment + POSITION) + tl.load(clock) + member, tl.load(segment + PROMPT_LENGTH)
     slot = tl.where(position >= prompt_length, position + _gap_after(prompt_length, shape), position)
     pages = tl.load(entry + PAGES).to(tl.pointer_type(tl.int64)) + tl.load(segment + ROW) * tl.load(entry + WIDTH)
-    home = tl.load(pages + slot // shape.page, mask=real, other=0) + tl.load(entry + OFFSET)
-    home += (head * shape.page + slot % shape.page) * shape.vector_bytes
+    home = _address_of(pages, slot, real, shape) + tl.load(entry + OFFSET) + head * (shape.page * shape.vector_bytes)
 
     dims = tl.arange(0, shape.width)
     cells = real[:, None] & (dims < shape.dim)[None, :]
@@ -277,7 +283,8 @@ def attend(
     tiles: tl.constexpr = (shape.share * shape.group + shape.tile - 1) // shape.tile
     vector_bytes: tl.constexpr = shape.vector_bytes
     plane: tl.constexpr = heads * shape.page * vector_bytes  # from a key to its value
-    causal: tl.constexpr = shape.causal and grows
+    causal: tl.constexpr = shape.causal
+    tl.static_assert(not (causal and shape.borrowed))
     work = tl.load(entry + LIVE).to(tl.int32) * (heads * tiles)
     most_splits = tl.maximum(tl.minimum(tl.minimum(tl.num_programs(0), shape.resident) // work, MOST_SPLITS), 1)
     program, split = tl.program_id(0) % work, tl.program_id(0) // work
@@ -312,12 +319,12 @@ def attend(
     _zero_filler(out, live_tokens, tokens, work * most_splits, shape)
     out += (first * heads + head) * shape.group * shape.dim
 
-    # The blocks of the prompt come first, then those of the tile's rows, token by token.
-    oldest_query, own_begin, own_end = step, 0 * step, step if grows else 0 * step
+    # In decoding the blocks of the prompt come first, then those of the tile's rows, token by token. A causal step has
+    # one row, whose positions simply follow one another.
+    oldest_query, own_begin, own_end = step, 0 * step, step if grows and not causal else 0 * step
     if causal:
         oldest_query = step + first_member
-        own_end = step + tl.minimum((tile * shape.tile + shape.tile - 1) // shape.group + 1, count)
-        end = tl.minimum(end, length + own_end)
+        end = length + step + tl.minimum((tile * shape.tile + shape.tile - 1) // shape.group + 1, count)
     if rule.window is not None:
         begin = tl.maximum(begin, length + oldest_query - rule.window + 1)
         own_begin = tl.maximum(oldest_query - rule.window + 1, 0)
@@ -348,34 +355,36 @@ def attend(
     lane = tl.arange(0, shape.block)
     for block in pipelined(split, blocks, splits, num_stages=shape.stages):
         slot = begin + block * shape.block + lane
-        exists, distance = slot < end, length + step - slot
-        owner = tl.where(exists, EVERYONE, NO_ONE)
-        if shape.borrowed:
-            address, gap = keys + slot.to(tl.int64) * vector_bytes, to_values
-            owner = tl.where(tl.load(unmasked + slot, mask=exists, other=0) != 0, EVERYONE, NO_ONE)
-        if grows:
-            index = (block - shared_blocks) * shape.block + lane
-            writer, when = 0 * index if causal else first_member + index % shape.beams, own_begin + index // shape.beams
-            own = (index >= 0) & (when < own_end) & (writer < count)
-            holder = tl.where(own, writer, 0)
-            if not causal:
-                moved = own & (when < capacity)
-                holder = tl.where(moved, tl.load(indirection + writer * capacity + when, mask=moved, other=0), holder)
-            slot = tl.where(own, own_start + when, slot)
-            paged = own if shape.borrowed else own | exists
-            at = tl.load(pages + holder * table_width + slot // shape.page, mask=paged, other=0)
-            at += in_page + slot % shape.page * vector_bytes
-            if shape.borrowed:
-                address, gap = tl.where(own, at, address), tl.where(block < shared_blocks, gap, plane)
-            else:
-                address, gap = at, plane
-            exists, owner, distance = exists | own, tl.where(own, writer, owner), tl.where(own, step - when, distance)
+        exists = slot < end
         if causal:
-            earliest = tl.where(owner == NO_ONE, 2**30, -distance)  # of the members that may see a position
-            distances, seen = member[:, None] - earliest[None, :], member[:, None] >= earliest[None, :]
+            distances = (length + step + member)[:, None] - slot[None, :]
+            seen = (length + step + member)[:, None] >= slot[None, :]
             if rule.window is not None:
                 seen &= distances < rule.window
+            slot = tl.where(slot < length, slot, slot + (own_start - length))
+            address, gap = _address_of(pages, slot, exists, shape) + in_page, plane
         else:
+            owner, distance = tl.where(exists, EVERYONE, NO_ONE), length + step - slot
+            if shape.borrowed:
+                address, gap = keys + slot.to(tl.int64) * vector_bytes, to_values
+                owner = tl.where(tl.load(unmasked + slot, mask=exists, other=0) != 0, EVERYONE, NO_ONE)
+            if grows:
+                index = (block - shared_blocks) * shape.block + lane
+                writer, when = first_member + index % shape.beams, own_begin + index // shape.beams
+                own = (index >= 0) & (when < own_end) & (writer < count)
+                holder = tl.where(own, writer, 0)
+                if shape.share > 1:
+                    moved = own & (when < capacity)
+                    wrote = tl.load(indirection + writer * capacity + when, mask=moved, other=0)
+                    holder = tl.where(moved, wrote, holder)
+                slot, paged = tl.where(own, own_start + when, slot), own if shape.borrowed else own | exists
+                at = _address_of(pages + holder * table_width, slot, paged, shape) + in_page
+                if shape.borrowed:
+                    address, gap = tl.where(own, at, address), tl.where(block < shared_blocks, gap, plane)
+                else:
+                    address, gap = at, plane
+                exists, owner = exists | own, tl.where(own, writer, owner)
+                distance = tl.where(own, step - when, distance)
             distances = distance[None, :]
             seen = (owner == EVERYONE)[None, :] | (owner[None, :] == member[:, None])
         top, mass, mixed = _absorb(

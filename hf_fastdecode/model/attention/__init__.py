@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
     segments: int
     share: int  # the most tokens in one
     causal: bool  # whether a segment's tokens follow one another in one row, or are one each of several rows
-    borrowed: bool
+    borrowed: bool  # A causal step borrows nothing.
 
 
 class Attention(Protocol):

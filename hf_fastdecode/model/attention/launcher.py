@@ -46,8 +46,9 @@ def _prefill_tiling(width: int, stored: torch.Tensor, *, half: bool) -> _Tiling:
         return _Tiling(256, 64, 1, 4, 0)
     if not half:
         return _Tiling(max(min(4096 // width, 64), 16), 32 if width <= 128 else 16, 1, 4, 0)
-    keys = max(min(2**14 // width, 128) // stored.itemsize, 16)
-    return _Tiling(min(2**14 // width, 128), keys, 3 if width <= 64 else 2, 8, 0)
+    keys = max(min(2**13 // width, 128) // stored.itemsize, 16)
+    # A page's address is loaded two stages before its keys, so fewer than five would hide no latency.
+    return _Tiling(min(2**14 // width, 128), keys, 5 if keys * width * stored.itemsize <= 2**13 else 2, 8, 0)
 
 
 def _spans(mask: torch.Tensor) -> torch.Tensor:
@@ -166,7 +167,7 @@ class Attention:
             sin=_dense(query.sin),
         )
         grows = query.keys is not None
-        if geometry.causal and grows:
+        if geometry.causal:
             grid = (geometry.segments * shape.heads, ceil_div(shape.share, kernels.STORED_TOKENS.value))
             Launch(kernels.store_tokens, device, grid)(keys, values, entry, self.clock, rule, constants)
 

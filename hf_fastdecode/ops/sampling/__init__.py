@@ -28,7 +28,8 @@ def run_stage(stage: Stage, logits: torch.Tensor, ids: torch.Tensor, *, saturate
     """Applies a stage to 2-D logits, keeping no state. Returns a new tensor of the same type."""
     ops = backend.choose(logits.device).ops
     for one_pass in stage.passes():
-        scoring = ops.Scoring(one_pass, *logits.shape, logits.device, finite_in=logits.dtype if saturate else None)
+        rows, vocab = logits.shape
+        scoring = ops.Scoring(one_pass, rows, vocab, logits.device, finite_in=logits.dtype if saturate else None)
         logits = scoring.write(logits, ids, logits.new_empty(logits.shape))
     return logits
 
