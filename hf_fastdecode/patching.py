@@ -146,6 +146,8 @@ def _wrap_get_criteria(stock: Method) -> Method:
 
 
 def _wrap_loop(name: str, stock: Method) -> Method:
+    names = list(inspect.signature(stock).parameters)[1:]
+
     def loop(self: Any, *args: Any, **kwargs: Any) -> Any:
         with _call_for(self, kwargs.get("generation_config")) as call:
             if call is None or not compat.has_known_seams():
@@ -153,7 +155,7 @@ def _wrap_loop(name: str, stock: Method) -> Method:
             if not compat.is_known_loop(name, stock, kwargs.get("generation_config")):
                 call.fall_back(unknown_loop(stock), self.device)
                 return stock(self, *args, **kwargs)
-            named = dict(zip(list(inspect.signature(stock).parameters)[1:], args, strict=False))
+            named = dict(zip(names, args, strict=False))
             return call.decode(name, stock, **named, **kwargs)
 
     return loop

@@ -105,6 +105,8 @@ class KVCache:
 
     def _reserve(self, count: int, spare: int = 0) -> None:
         """Makes sure of `count` free pages in each pool, if the limit has room for `spare` more besides."""
+        if all(pool.free >= count + spare for pool in self.pools):
+            return
         room = max(self.limit - self.nbytes, 0)
         needed = sum(max(count + spare - pool.free, 0) * pool.page_bytes for pool in self.pools)
         if needed > room:

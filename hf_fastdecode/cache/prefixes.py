@@ -18,28 +18,33 @@ class _Stored(NamedTuple):
     generations: np.ndarray
 
 
+_ROOT: tuple[bytes, tuple[int, ...], _Stored | None] = (b"", (0,), None)
+
+
 class Prefixes:
     """A trie with one edge for each whole page of tokens. It holds no page: one that was freed is no longer found."""
 
     def __init__(self, pools: list[PagePool]) -> None:
         self._pools, self._ids = pools, itertools.count(1)
         self._edges: dict[tuple[int, bytes], tuple[int, _Stored]] = {}  # to a node, and the prompt that made it
+        self._last = _ROOT  # the path that was found last, since neighbours mostly begin alike
 
     def _generations(self, pages: np.ndarray) -> np.ndarray:
-        return np.stack([pool.generations[each] for pool, each in zip(self._pools, pages, strict=True)])
+        return np.array([pool.generations[each] for pool, each in zip(self._pools, pages, strict=True)])
 
     def find(self, prompt: bytes) -> tuple[np.ndarray, int]:
         """The pages to share, and the node that they lead to. They leave out the last token, for its logits."""
-        nodes, stored = [0], None
-        for end in range(_STRIDE, len(prompt), _STRIDE):
+        prefix, nodes, stored = self._last if prompt.startswith(self._last[0], 0, -1) else _ROOT
+        for end in range(len(prefix) + _STRIDE, len(prompt), _STRIDE):
             if (edge := self._edges.get((nodes[-1], prompt[end - _STRIDE : end]))) is None:
                 break
-            nodes.append(edge[0])
-            stored = edge[1]
+            nodes, stored = (*nodes, edge[0]), edge[1]
         if stored is None:
             return np.zeros((len(self._pools), 0), np.int64), 0
         pages, generations = (each[:, : len(nodes) - 1] for each in stored)
-        count = int((self._generations(pages) == generations).all(0).cumprod().sum())
+        is_held = self._generations(pages) == generations
+        count = len(nodes) - 1 if is_held.all() else int(is_held.all(0).argmin())
+        self._last = (prompt[: count * _STRIDE], nodes, stored) if count == len(nodes) - 1 else _ROOT
         return pages[:, :count], nodes[count]
 
     def add(self, prompt: bytes, pages: np.ndarray, shared: int, node: int) -> None:

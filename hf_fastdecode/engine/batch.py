@@ -84,8 +84,8 @@ class Batch:
 
     def generated(self, row: int) -> bytes:
         """The tokens of a row that is not in the group. It waits for the device if there are any."""
-        tokens = self._sequences[row, self._start : self._start + self.steps[row]]
-        return tokens.cpu().numpy().tobytes() if len(tokens) else b""
+        steps = self.steps[row]
+        return self._sequences[row, self._start : self._start + steps].cpu().numpy().tobytes() if steps else b""
 
     def result(self) -> Result:
         self._put_away()

@@ -1,5 +1,6 @@
 """Turns a processor list into as few passes over the scores as its order allows, and runs them."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -100,7 +101,7 @@ class Plan:
         """The processors that run their own code."""
         return [each for link in self.links if link.stage is None for each in link.processors]
 
-    @property
+    @functools.cached_property
     def bytes_per_score(self) -> int:
         """Roughly what a step allocates for each row and id: tallies, tables of biases, and scores between passes."""
         stages = [link.stage or NOTHING for link in self.links]

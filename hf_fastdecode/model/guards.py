@@ -33,6 +33,7 @@ _FIXED = (tuple, frozenset)
 _COLLECTIONS = (dict, list, set, *_FIXED)
 _IMMUTABLE = (numbers.Number, str, bytes, enum.Enum, range, os.PathLike, type)
 _NOT_STATE = frozenset(vars(nn.Module())) - {"training"} | {"forward", *compat.OUTSIDE_A_REPLAY}
+_UNUSUAL = frozenset({"forward", compat.KERNEL_FUNCTIONS, *obstacles.TELLING_ATTRIBUTES})
 _NEVER_CALLED = frozenset({nn.ModuleList, nn.ModuleDict, nn.ParameterDict})
 
 
@@ -60,7 +61,7 @@ class Guards:
 
     def __init__(self, model: Any, device: torch.device, *, watch: bool = False) -> None:
         """With `watch`, it can later tell whether they `still_hold`."""
-        self._model, self._device = model, device
+        self._model, self._device, self._watch = model, device, watch
         self._state: list[Any] = []
         self._found: dict[str, list[nn.Module]] = {}  # by what to say about them
         self._seen: dict[int, int] = {}  # an object that is met again is noted by its place in the order of meeting
@@ -199,38 +200,47 @@ class Guards:
             self._refuse(obstacles.of_forward(forward, module))
 
     def _visit_behaviour(self, module: nn.Module, attributes: dict[str, Any]) -> None:
-        self._containers += (attributes["_forward_hooks"], attributes["_forward_pre_hooks"])
+        """It runs for every module in every call, so a usual one passes through as few lines as can be."""
+        cls, hooks = type(module), (attributes["_forward_hooks"], attributes["_forward_pre_hooks"])
+        names, is_unusual = _layout(tuple(attributes), cls.forward if module is self._model else None)
+        self._containers += hooks
+        if cls not in self._classes:
+            self._visit_class(cls)
+        if is_unusual or hooks[0] or hooks[1] or attributes["training"]:
+            self._visit_unusual(module, attributes)
+        state = self._state
+        state.append(names)
+        for name in names:
+            value = attributes[name]
+            state.append(value if type(value) in _PLAIN else self._freeze(value, name))
+
+    def _visit_unusual(self, module: nn.Module, attributes: dict[str, Any]) -> None:
         self._refuse(*obstacles.in_module(module, self._model))
-        if type(module) not in self._classes:
-            self._visit_class(type(module))
         if "forward" in attributes:
             self._visit_forward(module)
         for function in attributes[compat.KERNEL_FUNCTIONS].values() if compat.KERNEL_FUNCTIONS in attributes else ():
             self._containers.append(vars(function))
             self._visit_forward(function)
-        # Other code leaves all sorts of things on the model itself, of which its forward reads few.
-        names = attributes.keys() - _NOT_STATE
-        for name in sorted(names & _read_by_forward(type(module)) if module is self._model else names):
-            value = attributes[name]
-            self._state += (name, value if type(value) in _PLAIN else self._freeze(value, name))
 
     def _visit(self, module: nn.Module) -> None:
-        if id(module) in self._seen:
-            self._state.append(self._seen[id(module)])
+        seen, state = self._seen, self._state
+        if id(module) in seen:
+            state.append(seen[id(module)])
             return
-        self._seen[id(module)] = len(self._seen)
+        seen[id(module)] = len(seen)
         outer, self._module = self._module, module
-        attributes, state = vars(module), self._state
+        cls, attributes = type(module), vars(module)
         parameters, buffers, children = attributes["_parameters"], attributes["_buffers"], attributes["_modules"]
-        state.append(type(module))
-        if type(module) in _NEVER_CALLED:
-            self._containers.append(parameters if type(module) is nn.ParameterDict else children)
+        state.append(cls)
+        if cls in _NEVER_CALLED:
+            self._containers.append(parameters if cls is nn.ParameterDict else children)
         else:
             self._visit_behaviour(module, attributes)
-            # A first parameter, buffer or child is only read if it replaces an attribute.
-            self._containers += filter(None, (attributes, parameters, buffers, children))
-        for name, tensor in (*parameters.items(), *buffers.items()):
-            state += (name, None if tensor is None else self._tensor(tensor))
+            if self._watch:  # A first parameter, buffer or child is only read if it replaces an attribute.
+                self._containers += filter(None, (attributes, parameters, buffers, children))
+        for name, tensor in (*parameters.items(), *buffers.items()) if buffers else parameters.items():
+            state.append(name)
+            state.append(None if tensor is None else self._tensor(tensor))
         for name, child in children.items():
             if child is not None and name not in OUTSIDE_THE_STEP:
                 state.append(name)
@@ -238,5 +248,10 @@ class Guards:
         self._module = outer
 
 
-def _read_by_forward(cls: type[nn.Module]) -> set[str]:
-    return {"training", "config", *inspect.unwrap(cls.forward).__code__.co_names}
+@functools.lru_cache(maxsize=1024)
+def _layout(attributes: tuple[str, ...], model_s_forward: Any) -> tuple[tuple[str, ...], bool]:
+    """Which of a module's attributes are state, and whether any needs a closer look."""
+    names = set(attributes) - _NOT_STATE
+    if model_s_forward is not None:  # Other code leaves all sorts of things on the model, of which it reads few.
+        names &= {"training", "config", *inspect.unwrap(model_s_forward).__code__.co_names}
+    return tuple(sorted(names)), not _UNUSUAL.isdisjoint(attributes)

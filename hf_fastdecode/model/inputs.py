@@ -16,6 +16,7 @@ _UNREAD = (
     *("tokenizer", "assistant_tokenizer", "use_cache", "logits_to_keep", "labels", "shift_labels"),
     *("num_items_in_batch", "inputs_embeds", "input_features", "output_attentions", "output_hidden_states"),
 )
+_PADDING, _NOT_PLAIN = -1, -2  # in place of ids
 
 
 class Names(NamedTuple):
@@ -68,17 +69,16 @@ def plain_prompts(model: Any, family: Family, inputs: dict[str, Any], ids: torch
         return None
     if cache is None or not cache.layers or cache.get_seq_length() or not 0 < ids.shape[1] < (limit or np.inf):
         return None
-    given = [each for each in (ids, mask, positions) if each is not None]
-    if any(each.shape != ids.shape or each.is_floating_point() for each in given):
+    if any(each is not None and each.shape != ids.shape for each in (mask, positions)):
         return None
-    tokens, *others = torch.stack([each.to(ids.device, torch.int64) for each in given]).cpu().numpy()
-    real = np.ones(tokens.shape, bool) if mask is None else others[0] != 0
-    paddings = tokens.shape[1] - real.sum(1)
-    expected = np.arange(tokens.shape[1]) - paddings[:, None]
-    stated = np.arange(tokens.shape[1]) if positions is None else others[-1]
-    in_vocabulary = (tokens >= 0) & (tokens < model.config.get_text_config(decoder=True).vocab_size)
-    is_plain = np.where(real, (stated == expected) & (expected >= 0), expected < 0) & in_vocabulary
-    if not is_plain.all() or not real[:, -1].all():
+    is_real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device, torch.bool)
+    stated = torch.arange(ids.shape[1], device=ids.device) if positions is None else positions.to(ids.device)
+    is_plain = (is_real.cumsum(1) - stated == 1) | ~is_real
+    is_plain &= ids.clamp(0, model.config.get_text_config(decoder=True).vocab_size - 1) == ids
+    tokens = ids.long().where(is_real, _PADDING).where(is_plain, _NOT_PLAIN).cpu().numpy()  # in one transfer
+    is_token = tokens > _PADDING
+    paddings = is_token.argmax(1)
+    if tokens.min() == _NOT_PLAIN or np.count_nonzero(is_token) != tokens.size - paddings.sum():
         return None
     return [row[padding:].tobytes() for row, padding in zip(tokens, paddings.tolist(), strict=True)]
 

@@ -26,6 +26,8 @@ _LAYER_SOURCES = frozenset(
     }
 )
 _SAME_ATTENTION = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+# `in_module` finds nothing in a module that has none of these, has no hook, and is not in training.
+TELLING_ATTRIBUTES = ("_hf_hook", "_compiled_call_impl", "rope_type")
 _UNCOMPILE = "leave `torch.compile` out"
 
 

@@ -18,15 +18,17 @@ from .helpers import audited, ending_often, ragged, room_for, stopping_at
 
 LENGTHS = st.integers(1, 3 * PAGE) | st.sampled_from([PAGE - 1, PAGE, PAGE + 1, 2 * PAGE, 2 * PAGE + 1, 130])
 NAMES = st.sampled_from(["llama", "gemma3", "mistral", "gpt2"])
-PROCESSORS = st.fixed_dictionaries(
-    {},
-    optional={
-        "repetition_penalty": st.just(1.3),
-        "no_repeat_ngram_size": st.just(2),
-        "min_new_tokens": st.integers(1, 5),
-        "begin_suppress_tokens": st.just(list(range(20, 50))),
-        "bad_words_ids": st.just([[first, first + 1] for first in range(20, 60)]),
-    },
+PROCESSORS = st.sampled_from(  # in few combinations, since a GPU compiles each
+    [
+        {},
+        {
+            "repetition_penalty": 1.3,
+            "no_repeat_ngram_size": 2,
+            "min_new_tokens": 4,
+            "begin_suppress_tokens": list(range(20, 50)),
+            "bad_words_ids": [[first, first + 1] for first in range(20, 60)],
+        },
+    ]
 )
 SAMPLING = st.sampled_from(
     [

@@ -47,7 +47,7 @@ def test_placed_rows_get_their_noise_in_the_whole_draw_also_across_pieces(monkey
     """PyTorch would fill these 5 x 700 elements in two launches, the second of which begins inside row 2."""
     monkeypatch.setattr(noise, "_pieces", lambda elements, device: (np.array([0, 1750, 3500]), np.array([16, 24, 32])))
     rows, offsets = np.array([4, 2, 0]), np.array([40, 80, 40])
-    actual = written(noise._at(5, 0, 256, noise._places(rows, offsets, 5, 700, DEVICE)), 3, 700)
+    actual = written(noise._at(5, 0, 256, noise._places(rows, offsets, 5, 700, DEVICE), 2**30), 3, 700)
     for row, offset, values in zip(rows, offsets.tolist(), actual, strict=True):
         pieces = [written(noise._at(5, offset + each, 256, tensor([], torch.int64)), 1, 1750) for each in (16, 24)]
         assert torch.equal(values, torch.cat(pieces).view(5, 700)[row])

@@ -30,6 +30,7 @@ class Noise(NamedTuple):
     # its launch, that launch's counter, the id at which the next launch takes over, and its counter.
     places: Pointer = None
     placed: Scalar = None  # 1 if there are `places`. It is a run-time value, so that rows leave with no new compile.
+    in_pieces: Scalar = None  # 1 if another launch may take over inside a row. The code for that costs registers.
 
 
 @triton.jit
@@ -69,21 +70,20 @@ def noise_at(
         q = tl.maximum(-tl.log(_uniform(word)), SMALLEST)
     else:
         # Element i is output `turn % 4` of call `turn // 4` in thread `i % threads`, where `turn = i // threads`.
-        start, edge = row * vocab.to(tl.int32), vocab.to(tl.int32)
-        counter = noise.counter.to(tl.int64)
-        if noise.placed != 0:
-            start, edge = tl.load(noise.places + 4 * row).to(tl.int32), tl.load(noise.places + 4 * row + 2).to(tl.int32)
-            counter = tl.load(noise.places + 4 * row + 1)
+        place, placed = noise.places + 4 * row, noise.placed != 0
+        start = tl.load(place, mask=placed, other=row * vocab.to(tl.int64)).to(tl.int32)
+        counter = tl.load(place + 1, mask=placed, other=noise.counter.to(tl.int64))
         start = start + tl.maximum(cells, 0) * CELL
         threads = noise.threads.to(tl.int32)
         thread = start % threads + lanes
         turn = start // threads + (thread >= threads).to(tl.int32)
         thread = tl.where(thread >= threads, thread - threads, thread)
         call = counter + (turn >> 2)
-        if edge < vocab:
+        if noise.in_pieces is not None:
+            edge = tl.load(place + 2).to(tl.int32)
             past = ids >= edge
             thread, turn = tl.where(past, (ids - edge) % threads, thread), tl.where(past, (ids - edge) // threads, turn)
-            call = tl.where(past, tl.load(noise.places + 4 * row + 3) + (turn >> 2), call)
+            call = tl.where(past, tl.load(place + 3) + (turn >> 2), call)
         w0, w1, w2, w3 = _philox(noise.seed.to(tl.int64), call, call >> 32, thread)
         odd = (turn & 1) != 0
         u = _uniform(tl.where((turn & 2) != 0, tl.where(odd, w3, w2), tl.where(odd, w1, w0)))

@@ -46,9 +46,8 @@ def _prefill_tiling(width: int, stored: torch.Tensor, *, half: bool) -> _Tiling:
         return _Tiling(256, 64, 1, 4, 0)
     if not half:
         return _Tiling(max(min(4096 // width, 64), 16), 32 if width <= 128 else 16, 1, 4, 0)
-    keys = max(min(2**13 // width, 128) // stored.itemsize, 16)
-    # A page's address is loaded two stages before its keys, so fewer than five would hide no latency.
-    return _Tiling(min(2**14 // width, 128), keys, 5 if keys * width * stored.itemsize <= 2**13 else 2, 8, 0)
+    # Several programs on a multiprocessor hide one another's loads better than more stages do.
+    return _Tiling(64, max(min(2**14 // width, 128) // stored.itemsize, 16), 2, 4 if width <= 128 else 8, 0)
 
 
 def _spans(mask: torch.Tensor) -> torch.Tensor:

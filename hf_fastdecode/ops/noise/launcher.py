@@ -53,9 +53,10 @@ def _places(rows: np.ndarray, offsets: np.ndarray | int, total: int, vocab: int,
     return upload(np.stack(columns, 1).ravel(), device)
 
 
-def _at(seed: int, offset: int, threads: int, places: torch.Tensor) -> Noise:
+def _at(seed: int, offset: int, threads: int, places: torch.Tensor, elements: int = 0) -> Noise:
     signed = Long((seed + 2**63) % 2**64 - 2**63)
-    return Noise(None, None, None, signed, Long(offset // 4), Aligned(threads), places, min(len(places), 1))
+    in_pieces = 1 if elements > _MOST_IN_ONE_LAUNCH else None
+    return Noise(None, None, None, signed, Long(offset // 4), Aligned(threads), places, min(len(places), 1), in_pieces)
 
 
 @functools.cache
@@ -76,7 +77,7 @@ def _for_all(generator: torch.Generator, rows: int, vocab: int, device: torch.de
     (seed, offset), threads = _claim(generator, rows * vocab, device), _layout(rows * vocab, device)[0]
     if rows * vocab <= _MOST_IN_ONE_LAUNCH:
         return _at(seed, offset, threads, _no_places(device))
-    return _at(seed, 0, threads, _places(np.arange(rows), offset, rows, vocab, device))
+    return _at(seed, 0, threads, _places(np.arange(rows), offset, rows, vocab, device), rows * vocab)
 
 
 def _for_some(generator: torch.Generator, placement: Placement, step: int, vocab: int, device: torch.device) -> Noise:
@@ -85,7 +86,7 @@ def _for_some(generator: torch.Generator, placement: Placement, step: int, vocab
         claims[own] = claims.get(own) or _claim(generator, elements, device)
     offsets = np.array([*(claims[own][1] for own in steps), 0])[indices]
     places = _places(placement.rows, offsets, placement.total, vocab, device)
-    return _at(claims[steps[-1]][0] if steps else 0, 0, _layout(elements, device)[0], places)
+    return _at(claims[steps[-1]][0] if steps else 0, 0, _layout(elements, device)[0], places, elements)
 
 
 def _matches(rows: int, vocab: int, compared: np.ndarray, device: torch.device) -> bool:
