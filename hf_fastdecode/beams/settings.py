@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,14 @@ class SearchSettings:
     def check_fits(self, items: int) -> None:
         for name in ("length_penalty", "early_stopping", "diversity_rate", "diversity_penalty"):
             checks.check_length(name, getattr(self, name), items, "prompt")
+
+    def of_prompts(self, prompts: np.ndarray) -> "SearchSettings":
+        listed = {name: value for name, value in vars(self).items() if checks.is_per_row(value)}
+        picked: dict[str, Any] = {
+            name: [value[each] for each in prompts] if isinstance(value, list) else value[torch.from_numpy(prompts)]
+            for name, value in listed.items()
+        }
+        return replace(self, **picked)
 
     def stopping_is(self, mode: bool | str, items: int) -> torch.Tensor:
         modes = self.early_stopping if isinstance(self.early_stopping, list) else [self.early_stopping] * items

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..ops.backend import Backend, choose
@@ -43,6 +44,8 @@ def is_done(status: list[int]) -> bool:
 class SearchState:
     """It must be allocated before the first step."""
 
+    _among: tuple[int, torch.Tensor] | None = None  # how many prompts the scorer is for, and which of them these are
+
     def __init__(self, scorer: Any, items: int, limits: Limits) -> None:
         self.settings = SearchSettings.of(scorer)
         self.settings.check_fits(items)
@@ -50,6 +53,15 @@ class SearchState:
         self.rows = items * self.settings.beams
         self.steps = 0
         self._first_divisors = self._tabulate(min(limits.steps, _FIRST_CAPACITY, max(_FIRST_ENTRIES // self.rows, 1)))
+
+    def of_prompts(self, prompts: np.ndarray) -> "SearchState":
+        """A new search for some of these prompts."""
+        part = object.__new__(SearchState)
+        part._length_divisor, part.limits, part.steps = self._length_divisor, self.limits, 0
+        part.settings, part._among = self.settings.of_prompts(prompts), (self.items, torch.from_numpy(prompts))
+        part.items, part.rows = len(prompts), len(prompts) * self.settings.beams
+        part._first_divisors = self._first_divisors[:, part._among[1]]
+        return part
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the launches, which hold addresses, and the views of the trail."""
@@ -63,13 +75,14 @@ class SearchState:
             self._bind(choose(self.trail.tokens.device), with_ids=False)
 
     def _divide_by(self, lengths: torch.Tensor) -> torch.Tensor:
-        lengths = lengths.expand(-1, self.items).contiguous()
+        lengths = lengths.expand(-1, self.items if self._among is None else self._among[0]).contiguous()
         divisors = self._length_divisor(lengths)
         if not isinstance(divisors, torch.Tensor) or divisors.shape != lengths.shape or not (divisors > 0).all():
             raise ValueError(
                 "`length_divisor` must return a tensor of positive numbers, of the shape that it is given."
             )
-        return divisors.detach().cpu().float()
+        divisors = divisors.detach().cpu().float()
+        return divisors if self._among is None else divisors[:, self._among[1]]
 
     def _tabulate(self, steps: int) -> torch.Tensor:
         """(step, item, 2): the divisor of a hypothesis that ends there, and of the best that may still come."""
@@ -163,10 +176,9 @@ class SearchState:
         """For `is_done`."""
         return self._pool.status
 
-    @property
-    def stays_done(self) -> bool:
+    def stays_done(self, vocab: int) -> bool:
         """Whether steps after the end change no hypothesis. They may where every candidate can be an end id."""
-        return self.limits.end_ids.shape[1] <= self.limits.end_count < self.vocab
+        return self.limits.end_ids.shape[1] <= self.limits.end_count < vocab
 
     def trace(self, count: int) -> Traced:
         scores, order = self._pool.scores.view(self.items, -1).sort(descending=True, stable=True)

@@ -9,6 +9,7 @@ import transformers as hf
 from .. import compat
 from ..beams.state import Limits, SearchState
 from ..engine.beam_loop import beam_search
+from ..engine.hypotheses import Hypotheses
 from ..engine.plan import Plan
 from ..engine.request import Record, Request
 from ..engine.sample_loop import sample
@@ -96,7 +97,7 @@ class Decoding:
         end_ids = torch.tensor([request.stopping.end_ids], dtype=torch.int64, device="cpu")
         limits = Limits(int(most.max()), horizon, end_ids, len(eos or ()))
         search = SearchState(self._keywords.scorer(config), len(most) // beams, limits)
-        result = beam_search(forward, request, search, int(config.num_return_sequences), fill)
+        result = beam_search(forward, request, search, Hypotheses(int(config.num_return_sequences), fill))
         return result if config.output_scores else result._replace(beams=result.beams | {"sequences_scores": None})
 
     def run(self, forward: Forward, request: Request) -> Any:

@@ -57,7 +57,7 @@ class PagedForward(ReplayedForward):
         if config.prefill_chunk_size:
             self._chunk = min(self._chunk, config.prefill_chunk_size * len(ids))
         self.running, self.can_drop_rows = self.running[:0], True
-        self._admitted: list[int] = []
+        self.admitted: list[int] = []
 
     def _probe(self) -> Sizes:
         """Compares a prefill and a decode step with the model's own forward, on the end of the first prompt."""
@@ -90,16 +90,20 @@ class PagedForward(ReplayedForward):
         tokens = min(self._chunk, rows * (self._prompt_length + self._steps)) + bucket(rows)
         return tokens * sizes.token_bytes + 4 * bucket(rows) * sizes.vocab * sizes.logit_bytes
 
+    def free_pages(self) -> None:
+        """Gives their memory back, while no row is running."""
+        self.kv = KVCache(self.kv.layers, self.kv.device, beams=self.kv.beams)
+
     def admit(self, row: int, generated: bytes = b"", *, spare: int = 0) -> None:
         """Gives a row its pages, if `spare` more would fit. Otherwise it raises `OutOfMemoryError`."""
         self.kv.admit(self._prompts[row] + generated, spare)
-        self._admitted.append(row)
+        self.admitted.append(row)
 
     def prefill_admitted(self) -> torch.Tensor:
         """Makes those rows the last running ones, and returns their logits."""
         first_row, arrivals = len(self.kv), self.kv.seat_arrivals()
-        self.running, self._admitted = np.append(self.running, self._admitted), []
-        parts = []
+        self.running, self.admitted = np.append(self.running, self.admitted), []
+        self._loop_rows, parts = self.running, []
         for chunk in prefill.chunks_of(prefill.distinct(arrivals, first_row), self._chunk):
             parts.append(prefill.run_chunk(self._runner, self.kv, chunk, capture=chunk.is_short))
             self.prefill_tokens += chunk.size

@@ -43,7 +43,8 @@ class ReplayedForward(Forward):
     def __init__(self, config: Any, inputs: dict[str, Any], rows: int, runner: Runner) -> None:
         super().__init__(runner.model, config, inputs, sampling=False)
         self._runner, self._setup, self._family = runner, runner.setup, family_of(runner.model)
-        self._rows, self.running = rows, np.arange(rows)
+        self._rows = rows
+        self.running = self._loop_rows = np.arange(rows)  # The loop may keep rows that have been dropped here.
         self.most_steps = sys.maxsize
         self.is_replayed = False  # whether some step has had a graph, or would have on a GPU
         self._steps = self._bound_at = self._most_rows = self._most_segments = 0
@@ -57,8 +58,9 @@ class ReplayedForward(Forward):
         """`furthest` is the highest position in the first step."""
         limit, is_switch = getattr(self.model.config, self._family.limit or "", None), self._family.limit_is_switch
         if limit is not None and not (is_switch and self._prompt_length > limit):
-            self.most_steps = limit - (self._prompt_length if is_switch else furthest)
-        self.needs_all_rows = self._setup.watch or self.most_steps < self._setup.steps
+            steps = limit - (self._prompt_length if is_switch else furthest)
+            self.most_steps = steps if steps < self._setup.steps else sys.maxsize  # Late rows take the call past it.
+        self.needs_all_rows = self._setup.watch or self.most_steps < sys.maxsize
 
     def check_length(self, steps: int) -> None:
         """Whether another step may follow so many."""
@@ -104,7 +106,7 @@ class ReplayedForward(Forward):
         """None unless the loop still has rows that were dropped here."""
         if rows == len(self.kv):
             return None
-        self._subset = self._subset or _Subset(self.running, rows, self.kv.device)
+        self._subset = self._subset or _Subset(self._loop_rows.searchsorted(self.running), rows, self.kv.device)
         return self._subset
 
     def _replay(self, ids: torch.Tensor) -> torch.Tensor:

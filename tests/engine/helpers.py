@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from hf_fastdecode.cache.kv_cache import KVCache
-from hf_fastdecode.engine import scheduler
+from hf_fastdecode.engine import admission
 from hf_fastdecode.model.paged import PagedForward
 
 from ..helpers import DEVICE, randint
@@ -34,18 +34,17 @@ def stopping_at(limits, inputs, rows_per_prompt=1):
 
 
 @contextlib.contextmanager
-def room_for(pages):
-    """A call finds so much free memory that its budget is about this many pages, with the steps' own needs waived."""
-    first_logits = scheduler.Scheduler.first_logits
+def room_for(pages, row_pages=0):
+    """A call's budget is this many pages, of which each row's activations and logits take `row_pages`."""
+    init = admission.Admission.__init__
 
-    def begin(self):
-        free = pages * self._forward.kv.page_bytes / scheduler.MEMORY_SHARE
-        with mock.patch.object(scheduler, "free_memory", lambda device: free):
-            return first_logits(self)
+    def begin(self, forward, request, budget, together):
+        init(self, forward, request, pages * forward.kv.page_bytes, together)
 
     with (
-        mock.patch.object(scheduler.Scheduler, "first_logits", begin),
-        mock.patch.object(PagedForward, "working_bytes", lambda self, rows: 0),
+        mock.patch.object(admission, "free_memory", lambda device: 2**60),
+        mock.patch.object(admission.Admission, "__init__", begin),
+        mock.patch.object(PagedForward, "working_bytes", lambda self, rows: rows * row_pages * self.kv.page_bytes),
     ):
         yield
 

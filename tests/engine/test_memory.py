@@ -103,6 +103,49 @@ def test_a_row_that_cannot_fit_raises_and_leaves_the_model_usable(keywords):
     compare(model, **JOB)
 
 
+def test_the_budget_is_a_share_of_the_free_memory(monkeypatch):
+    monkeypatch.setattr("hf_fastdecode.engine.admission.free_memory", lambda device: 2**20 * 0.56)
+    compare(model := small("llama"), **JOB)
+    assert "fit in 1 MiB" in fd.last_run(model).reasons[0]
+
+
+def test_free_pages_are_not_counted_as_room_for_logits(monkeypatch):
+    """A long row leaves many pages behind while another runs on, and short rows follow."""
+    used, advance = [], KVCache.advance
+    monkeypatch.setattr(KVCache, "advance", lambda kv: used.append(kv.nbytes / kv.page_bytes + len(kv)) or advance(kv))
+    model, inputs = fd.patch(small("llama")), ragged([12 * PAGE, *[2] * 9])
+    with room_for(20, row_pages=1):
+        run(model, **inputs, max_new_tokens=[2, 20, *[3] * 8], eos_token_id=None)
+    assert waited(model) and max(used) <= 20
+
+
+def test_late_rows_may_take_more_steps_in_all_than_the_model_has_positions():
+    with room_for(5):
+        compare(model := fresh("gpt2", n_positions=24), **ragged([4] * 6), **steps(20))
+    assert waited(model)
+
+
+PER_PROMPT = {
+    "length_penalty": [row / 2 - 1 for row in ROWS],
+    "early_stopping": [(True, False, "never")[row % 3] for row in ROWS],
+    "repetition_penalty": [1 + row / 8 for row in ROWS],
+    "max_new_tokens": [50 - row for row in ROWS],
+}
+DIVERSE = {"num_beam_groups": 2, "diversity_penalty": [row + 1 for row in ROWS], "min_new_tokens": PAGE + 3}
+
+
+@pytest.mark.parametrize("settings", [PER_PROMPT, DIVERSE], ids=["per prompt", "restarted"])
+def test_searches_run_in_batches(settings, largest):
+    call = JOB | {"do_sample": False, "top_k": None, "num_beams": 2, "num_return_sequences": 2} | settings
+    model, call = small("llama"), call | {"output_logprobs": True, "return_cache": False}
+    expected = run(fd.patch(model, fast_forward=False), **call)
+    with room_for(12):
+        assert_alike(run(fd.patch(model), **call), expected)
+    assert_fast(model)
+    assert waited(model) and max(largest) <= 12
+    assert settings is PER_PROMPT or fd.last_run(model).prefill_tokens > sum(LENGTHS)
+
+
 def test_no_row_starts_late_where_a_callback_would_see_it():
     with room_for(1):
         compare(model := small("llama"), **JOB, stopping_criteria=[lambda ids, scores: ids[:, -1] == 9])

@@ -90,10 +90,11 @@ def test_a_sampled_or_greedy_call_is_stock_s(name, rows, shared, ends, per_promp
     beams=st.integers(2, 3),
     early_stopping=st.sampled_from([True, False, "never"]),
     chunk=st.sampled_from([45, 4096]),
+    pages=st.none() | st.integers(12, 24),
     seed=st.integers(0, 999),
 )
-def test_a_beam_search_is_stock_s(name, lengths, shared, ends, limit, beams, early_stopping, chunk, seed):
+def test_a_beam_search_is_stock_s(name, lengths, shared, ends, limit, beams, early_stopping, chunk, pages, seed):
     call = ragged(lengths, shared, seed) | ending_often(ends) | {"max_new_tokens": limit, "min_new_tokens": 2}
     call |= {"num_beams": beams, "early_stopping": early_stopping}
-    with scheduled(chunk):
+    with scheduled(chunk, pages):
         assert_stock_s(small(name), call, call, seed)
