@@ -10,7 +10,7 @@ import torch
 
 from .. import compat
 from ..cache import stock_caches
-from ..cache.kv_cache import KVCache, Layer
+from ..cache.kv_cache import Arrival, KVCache, Layer
 from ..cache.prefixes import TOKEN_BYTES
 from ..ops.devices import upload
 from . import prefill
@@ -81,7 +81,8 @@ class PagedForward(ReplayedForward):
 
         config = self.model.config.get_text_config(decoder=True)
         inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-        token_bytes = (3 * inner + 8 * config.hidden_size) * self.model.dtype.itemsize
+        attended = (config.num_attention_heads + kv.layers[0].heads) * kv.layers[0].dim
+        token_bytes = (max(3 * inner, 4 * attended) + 8 * config.hidden_size) * self.model.dtype.itemsize
         return Sizes(kv.layers, stock_caches.dtypes_of(cache), prefilled.shape[1], prefilled.itemsize, token_bytes)
 
     def working_bytes(self, rows: int) -> int:
@@ -103,12 +104,24 @@ class PagedForward(ReplayedForward):
         """Makes those rows the last running ones, and returns their logits."""
         first_row, arrivals = len(self.kv), self.kv.seat_arrivals()
         self.running, self.admitted = np.append(self.running, self.admitted), []
-        self._loop_rows, parts = self.running, []
-        for chunk in prefill.chunks_of(prefill.distinct(arrivals, first_row), self._chunk):
-            parts.append(prefill.run_chunk(self._runner, self.kv, chunk, capture=chunk.is_short))
-            self.prefill_tokens += chunk.size
-            self._note_step(has_graph=chunk.is_short)
-        return prefill.for_each_row(parts[0] if len(parts) == 1 else torch.cat(parts), arrivals)
+        self._loop_rows = self.running
+        return prefill.for_each_row(self._prefill(prefill.distinct(arrivals, first_row)), arrivals)
+
+    def _prefill(self, prompts: dict[int, Arrival]) -> torch.Tensor:
+        """A chunk's size rests on an estimate. If memory runs out, it starts again with smaller ones."""
+        while True:
+            parts = []
+            try:
+                for chunk in prefill.chunks_of(prompts, self._chunk):
+                    parts.append(prefill.run_chunk(self._runner, self.kv, chunk, capture=chunk.is_short))
+                    self.prefill_tokens += chunk.size
+                    self._note_step(has_graph=chunk.is_short)
+                break
+            except torch.OutOfMemoryError:
+                if chunk.size <= prefill.SEGMENT:
+                    raise
+                self._chunk = chunk.size // 2
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def prefill(self, ids: torch.Tensor) -> torch.Tensor:
         for row in range(len(ids)):

@@ -18,6 +18,11 @@ NO_MEMORY = "there was no memory for the graph and its buffers"
 CHANGED = "a processor, stopping criterion or streamer changed the model during the call"
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """The driver has no class of its own for that, as when it finds no room for a graph."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
 def _describe(error: Exception, doing: str) -> str:
     reason = str(error).strip().partition("\n")[0]
     return reason if isinstance(error, Unsupported) else f"{doing} failed ({type(error).__name__}: {reason})"
@@ -75,12 +80,12 @@ class Runner:
         if question not in self.graphs.verdicts:
             try:
                 found: Any = compare()
-            except torch.OutOfMemoryError:
-                self.setup.graph_cache.clear()
-                raise Inconclusive(NO_MEMORY) from None
             except Inconclusive:
                 raise
             except Exception as error:
+                if _is_out_of_memory(error):
+                    self.setup.graph_cache.clear()
+                    raise Inconclusive(NO_MEMORY) from None
                 found = _describe(error, "the step")
             if self.failure:
                 raise Inconclusive(self.failure)
@@ -108,11 +113,12 @@ class Runner:
             return
         try:
             self.graphs.capture(step, functools.partial(self._compute, step), logits)
-        except torch.OutOfMemoryError:
-            self.setup.graph_cache.clear()
-            self.failure = NO_MEMORY
         except Exception as error:
-            self.failure = self.graphs.failure = _describe(error, "capturing the step")
+            if _is_out_of_memory(error):
+                self.setup.graph_cache.clear()
+                self.failure = NO_MEMORY
+            else:
+                self.failure = self.graphs.failure = _describe(error, "capturing the step")
 
     def run(self, step: StepGraph, *, capture: bool = True) -> torch.Tensor:
         """The logits of a step that has its inputs. They are valid until the next one runs."""

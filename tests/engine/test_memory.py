@@ -1,11 +1,15 @@
 """Batches that do not fit."""
 
+import contextlib
+
 import pytest
 import torch
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.kv_cache import KVCache
 from hf_fastdecode.cache.pages import PAGE, PagePool
+from hf_fastdecode.model.paged import PagedForward
+from hf_fastdecode.model.step_graph import StepGraph
 
 from ..forward.helpers import assert_alike, assert_fast, compare, fresh, small, steps
 from ..helpers import DEVICE, randn
@@ -65,6 +69,27 @@ def test_the_allocator_s_own_refusal_makes_rows_wait_too(monkeypatch):
     with room_for(10**6):
         compare(model := small("llama"), **JOB)
     assert waited(model)
+
+
+@pytest.mark.parametrize("most", [200, 0])
+def test_a_chunk_that_does_not_fit_is_halved_while_that_helps(most, monkeypatch):
+    def compute_little(step, model):
+        if step.shape.tokens > most:
+            raise torch.OutOfMemoryError
+        return compute(step, model)
+
+    compare(model := small("llama"), **ragged([3, 4]), **steps(2))
+    compute = StepGraph.compute
+    monkeypatch.setattr(StepGraph, "compute", compute_little)
+    with contextlib.nullcontext() if most else pytest.raises(torch.OutOfMemoryError):
+        compare(model, **ragged([300, 190], shared=40), **steps(3))
+
+
+def test_the_estimate_of_a_token_s_activations_covers_wide_attention(monkeypatch):
+    sizes, model = [], fresh("llama", head_dim=256, num_attention_heads=16, num_key_value_heads=16)
+    monkeypatch.setattr(PagedForward, "finish", lambda forward, ran_ahead: sizes.append(forward.sizes))
+    run(fd.patch(model), **ragged([3]), **steps(1))
+    assert sizes[0].token_bytes >= 4 * 16 * 256 * 4  # queries, keys, values and the result, in float32
 
 
 ROWS = range(len(LENGTHS))

@@ -329,9 +329,10 @@ def test_a_prefill_that_disagrees_with_the_model_leaves_the_prompts_to_the_model
     assert "own forward took the prompts" in fd.last_run(model).reasons[0] and fd.last_run(model).prefill_tokens == 10
 
 
-def test_a_later_shape_that_cannot_be_captured_runs_without_a_graph(monkeypatch):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError("CUDA error: out of memory")], ids=range(2))
+def test_a_later_shape_that_cannot_be_captured_runs_without_a_graph(error, monkeypatch):
     def exhausted(*args):
-        raise torch.OutOfMemoryError
+        raise error
 
     compare(model := small("llama"), **prompts(), **CALL)
     with monkeypatch.context() as patch:

@@ -22,6 +22,7 @@ def _resident_threads(device: torch.device) -> int:
     return 256 * properties.multi_processor_count * (properties.max_threads_per_multi_processor // 256)
 
 
+@functools.lru_cache
 def _layout(elements: int, device: torch.device) -> tuple[int, int]:
     """The threads that `exponential_` would use, and how far it would move the generator's offset."""
     threads = min(256 * ((elements + 255) // 256), _resident_threads(device))
@@ -56,7 +57,9 @@ def _places(rows: np.ndarray, offsets: np.ndarray | int, total: int, vocab: int,
 def _at(seed: int, offset: int, threads: int, places: torch.Tensor, elements: int = 0) -> Noise:
     signed = Long((seed + 2**63) % 2**64 - 2**63)
     in_pieces = 1 if elements > _MOST_IN_ONE_LAUNCH else None
-    return Noise(None, None, None, signed, Long(offset // 4), Aligned(threads), places, min(len(places), 1), in_pieces)
+    return Noise(
+        None, None, None, signed, Long(offset // 4), Aligned(threads), places, min(places.numel(), 1), in_pieces
+    )
 
 
 @functools.cache
@@ -66,7 +69,8 @@ def _no_places(device: torch.device) -> torch.Tensor:
 
 def _claim(generator: torch.Generator, elements: int, device: torch.device) -> tuple[int, int]:
     """Takes from the generator the numbers that `exponential_` would use, and returns its seed and their offset."""
-    advance = int(_pieces(elements, device)[1][-1])
+    is_one_launch = elements <= _MOST_IN_ONE_LAUNCH
+    advance = _layout(elements, device)[1] if is_one_launch else int(_pieces(elements, device)[1][-1])
     with generator_lock:
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset(offset + advance)
