@@ -17,7 +17,8 @@ output = model.generate(
     frequency_penalty=[0.5, 0.0],
     seed=[1, 2],
     output_logprobs=True,
-    max_new_tokens=16,
+    max_new_tokens=[16, 8],
+    return_cache=False,  # so that a row that has ended leaves the batch
 )
 for sequence, logprobs in zip(output.sequences, output.logprobs, strict=True):
     print(f"{logprobs.sum():7.2f}  {tokenizer.decode(sequence, skip_special_tokens=True)!r}")

@@ -13,11 +13,11 @@ from ..model.paged import PagedForward
 from ..ops.devices import upload
 from ..ops.state import CLOSED, SATISFIED
 from .admission import Admission, admission_for
-from .beam_step import BeamStep
 from .hypotheses import Hypotheses
 from .progress import progress_bar
 from .readback import Readback
 from .request import Request, Result
+from .search_step import SearchStep
 
 
 def _closed(status: list[int], search: SearchState) -> np.ndarray:
@@ -61,7 +61,7 @@ class _Loop:
             if self.show is not None:
                 self.show(int(self.idle.sum()) // self._beams, self._tokens)
 
-    def run(self, step: BeamStep, prefill: Callable[[], torch.Tensor], rows: np.ndarray) -> bool:
+    def run(self, step: SearchStep, prefill: Callable[[], torch.Tensor], rows: np.ndarray) -> bool:
         """Searches on these rows of the call. Returns whether the last forward ran ahead of the end."""
         forward, search, logits = self._forward, step.search, prefill()
         while True:
@@ -95,14 +95,14 @@ def beam_search(forward: Forward, request: Request, search: SearchState, found: 
     loop, beams, everyone = _Loop(forward, request, search), search.settings.beams, np.arange(search.rows)
     with progress_bar(search.items) if request.progress_bar else contextlib.nullcontext() as loop.show:
         if (admission := loop.admission) is None:
-            step = BeamStep(request, search)
+            step = SearchStep(request, search)
             forward.finish(ran_ahead=loop.run(step, lambda: forward.prefill(request.prompts), everyone))
             found.add(step, request.prompts, everyone)
         while admission is not None and admission.admit(loop.idle):
             rows = np.array(admission.forward.admitted)
             is_whole = len(rows) == search.rows
             part = request if is_whole else _for_rows(request, rows)
-            step = BeamStep(part, search if is_whole else search.of_prompts(rows[::beams] // beams))
+            step = SearchStep(part, search if is_whole else search.of_prompts(rows[::beams] // beams))
             loop.run(step, admission.forward.prefill_admitted, rows)
             found.add(step, part.prompts, rows)
             forward.keep(np.zeros(len(forward.running), bool))

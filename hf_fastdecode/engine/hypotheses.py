@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from ..ops.devices import upload
-from .beam_step import BeamStep
 from .request import Result
+from .search_step import SearchStep
 
 _NO_BEAM = -1
 
@@ -19,7 +19,7 @@ class Hypotheses:
         self._parts: list[list[torch.Tensor]] = []  # sequences, log-probs and beam indices
         self._scores: list[torch.Tensor] = []
 
-    def add(self, step: BeamStep, prompts: torch.Tensor, rows: np.ndarray) -> None:
+    def add(self, step: SearchStep, prompts: torch.Tensor, rows: np.ndarray) -> None:
         """For searches that have ended on these rows of the call. They replace any earlier attempt."""
         search, beams, device = step.search, step.search.settings.beams, prompts.device
         steps, real, scores = search.trace(self._count)

@@ -52,7 +52,7 @@ class ReplayedForward(Forward):
         self._subset: _Subset | None = None
         self._is_eager = False
         self._is_vouched_for = False  # whether the guards have been checked for the next step
-        self._slow: tuple[str, ...] = ()  # reasons
+        self._slow: tuple[str, ...] = ()  # reasons that were known before the prefill
 
     def _limit_steps(self, furthest: int) -> None:
         """`furthest` is the highest position in the first step."""
@@ -68,15 +68,16 @@ class ReplayedForward(Forward):
             raise Unsupported(f"the sequences have reached the config's `{self._family.limit}`")
 
     def _note_step(self, *, has_graph: bool) -> None:
+        """Brings the report up to date. `has_graph` says whether a step of this kind is captured, if nothing fails."""
         self.shared_cache, failure = True, self._runner.failure
         self.is_replayed |= has_graph and not failure
         self.cuda_graph = self.is_replayed and self._setup.captures
-        is_new = failure and reasons.ran_without_graph(failure) not in self._slow
-        self._slow += (reasons.ran_without_graph(failure),) if failure and is_new else ()
-        unreplayed = () if self.cuda_graph or failure else (reasons.ON_CPU if self.is_replayed else reasons.ONE_TOKEN,)
-        self.reasons = unreplayed + self._slow
-        if failure and is_new:
-            self._setup.on_eager(failure, self._slow[-1])
+        if failure is None:
+            without_graph = reasons.ON_CPU if self.is_replayed else reasons.ONE_TOKEN
+            self.reasons = self._slow if self.cuda_graph else (without_graph, *self._slow)
+        elif (reason := reasons.ran_without_graph(failure)) not in self.reasons:
+            self.reasons = (*self._slow, reason)
+            self._setup.on_eager(failure, reason)
 
     def _bind(self) -> StepGraph:
         """Points the smallest graph that has room at the running rows."""

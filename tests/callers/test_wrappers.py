@@ -106,7 +106,7 @@ def with_hub_kernels(hub_kernels, tmp_path):
 def test_hub_kernels_are_no_obstacle(with_hub_kernels, captures):
     compare(with_hub_kernels, **prompts(), **CALL)
     compare(with_hub_kernels.train().eval(), **prompts(), **CALL)
-    assert len(captures) == 1
+    assert len(captures) == 2  # a prefill and a step
 
 
 @pytest.mark.parametrize("where", ["layer", "function"])

@@ -168,7 +168,11 @@ def _absorb(
     """Takes a block of positions into a running softmax."""
     mask = exists[:, None] & (tl.arange(0, shape.width) < shape.dim)[None, :]
     keys = tl.load(_stored_at(key_address, shape), mask=mask, other=0.0).to(queries.dtype)
-    values = tl.load(_stored_at(value_address, shape), mask=mask, other=0.0).to(queries.dtype)
+    if shape.borrowed:
+        values_at = _stored_at(value_address, shape)
+    else:  # From Triton 3.8 on, an address plus a constant loses its alignment, where a pointer keeps it.
+        values_at = _stored_at(key_address, shape) + shape.heads * shape.page * shape.dim
+    values = tl.load(values_at, mask=mask, other=0.0).to(queries.dtype)
     products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     scores = tl.where(seen, _score(products, query_head[:, None], distance, rule), float("-inf"))
     higher = tl.maximum(top, tl.max(scores, 1))

@@ -17,7 +17,7 @@ from .request import Request
 from .stopping import cannot_sample
 
 
-class BeamStep:
+class SearchStep:
     """From logits to the next beams, whose sequences it keeps in `ids`.
 
     Where it can, it selects straight from the logits. Where scores must be written out (they were asked for, are to be
