@@ -16,6 +16,7 @@ from ..ops.noise import Placement
 from ..ops.stage import ABSENT
 from ..ops.state import Draw
 from .request import Request, Result
+from .rows import moved_right
 from .token_step import Ends, TokenStep
 
 
@@ -75,8 +76,7 @@ class Batch:
         steps, on_device, plan = self.steps[rows], upload(rows, self._device), self._request.plan
         lags, ids = steps.max() - steps, self._sequences[:, : self._start + steps.max()][on_device]
         if lags.any():
-            columns = torch.arange(ids.shape[1], device=self._device) - upload(lags, self._device)[:, None]
-            ids = ids.gather(1, columns.clamp(min=0)).masked_fill_(columns < 0, ABSENT)
+            ids = moved_right(ids, lags, ABSENT)
         plan.select(rows, lags, self._device)
         self.step = TokenStep(plan, ids, self._draw_for(rows, on_device), self._request.record, self.ends)
         torch.index_select(self._flags, 1, on_device, out=self.step.flags)

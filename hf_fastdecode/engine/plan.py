@@ -48,8 +48,8 @@ class Link:
             self.stage = self.scoring = None
         elif self.scoring is None or self.scoring.vocab != scores.shape[1]:
             rows, vocab = scores.shape
-            stage, phrases = self._selected or self.stage, self._phrases if self._selected else None
-            self.scoring = backend.ops.Scoring(stage, rows, vocab, scores.device, phrases=phrases)
+            stage = self._selected or self.stage
+            self.scoring = backend.ops.Scoring(stage, rows, vocab, scores.device, phrases=self._phrases)
         return self.scoring
 
     def select(self, rows: np.ndarray, lags: np.ndarray, device: torch.device) -> None:

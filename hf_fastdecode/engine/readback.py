@@ -13,5 +13,4 @@ class Readback:
     def wait(self) -> torch.Tensor:
         if self._arrival is not None:
             self._arrival.synchronize()
-            self._arrival = None
         return self._copy

@@ -1,4 +1,4 @@
-"""A stage's settings for some of a call's rows."""
+"""A stage's settings for some of a call's rows, which may be aligned on the right."""
 
 from dataclasses import fields, replace
 from typing import Any
@@ -31,6 +31,12 @@ def _picked(value: Any, rows: np.ndarray) -> Any:
     return value
 
 
+def moved_right(values: torch.Tensor, lags: np.ndarray, fill: int) -> torch.Tensor:
+    """Each row moves by its lag, and loses what passes the last column."""
+    columns = torch.arange(values.shape[1], device=values.device) - upload(lags, values.device)[:, None]
+    return values.gather(1, columns.clamp(min=0)).masked_fill_(columns < 0, fill)
+
+
 def _shifted(stage: Stage, lags: np.ndarray) -> Stage:
     changes: dict[str, Any] = {}
     for name in ("min_length", "prompt_ignore_length", "count_from"):
@@ -43,8 +49,7 @@ def _shifted(stage: Stage, lags: np.ndarray) -> Stage:
             changes[name] = value._replace(length=value.length + lags)
     if (padding := stage.uncounted) is not None:
         longer = torch.nn.functional.pad(padding, (0, int(lags.max())))
-        columns = torch.arange(longer.shape[1], device=longer.device) - upload(lags, longer.device)[:, None]
-        changes["uncounted"] = longer.gather(1, columns.clamp(min=0))
+        changes["uncounted"] = moved_right(longer, lags, True)
     return replace(stage, **changes)
 
 
