@@ -5,6 +5,7 @@ rests on what each model's step was seen to do.
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from packaging.version import Version
-from transformers import GenerationMixin, modeling_layers, modeling_utils
+from transformers import GenerationMixin, modeling_flash_attention_utils, modeling_layers, modeling_utils
 from transformers.generation import utils as generation
 
 GENERATE = "generate"
@@ -51,12 +52,13 @@ _REPLACED = {
     ),
 }
 
+REPEAT = "_expand_inputs_for_generation"
 # What a stock step calls on the model besides its forward, and what has repeated the inputs for the beams.
 STEP_METHODS = (
     "prepare_inputs_for_generation",
     "_update_model_kwargs_for_generation",
     "_prefill",
-    "_expand_inputs_for_generation",
+    REPEAT,
 )
 # Globals of a modeling file, which its attention layers use.
 ATTENTION_TABLE = "ALL_ATTENTION_FUNCTIONS"
@@ -64,8 +66,11 @@ ROTATE = "apply_rotary_pos_emb"
 # The `kernels` package marks a module whose forward it has set. It wraps a function in a module too, and gives each
 # module that calls the function a copy of that.
 KERNEL_MARK, KERNEL_FUNCTIONS = "_kernel_repo", "_kernel_funcs"
+# A model hooks its layers when it is first asked for their outputs.
+HOOKS_INSTALLED = "_output_capturing_hooks_installed"
+CAPTURE_OF_OUTPUTS = (HOOKS_INSTALLED, "_forward_hooks")
 # Attributes of a module that a replayed step has no use for.
-OUTSIDE_A_REPLAY = ("_gradient_checkpointing_func", KERNEL_MARK, KERNEL_FUNCTIONS)
+OUTSIDE_A_REPLAY = ("_gradient_checkpointing_func", HOOKS_INSTALLED, KERNEL_MARK, KERNEL_FUNCTIONS)
 
 
 @functools.cache
@@ -226,6 +231,10 @@ def returned_cache(cache: Any, inputs: dict[str, Any]) -> Any:
     return inputs.get("past_key_values") if _knows_one_cache("return") else cache
 
 
+def reorders_its_cache(model: Any) -> bool:
+    return hasattr(type(model), "_reorder_cache") or "_reorder_cache" in vars(model)
+
+
 def reorder_cache(model: Any, cache: Any, parents: torch.Tensor) -> Any:
     if hasattr(model, "_reorder_cache"):
         return model._reorder_cache(cache, parents)
@@ -257,18 +266,62 @@ def phrase_min_length(processor: Any, ids: tuple[int, ...]) -> int:
     return len(ids) - hasattr(processor, "multi_token_biases")
 
 
-def attention_name(config: Any) -> str | None:
-    return config._attn_implementation
+def attention_named(name: str | None) -> Any:
+    """None for eager attention, which each modeling file has its own function for."""
+    return getattr(modeling_utils, ATTENTION_TABLE).get(name)
 
 
 def attention_function(config: Any) -> Any:
-    """None for eager attention, which each modeling file has its own function for."""
-    return getattr(modeling_utils, ATTENTION_TABLE).get(attention_name(config))
+    return attention_named(config._attn_implementation)
 
 
-def attention_table(function: Callable[..., Any]) -> Any:
-    """Stands in for the table of attention functions, and gives this one whatever the config names."""
-    return types.SimpleNamespace(get_interface=lambda name, default: function)
+def attention_table(attend: Callable[..., Any]) -> Any:
+    """Stands in for the table of attention functions. `attend` is first given the name and the eager function."""
+    return types.SimpleNamespace(get_interface=lambda name, default: functools.partial(attend, name, default))
+
+
+def is_flash_attention(function: Any) -> bool:
+    """Hub kernels for flash attention go through the same function."""
+    return getattr(function, "__module__", None) == "transformers.integrations.flash_attention"
+
+
+def is_fused_attention(function: Any) -> bool:
+    return is_flash_attention(function) or function.__module__ == "transformers.integrations.flex_attention"
+
+
+@functools.lru_cache
+def keywords_read_by(attention: Callable[..., Any]) -> frozenset[str]:
+    code = inspect.unwrap(attention).__code__
+    names = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_consts}
+    if is_flash_attention(attention):
+        names.update(modeling_flash_attention_utils.FlashAttentionKwargs.__annotations__)
+    return frozenset(name for name in names if isinstance(name, str))
+
+
+def is_seam(name: str, value: Any) -> bool:
+    """Whether this global of a modeling file attends, rotates or builds a mask."""
+    builds_mask = name.startswith("create_") and getattr(value, "__module__", None) == "transformers.masking_utils"
+    return value is not None and (builds_mask or name in (ATTENTION_TABLE, ROTATE))
+
+
+def with_dense_masks(config: Any) -> Any:
+    """Changes the config, so that its masks are built as tensors of booleans."""
+    config._attn_implementation = "sdpa"
+    return config
+
+
+def chooses_experts(module: torch.nn.Module) -> bool:
+    """Whether it is a layer of experts that has several implementations."""
+    return "_experts_implementation" in getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+
+
+def with_batched_experts(config: Any) -> Any:
+    """A config for the implementation that stock's sampling loop takes on a GPU, which has no loop on the host."""
+    if config._experts_implementation != "grouped_mm":
+        return config
+    config = copy.copy(config)
+    config._experts_implementation_internal = "batched_mm"
+    return config
 
 
 @functools.cache

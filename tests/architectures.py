@@ -1,187 +1,240 @@
-"""Tiny random models of many architectures, made by shrinking each one's default config."""
+"""A tiny random model of every type that transformers can generate with, made by shrinking its default config."""
+
+import contextlib
+import inspect
 
 import torch
 import transformers as hf
+from transformers.models.auto import modeling_auto
 
-from .helpers import DEVICE, randn
-from .models import BOS, EOS, PAD, prompts
+from .helpers import DEVICE, randint, randn
+from .models import BOS, EOS, PAD, VOCAB, prompts
 
-VOCAB, PLACEHOLDER = 96, 90
-
+WINDOW, HIDDEN, PICTURE, PATCH = 8, 32, 16, 4
+_MOST_WEIGHTS = 5_000_000
 _SIZES = {
-    VOCAB: "vocab_size decoder_vocab_size",
+    128: "max_position_embeddings n_positions max_seq_len max_target_positions original_max_position_embeddings",
+    96: "vocab_size decoder_vocab_size vocab_size_per_layer_input src_vocab_size tgt_vocab_size",
     64: "intermediate_size intermediate_size_mlp moe_intermediate_size shared_expert_intermediate_size ffn_dim d_ff "
-    "shared_intermediate_size encoder_ffn_dim decoder_ffn_dim max_position_embeddings n_positions max_seq_len",
-    32: "hidden_size d_model n_embd embed_dim word_embed_proj_dim projection_dim lru_width attention_hidden_size",
-    16: "head_dim d_kv v_head_dim kv_lora_rank q_lora_rank",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
-    4: "num_local_experts num_experts n_routed_experts state_size mamba_d_state sliding_window",
+    "shared_intermediate_size encoder_ffn_dim decoder_ffn_dim ffn_hidden_size dense_intermediate_size mamba_d_ssm "
+    "expert_ffn_hidden_size projector_hidden_size expert_intermediate_size prefix_dense_intermediate_size d_inner",
+    HIDDEN: "hidden_size d_model n_embd embed_dim word_embed_proj_dim projection_dim lru_width attention_hidden_size "
+    "out_hidden_size embedding_size emb_dim input_embedding_size output_embedding_size output_proj_dims "
+    "projector_input_dim projector_output_dim vision_output_dim",
+    16: "head_dim d_kv v_head_dim kv_lora_rank q_lora_rank kv_channels mamba_d_head conv_channels d_head swa_head_dim "
+    "image_size",
+    WINDOW: "sliding_window attention_chunk_size qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_chunk_size "
+    "chunk_size linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input laurel_rank num_mel_bins "
+    "input_feat_per_channel",
+    10: "max_source_positions",
+    4: "num_local_experts num_experts n_routed_experts state_size mamba_d_state mamba_n_heads patch_size "
+    "moe_num_experts zero_expert_num mm_tokens_per_image",
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers depth "
-    "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads num_key_value_heads "
-    "num_experts_per_tok",
+    "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads num_experts_per_tok "
+    "encoder_num_hidden_layers decoder_num_hidden_layers encoder_num_attention_heads decoder_num_attention_heads "
+    "encoder_num_key_value_heads decoder_num_key_value_heads num_key_value_heads moe_k moe_topk num_encoder_layers "
+    "linear_num_key_heads linear_num_value_heads",
+    1: "n_group topk_group first_k_dense_replace n_groups",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 _TOKENS = {"pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS, "decoder_start_token_id": BOS}
+_LEFT_OPEN = ("head_dim", "num_experts_per_tok", "n_routed_experts", "moe_intermediate_size", "num_experts")
+_SHARED = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_SHARED |= {"num_kv_shared_layers": 2, "num_key_value_heads": 1}
 
-
-def _shrunk(model_type, **changes):
-    """The arguments of a small config."""
-    defaults = hf.CONFIG_MAPPING[model_type]().to_dict()
-    sizes = {name: size for name, size in _SMALL.items() if isinstance(defaults.get(name), int)}
-    tokens = {name: token for name, token in _TOKENS.items() if name in defaults or defaults.get("is_encoder_decoder")}
-    return sizes | tokens | changes
-
-
-def _part(model_type, **changes):
-    return {"model_type": model_type} | _shrunk(model_type, **changes)
-
-
-def _with_placeholders(count):
-    inputs = prompts(length=4 + count)
-    inputs["input_ids"][:, 3 : 3 + count] = PLACEHOLDER
-    return inputs
-
-
-def _image(count):
-    return _with_placeholders(count) | {"pixel_values": randn(2, 3, 8, 8)}
-
-
-def _image_patches():
-    inputs = _with_placeholders(4)
-    inputs["input_ids"][:, 2] = PLACEHOLDER + 1
-    return inputs | {
-        "pixel_values": randn(32, 3 * 2 * 2 * 2),
-        "image_grid_thw": inputs["input_ids"].new_tensor([[1, 4, 4]] * 2),
-    }
-
-
-_PICTURES = {"image_size": 8, "patch_size": 4}
-_MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_chunk_size": 8}
-_ROUTED = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-_MROPE = {"type": "mrope", "rope_type": "default", "mrope_section": [2, 3, 3]}
-
-# By kind and model type: a function for the config's own arguments, and one for the inputs. Either may be left out.
-KINDS = {
-    "dense": dict.fromkeys(
-        [
-            "bloom",
-            "cohere",
-            "falcon",
-            "gemma",
-            "glm4",
-            "gpt2",
-            "gpt_bigcode",
-            "gpt_neox",
-            "gptj",
-            "granite",
-            "llama",
-            "mpt",
-            "olmo2",
-            "opt",
-            "phi",
-            "phi3",
-            "qwen2",
-            "qwen3",
-            "smollm3",
-            "stablelm",
-            "xglm",
-        ]
-    ),
-    "sliding window": dict.fromkeys(["cohere2", "gemma2", "gemma3_text", "mistral", "olmo3", "starcoder2"]),
-    "mixture of experts": {
-        **dict.fromkeys(
-            [
-                "gpt_oss",
-                "granitemoe",
-                "llama4_text",
-                "mixtral",
-                "olmoe",
-                "qwen2_moe",
-                "qwen3_moe",
-                "switch_transformers",
-            ]
-        ),
-        "deepseek_v3": (lambda: _ROUTED | {"head_dim": 8},),
-    },
-    "state space or recurrent": {
-        **dict.fromkeys(["falcon_mamba", "mamba"]),
-        "mamba2": (lambda: {"num_heads": 4, "n_groups": 1, "chunk_size": 8},),
-    },
-    "hybrid": {
-        "bamba": (lambda: _MAMBA_2 | {"attn_layer_indices": [1]},),
-        "jamba": (lambda: {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},),
-        "falcon_h1": (lambda: _MAMBA_2 | {"mamba_d_ssm": 64},),
-        "minimax": None,
-        "qwen3_next": (
-            lambda: {
-                "layer_types": ["linear_attention", "full_attention"],
-                "linear_key_head_dim": 8,
-                "linear_value_head_dim": 8,
-            },
-        ),
-        "recurrent_gemma": (lambda: {"num_hidden_layers": 3},),
-    },
-    "encoder-decoder": dict.fromkeys(["bart", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5"]),
-    "vision-language": {
-        "llava": (
-            lambda: {
-                "text_config": _part("llama"),
-                "vision_config": _part("clip_vision_model", **_PICTURES),
-                "image_token_index": PLACEHOLDER,
-            },
-            lambda: _image(4),
-        ),
-        "paligemma": (
-            lambda: {
-                "text_config": _part("gemma"),
-                "vision_config": _part("siglip_vision_model", **_PICTURES, projection_dim=32),
-                "image_token_index": PLACEHOLDER,
-            },
-            lambda: _image(4),
-        ),
-        "qwen2_vl": (
-            lambda: {
-                "text_config": _part("qwen2_vl_text", rope_scaling=_MROPE),
-                "vision_config": {"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 2, "patch_size": 2},
-                "image_token_id": PLACEHOLDER,
-                "vision_start_token_id": PLACEHOLDER + 1,
-            },
-            _image_patches,
-        ),
-    },
-    "audio": {
-        "moonshine": (
-            lambda: {
-                f"{side}_{name}": 2
-                for side in ("encoder", "decoder")
-                for name in ("num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-            },
-            lambda: {"input_values": randn(2, 2000)},
-        ),
-        "speech_to_text": (
-            lambda: {"conv_channels": 16, "input_feat_per_channel": 8},
-            lambda: {"input_features": randn(2, 20, 8)},
-        ),
-        "whisper": (
-            lambda: {"num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens": None},
-            lambda: {"input_features": randn(2, 8, 20)},
-        ),
-    },
+# What the rules above do not find, by the type of a config or of one of its parts.
+_CHANGES = {
+    "bamba": {"attn_layer_indices": [1]},
+    "gemma3n_text": _SHARED | {"intermediate_size": 64, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
+    "clip_vision_model": {"num_hidden_layers": 3},
+    "codegen": {"n_head": 4},
+    "diffllama": {"num_key_value_heads": 2},
+    "dots1": {"n_shared_experts": 1},
+    "gemma4": {"vision_config": "gemma4_vision"},
+    "glm4v_vision": {"depth": 1},
+    "internvl_vision": {"image_size": PICTURE, "patch_size": PATCH},
+    "llama4_vision_model": {"intermediate_size": 128},
+    "vipllava": {"vision_feature_layers": [-1]},
+    "gemma4_text": _SHARED | {"global_head_dim": 32},
+    "gemma4_unified": {"vision_config": "gemma4_unified_vision"},
+    "gemma4_unified_text": {"global_head_dim": 32},
+    "gemma4_vision": {"pooling_kernel_size": 2, "position_embedding_size": 16},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": WINDOW},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "llama4_text": {"no_rope_layers": [1, 0], "floor_scale": 4},
+    "mpt": {"use_cache": True},
+    "mamba2": {"num_heads": 4},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 90},
+    "qwen2_5_vl_vision": {"fullatt_block_indexes": [1], "window_size": 16},
+    "qwen3_vl_vision": {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
+    "recurrent_gemma": {"num_hidden_layers": 3},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "vision-encoder-decoder": {"encoder": "vit", "decoder": "trocr"},
+    "encoder-decoder": {"encoder": "bert", "decoder": "bert"},
+    "whisper": {"begin_suppress_tokens": None},
 }
-KIND_OF = {model_type: kind for kind, members in KINDS.items() for model_type in members}
-_LOADERS = {"vision-language": "AutoModelForImageTextToText", "audio": "AutoModelForSpeechSeq2Seq"}
+_MROPE = [2, 3, 3]
+
+_TABLES = {
+    "text": ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM"),
+    "images": ("IMAGE_TEXT_TO_TEXT",),
+    "sound": ("SPEECH_SEQ_2_SEQ",),
+}
+
+
+def _catalogue():
+    """Each type's kind and class. A later table wins, so a type is tried in its fullest form."""
+    found = {}
+    for kind, tables in _TABLES.items():
+        for table in tables:
+            for model_type, name in getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES").items():
+                hears = kind == "text" and "audio_config" in getattr(_config_class(model_type), "sub_configs", ())
+                found[model_type] = ("sound" if hears else kind, name)
+    return dict(sorted(found.items()))
+
+
+def _config_class(model_type):
+    return hf.CONFIG_MAPPING[model_type] if model_type in hf.CONFIG_MAPPING else None  # noqa: SIM401
+
+
+CATALOGUE = _catalogue()
+
+
+def _special_ids(defaults):
+    """Placeholders and their like get ids that the prompts do not use."""
+    names = [
+        name
+        for name, value in defaults.items()
+        if type(value) is not bool and name.endswith(("token_id", "token_index"))
+    ]
+    return {name: _TOKENS.get(name, VOCAB + 1 + index) for index, name in enumerate(names)}
+
+
+def _shrunk(config):
+    """The arguments of a small config like this one."""
+    defaults = config.to_dict()
+    small = {name: size for name, size in _SMALL.items() if type(defaults.get(name)) is int} | _special_ids(defaults)
+    small |= {name: token for name, token in _TOKENS.items() if name in defaults or config.is_encoder_decoder}
+    small |= {name: _SMALL[name] for name in _LEFT_OPEN if defaults.get(name, 0) is None}
+    if defaults.get("layer_types"):
+        kinds = list(dict.fromkeys(defaults["layer_types"]))
+        small["layer_types"] = kinds if len(kinds) > 1 else kinds * 2
+        small["num_hidden_layers"] = len(small["layer_types"])
+    if "qk_rope_head_dim" in defaults:
+        small.pop("head_dim", None)
+    if "num_key_value_heads" in defaults:
+        small["num_key_value_heads"] = 2 if "kv_lora_rank" in defaults else 1
+    if "is_decoder" in defaults and not config.is_encoder_decoder and not config.sub_configs:
+        small["is_decoder"] = True
+    rope = defaults.get("rope_parameters") or {}
+    if "mrope_section" in rope or (
+        config.model_type.endswith("text")
+        and any(each in config.model_type for each in ("_vl_text", "_vl_moe_text", "glm4v_", "glm_ocr"))
+    ):
+        small["rope_parameters"] = rope | {"mrope_section": _MROPE, "partial_rotary_factor": 1.0}
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            small[name] = _shrunk(part) | ({"model_type": part.model_type} if part.model_type else {})
+    changes = _CHANGES.get(config.model_type, {})
+    parts = {name: _shrunk(hf.CONFIG_MAPPING[changes[name]]()) for name in config.sub_configs if name in changes}
+    return small | changes | parts
+
+
+def _config(model_type):
+    cls, parts = hf.CONFIG_MAPPING[model_type], _CHANGES.get(model_type, {})
+    if "decoder" not in parts:
+        return cls(**_shrunk(cls()))
+    encoder, decoder = _config(parts["encoder"]), _config(parts["decoder"])
+    encoder.is_decoder = False
+    return cls.from_encoder_decoder_configs(encoder, decoder, **_TOKENS)
+
+
+def _on(device, inputs):
+    return {name: value.to(device) for name, value in inputs.items()}
+
+
+def _grid(*sizes):
+    return torch.tensor([sizes] * 2)
+
+
+def _pictures(model, takes):
+    """One for each of two prompts, in the form that the model's forward takes."""
+    config, pictures = model.config, randn(2, 3, PICTURE, PICTURE)
+    if "image_grid_thw" in takes:
+        size = 3 * getattr(config.vision_config, "temporal_patch_size", 1) * PATCH**2
+        return {"pixel_values": randn(2 * 16, size), "image_grid_thw": _grid(1, 4, 4)}
+    if "image_position_ids" in takes:
+        places = torch.cartesian_prod(*[torch.arange(4)] * 2).repeat(2, 1, 1)
+        return {"pixel_values": randn(2, 16, 3 * PATCH**2).sigmoid(), "image_position_ids": places}
+    if "pixel_attention_mask" in takes and "spatial_shapes" not in takes:
+        return {"pixel_values": pictures[:, None]}
+    if hasattr(config, "image_grid_pinpoints"):
+        config.image_grid_pinpoints = [[PICTURE, PICTURE]]
+        return {"pixel_values": torch.stack([pictures, -pictures], 1), "image_sizes": _grid(PICTURE, PICTURE)}
+    is_pixtral = getattr(getattr(config, "vision_config", None), "model_type", None) == "pixtral"
+    return {"pixel_values": pictures} | ({"image_sizes": _grid(PICTURE, PICTURE)} if is_pixtral else {})
+
+
+def _sounds(model, takes):
+    if model.main_input_name == "input_values":
+        mask = torch.ones(2, 2400, dtype=torch.int64)
+        mask[1, 1600:] = 0
+        return {"input_values": randn(2, 2400), "attention_mask": mask}
+    features = randn(2, 8, 20)
+    masks = {
+        name: randint(2, 2, 20, low=1) for name in ("feature_attention_mask", "input_features_mask") if name in takes
+    }
+    return {"input_features": features.mT if "speech_to_text" in model.config.model_type else features} | masks
+
+
+def _with_placeholders(model, media, modality):
+    """Prompts with as many as the model asks for."""
+    token, takes = getattr(model.config, f"{modality}_token_id"), inspect.signature(model.forward).parameters
+    for count in (37, 36, 17, 16, 10, 5, 4, 2, 1):  # some models take too few without a word
+        inputs = _on("cpu", prompts(length=5 + count))
+        inputs["input_ids"][:, 3 : 3 + count] = token
+        if (start := getattr(model.config, "vision_start_token_id", None)) is not None:
+            inputs["input_ids"][:, 2] = start
+        for name in {"mm_token_type_ids", "token_type_ids"}.intersection(takes):
+            inputs[name] = (inputs["input_ids"] == token).long()
+        with contextlib.suppress(IndexError, RuntimeError, ValueError), torch.no_grad():
+            model(**inputs, **media)
+            return inputs | media
+    raise ValueError("no number of placeholders fits")
+
+
+def _with_media(model, kind):
+    takes = inspect.signature(model.forward).parameters
+    media = _on("cpu", _pictures(model, takes) if kind == "images" else _sounds(model, takes))
+    if model.config.is_encoder_decoder and model.main_input_name != "input_ids":
+        return media
+    return _with_placeholders(model, media, "image" if kind == "images" else "audio")
 
 
 def build(model_type):
-    """A model, and inputs for it."""
-    kind = KIND_OF[model_type]
-    changes, inputs = (*(KINDS[kind][model_type] or (dict,)), prompts)[:2]
-    config = hf.CONFIG_MAPPING[model_type](**_shrunk(model_type, **changes()))
-    text = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+    """A model, the kind of its inputs, and those. It raises where the rules here make no model that works.
+
+    A model of images or sound gets text if they make nothing else that it takes.
+    """
+    kind, name = CATALOGUE[model_type]
+    cls, config = getattr(hf, name), _config(model_type)
+    with torch.device("meta"):
+        if sum(each.numel() for each in cls(config).parameters()) > _MOST_WEIGHTS:
+            raise ValueError("it is still large")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(1)
-        model = getattr(hf, _LOADERS.get(kind, text)).from_config(config)
+        model = cls(config)
         for weight in model.parameters():  # as they start, the logits are so flat that beams tie
-            if weight.ndim == 2:
+            if weight.ndim > 1:
                 weight.normal_(std=0.25)
-    return model.eval().to(DEVICE), inputs()
+            else:
+                weight += 0.1 * torch.randn_like(weight)
+    model.eval()
+    found, inputs = "text", _on("cpu", prompts())
+    with contextlib.suppress(AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+        if kind != "text":
+            model.generate(**(media := _with_media(model, kind)), max_new_tokens=1)
+            found, inputs = kind, media
+    # On the CPU a bad index only raises. Some models also rebuild a layer in their first call.
+    model.generate(**inputs, max_new_tokens=2)
+    return model.to(DEVICE), found, _on(DEVICE, inputs)

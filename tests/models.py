@@ -81,6 +81,12 @@ def build(name, layers=1, **changes):
 tiny = functools.cache(build)
 
 
+def in_the_stock_loop(model):
+    """Gives the model a piece of the loops of its own, which does what stock's does."""
+    model._has_unfinished_sequences = lambda this_peer_finished, *args, **kwargs: not this_peer_finished
+    return model
+
+
 def tokenizer():
     """One id for each letter, digit and space, with a chat template."""
     specials = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}

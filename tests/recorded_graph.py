@@ -38,6 +38,7 @@ class RecordedGraph(TorchDispatchMode):
     def __init__(self, work, device, beside):
         super().__init__()
         self.nodes = []
+        self.on_the_host = {}  # Python's numbers as tensors, and what is made of them alone
         with self.one_capture_at_a_time, contextlib.ExitStack() as stack:
             for cls in kernel_classes():
                 stack.enter_context(mock.patch.object(cls, "__call__", self.as_one_node(cls.__call__)))
@@ -62,6 +63,12 @@ class RecordedGraph(TorchDispatchMode):
         return call
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        inputs = tensors_in((args, kwargs))
+        is_number = function is torch.ops.aten.lift_fresh.default and not args[0].ndim
+        if is_number or (inputs and all(each.untyped_storage().data_ptr() in self.on_the_host for each in inputs)):
+            result = function(*args, **kwargs or {})
+            self.on_the_host |= {each.untyped_storage().data_ptr(): each for each in tensors_in(result)}
+            return result
         if function.overloadpacket.__name__ in BETWEEN_HOST_AND_DEVICE:
             raise RuntimeError(f"{function} is not permitted in a capture")
         if torch.Tag.inplace_view in function.tags:  # which launches nothing

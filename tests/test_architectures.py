@@ -1,50 +1,36 @@
-"""A patched model of any architecture gives stock's results, by the path that `docs/models.md` lists for it.
+"""A part of the sweep of all model types. `python -m tests.sweep` runs the whole."""
 
-With `SUPPORT_TABLE=FILE` in the environment, each test appends the path that it saw to that file as a line of JSON.
-"""
-
-import json
-import os
 import re
-from pathlib import Path
 
 import pytest
-import torch
 
-import hf_fastdecode as fd
 from hf_fastdecode import compat
 
-from .architectures import KIND_OF, build
-from .helpers import ON_GPU, random_state
-from .models import run
+from .helpers import ON_GPU
+from .sweep import PAGE_OF_MODELS, outcome
 
-MODES = {"greedy": {"do_sample": False}, "sampling": {"do_sample": True, "top_p": 0.9}, "beams": {"num_beams": 3}}
-CALL = {"repetition_penalty": 1.2, "max_new_tokens": 7, "return_dict_in_generate": True}
+REPLAYED = {
+    "text": "cohere2 gemma3n_text gemma4_text glm4 gpt_oss granite llama4_text m2m_100 mbart ministral mixtral mt5 "
+    "olmo2 opt pegasus phi smollm3 starcoder2 xglm",
+    "images": "gemma3 gemma4 llava mistral3 paligemma qwen2_5_vl qwen3_vl smolvlm vision-encoder-decoder",
+    "sound": "moonshine qwen2_audio",
+}
+EAGER = "bloom deepseek_v3 falcon gptj jamba mamba2 qwen3_next"
+EXPECTED = {name: (kind, "replayed") for kind, names in REPLAYED.items() for name in names.split()}
+EXPECTED |= dict.fromkeys(EAGER.split(), ("text", "eager"))
 
 
-def documented_forward(model_type):
-    page = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
-    return re.search(rf"^\| {KIND_OF[model_type]} \| (\w+) \|.*`{model_type}`", page, re.MULTILINE)[1]
-
-
-@pytest.mark.parametrize("model_type", KIND_OF)
+@pytest.mark.skipif(bool(compat.too_old_to_replay()), reason="the tiny configs are those of transformers 5")
+@pytest.mark.parametrize("model_type", EXPECTED)
 def test_results_are_stock_s(model_type, monkeypatch):
     if not ON_GPU:
-        monkeypatch.setenv("HF_FASTDECODE_BACKEND", "torch")  # which switches the shared cache on
-    model, inputs = build(model_type)
-    expected = {mode: (run(model, **inputs, **CALL, **settings), random_state()) for mode, settings in MODES.items()}
-    fd.patch(model)
-    paths = {}
-    for mode, settings in MODES.items():
-        actual, (stock, state) = run(model, **inputs, **CALL, **settings), expected[mode]
-        assert type(actual) is type(stock) and list(actual) == list(stock)
-        assert actual.sequences.tolist() == stock.sequences.tolist(), mode
-        assert torch.equal(random_state(), state)
-        used = fd.last_run(model)
-        assert used.cuda_graph == (ON_GPU and used.shared_cache)
-        paths[mode] = [used.loop, used.backend, "replayed" if used.shared_cache else "eager"]
-    if path := os.environ.get("SUPPORT_TABLE"):
-        with open(path, "a") as table:
-            print(json.dumps({"model_type": model_type, "kind": KIND_OF[model_type], **paths}), file=table)
-    forward = "eager" if compat.too_old_to_replay() else documented_forward(model_type)
-    assert list(paths.values()) == [["fused", "triton" if ON_GPU else "torch", forward]] * len(MODES)
+        monkeypatch.setenv("HF_FASTDECODE_BACKEND", "torch")
+    found = outcome(model_type)
+    assert (found.get("kind"), found["forward"]) == EXPECTED[model_type], found
+
+
+def test_the_manual_lists_each_by_its_path():
+    replayed, eager = re.split(r"\| Eager, because", PAGE_OF_MODELS.read_text().partition("The sweep could make")[0])
+    for model_type, (kind, forward) in EXPECTED.items():
+        pattern = rf"^\| {kind} \|.*`{model_type}`" if forward == "replayed" else f"`{model_type}`"
+        assert re.search(pattern, replayed if forward == "replayed" else eager, re.MULTILINE), model_type

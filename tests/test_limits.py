@@ -10,7 +10,7 @@ from hf_fastdecode.ops import beams, checks
 
 from .conftest import HAS_TRITON
 from .helpers import DEVICE, assert_same_bits, randint, randn
-from .models import assert_as_stock, prompts, run, tiny
+from .models import assert_as_stock, build, in_the_stock_loop, prompts, run, tiny
 
 
 def huge(*shape, dtype=torch.float32):
@@ -58,7 +58,7 @@ def test_generate_falls_back(wanting_kernels, monkeypatch, launches, limit, unit
     model = tiny("llama")
     assert_as_stock(model, **prompts(), **mode, repetition_penalty=1.2)
     assert fd.last_run(model).backend == "torch" and f"at most 1 {unit}" in fd.last_run(model).reasons[0]
-    run(fd.patch(model), **prompts(), **mode, output_hidden_states=True, return_dict_in_generate=True)
+    run(fd.patch(in_the_stock_loop(build("llama"))), **prompts(), **mode)
     assert not launches
 
 

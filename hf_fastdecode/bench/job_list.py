@@ -1,6 +1,7 @@
 """The jobs: calls as people make them, on real architectures with random weights."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -141,7 +142,7 @@ def _image(props: Props) -> Keywords:
     return inputs | picture | CHAT
 
 
-def _transcription(props: Props) -> Callable[..., Any]:
+def _transcription(props: Props, **settings: Any) -> Callable[..., Any]:
     """30 seconds of noise through the pipeline: features, language detection, 5 beams and the text."""
     model, (processor, config) = props.model, props.whisper()
     # Random weights would end the text or stamp a time anywhere, and Whisper then starts again from there.
@@ -150,7 +151,7 @@ def _transcription(props: Props) -> Callable[..., Any]:
     parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
     pipeline = hf.pipeline("automatic-speech-recognition", model, **parts, device=model.device, dtype=model.dtype)
     sound = np.random.default_rng(1).normal(0, 0.1, 30 * 16000).astype(np.float32)
-    return lambda **limit: pipeline(sound, generate_kwargs={"num_beams": 5, **limit})
+    return lambda **limit: pipeline(sound, generate_kwargs={"num_beams": 5, **limit}, **settings)
 
 
 _1B, _8B = "llama-3.2-1b", "llama-3.1-8b"
@@ -187,4 +188,7 @@ JOBS: dict[str, Job] = {
     "nllb-600m/beams": _plain("nllb-600m", 32, 48, 48, num_beams=4),
     "bart/summary": _plain("bart-large", 32, 1024, 64, num_beams=4, no_repeat_ngram_size=3),
     "whisper-small/pipeline": Job("whisper-small", 128, _transcription, changes_model=True),
+    "whisper-small/word-timestamps": Job(
+        "whisper-small", 128, functools.partial(_transcription, return_timestamps="word"), changes_model=True
+    ),
 }

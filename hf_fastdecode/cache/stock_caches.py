@@ -36,8 +36,9 @@ def obstacle(cache: Any) -> str | None:
         if part.offloading:
             return f"the cache is offloaded ({remedy})"
         for layer in part.layers:
-            known = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
-            if not known or getattr(layer, "record_past", False) or getattr(layer, "sliding_window", 2) < 2:
+            if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+                return f"the cache has a {type(layer).__name__}, which holds other things than keys and values"
+            if getattr(layer, "record_past", False) or getattr(layer, "sliding_window", 2) < 2:
                 return f"the cache has a {type(layer).__name__} that keeps other positions than usual"
     return None
 

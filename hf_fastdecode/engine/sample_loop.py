@@ -27,7 +27,7 @@ def sample(forward: Forward, request: Request) -> Result:
     with contextlib.ExitStack() as stack:
         show = stack.enter_context(progress_bar(len(batch.rows))) if request.progress_bar else None
         logits = scheduler.first_logits()
-        stack.enter_context(compat.sampling_mode(forward.model))
+        stack.enter_context(forward.sampling_steps())
         while True:
             step, rows = batch.step, batch.rows
             tokens = step(logits)

@@ -56,6 +56,7 @@ class Call:
         self._wrapper = compat.generate_wrapper(model)
         self._assistant: Any = None
         self._cache_was_passed = True
+        self._given: dict[str, Any] = {}
 
     def take(self, kwargs: dict[str, Any], defaults: Any) -> dict[str, Any]:
         """Keeps this package's keywords, and returns those for stock."""
@@ -82,7 +83,7 @@ class Call:
             self.fall_back(reason, device, [name for name in configured.given() if name in NEW])
         else:
             kwargs = self.take(kwargs, defaults)
-            self._assistant = kwargs.get("assistant_model")
+            self._assistant, self._given = kwargs.get("assistant_model"), kwargs
             self._cache_was_passed = any(isinstance(value, Cache) for value in kwargs.values())
         output = stock(self.model, *args, **kwargs)
         return output if self.keywords.return_cache else without_cache(output)
@@ -140,10 +141,6 @@ class Call:
         """Why the fused loop cannot serve this call."""
         if synced_gpus:
             yield "`synced_gpus` is on, as transformers sets it under ZeRO-3 and FSDP"
-        for name in ("output_attentions", "output_hidden_states"):
-            if config.return_dict_in_generate and getattr(config, name):
-                hint = ", as Whisper's word timestamps set it" * bool(getattr(config, "return_token_timestamps", None))
-                yield f"`{name}` is on{hint} (leave it off unless you read them)"
         if loop == compat.BEAM_SEARCH and config.low_memory:
             yield "`low_memory` is on"
         if ids.ndim != 2 or ids.is_floating_point() or not len(ids):
@@ -190,6 +187,7 @@ class Call:
             watch=bool(plan.unfused) or request.calls_back,
             cache_was_passed=decoding.cache_was_passed,
             cache_is_returned=decoding.cache_is_returned,
+            given=self._given,
             on_eager=lambda cause, reason: self._is_slow(cause, reason, ids.device),
         )
         return self._run_fused(decoding, request, inputs, setup)

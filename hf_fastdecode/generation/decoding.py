@@ -14,6 +14,7 @@ from ..engine.plan import Plan
 from ..engine.request import Record, Request
 from ..engine.sample_loop import sample
 from ..engine.stopping import Stopping, whole_length
+from ..model.details import asks_of
 from ..model.eager import Forward
 from ..model.reasons import because
 from ..ops.devices import to_device
@@ -57,6 +58,7 @@ class Decoding:
             f"{', '.join(plan.names(fused=False)) or 'a processor'} sees their scores": plan.unfused,
             "`output_scores` returns their scores": record.scores is not None,
             "`output_logits` returns their logits": record.logits is not None,
+            "their hidden states or attentions are returned": bool(asks_of(self.config, {})),
             "the cache that was passed in takes their keys and values": self.cache_was_passed,
             "the output holds their cache (pass `return_cache=False`)": self.cache_is_returned,
         }
@@ -105,4 +107,4 @@ class Decoding:
         if not self.config.return_dict_in_generate and result.logprobs is None:
             return result.sequences
         cache = compat.returned_cache(forward.cache, forward.inputs) if self.cache_is_returned else None
-        return build_output(forward.model, result, request.record, cache)
+        return build_output(forward, result, request.record, cache)

@@ -9,6 +9,7 @@ from transformers.utils import ModelOutput
 
 from .. import compat
 from ..engine.request import Record, Result
+from ..model.eager import Forward
 
 
 @dataclass
@@ -39,9 +40,18 @@ _TYPES: dict[tuple[bool, bool], Any] = {  # by (beams, encoder-decoder)
 }
 
 
-def build_output(model: Any, result: Result, record: Record, cache: Any) -> Any:
+def _details(forward: Forward) -> dict[str, Any]:
+    fields = {name: tuple(step[name] for step in forward.details) for name in forward.fields}
+    for name in ("attentions", "hidden_states"):
+        if f"decoder_{name}" in fields:
+            fields[f"encoder_{name}"] = forward.inputs["encoder_outputs"].get(name)
+    return fields
+
+
+def build_output(forward: Forward, result: Result, record: Record, cache: Any) -> Any:
     fields = {"sequences": result.sequences, **vars(record), **result.beams, compat.cache_field(): cache}
-    cls = _TYPES[bool(result.beams), bool(model.config.is_encoder_decoder)]
+    fields |= _details(forward)
+    cls = _TYPES[bool(result.beams), bool(forward.model.config.is_encoder_decoder)]
     return cls.__base__(**fields) if result.logprobs is None else cls(**fields, logprobs=result.logprobs)
 
 

@@ -7,42 +7,58 @@ import torch
 from .. import compat
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
-from .checks import check_borrowed, check_layers, check_logits
+from .checks import check_borrowed, check_logits
+from .details import repeated
 from .eager import Forward
-from .inputs import first_rows, names_of
+from .inputs import check_encoder_mask, encoder_mask, kinds_in, names_of
+from .proof import Proof
 from .reasons import Unsupported
 from .replay import MOST_SHARED, ReplayedForward
 from .runner import Runner
+from .thinning import first_rows
 
 
 class BorrowingForward(ReplayedForward):
     """Prefills each prompt once, however many beams or samples it has. Its first step is where it is checked."""
 
     def __init__(
-        self, config: Any, inputs: dict[str, Any], ids: torch.Tensor, runner: Runner, reasons: tuple[str, ...]
+        self,
+        config: Any,
+        inputs: dict[str, Any],
+        ids: torch.Tensor,
+        runner: Runner,
+        proof: Proof,
+        reasons: tuple[str, ...],
     ) -> None:
-        super().__init__(config, inputs, len(ids), runner)
-        self._names, self._slow = names_of(self.model, self._family, inputs), reasons
-        self._rows_per_prompt = count = compat.rows_per_prompt(config)
+        super().__init__(config, inputs, len(ids), runner, proof)
+        self._names, self._slow = names_of(self.model, inputs), reasons
+        check_encoder_mask(encoder_mask(inputs, proof.encoder_mask), len(ids))
+        count, thinned = compat.rows_per_prompt(config), None
         if not stock_caches.has_rows(self.cache, len(ids)) or not stock_caches.has_equal_rows(self.cache, count):
-            if self._setup.beams:
-                raise Unsupported("the cache that was passed in differs among the beams of a prompt")
-            self._rows_per_prompt = count = 1
+            cause = "the cache that was passed in differs among the beams of a prompt"
+        else:
+            thinned = first_rows(self.model, inputs, self._setup.given, self._names, ids, count)
+            cause = "transformers does not give all beams of a prompt the same images or sounds"
+        if thinned is None and self._setup.beams:
+            raise Unsupported(cause)
+        self._own_inputs, count = (dict(inputs), 1) if thinned is None else (thinned, count)
+        self._rows_per_prompt = count
         self._share = count if self._setup.beams else min(count, MOST_SHARED)
 
     def prefill(self, ids: torch.Tensor) -> torch.Tensor:
         names, count = self._names, self._rows_per_prompt
-        own = Forward(self.model, self.config, first_rows(self.inputs, names, count), sampling=False)
+        own = Forward(self.model, self.config, self._own_inputs, sampling=False)
         given = own.cache
         logits = own.prefill(ids[::count])
         if own.cache is not given:  # the model has started another
             self.inputs[names.cache] = own.cache
         self._own_inputs, self._prefilled, self.prefill_tokens = own.inputs, own.cache, own.prefill_tokens
+        self.details = own.details if count == 1 else [repeated(each, count) for each in own.details]
         self._vocab, self._dtypes = logits.shape[1], stock_caches.dtypes_of(own.cache)
         self._prompt_length = own.cache.get_seq_length()
 
         mask = own.inputs.get(names.mask)
-        masks = [None if mask is None else mask[:, :-1], own.inputs.get(names.encoder_mask or "")]
+        masks = [None if mask is None else mask[:, :-1], encoder_mask(own.inputs, self._proof.encoder_mask)]
         self.kv = KVCache(stock_caches.layers_of(own.cache), ids.device, beams=count if self._setup.beams else 1)
         self.kv.borrow(stock_caches.borrow(own.cache, masks, self.kv.layers[0].dtype), count)
         self._note_step(has_graph=False)
@@ -50,22 +66,21 @@ class BorrowingForward(ReplayedForward):
 
     def _first_step(self, ids: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         count, inputs = self._rows_per_prompt, vars(self).pop("_own_inputs")
-        check_layers(self._prefilled)
         check_borrowed(self.kv, self._prompt_length)
         # The model says where its rows stand: Whisper, for one, works that out from the mask.
         prepared = compat.next_inputs(self.model, ids[::count], inputs)
         positions = prepared.get(self._names.positions)
-        self._first_positions = None if positions is None else positions[:, -1].cpu().numpy().repeat(count)
+        self._first_positions = None if positions is None else positions[..., -1].cpu().numpy().repeat(count, -1)
         self._limit_steps(self._prompt_length if self._first_positions is None else int(self._first_positions.max()))
         self.check_length(0)
 
         def compare() -> bool:
             self._runner.settle()
+            self._runner.proof_for(self._proof.form)
             unchanging = inputs | {self._names.cache: stock_caches.read_only(self._prefilled)}
             expected = Forward(self.model, self.config, unchanging, sampling=False).step(ids[::count])
             check_logits(self._decode(tokens)[::count], expected, self._runner.guards.autocast or self.model.dtype)
             return True
 
-        given = frozenset(name for name, value in prepared.items() if value is not None)
-        self._runner.verdict((given, self.kv.layers), compare)
+        self._runner.verdict((kinds_in(prepared), self._proof.form, self.kv.layers), compare)
         return self._decode(tokens)

@@ -1,30 +1,22 @@
 """What can only be checked once the model's own forward has run. Each check raises `Unsupported`."""
 
-from typing import Any
-
 import torch
 
-from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
 from .guards import uses_tf32
 from .reasons import Inconclusive, Unsupported
 
-_WIDEST_HEAD = 256
 # How far a step's logits may lie from the model's own, as a share of their spread. On small pretrained models
 # rounding alone gives up to 0.01 in float16 and 0.08 in bfloat16.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 
 
-def check_layers(cache: Any) -> None:
-    for keys, values in stock_caches.tensors_of(cache):
-        if keys.shape != values.shape or keys.shape[3] > _WIDEST_HEAD:
-            raise Unsupported(f"the attention kernel takes keys and values of one size, up to {_WIDEST_HEAD}")
-
-
 def check_borrowed(kv: KVCache, length: int) -> None:
     """The kernel reads by address, so it must never meet other shapes than these."""
     prompts = len(kv.borrowed[0].keys)
-    for layer, (keys, _, mask) in zip(kv.layers, kv.borrowed.values(), strict=True):
+    for layer, (keys, values, mask) in zip(kv.layers, kv.borrowed.values(), strict=True):
+        if keys.shape != values.shape:
+            raise Unsupported("the attention kernel takes keys and values of one size")
         if len(keys) != prompts:
             raise Unsupported("the encoder's outputs have another batch size than the decoder's inputs")
         if mask.shape != (prompts, length if layer.grows else keys.shape[2]):

@@ -11,10 +11,10 @@ from .. import compat
 from ..ops import backend
 from . import reasons
 from .borrowing import BorrowingForward
+from .details import asks_of
 from .eager import Forward
 from .inputs import input_obstacles, plain_prompts
 from .paged import PagedForward
-from .quirks import family_of
 from .reasons import Unsupported
 from .runner import Runner
 from .setup import Setup
@@ -38,17 +38,18 @@ def _needs_kernels(reason: str | None) -> str:
 
 
 def _replayed(runner: Runner, config: Any, inputs: dict[str, Any], ids: torch.Tensor) -> Forward:
-    model, family, notes = runner.model, family_of(runner.model), []
-    if obstacles := [*runner.guards.obstacles, *input_obstacles(model, family, inputs, len(ids))]:
+    model, asks, notes = runner.model, asks_of(config, inputs), []
+    if obstacles := [*runner.guards.obstacles, *input_obstacles(model, inputs, len(ids))]:
         raise Unsupported(*obstacles)
-    if not runner.setup.cache_was_passed and (prompts := plain_prompts(model, family, inputs, ids)):
+    proof = runner.proof(inputs, ids, asks)
+    if not runner.setup.cache_was_passed and not asks and (prompts := plain_prompts(model, inputs, ids)):
         try:
-            return PagedForward(config, inputs, ids, runner, prompts)
+            return PagedForward(config, inputs, ids, runner, proof, prompts)
         except Unsupported as error:
             notes.append(reasons.prefilled_itself(str(error)))
     if failure := runner.failure or runner.graphs.failure:
         raise Unsupported(failure)
-    return BorrowingForward(config, inputs, ids, runner, tuple(notes))
+    return BorrowingForward(config, inputs, ids, runner, proof, tuple(notes))
 
 
 @contextlib.contextmanager
@@ -60,7 +61,6 @@ def open_forward(
         try:
             if obstacles := list(filter(None, (compat.too_old_to_replay(), obstacle))):
                 raise Unsupported(*obstacles)
-            family_of(model)
             runner = Runner(model, compat.cache_key(inputs) or "", ids.device, setup)
             stack.callback(runner.close)
             forward, cause = _replayed(runner, config, inputs, ids), None

@@ -1,5 +1,6 @@
 """The forward that stock runs."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 
 from .. import compat
 from ..cache import stock_caches
+from .details import Details, asks_of, fields_for
 
 
 class Forward:
@@ -23,9 +25,13 @@ class Forward:
         """`sampling` for what only stock's sampling loop does: compiling the step, and in 4.57 chunking the prompt."""
         self.model, self.config, self.inputs, self._sampling = model, config, inputs, sampling
         self._call = compat.sampling_forward(model, config, inputs) if sampling else model
+        self.fields = fields_for(asks_of(config, inputs), bool(model.config.is_encoder_decoder))
+        self.details: list[Details] = []  # of each forward so far, if there are `fields`
 
     def _logits(self, outputs: Any, ids: torch.Tensor) -> torch.Tensor:
         self.inputs = compat.carry_over(self.model, outputs, self.inputs)
+        if self.fields:
+            self.details.append({name: getattr(outputs, name) for name in self.fields})
         logits = outputs.logits
         # A view would keep the logits of every position alive.
         return logits.select(1, -1).to(ids.device, copy=logits.shape[1] > 1)
@@ -45,6 +51,10 @@ class Forward:
         """`ids` are the whole sequences, the newest token included. The logits are valid until the next step."""
         self.decode_tokens += len(ids) if self.inputs.get("use_cache") else ids.numel()
         return self._logits(self._call(**compat.next_inputs(self.model, ids, self.inputs), return_dict=True), ids)
+
+    def sampling_steps(self) -> contextlib.AbstractContextManager[None]:
+        """Around the sampling loop's steps."""
+        return compat.sampling_mode(self.model)
 
     def reorder(self, parents: torch.Tensor) -> None:
         key = compat.reordered_cache_key(self.inputs)

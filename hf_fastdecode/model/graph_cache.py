@@ -20,7 +20,8 @@ class GraphSet:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.steps: dict[Shape, StepGraph] = {}
-        self.verdicts: dict[Hashable, Any] = {}  # of comparisons with the model's own forward. A string is an obstacle.
+        self.verdicts: dict[Hashable, Any] = {}  # of proofs and comparisons. A string is an obstacle.
+        self.findings: dict[Any, Any] = {}  # what the model's functions have been seen to compute
         self.failure: str | None = None  # why a capture failed
         self._buffers: list[torch.Tensor] = []  # rising in size
         self._streams: set[torch.cuda.Stream] = set()  # that own some of the memory

@@ -11,7 +11,6 @@ import functools
 import inspect
 import numbers
 import os
-import sys
 import types
 from collections.abc import Hashable
 from typing import Any
@@ -23,16 +22,20 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PretrainedConfig
 
 from .. import compat
-from . import obstacles
-from .quirks import OUTSIDE_THE_STEP
+from . import obstacles, quirks, rotations
+from .code import Code, code_of
 from .snapshot import Snapshot
-from .wrappers import LIBRARIES, foreign_author, is_hub_kernel, is_own_method, unwrap_forward
+from .wrappers import foreign_author, is_hub_kernel, is_library, is_own_method, liger_forward, unwrap_forward
 
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
 _FIXED = (tuple, frozenset)
 _COLLECTIONS = (dict, list, set, *_FIXED)
 _IMMUTABLE = (numbers.Number, str, bytes, enum.Enum, range, os.PathLike, type)
-_NOT_STATE = frozenset(vars(nn.Module())) - {"training"} | {"forward", *compat.OUTSIDE_A_REPLAY}
+_NOT_STATE = frozenset(vars(nn.Module())) - {"training"} | {
+    "forward",
+    *compat.OUTSIDE_A_REPLAY,
+    *quirks.UNREAD_ATTRIBUTES,
+}
 _UNUSUAL = frozenset({"forward", compat.KERNEL_FUNCTIONS, *obstacles.TELLING_ATTRIBUTES})
 _NEVER_CALLED = frozenset({nn.ModuleList, nn.ModuleDict, nn.ParameterDict})
 
@@ -68,16 +71,21 @@ class Guards:
         self._classes: set[type] = set()
         self._module: nn.Module = model  # that is being visited
         self._containers: list[Any] = [*obstacles.GLOBAL_HOOKS]
-        self._tensors: list[torch.Tensor] = []
+        self.tensors: list[torch.Tensor] = []  # all that a step may read
+        self.towers = quirks.towers(model)
+        self.rotations: list[nn.Module] = []  # that follow the length
+        self._model_s_code = code_of(type(model), compat.STEP_METHODS)
         self._settings = _settings(device, model.config)
         self.autocast: torch.dtype | None = self._settings[0] or None  # that the step runs under
 
         self._refuse(*obstacles.in_process(), *obstacles.in_model(model))
-        self._visit_shared_code()
+        for name in compat.STEP_METHODS:
+            if name in vars(model):
+                self._code(vars(model)[name], name)
         self._visit(model)
         self.state: Hashable = (self._settings, self.autocast, *self._state)
-        self._memory = [tensor.untyped_storage() for tensor in self._tensors]
-        self._snapshot = Snapshot(self._containers, self._tensors) if watch else None
+        self._memory = [tensor.untyped_storage() for tensor in self.tensors]
+        self._snapshot = Snapshot(self._containers, self.tensors) if watch else None
 
     @property
     def obstacles(self) -> list[str]:
@@ -107,19 +115,6 @@ class Guards:
         for text in found:
             self._found.setdefault(text, []).append(self._module)
 
-    def _visit_shared_code(self) -> None:
-        """What a step calls besides the modules."""
-        model = self._model
-        for name in compat.STEP_METHODS:
-            self._code(getattr(model, name), name)
-        if (attention := compat.attention_function(model.config)) is not None:
-            self._code(attention, "the attention function")
-        modeling = vars(sys.modules[type(model).__module__])
-        self._containers += (modeling, *map(vars, type(model).__mro__[:-2]))
-        for name, value in modeling.items():
-            if isinstance(value, types.FunctionType | nn.Module | functools.partial) and name != "dataclass":
-                self._state.append(self._code(value.forward if isinstance(value, nn.Module) else value, name))
-
     def _code(self, function: Any, name: str) -> Hashable:
         if (culprit := foreign_author(function)) is not None:
             self._refuse(f"`{name}` has been replaced with `{culprit}`")
@@ -134,7 +129,7 @@ class Guards:
         elif tensor.device != self._device:
             self._refuse(f"{{}} has weights on {tensor.device}, and the inputs are on {self._device} (use one device)")
         else:
-            self._tensors.append(tensor)
+            self.tensors.append(tensor)
             return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         return None
 
@@ -169,20 +164,21 @@ class Guards:
     def _object(self, value: Any, name: str) -> Any:
         cls = type(value)
         is_data = isinstance(value, PretrainedConfig | types.SimpleNamespace) or dataclasses.is_dataclass(cls)
-        if not hasattr(value, "__dict__") or not (is_data or cls.__module__.partition(".")[0] in LIBRARIES):
+        if not hasattr(value, "__dict__") or not (is_data or is_library(cls.__module__)):
             found = f"{{}} holds a {cls.__module__}.{cls.__qualname__} in `{name}`"
             return self._refuse(f"{found}, whose changes could not be seen (keep it on the model itself, or elsewhere)")
         self._seen[id(value)] = len(self._seen)
         if isinstance(value, PretrainedConfig):
-            self._refuse(*obstacles.in_config(value))
+            self._state.append(compat.attention_function(value))
         return cls, self._freeze(vars(value), name)
 
     def _visit_class(self, cls: type[nn.Module]) -> None:
-        if (obstacle := obstacles.of_class(cls, self._model)) is not None:
-            return self._refuse(obstacle)
+        code = self._model_s_code if cls is type(self._model) else code_of(cls)
+        if code.obstacles:
+            return self._refuse(*code.obstacles)
         self._classes.add(cls)
-        self._containers.append(vars(cls))
-        self._state.append(self._code(cls.forward, f"{cls.__name__}.forward"))
+        self._containers += code.namespaces
+        self._state.append(code.state)
 
     def _visit_forward(self, module: nn.Module) -> None:
         """A replay runs the forward of the module's class, so one on the instance must do the same."""
@@ -191,6 +187,8 @@ class Guards:
             return
         if is_hub_kernel(module):
             return self._state.append(forward.__func__)
+        if (liger := liger_forward(module)) is not None:
+            return self._state.append(liger)
         if module is self._model:
             forward, autocasts = unwrap_forward(module)
             for each in autocasts:
@@ -202,7 +200,7 @@ class Guards:
     def _visit_behaviour(self, module: nn.Module, attributes: dict[str, Any]) -> None:
         """It runs for every module in every call, so a usual one passes through as few lines as can be."""
         cls, hooks = type(module), (attributes["_forward_hooks"], attributes["_forward_pre_hooks"])
-        names, is_unusual = _layout(tuple(attributes), cls.forward if module is self._model else None)
+        names, is_unusual = _layout(tuple(attributes), self._model_s_code if module is self._model else None)
         self._containers += hooks
         if cls not in self._classes:
             self._visit_class(cls)
@@ -215,7 +213,7 @@ class Guards:
             state.append(value if type(value) in _PLAIN else self._freeze(value, name))
 
     def _visit_unusual(self, module: nn.Module, attributes: dict[str, Any]) -> None:
-        self._refuse(*obstacles.in_module(module, self._model))
+        self._refuse(*obstacles.in_module(module))
         if "forward" in attributes:
             self._visit_forward(module)
         for function in attributes[compat.KERNEL_FUNCTIONS].values() if compat.KERNEL_FUNCTIONS in attributes else ():
@@ -232,6 +230,9 @@ class Guards:
         cls, attributes = type(module), vars(module)
         parameters, buffers, children = attributes["_parameters"], attributes["_buffers"], attributes["_modules"]
         state.append(cls)
+        if "rope_type" in attributes and rotations.follows_the_length(module):
+            self.rotations.append(module)
+            attributes, buffers = rotations.without_choices(attributes), rotations.without_choices(buffers)
         if cls in _NEVER_CALLED:
             self._containers.append(parameters if cls is nn.ParameterDict else children)
         else:
@@ -242,16 +243,16 @@ class Guards:
             state.append(name)
             state.append(None if tensor is None else self._tensor(tensor))
         for name, child in children.items():
-            if child is not None and name not in OUTSIDE_THE_STEP:
+            if child is not None and child not in self.towers:
                 state.append(name)
                 self._visit(child)
         self._module = outer
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(attributes: tuple[str, ...], model_s_forward: Any) -> tuple[tuple[str, ...], bool]:
+def _layout(attributes: tuple[str, ...], model_s_code: Code | None) -> tuple[tuple[str, ...], bool]:
     """Which of a module's attributes are state, and whether any needs a closer look."""
     names = set(attributes) - _NOT_STATE
-    if model_s_forward is not None:  # Other code leaves all sorts of things on the model, of which it reads few.
-        names &= {"training", "config", *inspect.unwrap(model_s_forward).__code__.co_names}
+    if model_s_code is not None:  # Other code leaves all sorts of things on the model, of which it reads few.
+        names &= {"training", "config", *model_s_code.names} - set(compat.STEP_METHODS)
     return tuple(sorted(names)), not _UNUSUAL.isdisjoint(attributes)

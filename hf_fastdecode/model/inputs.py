@@ -8,72 +8,126 @@ import torch
 
 from .. import compat
 from ..cache import stock_caches
-from .quirks import Family
+from . import quirks
+from .reasons import Unsupported
+from .step import Encoded, Form
 
-# What a decode step does not read: arguments of the loop, a trainer's targets, the inputs of the prefill and the
-# encoder, and requests for outputs that this loop is only chosen when nobody gets to see.
-_UNREAD = (
+# Arguments of the loop, a trainer's targets, and requests for outputs. None of them changes the logits.
+_NO_INPUTS = (
     *("tokenizer", "assistant_tokenizer", "use_cache", "logits_to_keep", "labels", "shift_labels"),
-    *("num_items_in_batch", "inputs_embeds", "input_features", "output_attentions", "output_hidden_states"),
+    *("num_items_in_batch", "output_attentions", "output_hidden_states"),
 )
 _PADDING, _NOT_PLAIN = -1, -2  # in place of ids
 
 
 class Names(NamedTuple):
-    """Of the inputs that the KV cache stands for."""
+    """Of the inputs that a step has its own form of."""
 
     cache: str
     mask: str
     positions: str
-    encoder_mask: str | None
+    ids: str
 
 
-def names_of(model: Any, family: Family, inputs: dict[str, Any]) -> Names:
+def names_of(model: Any, inputs: dict[str, Any]) -> Names:
     prefix = "decoder_" if model.config.is_encoder_decoder else ""
-    encoder_mask = "attention_mask" if prefix and family.masks_encoder else None
-    return Names(compat.cache_key(inputs) or "", f"{prefix}attention_mask", f"{prefix}position_ids", encoder_mask)
+    own = (f"{prefix}{name}" for name in ("attention_mask", "position_ids", "input_ids"))
+    return Names(compat.cache_key(inputs) or "", *own)
+
+
+def others_in(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Those that a step is not given."""
+    known = (*names_of(model, inputs), *_NO_INPUTS, "encoder_outputs", "attention_mask")
+    return {name: value for name, value in inputs.items() if name not in known and value is not None}
 
 
 def _cache_obstacle(model: Any, cache: Any, use_cache: bool) -> str | None:
-    if cache is None or not use_cache:
+    if not use_cache:
         return "`use_cache` is off, in the call or in a config (pass `use_cache=True`)"
+    if cache is None:
+        return "the model takes none of transformers' ordinary caches"
     if bool(model.config.is_encoder_decoder) != hasattr(cache, "cross_attention_cache"):
         return f"the cache is a {type(cache).__name__}, which is not this model's kind"
     return stock_caches.obstacle(cache)
 
 
-def input_obstacles(model: Any, family: Family, inputs: dict[str, Any], rows: int) -> Iterator[str]:
-    """The inputs that a decode step would read, other than those that the KV cache stands for."""
-    names = names_of(model, family, inputs)
+def input_obstacles(model: Any, inputs: dict[str, Any], rows: int) -> Iterator[str]:
+    names = names_of(model, inputs)
     if obstacle := _cache_obstacle(model, inputs.get(names.cache), bool(inputs.get("use_cache"))):
         yield obstacle
-    encoded = ("encoder_outputs", "attention_mask") if model.config.is_encoder_decoder else ()
-    for name, value in inputs.items():
-        if name in (names.cache, *_UNREAD) or value is None or value is False or (type(value) is dict and not value):
-            continue
-        if name in (names.mask, names.positions, names.encoder_mask):
-            if value.ndim != 2 or len(value) != rows:
-                yield f"`{name}` has the shape {tuple(value.shape)}"
-            elif name == names.encoder_mask and not value.any(1).all():
-                yield "a row of `attention_mask` hides the whole input"
-        elif name not in encoded and (name != "token_type_ids" or not family.typed_tokens or value.any()):
-            remedy = " (tokenise with `return_token_type_ids=False`, if the model needs none)"
-            yield f"`{name}` was given" + remedy * (name == "token_type_ids" and not family.typed_tokens)
+    for name, ranks in ((names.mask, (2,)), (names.positions, (2, 3))):
+        if (value := inputs.get(name)) is not None and (value.ndim not in ranks or value.shape[-2] != rows):
+            yield f"`{name}` has the shape {tuple(value.shape)}"
 
 
-def plain_prompts(model: Any, family: Family, inputs: dict[str, Any], ids: torch.Tensor) -> list[bytes] | None:
+def encoder_mask(inputs: dict[str, Any], name: str | None) -> torch.Tensor | None:
+    """The mask that the proof has seen reach the cross-attention."""
+    return inputs["encoder_outputs"].get("attention_mask") if name == "encoder_outputs" else inputs.get(name or "")
+
+
+def check_encoder_mask(mask: torch.Tensor | None, rows: int) -> None:
+    if mask is not None and (mask.ndim != 2 or len(mask) != rows):
+        raise Unsupported(f"`attention_mask` has the shape {tuple(mask.shape)}")
+    if mask is not None and not mask.any(1).all():
+        raise Unsupported("a row of `attention_mask` hides the whole input")
+
+
+def kinds_in(inputs: dict[str, Any]) -> tuple[Any, ...]:
+    """As much of the inputs as decides what a step is given, and whether it reads that."""
+
+    def kind(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.shape[:-2] if value.ndim == 3 and not value.is_floating_point() else ()
+        return value if isinstance(value, bool | int | float | str) else type(value)
+
+    return tuple(
+        (name, kind(value)) for name, value in inputs.items() if value is not None and name != "attention_mask"
+    )
+
+
+def rehearse_step(
+    model: Any, inputs: dict[str, Any], ids: torch.Tensor, asks: tuple[Any, ...]
+) -> tuple[Form, dict[str, Any]]:
+    """How stock would call the model after the prefill, and with which other inputs, for two rows. It runs nothing."""
+    names, longer = names_of(model, inputs), torch.nn.functional.pad(ids, (0, 1))
+    prepared = compat.next_inputs(model, longer, compat.carry_over(model, {}, dict(inputs)))
+    tokens, positions = prepared.get(names.ids), prepared.get(names.positions)
+    if tokens is None or any(each is not None and each.shape[-2:] != (len(ids), 1) for each in (tokens, positions)):
+        raise Unsupported("`prepare_inputs_for_generation` gives a step more than each row's last token")
+    encoded = None
+    if model.config.is_encoder_decoder:
+        output = prepared["encoder_outputs"]
+        encoded = Encoded(type(output), output[0].shape[-1], output[0].dtype)
+
+    def two_rows(value: Any) -> Any:
+        has_rows = isinstance(value, torch.Tensor) and value.shape[:1] == ids.shape[:1]
+        return torch.cat([value[:1]] * 2) if has_rows else value
+
+    others = {name: two_rows(value) for name, value in others_in(model, prepared).items() if name != names.cache}
+    return Form(None if positions is None else tuple(positions.shape[:-2]), encoded, asks), others
+
+
+def _is_nothing(model: Any, name: str, value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return quirks.marks_images(model.config, name) and not value.any()
+    return (value is False and name != "is_causal") or (type(value) is dict and not value)
+
+
+def plain_prompts(model: Any, inputs: dict[str, Any], ids: torch.Tensor) -> list[bytes] | None:
     """Each row's ids without its padding, if they are all that the prefill reads: text, padded on the left."""
-    names, limit = names_of(model, family, inputs), getattr(model.config, family.limit or "", None)
-    cache, mask, positions = (inputs.get(name) for name in names[:3])
-    if model.config.is_encoder_decoder or inputs.get("inputs_embeds") is not None:
+    cache, mask, positions = (inputs.get(name) for name in names_of(model, inputs)[:3])
+    if model.config.is_encoder_decoder or not all(
+        _is_nothing(model, *each) for each in others_in(model, inputs).items()
+    ):
         return None
-    if cache is None or not cache.layers or cache.get_seq_length() or not 0 < ids.shape[1] < (limit or np.inf):
+    if cache is None or not cache.layers or cache.get_seq_length() or not ids.shape[1]:
         return None
-    if any(each is not None and each.shape != ids.shape for each in (mask, positions)):
+    if any(each is not None and each.shape[-2:] != ids.shape for each in (mask, positions)):
         return None
     is_real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device, torch.bool)
     stated = torch.arange(ids.shape[1], device=ids.device) if positions is None else positions.to(ids.device)
     is_plain = (is_real.cumsum(1) - stated == 1) | ~is_real
+    is_plain = is_plain.all(0) if is_plain.ndim == 3 else is_plain
     is_plain &= ids.clamp(0, model.config.get_text_config(decoder=True).vocab_size - 1) == ids
     tokens = ids.long().where(is_real, _PADDING).where(is_plain, _NOT_PLAIN).cpu().numpy()  # in one transfer
     is_token = tokens > _PADDING
@@ -81,20 +135,3 @@ def plain_prompts(model: Any, family: Family, inputs: dict[str, Any], ids: torch
     if tokens.min() == _NOT_PLAIN or np.count_nonzero(is_token) != tokens.size - paddings.sum():
         return None
     return [row[padding:].tobytes() for row, padding in zip(tokens, paddings.tolist(), strict=True)]
-
-
-def first_rows(inputs: dict[str, Any], names: Names, rows_per_prompt: int) -> dict[str, Any]:
-    """The inputs with one row per prompt."""
-
-    def thinned(value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.ndim > 1:
-            return value[::rows_per_prompt].contiguous()
-        return value
-
-    if rows_per_prompt == 1:
-        return dict(inputs)
-    compact = {name: thinned(value) for name, value in inputs.items()}
-    compact[names.cache] = stock_caches.first_rows(inputs[names.cache], rows_per_prompt)
-    if (encoded := inputs.get("encoder_outputs")) is not None:
-        compact["encoder_outputs"] = type(encoded)(**{name: thinned(value) for name, value in encoded.items()})
-    return compact

@@ -14,20 +14,12 @@ from torch import nn
 
 from .. import compat
 from ..ops.checks import KERNEL_DTYPES
-from .quirks import family_of
+from .code import code_of
 from .wrappers import author
 
 GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
-_LAYER_SOURCES = frozenset(
-    {
-        *(f"torch.nn.modules.{name}" for name in ("activation", "container", "dropout", "linear", "normalization")),
-        *("torch.nn.modules.sparse", "transformers.activations", "transformers.pytorch_utils"),
-        *("peft.tuners.lora.layer", "peft.tuners.lora.dora", "peft.utils.other"),
-    }
-)
-_SAME_ATTENTION = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 # `in_module` finds nothing in a module that has none of these, has no hook, and is not in training.
-TELLING_ATTRIBUTES = ("_hf_hook", "_compiled_call_impl", "rope_type")
+TELLING_ATTRIBUTES = ("_hf_hook", "_compiled_call_impl")
 _UNCOMPILE = "leave `torch.compile` out"
 
 
@@ -48,23 +40,8 @@ def in_model(model: Any) -> Iterator[str]:
     owners = (getattr(getattr(model, name), "__self__", None) for name in compat.STEP_METHODS)
     if any(getattr(getattr(each, "active_peft_config", None), "is_prompt_learning", False) for each in owners):
         yield "PEFT's adapter adds virtual tokens"
-
-
-def in_config(config: Any) -> Iterator[str]:
-    attention, settings = compat.attention_name(config), vars(config)
-    if attention is not None and attention not in _SAME_ATTENTION:
-        yield f'the attention implementation is {attention!r} (load with `attn_implementation="sdpa"`)'
-    if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
-        yield "the config says that the attention is not causal"
-    for name in ("reorder_and_upcast_attn", "add_cross_attention"):
-        if settings.get(name):
-            yield f"the config sets `{name}`"
-
-
-def of_class(cls: type, model: Any) -> str | None:
-    if cls.__module__ in _LAYER_SOURCES or cls.__module__ == type(model).__module__:
-        return None
-    return f"{{}} is a {cls.__module__}.{cls.__name__}, which is not a known layer"
+    if compat.reorders_its_cache(model):
+        yield f"{type(model).__name__} keeps its cache in a way of its own"
 
 
 def of_forward(forward: Any, module: nn.Module) -> str:
@@ -76,7 +53,7 @@ def of_forward(forward: Any, module: nn.Module) -> str:
     return f"the `forward` of {{}} has been replaced with `{author(forward)}`"
 
 
-def _in_training(module: nn.Module, model: Any) -> Iterator[str]:
+def _in_training(module: nn.Module) -> Iterator[str]:
     rates = [value for name, value in vars(module).items() if "drop" in name or name == "p"]
     if any(isinstance(rate, numbers.Real) and rate != 0 for rate in rates):
         remedy = "call `model.eval()`, or under TRL set `disable_dropout=True`"
@@ -84,11 +61,13 @@ def _in_training(module: nn.Module, model: Any) -> Iterator[str]:
     elif "layerdrop" in vars(module):
         yield "{} is in training mode, where it draws random numbers to drop layers (call `model.eval()`)"
     checkpoints = vars(module).get("gradient_checkpointing")
-    if checkpoints and (family_of(model).checkpoints_always or compat.checkpoints_without_gradients()):
+    if checkpoints and (
+        "gradient_checkpointing" in code_of(type(module)).names or compat.checkpoints_without_gradients()
+    ):
         yield "{} is in training mode, with gradient checkpointing (call `model.eval()`)"
 
 
-def in_module(module: nn.Module, model: Any) -> Iterator[str]:
+def in_module(module: nn.Module) -> Iterator[str]:
     attributes = vars(module)
     if "_hf_hook" in attributes:
         yield "accelerate has offloaded the model or spread it over devices (load it onto one GPU)"
@@ -97,8 +76,6 @@ def in_module(module: nn.Module, model: Any) -> Iterator[str]:
             if not compat.is_idle_hook(hook, module):
                 yield f"{{}} has a hook, `{author(hook)}` (remove it for the call)"
     if attributes["training"]:
-        yield from _in_training(module, model)
+        yield from _in_training(module)
     if attributes.get("_compiled_call_impl") is not None:
         yield f"{{}} has been compiled ({_UNCOMPILE})"
-    if "rope_type" in attributes and any(kind in str(attributes["rope_type"]) for kind in ("dynamic", "longrope")):
-        yield "the rotary embedding changes with the length"

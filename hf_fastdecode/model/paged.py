@@ -14,7 +14,11 @@ from ..cache.kv_cache import Arrival, KVCache, Layer
 from ..cache.prefixes import TOKEN_BYTES
 from ..ops.devices import upload
 from . import prefill
-from .checks import check_layers, check_logits
+from .checks import check_logits
+from .eager import Forward
+from .inputs import names_of
+from .proof import Proof
+from .reasons import Unsupported
 from .replay import MOST_SHARED, ReplayedForward
 from .runner import Runner
 from .step_graph import bucket, decode_shape
@@ -43,45 +47,70 @@ class PagedForward(ReplayedForward):
     """Rows may start at any time: `admit` some, then `prefill_admitted`. `prefill` does both for all rows."""
 
     def __init__(
-        self, config: Any, inputs: dict[str, Any], ids: torch.Tensor, runner: Runner, prompts: list[bytes]
+        self, config: Any, inputs: dict[str, Any], ids: torch.Tensor, runner: Runner, proof: Proof, prompts: list[bytes]
     ) -> None:
         """`prompts` are the rows of `ids` without their padding. Raises `Unsupported` if the probe fails."""
-        super().__init__(config, inputs, len(ids), runner)
+        super().__init__(config, inputs, len(ids), runner, proof)
+        self._prompt_length, self._first_positions = ids.shape[1], np.zeros(len(ids), np.int64)
+        self._check_prompts(max(map(len, prompts)) // TOKEN_BYTES)
         beams = compat.rows_per_prompt(config) if self._setup.beams else 1
         self._prompts, self._share = prompts, beams if beams > 1 else _rows_that_share(prompts)
-        self.sizes = sizes = runner.verdict(("paged", stock_caches.windows_of(self.cache)), self._probe)
+        self.sizes = sizes = runner.verdict(("paged", proof.form, stock_caches.windows_of(self.cache)), self._probe)
         self.kv, self._vocab, self._dtypes = KVCache(sizes.layers, ids.device, beams=beams), sizes.vocab, sizes.dtypes
-        self._prompt_length, self._first_positions = ids.shape[1], np.zeros(len(ids), np.int64)
-        self._limit_steps(max(map(len, prompts)) // TOKEN_BYTES)
         self._chunk = max(min(CHUNK_BYTES // sizes.token_bytes, _MOST_CHUNK_TOKENS), 1)
         if config.prefill_chunk_size:
             self._chunk = min(self._chunk, config.prefill_chunk_size * len(ids))
         self.running, self.can_drop_rows = self.running[:0], True
         self.admitted: list[int] = []
 
+    def _check_prompts(self, longest: int) -> None:
+        if self._proof.reads_length:
+            raise Unsupported("the step reads the length of the padded batch")
+        if self._proof.has_experts:
+            raise Unsupported("its layers of experts take prompts and steps in different ways")
+        if self._runner.guards.rotations:
+            raise Unsupported("the rotary embedding follows the length")
+        if longest >= self._proof.limits[0]:
+            raise Unsupported("they reach its last position")
+        self._limit_steps(longest)
+        self.check_length(0)
+
+    def _own_logits(self, tokens: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        """Of the last two of (1, n) tokens, as stock's prefill and first step give them, and the cache after those."""
+        names, count = names_of(self.model, self.inputs), tokens.shape[1] - 1
+        inputs = {name: each for name, each in self.inputs.items() if name in ("use_cache", "logits_to_keep")}
+        inputs |= {names.cache: copy.deepcopy(self.cache), names.mask: torch.ones_like(tokens[:, 1:])}
+        if (given := self.inputs.get(names.positions)) is not None:
+            inputs[names.positions] = torch.arange(count, device=tokens.device).repeat(*given.shape[:-2], 1, 1)
+        own = Forward(self.model, self.config, inputs, sampling=False)
+        logits = own.prefill(tokens[:, :-1])
+        positions = compat.next_inputs(self.model, tokens, own.inputs).get(names.positions)
+        if positions is not None and (positions != count).any():
+            raise Unsupported("`prepare_inputs_for_generation` has positions of its own")
+        return torch.cat([logits, own.step(tokens)]), own.cache
+
     def _probe(self) -> Sizes:
         """Compares a prefill and a decode step with the model's own forward, on the end of the first prompt."""
-        runner, prompt = self._runner, self._prompts[0][-_PROBED_TOKENS * TOKEN_BYTES :]
+        runner, form, prompt = self._runner, self._proof.form, self._prompts[0][-_PROBED_TOKENS * TOKEN_BYTES :]
+        if runner.proof_for(form, causal=True).reads_length:
+            raise Unsupported("the prefill reads the length of the padded batch")
         tokens = upload(np.frombuffer(prompt + prompt[:TOKEN_BYTES], np.int64).copy(), runner.device)
-        cache = copy.deepcopy(self.cache)
-        given = {"input_ids": tokens[None], runner.cache_key: cache}
-        expected = self.model(**given, use_cache=True, logits_to_keep=2, return_dict=True).logits[0]
+        expected, cache = self._own_logits(tokens[None])
         runner.settle()
-        check_layers(cache)
 
         kv, rows = KVCache(stock_caches.layers_of(cache), runner.device), min(self._rows, _MOST_PROBED_ROWS)
         kv.admit(prompt)
         (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), _PROBED_TOKENS)
-        prefilled = prefill.run_chunk(runner, kv, chunk, capture=False)
+        prefilled = prefill.run_chunk(runner, kv, chunk, form, capture=False)
         kv.make_room()
-        step = runner.step(decode_shape(kv.layers, rows, -(-rows // self._share), self._share, borrowed=False))
+        step = runner.step(decode_shape(kv.layers, rows, -(-rows // self._share), self._share, form, borrowed=False))
         step.bind(kv, kv.segments(1), kv.lengths)
         step.feed(tokens[-1:], 0, prefilled.shape[1])
         check_logits(torch.cat([prefilled, runner.run(step)[:1]]), expected, runner.guards.autocast or self.model.dtype)
 
         config = self.model.config.get_text_config(decoder=True)
-        inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-        attended = (config.num_attention_heads + kv.layers[0].heads) * kv.layers[0].dim
+        inner = int(np.max(getattr(config, "intermediate_size", None) or 4 * config.hidden_size))
+        attended = max((config.num_attention_heads + layer.heads) * layer.dim for layer in kv.layers)
         token_bytes = (max(3 * inner, 4 * attended) + 8 * config.hidden_size) * self.model.dtype.itemsize
         return Sizes(kv.layers, stock_caches.dtypes_of(cache), prefilled.shape[1], prefilled.itemsize, token_bytes)
 
@@ -113,7 +142,9 @@ class PagedForward(ReplayedForward):
             parts = []
             try:
                 for chunk in prefill.chunks_of(prompts, self._chunk):
-                    parts.append(prefill.run_chunk(self._runner, self.kv, chunk, capture=chunk.is_short))
+                    parts.append(
+                        prefill.run_chunk(self._runner, self.kv, chunk, self._proof.form, capture=chunk.is_short)
+                    )
                     self.prefill_tokens += chunk.size
                     self._note_step(has_graph=chunk.is_short)
                 break

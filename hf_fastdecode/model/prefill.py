@@ -10,6 +10,7 @@ from ..cache.kv_cache import Arrival, KVCache, Segment
 from ..ops.devices import upload
 from .attention import Geometry
 from .runner import Runner
+from .step import Form
 from .step_graph import Shape, bucket
 
 SEGMENT = 128  # tokens at most
@@ -41,13 +42,13 @@ class Chunk:
     def is_short(self) -> bool:
         return self.size <= MOST_REPLAYED_TOKENS and len(self.picks) <= MOST_REPLAYED_PICKS
 
-    def shape(self, kv: KVCache) -> Shape:
+    def shape(self, kv: KVCache, form: Form) -> Shape:
         tokens, picks, segments = self.size, max(len(self.picks), 1), len(self.segments)
         if self.is_short:  # few shapes, since each is a capture
             tokens = bucket(tokens) if tokens > 256 else max(1 << (tokens - 1).bit_length(), 16)
             picks = 16 if picks <= 16 else MOST_REPLAYED_PICKS
             segments = tokens // SEGMENT + picks + 1
-        return Shape(Geometry(kv.layers, segments, SEGMENT, causal=True, borrowed=False), tokens, picks)
+        return Shape(Geometry(kv.layers, segments, SEGMENT, causal=True, borrowed=False), tokens, form, picks)
 
 
 def chunks_of(prompts: dict[int, Arrival], most_tokens: int) -> Iterator[Chunk]:
@@ -66,9 +67,9 @@ def chunks_of(prompts: dict[int, Arrival], most_tokens: int) -> Iterator[Chunk]:
         yield chunk
 
 
-def run_chunk(runner: Runner, kv: KVCache, chunk: Chunk, *, capture: bool) -> torch.Tensor:
+def run_chunk(runner: Runner, kv: KVCache, chunk: Chunk, form: Form, *, capture: bool) -> torch.Tensor:
     """Returns the logits of its picks, in a tensor of their own."""
-    step, positions = runner.step(chunk.shape(kv)), np.concatenate(chunk.positions)
+    step, positions = runner.step(chunk.shape(kv, form)), np.concatenate(chunk.positions)
     step.bind(kv, np.array(chunk.segments), positions, tokens=np.concatenate(chunk.tokens), picks=chunk.picks)
     logits = runner.run(step, capture=capture)[: len(chunk.picks)].clone()
     step.attention.unbind()

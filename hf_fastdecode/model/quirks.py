@@ -1,45 +1,57 @@
-"""The models whose decode step is known to be safe on the shared cache and in a graph.
+"""All that is known about particular models: what no trace of a step can show, and what a step may do without."""
 
-A class belongs here when its step depends on nothing but the token, its position and the cache; when its attention goes
-through transformers' attention interface, straight after any rotary embedding; and when `tests/models.py` builds it.
-"""
+from typing import Any
 
-from typing import Any, NamedTuple
+from torch import nn
+from transformers import PreTrainedModel
 
-from .reasons import Unsupported
-
-
-class Family(NamedTuple):
-    limit: str | None = None  # the config's length from which only the model's own code knows what a step does
-    limit_is_switch: bool = False  # whether prompts that are already past it decode as usual
-    typed_tokens: bool = False  # whether `token_type_ids` of zero change nothing
-    masks_encoder: bool = True  # whether the cross-attention heeds an encoder-decoder's `attention_mask`
-    checkpoints_always: bool = False  # whether gradient checkpointing drops the cache even without gradients
+# Their `prepare_inputs_for_generation` drops the cache when the sequences pass this length of the config.
+_DROPS_CACHE_AT = dict.fromkeys(("phi3", "phi4_multimodal", "phimoe"), "original_max_position_embeddings")
+# Their `token_type_ids` mark images, as other models' `mm_token_type_ids` do.
+_TYPES_MARK_IMAGES = ("gemma3", "gemma3n")
+# Attention that is written out as BART's once was, and that can go through the attention interface.
+WRITTEN_OUT_ATTENTION = ("TrOCRAttention", "XGLMAttention")
+# Qwen-VL and its kin leave this on the model, for callers who pass no positions.
+UNREAD_ATTRIBUTES = ("rope_deltas",)
 
 
-_FAMILIES = {
-    "BartForConditionalGeneration": Family("max_position_embeddings"),
-    "Gemma2ForCausalLM": Family(),
-    "Gemma3ForCausalLM": Family(),
-    "Gemma3ForConditionalGeneration": Family(typed_tokens=True),
-    "GPT2LMHeadModel": Family("n_positions", checkpoints_always=True),
-    "GPTNeoXForCausalLM": Family(),
-    "LlamaForCausalLM": Family(),
-    "MarianMTModel": Family("max_position_embeddings"),
-    "MistralForCausalLM": Family(),
-    "Phi3ForCausalLM": Family("original_max_position_embeddings", limit_is_switch=True),
-    "Qwen2ForCausalLM": Family(),
-    "Qwen3ForCausalLM": Family(),
-    "T5ForConditionalGeneration": Family(),
-    "WhisperForConditionalGeneration": Family("max_target_positions", masks_encoder=False),
-}
-
-OUTSIDE_THE_STEP = ("encoder", "vision_tower", "multi_modal_projector")  # names of modules
+def cache_drop(config: Any) -> tuple[str, int] | None:
+    name = _DROPS_CACHE_AT.get(config.model_type)
+    return None if name is None or getattr(config, name, None) is None else (name, getattr(config, name))
 
 
-def family_of(model: Any) -> Family:
-    cls = type(model)
-    if cls.__name__ not in _FAMILIES or not cls.__module__.startswith("transformers.models."):
-        name = cls.__name__ if cls.__module__.startswith("transformers.") else f"{cls.__module__}.{cls.__name__}"
-        raise Unsupported(f"{name} is not among the models whose step is known to be safe to replay")
-    return _FAMILIES[cls.__name__]
+def marks_images(config: Any, name: str) -> bool:
+    """Whether zeros in this input say that a prompt is plain text."""
+    return name == "mm_token_type_ids" or (name == "token_type_ids" and config.model_type in _TYPES_MARK_IMAGES)
+
+
+def grows_its_table(module: nn.Module) -> bool:
+    """M2M100 and its kin ask whether a table of positions must grow. Short of its end, it need not."""
+    return hasattr(type(module), "make_weights")
+
+
+def has_bias_by_distance(module: nn.Module) -> bool:
+    """T5 and its kin give all keys beyond `relative_attention_max_distance` the same bias."""
+    return bool(vars(module).get("has_relative_attention_bias"))
+
+
+def unmerges_when_called(module: nn.Module) -> bool:
+    """PEFT takes an adapter that is merged and disabled out of the weights in its next forward."""
+    return bool(vars(module).get("merged_adapters")) and getattr(module, "disable_adapters", False)
+
+
+def _beside(module: Any, decoder: Any) -> list[nn.Module] | None:
+    """None if the module does not hold the decoder."""
+    if module is decoder:
+        return []
+    inner = [each for each in module._modules.values() if each is decoder or isinstance(each, PreTrainedModel)]
+    for holder in inner:
+        if (found := _beside(holder, decoder)) is not None:
+            return found + [each for each in inner if each is not holder]
+    return None
+
+
+def towers(model: Any) -> set[nn.Module]:
+    """The models beside the decoder, such as encoders. They are not guarded, so a step that calls one is refused."""
+    decoder = model.get_decoder()
+    return set() if isinstance(decoder, nn.Linear) else set(_beside(model, decoder) or ())

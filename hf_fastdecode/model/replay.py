@@ -1,5 +1,6 @@
 """Decode steps on the paged KV cache, replayed as CUDA graphs. They hand over to the eager forward where they must."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -10,9 +11,10 @@ from .. import compat
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
 from ..ops.devices import upload
-from . import reasons
+from . import quirks, reasons, rotations
+from .details import Recorder
 from .eager import Forward
-from .quirks import family_of
+from .proof import Proof
 from .reasons import Unsupported
 from .runner import CHANGED, Runner
 from .step_graph import StepGraph, decode_shape
@@ -37,12 +39,13 @@ class ReplayedForward(Forward):
     _share: int  # the most rows in a segment
     _dtypes: tuple[stock_caches.Dtypes, ...]
     _prompt_length: int  # in stock's cache
-    _first_positions: np.ndarray | None  # for each row of the call, less those of its pages. None to pass no positions.
+    _first_positions: np.ndarray | None  # for each row of the call, on any axes, less those of its pages
     _prefilled: Any = None  # the cache that `kv` borrows from
 
-    def __init__(self, config: Any, inputs: dict[str, Any], rows: int, runner: Runner) -> None:
+    def __init__(self, config: Any, inputs: dict[str, Any], rows: int, runner: Runner, proof: Proof) -> None:
         super().__init__(runner.model, config, inputs, sampling=False)
-        self._runner, self._setup, self._family = runner, runner.setup, family_of(runner.model)
+        self._runner, self._setup, self._proof = runner, runner.setup, proof
+        self._recorder = Recorder(proof.layout) if self.fields else None
         self._rows = rows
         self.running = self._loop_rows = np.arange(rows)  # The loop may keep rows that have been dropped here.
         self.most_steps = sys.maxsize
@@ -56,16 +59,24 @@ class ReplayedForward(Forward):
 
     def _limit_steps(self, furthest: int) -> None:
         """`furthest` is the highest position in the first step."""
-        limit, is_switch = getattr(self.model.config, self._family.limit or "", None), self._family.limit_is_switch
-        if limit is not None and not (is_switch and self._prompt_length > limit):
-            steps = limit - (self._prompt_length if is_switch else furthest)
-            self.most_steps = steps if steps < self._setup.steps else sys.maxsize  # Late rows take the call past it.
+        (positions, length), runner = self._proof.limits, self._runner
+        unchanged = rotations.follow(runner.guards.rotations, runner.graphs.findings, furthest)
+        room = {
+            "the sequences have reached the model's last position": min(
+                positions - furthest, length - self._prompt_length
+            ),
+            "the rotary embedding changes with the length": unchanged - furthest,
+        }
+        if (drop := quirks.cache_drop(self.model.config)) and self._prompt_length <= drop[1]:
+            room = {f"the sequences have reached the config's `{drop[0]}`": drop[1] - self._prompt_length, **room}
+        self._limit, steps = min(room.items(), key=lambda each: each[1])
+        self.most_steps = int(steps) if steps < self._setup.steps else sys.maxsize  # Late rows take the call past it.
         self.needs_all_rows = self._setup.watch or self.most_steps < sys.maxsize
 
     def check_length(self, steps: int) -> None:
         """Whether another step may follow so many."""
         if steps >= self.most_steps:
-            raise Unsupported(f"the sequences have reached the config's `{self._family.limit}`")
+            raise Unsupported(self._limit)
 
     def _note_step(self, *, has_graph: bool) -> None:
         """Brings the report up to date. `has_graph` says whether a step of this kind is captured, if nothing fails."""
@@ -85,9 +96,11 @@ class ReplayedForward(Forward):
         segments = kv.segments(self._share)
         self._most_rows, self._most_segments = max(self._most_rows, len(kv)), max(self._most_segments, len(segments))
         rows = 1 if len(kv) == 1 else max(len(kv), min(self._most_rows, _FEWEST_ROWS))
-        kind = {"borrowed": self._prefilled is not None, "with_positions": firsts is not None}
-        step = self._runner.step(decode_shape(kv.layers, rows, self._most_segments, self._share, **kind))
-        positions = kv.lengths if firsts is None else kv.lengths + firsts[self.running]
+        sizes = (rows, self._most_segments, self._share)
+        step = self._runner.step(
+            decode_shape(kv.layers, *sizes, self._proof.form, borrowed=self._prefilled is not None)
+        )
+        positions = kv.lengths if firsts is None else kv.lengths + firsts[..., self.running]
         step.bind(kv, segments, positions, length=self._prompt_length + self._steps)
         kv.has_changed, self._bound_at = False, self._steps
         return step
@@ -98,6 +111,10 @@ class ReplayedForward(Forward):
         if self._step is None or self.kv.has_changed:
             self._step = self._bind()
         self._step.feed(tokens, self._steps - self._bound_at, self._vocab)
+        if self._recorder and (
+            scores := self._recorder.room_for_scores(self.kv, self._prompt_length + self._steps + 1)
+        ):
+            self._step.attention.record(scores)
         return self._runner.run(self._step)[: len(tokens)]
 
     def _first_step(self, ids: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
@@ -117,6 +134,8 @@ class ReplayedForward(Forward):
         vouched_for, self._is_vouched_for = self._is_vouched_for, False
         if not vouched_for and not self._runner.is_unchanged():  # while the device works
             raise Unsupported(CHANGED)
+        if self._recorder and self._step:
+            self.details.append(self._recorder.collect(self._step.hidden, self._step.shape.tokens, len(tokens)))
         self.kv.advance()
         self._steps += 1
         self.decode_tokens += len(tokens)
@@ -146,6 +165,9 @@ class ReplayedForward(Forward):
         for _ in range(steps + 1):
             self.inputs = compat.carry_over(self.model, {}, self.inputs)
 
+    def sampling_steps(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def keep(self, kept: np.ndarray) -> None:
         self.kv.keep(kept)
         self.running, self._subset = self.running[kept], None
@@ -162,6 +184,7 @@ class ReplayedForward(Forward):
 
     def finish(self, *, ran_ahead: bool) -> None:
         passed = self._setup.cache_was_passed
+        del self.details[len(self.details) - ran_ahead :]
         if not self._is_eager and (passed or self._setup.cache_is_returned):
             self._hand_back(self._steps - ran_ahead, lazily=not passed)
 

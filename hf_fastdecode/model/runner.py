@@ -1,16 +1,21 @@
 """Runs one call's steps. It replays the graph of each shape, which it first captures if the model has none."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
+from . import quirks, reasons
 from .graph_cache import GraphSet
 from .guards import Guards
-from .patched_copy import PatchedCopy
+from .inputs import kinds_in, rehearse_step
+from .patched import PatchedCopy
+from .proof import Proof, Prover
 from .reasons import Inconclusive, Unsupported
 from .setup import Setup
+from .step import Form
 from .step_graph import Shape, StepGraph
 
 Verdict = TypeVar("Verdict")
@@ -65,7 +70,7 @@ class Runner:
         return not self.setup.watch or self.guards.still_hold()
 
     def settle(self) -> None:
-        """After the model's own forward, which may change it: PEFT unmerges an adapter that is merged and disabled."""
+        """After the model's own code has run, which may change it."""
         guards = Guards(self.model, self.device, watch=self.setup.watch)
         if guards.obstacles:
             raise Inconclusive(*guards.obstacles)
@@ -74,7 +79,7 @@ class Runner:
             self.guards = guards
 
     def verdict(self, question: Hashable, compare: Callable[[], Verdict]) -> Verdict:
-        """The result of a comparison with the model's own forward, which is made once for each state of the model."""
+        """The result of a proof, or of a comparison with the model itself, made once for each state of the model."""
         if self.graphs.failure:
             raise Unsupported(self.graphs.failure)
         if question not in self.graphs.verdicts:
@@ -99,13 +104,49 @@ class Runner:
             self._steps[shape] = self.graphs.steps.get(shape) or StepGraph(shape, self.setup.backend.name, self.device)
         return self._steps[shape]
 
-    def _compute(self, step: StepGraph) -> torch.Tensor:
+    @contextlib.contextmanager
+    def _patched(self) -> Iterator[PatchedCopy]:
         if self._copy is None:
-            self._copy = PatchedCopy(self.model, self.cache_key, with_kernels=self.setup.backend.name == "triton")
+            self._copy = PatchedCopy(self.model, self.guards, self.cache_key, self.graphs.findings)
         autocast = self.guards.autocast
         # A cached cast of a weight would go stale in a graph.
         with torch.autocast(self.device.type, autocast, autocast is not None, cache_enabled=False):
-            return step.compute(self._copy)
+            yield self._copy
+
+    @contextlib.contextmanager
+    def _prover(self) -> Iterator[Prover]:
+        vocab = self.model.config.get_text_config(decoder=True).vocab_size
+        with self._patched() as copy:
+            yield Prover(copy, self.guards.tensors, vocab, self.device)
+
+    def proof_for(self, form: Form, *, causal: bool = False) -> Proof:
+        def prove() -> Proof:
+            with self._prover() as prover:
+                return prover.prove(form, causal=causal)
+
+        return self.verdict((form, causal), prove)
+
+    def proof(self, inputs: dict[str, Any], ids: torch.Tensor, asks: tuple[Any, ...]) -> Proof:
+        """Of the decode steps of a call with such inputs. It runs none of the model's own forward."""
+
+        def prove() -> Proof:
+            if merged := list(filter(quirks.unmerges_when_called, self.model.modules())):
+                for module in merged:
+                    module.unmerge()
+                self.settle()
+            form, others = rehearse_step(self.model, inputs, ids, asks)
+            proof = self.proof_for(form)
+            with self._prover() as prover:
+                if others and not prover.ignores(proof, others):
+                    read = [name for name in others if not prover.ignores(proof, {name: others[name]})]
+                    raise Unsupported(*map(reasons.was_given, read or others))
+            return proof
+
+        return self.verdict((kinds_in(inputs), asks), prove)
+
+    def _compute(self, step: StepGraph) -> torch.Tensor:
+        with self._patched() as copy:
+            return step.compute(functools.partial(copy, fuses=self.setup.backend.name == "triton"))
 
     def _capture(self, step: StepGraph, logits: torch.Tensor) -> None:
         if Guards(self.model, self.device).state != self.guards.state:

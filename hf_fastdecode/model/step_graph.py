@@ -1,5 +1,7 @@
 """One shape of step, with its inputs at fixed addresses so that a graph can replay it."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +11,7 @@ from ..cache.kv_cache import KVCache, Layer
 from ..ops.devices import upload
 from .attention import Geometry, attention_for
 from .graphs import Graph
-from .patched_copy import PatchedCopy, Step
+from .step import Form, Outputs, Step
 
 
 def bucket(count: int) -> int:
@@ -23,15 +25,15 @@ class Shape(NamedTuple):
 
     geometry: Geometry
     tokens: int
+    form: Form
     picks: int = 0  # tokens whose logits a causal step returns. A decode step returns all.
-    with_positions: bool = True
 
 
 def decode_shape(
-    layers: tuple[Layer, ...], rows: int, segments: int, share: int, *, borrowed: bool, with_positions: bool = True
+    layers: tuple[Layer, ...], rows: int, segments: int, share: int, form: Form, *, borrowed: bool
 ) -> Shape:
     geometry = Geometry(layers, min(bucket(segments), bucket(rows)), share, causal=False, borrowed=borrowed)
-    return Shape(geometry, bucket(rows), with_positions=with_positions)
+    return Shape(geometry, bucket(rows), form)
 
 
 class StepGraph:
@@ -41,9 +43,11 @@ class StepGraph:
         self.shape = shape
         with torch.inference_mode(False):  # a later call may not be in that mode
             self.attention = attention_for(backend, shape.geometry, device)
-            self._inputs = torch.zeros(2 * shape.tokens + 1 + shape.picks, dtype=torch.int64, device=device)
-            # The starts are each token's position, and last the length that stock's cache would have.
-            self._tokens, self._starts, self._picks = self._inputs.split([shape.tokens, shape.tokens + 1, shape.picks])
+            # The starts are each token's position, on each axis, and last the length that stock's cache would have.
+            sizes = [shape.tokens, math.prod(shape.form.axes or ()) * shape.tokens + 1, shape.picks]
+            self._inputs = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
+            self._tokens, self._starts, self._picks = self._inputs.split(sizes)
+        self.hidden: torch.Tensor | None = None  # the hidden states that the form asks for, one after another
         self.graph: Graph | None = None
 
     def bind(
@@ -58,8 +62,9 @@ class StepGraph:
     ) -> None:
         self.attention.bind(kv, segments)
         inputs, size = np.zeros(len(self._inputs), np.int64), self.shape.tokens
-        for start, values in ((0, tokens), (size, positions), (2 * size, [length, *picks])):
-            inputs[start : start + len(values)] = values
+        last = size + len(self._starts) - 1
+        inputs[: len(tokens)], inputs[last : last + 1 + len(picks)] = tokens, [length, *picks]
+        inputs[size:last].reshape(-1, size)[:, : positions.shape[-1]] = positions
         self._inputs.copy_(upload(inputs, self._inputs.device))
 
     def feed(self, tokens: torch.Tensor, clock: int, vocab: int) -> None:
@@ -68,9 +73,20 @@ class StepGraph:
         torch.clamp(tokens, 0, vocab - 1, out=self._tokens.narrow(0, 0, len(tokens)))
         self.attention.clock.fill_(clock)
 
-    def compute(self, model: PatchedCopy) -> torch.Tensor:
+    def _keep_hidden(self, states: list[torch.Tensor]) -> None:
+        flat = torch.cat([each.flatten() for each in states])
+        with torch.inference_mode(False):
+            self.hidden = flat.new_empty(len(flat)) if self.hidden is None else self.hidden
+        self.hidden.copy_(flat)
+
+    def compute(self, model: Callable[[Step], Outputs]) -> torch.Tensor:
         """The step's logits. Running it again writes the same keys and values again."""
-        now, causal = self._starts + self.attention.clock, self.shape.geometry.causal
-        tokens, positions = (each.unsqueeze(0 if causal else 1) for each in (self._tokens, now[:-1]))
-        given = positions if self.shape.with_positions else None
-        return model(Step(self.attention, self.shape.geometry, tokens, given, now[-1], self._picks if causal else None))
+        form, geometry, now = self.shape.form, self.shape.geometry, self._starts + self.attention.clock
+        tokens = self._tokens.unsqueeze(0 if geometry.causal else 1)
+        positions = None if form.axes is None else now[:-1].view(*form.axes, *tokens.shape)
+        encoded = form.encoded and now.new_empty(len(tokens), 1, form.encoded.width, dtype=form.encoded.dtype)
+        picks = self._picks if geometry.causal else None
+        outputs = model(Step(form, self.attention, geometry.layers, tokens, positions, now[-1], picks, encoded))
+        if states := outputs.hidden_states:
+            self._keep_hidden(states)
+        return outputs.logits

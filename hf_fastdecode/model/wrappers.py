@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import types
 from typing import Any, NamedTuple
 
@@ -10,7 +11,13 @@ from torch import nn
 
 from .. import compat
 
-LIBRARIES = ("torch", "transformers", "peft", "kernels")
+_LIBRARIES = frozenset({"torch", "transformers", "peft", "kernels", "liger_kernel", "huggingface_hub", "numpy"})
+_PYTHON = sys.stdlib_module_names - {"unittest"}
+
+
+def is_library(module: str) -> bool:
+    """Whether a replay trusts the code of this Python module to have no effect that a trace cannot see."""
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def _home(function: types.FunctionType) -> str:
@@ -24,10 +31,10 @@ def foreign_author(function: Any) -> str | None:
         function = function.__func__ if isinstance(function, types.MethodType) else function.func
     if isinstance(function, types.BuiltinFunctionType):
         return None
-    if not isinstance(function, types.FunctionType):
-        return f"{type(function).__module__}.{type(function).__qualname__}"
-    if _home(function).partition(".")[0] not in LIBRARIES:
-        return f"{_home(function)}.{function.__code__.co_name}"
+    is_function = isinstance(function, types.FunctionType)
+    home = _home(function) if is_function else type(function).__module__
+    if not is_library(home) and home.partition(".")[0] not in _PYTHON:
+        return f"{home}.{function.__code__.co_name if is_function else type(function).__qualname__}"
     return foreign_author(function.__wrapped__) if hasattr(function, "__wrapped__") else None
 
 
@@ -65,6 +72,15 @@ def is_hub_kernel(module: nn.Module) -> bool:
     if not isinstance(function, types.FunctionType) or _is_the_class_s(function, module, "forward"):
         return False
     return function.__qualname__.endswith(".forward") and not function.__qualname__.endswith("<locals>.forward")
+
+
+def liger_forward(module: nn.Module) -> Any:
+    """The function that Liger has bound to this module as its forward, if any."""
+    forward = vars(module).get("forward")
+    is_bound = isinstance(forward, types.MethodType) and forward.__self__ is module
+    function = inspect.unwrap(forward.__func__) if is_bound else None  # type: ignore[union-attr]
+    is_liger_s = isinstance(function, types.FunctionType) and _home(function).startswith("liger_kernel.")
+    return forward.__func__ if is_liger_s and foreign_author(forward) is None else None  # type: ignore[union-attr]
 
 
 class Unwrapped(NamedTuple):

@@ -11,6 +11,7 @@ from ..kernels.launch import INTERPRETED, Launch, Size, can_overlap, ceil_div, e
 from ..kernels.model import layers as kernels
 from ..kernels.model import projection
 from .devices import multiprocessors
+from .norms import Norm
 
 _PREFETCHED = 2**22  # bytes of weights: what arrives while the kernel before ends
 # On one row the assembler would space the loads out to save registers. Allowed so many, it issues them together.
@@ -18,28 +19,34 @@ _REGISTERS = 96
 Weights = tuple[torch.Tensor, torch.Tensor | None]  # a linear layer's weight and bias, both contiguous
 
 
-def rms_norm(
-    parts: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, epsilon: float, *, around_one: bool
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Returns the norm of `parts.sum(0)` plus any `residual`, and with a residual also that sum."""
-    size, out = parts.shape[-1], weight.new_empty(parts.shape[1:])
-    residual, total = (None, None) if residual is None else (residual.contiguous(), torch.empty_like(out))
+def gain_of(norm: Norm | None) -> kernels.Gain:
+    if norm is None or norm.weight is None:
+        return kernels.Gain(None, False, False)
+    return kernels.Gain(norm.weight.contiguous()[None], norm.around_one, norm.rounds_first)
+
+
+def normalise(
+    parts: torch.Tensor, residual: torch.Tensor | None, norm: Norm, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the norm of `parts.sum(0)` plus any `residual`, and that sum, both in `dtype`."""
+    size, out = parts.shape[-1], parts.new_empty(parts.shape[1:], dtype=dtype)
+    total = None if residual is None and len(parts) == 1 and parts.dtype == dtype else torch.empty_like(out)
+    residual = None if residual is None else residual.contiguous()
+    bias = None if norm.bias is None else norm.bias.contiguous()[None]
     block, overlaps = triton.next_power_of_2(size), can_overlap(out.device)
     warps = max(min(block // 256, 16), 1)
-    launch = Launch(kernels.rms_norm, out.device, (out.numel() // size, 1), size=Size(warps, overlaps=overlaps))
-    norm = kernels.Norm(*map(tl.constexpr, (len(parts), size, block, around_one, overlaps)))
-    launch(parts.contiguous(), residual, weight.contiguous()[None], total, out, float(epsilon), norm)
-    return out, total
+    launch = Launch(kernels.normalise, out.device, (out.numel() // size, 1), size=Size(warps, overlaps=overlaps))
+    rows = kernels.Rows(*map(tl.constexpr, (len(parts), size, block, norm.centred, overlaps)))
+    launch(parts.contiguous(), residual, gain_of(norm), bias, total, out, float(norm.epsilon), rows)
+    return out, parts[0] if total is None else total
 
 
 def gate(gates: torch.Tensor, ups: torch.Tensor, *, gelu: bool) -> torch.Tensor:
     shape, size = gates.shape, gates.shape[-1]
-    gates, ups = gates.reshape(-1, size), ups.reshape(-1, size)
-    if gates.stride() != ups.stride() or gates.stride(1) != 1:
-        gates, ups = gates.contiguous(), ups.contiguous()
+    gates, ups = ((each if each.stride(-1) == 1 else each.contiguous()).reshape(-1, size) for each in (gates, ups))
     out, overlaps = gates.new_empty(gates.shape), can_overlap(gates.device)
     launch = Launch(kernels.gate, out.device, (len(out), ceil_div(size, 1024)), size=Size(4, overlaps=overlaps))
-    launch(gates, ups, out, extent(gates.stride(0)), extent(size), gelu, overlaps)
+    launch(gates, ups, out, extent(gates.stride(0)), extent(ups.stride(0)), extent(size), gelu, overlaps)
     return out.view(shape)
 
 

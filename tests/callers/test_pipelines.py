@@ -37,8 +37,14 @@ def test_text_generation(inputs, settings):
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("seconds", "settings"),
-    [(2, {}), (2, {"return_timestamps": True}), (35, {"return_timestamps": True}), (9, {"chunk_length_s": 5})],
-    ids=["defaults", "timestamps", "long form", "chunks"],
+    [
+        (2, {}),
+        (2, {"return_timestamps": True}),
+        (2, {"return_timestamps": "word"}),
+        (35, {"return_timestamps": True}),
+        (9, {"chunk_length_s": 5}),
+    ],
+    ids=["defaults", "timestamps", "word timestamps", "long form", "chunks"],
 )
 def test_speech_recognition(seconds, settings):
     pipeline = hf.pipeline("automatic-speech-recognition", "openai/whisper-tiny", device=DEVICE, dtype=torch.float32)

@@ -11,11 +11,9 @@ import hf_fastdecode as fd
 from hf_fastdecode import compat
 from hf_fastdecode.generation import call
 
-from ..models import EOS, assert_same_output, build, prompts, run, run_patched, tiny
+from ..models import EOS, assert_same_output, build, in_the_stock_loop, prompts, run, run_patched, tiny
 
 STOCK_ONLY = [
-    ({"output_hidden_states": True, "return_dict_in_generate": True}, "`output_hidden_states` is on"),
-    ({"output_attentions": True, "return_dict_in_generate": True, "num_beams": 2}, "`output_attentions` is on"),
     ({"prompt_lookup_num_tokens": 2}, "assisted generation has a loop of its own"),
     ({"custom_generate": lambda model, input_ids, **_: input_ids}, "`custom_generate` was given"),
 ]
@@ -25,7 +23,7 @@ def sequences(output):
     return getattr(output, "sequences", output)
 
 
-@pytest.mark.parametrize(("settings", "reason"), STOCK_ONLY, ids=range(4))
+@pytest.mark.parametrize(("settings", "reason"), STOCK_ONLY, ids=range(2))
 def test_the_stock_loop_runs_with_a_reason_unless_strict(settings, reason):
     model, inputs = tiny("llama"), {**prompts(1), "do_sample": True, "top_p": 0.9, **settings}
     expected = run(model, **inputs)
@@ -48,8 +46,8 @@ def test_the_stock_loop_uses_fused_processors_and_honours_penalties(backend, mod
         "repetition_penalty": 1.2,
     }
     expected = run_patched(model, **inputs)
-    actual = run(fd.patch(model), **inputs, **STOCK_ONLY[0][0])
-    assert torch.equal(actual.sequences, expected) and actual.hidden_states
+    actual = run(model := fd.patch(in_the_stock_loop(build("llama"))), **inputs)
+    assert torch.equal(actual, expected) and fd.last_run(model).loop == "stock"
     assert "TopKLogitsWarper" in fd.last_run(model).fused
 
 

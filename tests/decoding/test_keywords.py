@@ -258,7 +258,7 @@ SAMPLE = {"do_sample": True}
             {**SAMPLE, "top_k": [1, 2], "logits_processor": [fd.FastTopKLogitsWarper(3)]},
             "`top_k` has one value per prompt",
         ),
-        ({"output_logprobs": True, "output_hidden_states": True}, "`output_logprobs` as given needs the fused loop"),
+        ({"output_logprobs": True, "prompt_lookup_num_tokens": 2}, "`output_logprobs` as given needs the fused loop"),
         ({**SAMPLE, "seed": 1, "prompt_lookup_num_tokens": 2}, "`seed` as given needs the fused loop"),
     ],
 )

@@ -16,7 +16,7 @@ from hf_fastdecode.model.replay import ReplayedForward
 from hf_fastdecode.model.step_graph import StepGraph
 
 from ..forward.helpers import CACHE, assert_alike, assert_fast, compare, fresh, run_stock, small, steps
-from ..models import PAD, Spy, run, tokenizer
+from ..models import PAD, Spy, in_the_stock_loop, run, tokenizer
 from .helpers import audited, ending_often, ragged
 
 LENGTHS = [5, 40, 17, 3, 9, 70]
@@ -112,9 +112,8 @@ def test_without_the_cache_rows_leave_and_keep_their_log_probs(kind):
 
 
 def test_return_cache_holds_in_the_stock_loop_too():
-    call = ragged([4]) | {"return_dict_in_generate": True, "output_hidden_states": True}
-    assert list(run(fd.patch(small("llama")), **call, return_cache=False)) == ["sequences", "hidden_states"]
-    assert fd.last_run(small("llama")).loop == "stock"
+    model, call = fd.patch(in_the_stock_loop(fresh("llama"))), ragged([4]) | {"return_dict_in_generate": True}
+    assert list(run(model, **call, return_cache=False)) == ["sequences"] and fd.last_run(model).loop == "stock"
 
 
 def test_with_no_end_id_a_row_that_a_criterion_stopped_runs_on():

@@ -1,6 +1,7 @@
 """Compares the default forward with stock. It must have been replayed, so tests need the `graphs` fixture."""
 
 import functools
+import types
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ import transformers as hf
 import hf_fastdecode as fd
 from hf_fastdecode import compat, patching
 
-from ..helpers import randn, random_state
-from ..models import build, prompts, run
+from ..helpers import randint, randn, random_state
+from ..models import VOCAB, build, prompts, run
 
 NEEDS_5_17 = pytest.mark.skipif(bool(compat.too_old_to_replay()), reason="needs transformers 5.17")
 CACHE = compat.cache_field()
@@ -117,3 +118,17 @@ def with_lora(model, **settings):
     targets = ["c_attn"] if model.config.model_type == "gpt2" else "all-linear"
     config = peft.LoraConfig(r=2, init_lora_weights=False, **{"target_modules": targets} | settings)
     return peft.get_peft_model(model, config).eval()
+
+
+def plant(monkeypatch, owner, name, function):
+    """Makes a function pass for transformers' own, as a fault in a model's file would."""
+    namespace = function.__globals__ | {"__name__": "transformers.models.planted"}
+    planted = types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
+    monkeypatch.setattr(owner, name, planted)
+
+
+def logits_along_a_path(generate, model, inputs, count):
+    """Of the decode steps, on the same tokens whatever the logits are."""
+    path = randint(VOCAB, 200, low=3).tolist()
+    settings = steps(count) | {"prefix_allowed_tokens_fn": lambda row, ids: [path[len(ids)]]}
+    return torch.stack(generate(model, **inputs, **settings, **DETAILS, output_logits=True).logits)[1:]

@@ -1,60 +1,108 @@
 """The kernels that replace layers, inside whole models."""
 
+import collections
+
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 import hf_fastdecode as fd
+from hf_fastdecode.model.step_graph import StepGraph
 
-from ..helpers import DEVICE, randint
-from ..models import VOCAB, prompts, run
-from .helpers import DETAILS, assert_fast, compare, fresh, run_stock, steps, with_lora
+from .. import architectures
+from ..helpers import DEVICE
+from ..models import prompts, rows_of, run
+from .helpers import (
+    DETAILS,
+    assert_fast,
+    compare,
+    fresh,
+    inputs_for,
+    logits_along_a_path,
+    plant,
+    run_stock,
+    steps,
+    with_lora,
+)
 
 
 @pytest.fixture
-def residuals(kernels, monkeypatch):
-    """For each launch of the norm, whether it also added to the residual stream."""
-    from hf_fastdecode.ops import layers
+def step_of(kernels, launches, monkeypatch):
+    """Compares a call with stock's. It returns the launches of the decode step, and the PyTorch ops beside them."""
+    compute, seen = StepGraph.compute, {}
 
-    seen, norm = [], layers.rms_norm
+    def noting(step, model):
+        if step.shape.geometry.causal:
+            return compute(step, model)
+        first = len(launches)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            logits = compute(step, model)
+        seen.update(launches=launches[first:], ops=collections.Counter(each.name for each in profile.events()))
+        return logits
 
-    def record(parts, residual, *args, **kwargs):
-        seen.append(residual is not None)
-        return norm(parts, residual, *args, **kwargs)
+    def step_of(model, inputs=None):
+        compare(model, "", **inputs or inputs_for(model, rows=1), **steps(3), **DETAILS)
+        assert fd.last_run(model).cuda_graph
+        return seen["launches"], seen["ops"]
 
-    monkeypatch.setattr(layers, "rms_norm", record)
-    return seen
-
-
-def logits_along_a_path(generate, model, rows):
-    path = randint(VOCAB, 30, low=3).tolist()
-    settings = steps(3) | {"prefix_allowed_tokens_fn": lambda row, ids: [path[len(ids)]]}
-    return torch.stack(generate(model, **prompts(rows), **settings, **DETAILS, output_logits=True).logits)[1:]
-
-
-@pytest.mark.parametrize(("name", "norms"), [("llama", 5), ("qwen3", 9), ("phi3", 5), ("gemma3", 13)])
-def test_each_residual_is_added_by_the_next_norm(residuals, name, norms):
-    compare(fresh(name), **prompts(), **steps(2), **DETAILS)
-    assert (sum(residuals[-norms:]), len(residuals) % norms) == (4, 0)
+    monkeypatch.setattr(StepGraph, "compute", noting)
+    return step_of
 
 
-def test_residuals_behind_lora_layers(residuals):
-    compare(with_lora(fresh("llama")), **prompts(1), **steps(2), **DETAILS)
-    assert sum(residuals[-5:]) == 4
+def of_type(model_type):
+    model, _, inputs = architectures.build(model_type)
+    return model, rows_of(inputs, 0)
 
 
-@pytest.mark.parametrize("saved", ["norm", "post_attention_layernorm", "mlp"])
-def test_residuals_are_left_to_the_model_where_peft_wraps_what_they_pass(residuals, saved):
-    model = with_lora(fresh("llama"), target_modules=["v_proj"], modules_to_save=[saved])
-    compare(model, **prompts(1), **steps(2), **DETAILS)
-    assert residuals and not any(residuals)
+LLAMA_S_LAYER = ["normalise", "project", "attend", "project", "normalise", "project_gated", "project"]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "smollm3", "ministral", "seed_oss", "qwen3", "gemma"])
+def test_a_layer_like_llama_s_takes_seven_launches_whatever_its_name(step_of, model_type):
+    launches, ops = step_of(*of_type(model_type))
+    assert launches == LLAMA_S_LAYER * 2 + ["normalise", "project"]
+    assert not {"aten::neg", "aten::rsqrt", "aten::silu", "aten::gelu", "aten::linear"} & set(ops)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "norms", "projections"),
+    [("granite", 5, 7), ("olmo2", 9, 7), ("cohere", 3, 7), ("phi", 3, 9), ("m2m_100", 7, 13), ("gemma4_text", 26, 22)],
+)
+def test_other_layers_take_the_kernels_that_fit(step_of, model_type, norms, projections):
+    launches, ops = step_of(*of_type(model_type))
+    assert (launches.count("normalise"), launches.count("project")) == (norms, projections)
+    assert not {"aten::rsqrt", "aten::layer_norm", "aten::linear"} & set(ops)
+
+
+@pytest.mark.parametrize("saved", [None, "norm", "post_attention_layernorm", "mlp"])
+def test_layers_that_peft_has_wrapped(step_of, saved):
+    model = with_lora(fresh("llama"), target_modules=["v_proj", "down_proj"], modules_to_save=saved and [saved])
+    assert step_of(model)[0].count("normalise") == 5
+
+
+def test_a_norm_that_computes_something_else_runs_its_own_code(step_of, monkeypatch):
+    own = modeling_llama.LlamaRMSNorm.forward
+    plant(monkeypatch, modeling_llama.LlamaRMSNorm, "forward", lambda self, inputs: own(self, inputs.clamp(-99, 99)))
+    assert "normalise" not in step_of(fresh("llama"))[0]
+
+
+def test_a_lazy_product_is_computed_before_its_input_is_overwritten(step_of, monkeypatch):
+    def forward(self, inputs):
+        inputs = inputs.clone()
+        gates = self.gate_proj(inputs)
+        inputs *= 2
+        return self.down_proj(self.act_fn(gates) * self.up_proj(inputs))
+
+    plant(monkeypatch, modeling_llama.LlamaMLP, "forward", forward)
+    assert "project_gated" not in step_of(fresh("llama"))[0]
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_under_autocast_the_residual_stream_keeps_its_dtype(kernels, name):
     model = fd.patch(fresh(name))
-    exact = logits_along_a_path(run_stock, model, 2)
+    exact = logits_along_a_path(run_stock, model, prompts(2), 3)
     with torch.autocast(DEVICE.type, torch.float16):
-        ours, stock = (logits_along_a_path(each, model, 2) for each in (run, run_stock))
+        ours, stock = (logits_along_a_path(each, model, prompts(2), 3) for each in (run, run_stock))
     assert_fast(model)
     assert (ours - exact).norm() < 2 * (stock - exact).norm()
 
@@ -62,8 +110,8 @@ def test_under_autocast_the_residual_stream_keeps_its_dtype(kernels, name):
 @pytest.mark.parametrize(("name", "changes"), [("llama", {"attention_bias": True, "mlp_bias": True}), ("gemma3", {})])
 def test_several_rows_in_half_precision(kernels, launches, name, changes):
     model = fd.patch(fresh(name, **changes).half().float())
-    exact = logits_along_a_path(run_stock, model, 3)
-    ours, stock = (logits_along_a_path(each, model.half(), 3) for each in (run, run_stock))
+    exact = logits_along_a_path(run_stock, model, prompts(3), 3)
+    ours, stock = (logits_along_a_path(each, model.half(), prompts(3), 3) for each in (run, run_stock))
     assert_fast(model)
     assert {"project", "project_gated"} <= set(launches)
     assert (ours - exact).norm() < 2 * (stock - exact).norm()

@@ -12,7 +12,6 @@ from transformers.models.llama import modeling_llama
 import hf_fastdecode as fd
 from hf_fastdecode.cache.kv_cache import Borrowed, KVCache, Layer
 from hf_fastdecode.model.checks import check_borrowed
-from hf_fastdecode.model.patched_copy import PatchedCopy
 from hf_fastdecode.model.reasons import Unsupported
 from hf_fastdecode.model.step_graph import StepGraph
 
@@ -56,28 +55,18 @@ def test_a_gpu_without_triton(monkeypatch):
     compare(small("llama"), "needs compiled Triton kernels", **prompts(), **CALL, num_beams=2)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, num_attention_heads=2, num_key_value_heads=2)),
-        lambda: hf.MambaForCausalLM(hf.MambaConfig(**SIZES)),
-        lambda: type("LlamaForCausalLM", (hf.LlamaForCausalLM,), {})(small("llama").config),
-    ],
-    ids=["experts", "state space", "subclass"],
-)
-def test_an_unknown_model(make):
-    compare(make().eval().to(DEVICE), "not among the models", **prompts(), **steps(4))
+def test_a_state_space_model():
+    compare(hf.MambaForCausalLM(hf.MambaConfig(**SIZES)).eval().to(DEVICE), "the cache has a", **prompts(), **steps(4))
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "because"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary embedding"),
-        ("llama", {"head_dim": 264}, "up to 256"),
+        ("llama", {"head_dim": 520}, "up to 512"),
         ("llama", {"is_causal": False}, "not causal"),
-        ("gpt2", {"reorder_and_upcast_attn": True}, "`reorder_and_upcast_attn`"),
+        ("gpt2", {"reorder_and_upcast_attn": True, "attn_implementation": "eager"}, "reads the cached keys itself"),
     ],
-    ids=["dynamic rope", "wide heads", "bidirectional", "upcast"],
+    ids=["wide heads", "bidirectional", "upcast"],
 )
 def test_a_config(name, changes, because):
     compare(fresh(name, **changes), because, **prompts(), **CALL, num_beams=2)
@@ -110,10 +99,10 @@ def test_an_encoder_input_that_is_all_padding():
     compare(small("t5"), "hides the whole input", **inputs, **CALL)
 
 
-def test_a_window_that_was_changed_in_the_config_alone():
+def test_a_window_that_was_changed_in_the_config_alone_is_followed():
     compare(model := fresh("gemma3"), **prompts(), **CALL)
     model.config.sliding_window *= 2
-    compare(model, "disagree about the sliding window", **prompts(), **steps(15), **DETAILS)
+    compare(model, **prompts(), **steps(15), **DETAILS)
 
 
 @pytest.mark.parametrize(("items", "positions", "because"), [(1, 3, "batch size"), (2, 4, "another length")])
@@ -147,7 +136,10 @@ def replace(owner, name, because):
 
 
 TAMPERING = {
-    "layer": (lambda model, patch: patch.setattr(model.model, "norm", Doubling()), "Doubling, which is not a known"),
+    "layer": (
+        lambda model, patch: patch.setattr(model.model, "norm", Doubling()),
+        "Doubling, which has a `forward` of its own",
+    ),
     "weight": (
         lambda model, patch: patch.setattr(model.lm_head, "weight", Packed(model.lm_head.weight.data)),
         "Packed",
@@ -199,13 +191,6 @@ def test_an_adapter_with_virtual_tokens():
 def test_adapters_chosen_by_row():
     model = with_lora(fresh("llama"), task_type="CAUSAL_LM")
     compare(model, "has a hook", **prompts(), **CALL, adapter_names=["default", "__base__"])
-
-
-def test_an_attention_feature_that_the_kernel_does_not_know(monkeypatch):
-    attention = PatchedCopy._attention
-    sinks = torch.zeros(2)
-    monkeypatch.setattr(PatchedCopy, "_attention", lambda *args, **kwargs: attention(*args, **kwargs, s_aux=sinks))
-    compare(small("llama"), "takes `s_aux`", **prompts(), **CALL, num_beams=2)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "bart"])

@@ -13,10 +13,10 @@ import hf_fastdecode as fd
 from hf_fastdecode.model import graphs
 
 from ..helpers import DEVICE, ON_GPU, random_state
-from ..models import FAMILIES, Spy, prompts, run, tokenizer
+from ..models import FAMILIES, Spy, in_the_stock_loop, prompts, run, tokenizer
 from .helpers import CACHE, DETAILS, assert_alike, assert_fast, fresh, inputs_for, small, steps, with_lora
 
-STOCK_LOOP = {"output_hidden_states": True, "return_dict_in_generate": True}
+STOCK_LOOP = {"prompt_lookup_num_tokens": 2}
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_one_warning_for_each_model_and_reason(warned):
     for count, (model, keywords) in enumerate(calls):
         for _ in range(2):
             with fd.patched(model):
-                run(model, **prompts(), **steps(3), **keywords)
+                run(model, **prompts(1), **steps(3), **keywords)
         assert len(warned()) == count
         assert not count or (fd.last_run(model).reasons[0] in warned()[-1] and "LlamaForCausalLM" in warned()[-1])
 
@@ -106,8 +106,8 @@ def test_a_reason_names_every_obstacle_with_its_author_and_remedy():
         "(pass `use_cache=True`)",
     ):
         assert part in fd.last_run(model).reasons[0]
-    run(model, **prompts(), **STOCK_LOOP, output_attentions=True)
-    assert all(name in fd.last_run(model).reasons[0] for name in ("`output_attentions`", "`output_hidden_states`"))
+    run(in_the_stock_loop(model), **prompts())
+    assert "overrides `_has_unfinished_sequences`" in fd.last_run(model).reasons[0]
     assert verdict(model) == "no, the stock loop ran"
 
 
@@ -125,12 +125,12 @@ def test_require_graph_lets_a_fast_call_run(name, count, line, warned):
     ("make", "keywords", "because"),
     [
         (lambda: hooked(fresh("llama")), lambda model: {}, "has a hook"),
-        (lambda: fresh("llama"), lambda model: STOCK_LOOP, "`output_hidden_states` is on"),
+        (lambda: in_the_stock_loop(fresh("llama")), lambda model: {}, "overrides"),
         (lambda: fresh("llama"), lambda model: {"prompt_lookup_num_tokens": 2}, "assisted generation"),
-        (lambda: fresh("llama", head_dim=264), lambda model: {}, "up to 256"),
+        (lambda: fresh("llama", head_dim=520), lambda model: {}, "up to 512"),
         (lambda: fresh("llama"), lambda model: hooking_at(7, model), "changed the model during the call"),
     ],
-    ids=["at once", "stock loop", "assisted", "after the prefill", "in mid-call"],
+    ids=["at once", "stock loop", "assisted", "in the proof", "in mid-call"],
 )
 def test_require_graph_raises_where_the_forward_would_run_eagerly(make, keywords, because):
     model = fd.patch(make(), require_graph=True)
@@ -180,7 +180,7 @@ def test_explain_foretells_every_family(name, monkeypatch):
         {"do_sample": True, "temperature": [1.0]},
         {"stop_strings": "never", "tokenizer": tokenizer()},
         {"use_cache": False},
-        {"prompt_lookup_num_tokens": 2},
+        {"output_hidden_states": True, "return_dict_in_generate": True},
         {"custom_generate": lambda model, input_ids, **_: input_ids},
         STOCK_LOOP | {"do_sample": True},
         steps(1),
@@ -195,7 +195,7 @@ def test_explain_foretells_a_call(keywords, monkeypatch):
     ("make", "because"),
     [
         (lambda: hooked(fresh("llama")), "has a hook"),
-        (lambda: fresh("llama", head_dim=264), "up to 256"),
+        (lambda: fresh("llama", head_dim=520), "up to 512"),
         (lambda: fresh("phi3", original_max_position_embeddings=9), "After 5 tokens"),
         (lambda: with_lora(fresh("llama"), lora_dropout=0.1, task_type="CAUSAL_LM").train(), "`disable_dropout=True`"),
     ],

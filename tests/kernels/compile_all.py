@@ -15,9 +15,10 @@ from hf_fastdecode import FusedBeamScorer, ops
 from hf_fastdecode.cache.kv_cache import Layer
 from hf_fastdecode.kernels import launch
 from hf_fastdecode.kernels.sampling.noise import Noise, write_noise
-from hf_fastdecode.model.attention import Geometry, Query
+from hf_fastdecode.model.attention import Geometry, Query, Vectors
 from hf_fastdecode.model.attention import launcher as attention
 from hf_fastdecode.ops import backend, layers
+from hf_fastdecode.ops.norms import Norm
 from hf_fastdecode.ops.penalties import no_ids
 from hf_fastdecode.ops.sampling import launcher as sampling
 from hf_fastdecode.ops.stage import AtLength, Bias, Stage
@@ -62,20 +63,24 @@ def exercise(kernels):
 
 
 def attend(query, *, share=4, causal=False, borrowed=False):
-    stored = query.queries if query.keys is None else query.keys
+    stored = (query.keys or query.queries).values
     layer = Layer(1 if query.keys is None else stored.shape[1], stored.shape[2], stored.dtype)
-    attention.Attention(Geometry((layer,), 1, share, causal, borrowed), CPU)(0, query)
+    launcher = attention.Attention(Geometry((layer,), 1, share, causal, borrowed), CPU)
+    launcher.record([torch.zeros(1, 1, 2)])
+    launcher(0, query)
 
 
 def exercise_the_forward():
     half = torch.zeros(1, 2, 4, 64, dtype=torch.bfloat16)
-    new, angles = half[0].transpose(0, 1), half[0, 0]
-    wide = half.new_zeros(4, 8, 128)  # with the tiles that need the most shared memory
+    new, angles = Vectors(half[0].transpose(0, 1).float()), half[0, 0]
+    wide, widest = (Vectors(half.new_zeros(4, 8, dim)) for dim in (128, 512))  # with the most shared memory
     attend(Query(wide, None, None, 1.0), borrowed=True)
-    attend(Query(wide, wide, wide, 1.0, window=2), share=128, causal=True)
-    new = new.float()
-    attend(Query(new, new, new, 1.0, window=2, softcap=2.0, bias=angles.float()), borrowed=True)
-    layers.rms_norm(half, None, angles[0], 1e-6, around_one=True)
+    attend(Query(wide, wide, wide, 1.0, window=2, chunked=True), share=128, causal=True)
+    attend(Query(widest, widest, widest, 1.0))
+    attend(Query(widest, widest, widest, 1.0), share=128, causal=True)
+    rules = {"window": 2, "softcap": 2.0, "bias": angles.float(), "sinks": angles[0], "record": 0}
+    attend(Query(new, new, new, 1.0, **rules), borrowed=True)
+    layers.normalise(half, None, Norm(1e-6, angles[0], angles[1], centred=True, around_one=True), half.dtype)
     layers.gate(half, half, gelu=True)
     layers.project(angles[:1], [(angles, angles[0])] * 3)
     layers.project(angles, [(angles, None)])
@@ -91,8 +96,9 @@ def stream_aligned_halves(kernels):
 
     cached = logits.new_zeros(1, 2, 4, 64)
     new, angles = cached[0].transpose(0, 1), cached[0, 0]
-    attend(Query(new, new, new, 1.0, cos=angles, sin=angles))
-    attend(Query(new, new, new, 1.0, cos=angles, sin=angles), share=128, causal=True)
+    turned = Vectors(new, Norm(1e-6, angles[0]), angles, angles)
+    attend(Query(turned, turned, Vectors(new), 1.0))
+    attend(Query(turned, turned, Vectors(new), 1.0), share=128, causal=True)
 
     gates, ups = ((logits.new_zeros(2048, 2048), None) for _ in range(2))
     for count in (1, 32, 64, 128):
@@ -100,7 +106,7 @@ def stream_aligned_halves(kernels):
         layers.project(rows, [gates, ups])
         layers.project_gated(rows, gates, ups, gelu=False)
         if count <= 64:
-            layers.rms_norm(layers.project_in_parts(rows, ups), rows, rows[0], 1e-6, around_one=False)
+            layers.normalise(layers.project_in_parts(rows, ups), rows, Norm(1e-6, rows[0]), rows.dtype)
     layers.gate(rows, rows, gelu=False)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-OF_THE_FORWARD = {"attend", "rms_norm", "gate", "project", "project_gated"}
+OF_THE_FORWARD = {"attend", "normalise", "gate", "project", "project_gated"}
 STREAMING = {"scan", "sample", "store_cuts", "write_scores", "select_candidates", *OF_THE_FORWARD}
 KERNELS = {"_probe", "write_noise", "record_ids", "inherit", "ban_repeats", "update_beams", "trace_back", *STREAMING}
 KERNELS |= {"store_tokens"}

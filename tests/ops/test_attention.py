@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from hf_fastdecode.cache.kv_cache import PAGE, Borrowed, KVCache, Layer
 from hf_fastdecode.model import prefill
-from hf_fastdecode.model.attention import Geometry, Query, attention_for
+from hf_fastdecode.model.attention import Geometry, Query, Vectors, attention_for
+from hf_fastdecode.model.step import Form
 from hf_fastdecode.ops.backend import choose
+from hf_fastdecode.ops.norms import Norm
 
 from ..helpers import DEVICE, INF, assert_same_bits, randint, randn
 
@@ -30,44 +32,69 @@ class Case:
     cross: bool = False
     padded: bool = False
     window: int | None = None
+    chunked: bool = False
     softcap: float | None = None
+    sinks: bool = False
+    normed: bool = False
+    records: bool = False
     bias: int = 0
     turned: int = 0
     dtype: torch.dtype = torch.float32
     every: int = 1  # steps in between are written by the reference, which is quicker than the interpreter
 
 
-def rotated(vectors, query):
-    if query.cos is None:
-        return vectors.double()
-    half = query.cos.shape[1] // 2
-    vectors = vectors.double()
-    pairs = torch.complex(vectors[..., :half], vectors[..., half : 2 * half])
-    pairs = pairs * torch.complex(query.cos.double(), query.sin.double())[:, None, :half]
-    return torch.cat([pairs.real, pairs.imag, vectors[..., 2 * half :]], -1)
+def finished(vectors):
+    values, norm, cos, sin = vectors
+    values = values.double()
+    if norm is not None:
+        gain = 1 if norm.weight is None else norm.weight.double() + norm.around_one
+        values = torch.nn.functional.rms_norm(values, values.shape[-1:], eps=norm.epsilon) * gain
+    if cos is None:
+        return values
+    half = cos.shape[1] // 2
+    pairs = torch.complex(values[..., :half], values[..., half : 2 * half])
+    pairs = pairs * torch.complex(cos.double(), sin.double())[:, None, :half]
+    return torch.cat([pairs.real, pairs.imag, values[..., 2 * half :]], -1)
 
 
 def additive_mask(case, query, mask):
     distance = torch.arange(mask.shape[1] - 1, -1, -1, device=DEVICE)
     added = torch.zeros(mask.shape, dtype=torch.float64, device=DEVICE).masked_fill(~mask, -INF)[:, None, None]
-    if case.window:
+    if case.chunked:
+        chunks = (mask.cumsum(1).bool().cumsum(1) - 1) // case.window
+        added = added.masked_fill((chunks != chunks[:, -1:])[:, None, None], -INF)
+    elif case.window:
         added = added.masked_fill(distance >= case.window, -INF)
     if case.bias:
         added = added + query.bias.flip(1)[:, None, distance.clamp(max=case.bias - 1)].double()
     return added
 
 
+def weights_of(scores, query):
+    scores = scores if query.sinks is None else scores - query.sinks.double()[:, None, None]
+    return torch.nn.functional.pad(scores, (0, 1), value=-INF if query.sinks is None else 0.0).softmax(-1)[..., :-1]
+
+
+def query_of(case, fused, angles):
+    queries, keys, values = fused.split([case.heads * case.group, case.heads, case.heads], 1)
+    turns = (angles.cos().to(case.dtype), angles.sin().to(case.dtype)) if case.turned else ()
+    gains = randn(2, case.dim, scale=0.5, dtype=case.dtype, seed=6)
+    norms = [Norm(0.1, gains[0], around_one=True), Norm(0.2, gains[1] + 1, rounds_first=True), Norm(0.3)]
+    norms = norms if case.normed else [None] * 3
+    return Query(
+        Vectors(queries, norms[0], *turns),
+        *((None, None) if case.cross else (Vectors(keys, norms[1], *turns), Vectors(values, norms[2]))),
+        *(2 * case.dim**-0.5, case.window, case.chunked, case.softcap),
+        bias=randn(case.heads * case.group, case.bias, dtype=case.dtype, seed=5) if case.bias else None,
+        sinks=randn(case.heads * case.group, scale=3, dtype=case.dtype, seed=7) if case.sinks else None,
+        record=0 if case.records else None,
+    )
+
+
 def make_query(case, step):
     rows, seed = (case.items + case.spare_items) * case.copies, 10 * step
     fused = randn(rows, case.heads * (case.group + 2), case.dim, dtype=case.dtype, seed=seed + 1)
-    queries, keys, values = fused.split([case.heads * case.group, case.heads, case.heads], 1)
-    angles = randn(rows, case.turned // 2, scale=3, seed=seed + 2).repeat(1, 2)
-    return Query(
-        *(queries, *((None, None) if case.cross else (keys, values))),
-        *(2 * case.dim**-0.5, case.window, case.softcap),
-        randn(case.heads * case.group, case.bias, dtype=case.dtype, seed=5) if case.bias else None,
-        *((angles.cos().to(case.dtype), angles.sin().to(case.dtype)) if case.turned else ()),
-    )
+    return query_of(case, fused, randn(rows, case.turned // 2, scale=3, seed=seed + 2).repeat(1, 2))
 
 
 def spoil_free_pages(kv, more):
@@ -107,21 +134,27 @@ def decode(case):
                 each.bind(kv, kv.segments(case.copies))
         checked = (case.steps - 1 - step) % case.every == 0
         (attention if checked else reference).clock.fill_(step - bound_at)
+        width = min(case.length + (step + 1) * (not case.cross), case.window or INF)
+        recorded = torch.full((rows, case.heads * case.group, width + 1), -INF, device=DEVICE)
+        (attention if checked else reference).record([recorded])
         ours = (attention if checked else reference)(1, query)
         kv.advance()
         if not case.cross:
-            keys = torch.cat([keys, rotated(query.keys, query)[:rows, :, None]], 2)
-            values = torch.cat([values, query.values[:rows, :, None]], 2)
+            keys = torch.cat([keys, finished(query.keys)[:rows, :, None]], 2)
+            values = torch.cat([values, finished(query.values)[:rows, :, None]], 2)
             mask = torch.nn.functional.pad(mask, (0, 1), value=True)
         if checked:
             assert not ours[rows:].any()
-            queries, added = rotated(query.queries, query)[:rows, :, None], additive_mask(case, query, mask)
+            queries, added = finished(query.queries)[:rows, :, None], additive_mask(case, query, mask)
             wide = [each.repeat_interleave(case.group, 1) for each in (keys, values)]
             scores = queries @ wide[0].mT * query.scale
             scores = (scores / case.softcap).tanh() * case.softcap if case.softcap else scores
             narrow = [each.to(case.dtype) for each in (queries, *wide, added)]
             sdpa = torch.nn.functional.scaled_dot_product_attention(*narrow, scale=query.scale)
-            yield ours[:rows], ((scores + added).softmax(-1) @ wide[1])[:, :, 0], sdpa[:, :, 0]
+            weights = weights_of(scores + added, query)
+            if case.records:
+                torch.testing.assert_close(recorded.softmax(-1)[..., :-1], weights[:, :, 0, -width:].float())
+            yield ours[:rows], (weights @ wide[1])[:, :, 0], sdpa[:, :, 0]
         if case.beams:
             first = torch.arange(rows, device=DEVICE) // case.copies * case.copies
             parents = first + randint(case.copies, rows, seed=step)
@@ -156,6 +189,12 @@ CASES = {
     "cross-attention": Case(cross=True, copies=3, beams=True, length=150, padded=True),
     "partial rotation of an odd size": Case(dim=20, turned=6),
     "vectors that are not aligned": Case(dim=6, turned=6, copies=2),
+    "chunks": Case(window=7, chunked=True, length=20, padded=True, steps=16, every=3, copies=2, beams=True),
+    "sinks, split along the sequence": Case(items=1, heads=1, group=2, length=400, sinks=True, records=True),
+    "norms before a partial rotation": Case(group=2, dim=20, turned=12, normed=True, spare_items=1),
+    "heads of 512": Case(items=1, heads=1, group=2, dim=512, turned=512, length=40, normed=True),
+    "scores of beams in a window": Case(window=12, copies=2, beams=True, padded=True, steps=9, every=2, records=True),
+    "scores of cross-attention": Case(cross=True, copies=2, length=150, padded=True, records=True),
 }
 
 
@@ -189,6 +228,7 @@ REAL = {
     "llama beams": Case(heads=8, group=4, dim=64, turned=64, length=700, copies=16, beams=True),
     "qwen": Case(items=1, heads=2, group=7, dim=128, turned=128, length=5000),
     "gemma": Case(heads=1, group=4, dim=256, turned=256, length=700, window=512, copies=4, beams=True),
+    "gemma 4": Case(heads=1, group=8, dim=512, turned=512, length=700, normed=True),
     "phi": Case(items=9, heads=32, dim=96, turned=96, length=200),
     "bart": Case(items=32, heads=16, dim=64, length=1024, copies=4, cross=True, padded=True),
 }
@@ -219,7 +259,7 @@ def test_a_prompt_of_more_than_2_to_the_31_elements(kernels):
     kv.borrow([Borrowed(keys, keys, mask)], 1)
     attention = attention_for("triton", Geometry(kv.layers, 33, 1, causal=False, borrowed=True), DEVICE)
     attention.bind(kv, kv.segments(1))
-    out = attention(0, Query(torch.ones_like(keys[:, :, 0]), None, None, 1.0))
+    out = attention(0, Query(Vectors(torch.ones_like(keys[:, :, 0])), None, None, 1.0))
     assert out[-1, -1].eq(8).all() and out.count_nonzero() == 128
 
 
@@ -236,9 +276,7 @@ def paged(case, prompts, chunk):
 
     def query_for(tokens, positions, filler=0):
         tokens, positions = (torch.from_numpy(np.pad(each, (0, filler))).to(DEVICE) for each in (tokens, positions))
-        vectors = table[tokens, positions].split([case.heads * case.group, case.heads, case.heads], 1)
-        turns = [each[positions].to(case.dtype) if case.turned else None for each in (angles.cos(), angles.sin())]
-        return Query(*vectors, 2 * case.dim**-0.5, case.window, case.softcap, None, *turns)
+        return query_of(case, table[tokens, positions], angles[positions])
 
     kv, backend = KVCache((Layer(case.heads, case.dim, case.dtype, case.window),) * 2, DEVICE), choose(DEVICE).name
     spoil_free_pages(kv, more=sum(len(each) // PAGE + 2 for each in prompts))
@@ -246,7 +284,7 @@ def paged(case, prompts, chunk):
         kv.admit(each.tobytes())
     arrivals, results = prefill.distinct(kv.seat_arrivals(), 0), [{} for _ in prompts]
     for each in prefill.chunks_of(arrivals, chunk):
-        attention = attention_for(backend, each.shape(kv).geometry, DEVICE)
+        attention = attention_for(backend, each.shape(kv, Form()).geometry, DEVICE)
         attention.bind(kv, np.array(each.segments))
         out = attention(1, query_for(np.concatenate(each.tokens), np.concatenate(each.positions), filler=3))
         assert not out[each.size :].any()
@@ -270,17 +308,17 @@ def paged(case, prompts, chunk):
     for prompt, row, ours in zip(prompts, rows, results, strict=True):
         positions = torch.arange(len(prompt) + 5, device=DEVICE)
         query, wanted = query_for(np.append(prompt, [row] * 5), positions.cpu().numpy()), list(ours)
-        queries = rotated(query.queries, query)[wanted].transpose(0, 1)
-        wide = [
-            each.repeat_interleave(case.group, 1).transpose(0, 1) for each in (rotated(query.keys, query), query.values)
-        ]
+        queries = finished(query.queries)[wanted].transpose(0, 1)
+        wide = [finished(each).repeat_interleave(case.group, 1).transpose(0, 1) for each in (query.keys, query.values)]
         distance = positions[wanted, None] - positions
         seen = (distance >= 0) & (distance < (case.window or longest))
+        if case.chunked:
+            seen &= positions[wanted, None] // case.window == positions // case.window
         scores = queries @ wide[0].mT * query.scale
         scores = (scores / case.softcap).tanh() * case.softcap if case.softcap else scores
         narrow = [each.to(case.dtype) for each in (queries, *wide)]
         sdpa = torch.nn.functional.scaled_dot_product_attention(*narrow, seen, scale=query.scale)
-        yield torch.stack(list(ours.values()), 1), scores.masked_fill(~seen, -INF).softmax(-1) @ wide[1].double(), sdpa
+        yield torch.stack(list(ours.values()), 1), weights_of(scores.masked_fill(~seen, -INF), query) @ wide[1], sdpa
 
 
 def with_one_prefix(lengths, shared):
@@ -294,6 +332,12 @@ PAGED = {
     "a prefix in the same chunk": (Case(heads=1, group=3, turned=8), [150, 70, 2 * PAGE], 66, 999),
     "chunks that end anywhere": (Case(heads=1), [70, 90], PAGE, 37),
     "a window": (Case(heads=1, window=20, softcap=1.5), [140, 100], 70, 100),
+    "chunks of attention, sinks and norms": (
+        Case(heads=1, window=20, chunked=True, sinks=True, normed=True),
+        [77],
+        0,
+        50,
+    ),
 }
 
 
@@ -306,7 +350,7 @@ def test_a_prefill_and_the_steps_after_it_are_exact(backend, name):
 
 @pytest.mark.parametrize("dtype", HALF, ids=str)
 @pytest.mark.parametrize(
-    "name", ["small", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("llama", "qwen", "gemma"))]
+    "name", ["small", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("llama", "qwen", "gemma", "gemma 4"))]
 )
 def test_a_prefill_in_half_precision_is_within_twice_sdpa_s_error(kernels, name, dtype):
     case = dataclasses.replace(REAL.get(name, Case(group=2, length=70, turned=16)), dtype=dtype)

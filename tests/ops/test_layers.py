@@ -1,9 +1,13 @@
 """The kernels that replace small layers, against the layers."""
 
+import functools
+
 import pytest
 import torch
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from hf_fastdecode.ops.norms import Norm
 
 from ..helpers import DEVICE, assert_same_bits, randn
 
@@ -22,22 +26,34 @@ def assert_near(actual, expected, roundings=2):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("size", [20, 896])
-@pytest.mark.parametrize("cls", [LlamaRMSNorm, Gemma3RMSNorm])
-def test_rms_norm(kernels, cls, size, dtype):
-    norm, inputs = cls(size, eps=0.1).to(DEVICE, dtype), randn(3, 2, size, scale=3, dtype=dtype).transpose(0, 1)
-    norm.weight.data = randn(size, dtype=dtype, seed=1)
-    actual, total = launch().rms_norm(inputs[None], None, norm.weight, 0.1, around_one=cls is Gemma3RMSNorm)
-    assert_near(actual, norm(inputs))
-    assert total is None
+@pytest.mark.parametrize(
+    ("cls", "kind"),
+    [
+        (LlamaRMSNorm, {"rounds_first": True}),
+        (Gemma3RMSNorm, {"around_one": True}),
+        (torch.nn.LayerNorm, {"centred": True}),
+        (functools.partial(torch.nn.RMSNorm, elementwise_affine=False), {}),
+    ],
+    ids=["llama", "gemma", "layer norm", "no weight"],
+)
+def test_a_norm(kernels, cls, kind, size, dtype):
+    module, inputs = cls(size, eps=0.1).to(DEVICE, dtype), randn(3, 2, size, scale=3, dtype=dtype).transpose(0, 1) + 1
+    for seed, parameter in enumerate(module.parameters(), 1):
+        parameter.data = randn(size, dtype=dtype, seed=seed)
+    norm = Norm(0.1, **dict(module.named_parameters()), **kind)
+    actual, total = launch().normalise(inputs[None], None, norm, dtype)
+    assert_near(actual, module(inputs))
+    assert_near(norm(inputs), module(inputs))
+    assert_same_bits(total, inputs)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_rms_norm_of_a_sum(kernels, dtype):
-    norm, residual = LlamaRMSNorm(100).to(DEVICE, dtype), randn(3, 2, 100, dtype=dtype, seed=1).transpose(0, 1)
+def test_the_norm_of_a_sum(kernels, dtype):
+    module, residual = LlamaRMSNorm(100).to(DEVICE, dtype), randn(3, 2, 100, dtype=dtype, seed=1).transpose(0, 1)
     parts, before = randn(3, 2, 3, 100), residual.clone()
-    actual, total = launch().rms_norm(parts, residual, norm.weight, 1e-6, around_one=False)
+    actual, total = launch().normalise(parts, residual, Norm(1e-6, module.weight), dtype)
     assert_same_bits(total, residual + (parts[0] + parts[1] + parts[2]).to(dtype))
-    assert_near(actual, norm(total))
+    assert_near(actual, module(total))
     assert_same_bits(residual, before)
 
 
@@ -46,7 +62,7 @@ def test_rms_norm_of_a_sum(kernels, dtype):
 def test_gate(kernels, gelu, dtype):
     gates, ups = randn(3, 1, 2 * 1100, scale=4, dtype=dtype).chunk(2, -1)
     gates[0, 0, :2] = torch.tensor([-1e4, 1e3])
-    activation = torch.nn.GELU("tanh") if gelu else torch.nn.SiLU()
+    activation, ups = torch.nn.GELU("tanh") if gelu else torch.nn.SiLU(), ups.contiguous() if gelu else ups
     assert_near(launch().gate(gates, ups, gelu=gelu), activation(gates) * ups)
 
 
@@ -110,7 +126,7 @@ def test_overlapping_launches_give_the_bits_of_separate_ones(kernels, rows):
     def chain(pause):
         parts, total = stream[None], stream
         for _ in range(30):
-            hidden, total = pause(ops.rms_norm(parts, total, gain, 1e-6, around_one=False))
+            hidden, total = pause(ops.normalise(parts, total, Norm(1e-6, gain), stream.dtype))
             (hidden,) = pause(ops.project(hidden, layers[:1]))
             parts = pause(ops.project_in_parts(pause(ops.project_gated(hidden, *layers[1:3], gelu=False)), layers[3]))
         return total

@@ -1,6 +1,6 @@
 """Paged attention for the new tokens of a step, as an online softmax with split-K along the sequence.
 
-    out = softmax(cap(rotate(q) . k * scale) + bias) . v
+    out = softmax(cap(rotate(norm(q)) . k * scale) + bias, sink) . v
 
 A step is a list of segments, each of tokens that read one prompt. In decoding they are one token each of the prompt's
 beams or samples. In a `causal` step, such as a prefill, they are consecutive tokens of one row.
@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar, pipelined
+from .layers import Gain, amplified
 from .overlap import admit_next, await_previous
 
 
@@ -53,11 +54,16 @@ STORED_TOKENS = tl.constexpr(32)  # by one program of `store_tokens`
 
 
 class Vectors(NamedTuple):
-    """(token, head, dim), with consecutive dims."""
+    """(token, head, dim), with consecutive dims. They are normalised and rotated as they are loaded."""
 
     start: Pointer
     row_stride: Scalar
     head_stride: Scalar
+    epsilon: Scalar  # of an RMS norm, or None for no norm
+    gain: Gain
+    cos: Pointer  # (token, turned)
+    sin: Pointer
+    turned: Scalar  # dims that the rotary embedding turns
 
 
 class Shape(NamedTuple):
@@ -69,7 +75,6 @@ class Shape(NamedTuple):
     heads: Scalar  # of keys and values
     group: Scalar  # query heads for each key-value head
     dim: Scalar
-    turned: Scalar  # dims that the rotary embedding turns
     width: Scalar  # `dim` as a power of two
     tile: Scalar  # queries
     used: Scalar  # of those, as a power of two
@@ -90,34 +95,63 @@ class Scores(NamedTuple):
 
     scale: Scalar
     window: Scalar
+    chunked: Scalar  # whether the window starts afresh each time that it is full, and does not slide
     softcap: Scalar
     bias: Pointer  # (query head, bias_width)
     bias_width: Scalar
-    cos: Pointer  # (token, turned)
-    sin: Pointer
+    sinks: Pointer  # (query head,): a score that takes part in the softmax, and has no value
+    record: Pointer  # two int64: the address of (token, query head, columns + 1) float32 for the scores, and `columns`
 
 
 @triton.jit
-def _load_vectors(vectors: Vectors, row: tl.tensor, head: tl.tensor, dims: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    start = vectors.start + row * vectors.row_stride + head * vectors.head_stride
-    return tl.load(start[:, None] + dims[None, :], mask=mask, other=0.0).to(tl.float32)
+def _normalised(values: tl.tensor, factor: tl.tensor, dims: tl.tensor, vectors: Vectors, shape: Shape) -> tl.tensor:
+    dtype: tl.constexpr = vectors.start.dtype.element_ty
+    values *= factor[:, None]
+    if vectors.gain.weight is not None:
+        weight = tl.load(vectors.gain.weight + dims, mask=dims < shape.dim, other=0.0)
+        values = amplified(values, weight[None, :], vectors.gain, dtype)
+    return values.to(dtype).to(tl.float32)
 
 
 @triton.jit
-def _load_rotated(
-    vectors: Vectors, row: tl.tensor, head: tl.tensor, real: tl.tensor, rule: Scores, shape: Shape
-) -> tl.tensor:
+def _load_vectors(vectors: Vectors, row: tl.tensor, head: tl.tensor, real: tl.tensor, shape: Shape) -> tl.tensor:
     dims = tl.arange(0, shape.width)
-    plain = _load_vectors(vectors, row, head, dims, real[:, None] & (dims < shape.dim)[None, :])
-    if rule.cos is not None:
-        turns = real[:, None] & (dims < shape.turned)[None, :]
-        low = dims < shape.turned // 2
-        partner = _load_vectors(vectors, row, head, (dims + shape.turned // 2) % shape.turned, turns)
-        angle = row[:, None] * shape.turned + dims[None, :]
-        cos = tl.load(rule.cos + angle, mask=turns, other=1.0).to(tl.float32)
-        sin = tl.load(rule.sin + angle, mask=turns, other=0.0).to(tl.float32)
-        plain = plain * cos + partner * tl.where(low[None, :], -sin, sin)
+    start = (vectors.start + row * vectors.row_stride + head * vectors.head_stride)[:, None]
+    plain = tl.load(start + dims[None, :], mask=real[:, None] & (dims < shape.dim)[None, :], other=0.0).to(tl.float32)
+    if vectors.cos is not None:
+        turns = real[:, None] & (dims < vectors.turned)[None, :]
+        opposite = (dims + vectors.turned // 2) % vectors.turned
+        partner = tl.load(start + opposite[None, :], mask=turns, other=0.0).to(tl.float32)
+        angle = row[:, None] * vectors.turned + dims[None, :]
+        cos = tl.load(vectors.cos + angle, mask=turns, other=1.0).to(tl.float32)
+        sin = tl.load(vectors.sin + angle, mask=turns, other=0.0).to(tl.float32)
+    if vectors.epsilon is not None:
+        factor = tl.where(real, tl.rsqrt(tl.sum(plain * plain, 1) / shape.dim + vectors.epsilon), 0.0)
+        plain = _normalised(plain, factor, dims, vectors, shape)
+        if vectors.cos is not None:
+            partner = _normalised(partner, factor, opposite, vectors, shape)
+    if vectors.cos is not None:
+        plain = plain * cos + partner * tl.where((dims < vectors.turned // 2)[None, :], -sin, sin)
     return plain
+
+
+@triton.jit
+def _earliest(index: tl.tensor, origin: tl.tensor, rule: Scores) -> tl.tensor:
+    """The first position in the window of the query at `index`. Chunks are counted from `origin`."""
+    if rule.chunked:
+        earliest = index - (index - origin) % rule.window
+    else:
+        earliest = index - rule.window + 1
+    return earliest
+
+
+@triton.jit
+def _record(rule: Scores, query: tl.tensor, column: tl.tensor, scores: tl.tensor, mask: tl.tensor) -> None:
+    """A negative `column` counts from the end, where the newest position and then the sink stand."""
+    columns = tl.load(rule.record + 1) + 1
+    start = tl.load(rule.record).to(tl.pointer_type(tl.float32)) + query * columns
+    column = tl.where(column < 0, column + columns, column)
+    tl.store(start + column, scores / LOG2_E, mask=mask & (column >= 0) & (column < columns))
 
 
 @triton.jit
@@ -164,8 +198,8 @@ def _absorb(
     distance: tl.tensor,
     rule: Scores,
     shape: Shape,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Takes a block of positions into a running softmax."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Takes a block of positions into a running softmax, and returns their scores too."""
     mask = exists[:, None] & (tl.arange(0, shape.width) < shape.dim)[None, :]
     keys = tl.load(_stored_at(key_address, shape), mask=mask, other=0.0).to(queries.dtype)
     if shape.borrowed:
@@ -179,7 +213,7 @@ def _absorb(
     fade = tl.exp2(top - higher)
     weights = tl.exp2(scores - higher[:, None])
     mixed = tl.dot(weights.to(queries.dtype), values, mixed * fade[:, None], input_precision="ieee")
-    return higher, mass * fade + tl.sum(weights, 1), mixed
+    return higher, mass * fade + tl.sum(weights, 1), mixed, scores
 
 
 @triton.jit
@@ -239,9 +273,7 @@ def _address_of(pages: tl.tensor, slot: tl.tensor, wanted: tl.tensor, shape: Sha
 
 
 @triton.jit
-def store_tokens(
-    new_keys: Vectors, new_values: Vectors, entry: tl.tensor, clock: tl.tensor, rule: Scores, shape: Shape
-) -> None:
+def store_tokens(new_keys: Vectors, new_values: Vectors, entry: tl.tensor, clock: tl.tensor, shape: Shape) -> None:
     """Writes a causal step's keys, rotated, and values to their pages. The grid is (segment x head, run of tokens)."""
     index, head = tl.program_id(0) // shape.heads, tl.program_id(0) % shape.heads
     if index >= tl.load(entry + LIVE):
@@ -256,8 +288,8 @@ def store_tokens(
 
     dims = tl.arange(0, shape.width)
     cells = real[:, None] & (dims < shape.dim)[None, :]
-    keys = _load_rotated(new_keys, token, head + 0 * token, real, rule, shape)
-    values = _load_vectors(new_values, token, head + 0 * token, dims, cells)
+    keys = _load_vectors(new_keys, token, head + 0 * token, real, shape)
+    values = _load_vectors(new_values, token, head + 0 * token, real, shape)
     tl.store(_stored_at(home, shape), keys.to(shape.stored.dtype.element_ty), mask=cells)
     home += shape.heads * shape.page * shape.vector_bytes
     tl.store(_stored_at(home, shape), values.to(shape.stored.dtype.element_ty), mask=cells)
@@ -304,22 +336,23 @@ def attend(
     indirection = tl.load(entry + INDIRECTION).to(tl.pointer_type(tl.int64)) + row * capacity
     in_page = tl.load(entry + OFFSET) + head * (shape.page * vector_bytes)
     own_start = prompt_length + _gap_after(prompt_length, shape)
-    length, begin, end = prompt_length, 0 * prompt_length, prompt_length
+    length, origin, end = prompt_length, 0 * prompt_length, prompt_length
     if shape.borrowed:
         prompt, total, length = tl.load(segment + PROMPT), tl.load(entry + TOTAL), tl.load(entry + LENGTH).to(tl.int32)
         spans = tl.load(entry + SPANS).to(tl.pointer_type(tl.int64)) + 2 * prompt
         keys = tl.load(entry + KEYS) + (prompt * heads + head) * length * vector_bytes
         to_values = tl.load(entry + VALUES) - tl.load(entry + KEYS)
         unmasked = tl.load(entry + MASK).to(tl.pointer_type(tl.uint8)) + (prompt + 1) * total - length
-        begin = tl.maximum(tl.load(spans) - (total - length), 0).to(tl.int32)
+        origin = (tl.load(spans) - (total - length)).to(tl.int32)
         end = (tl.load(spans + 1) - (total - length)).to(tl.int32)
+    begin = tl.maximum(origin, 0)
     await_previous(shape.overlaps)
 
     query = tile * shape.tile + tl.arange(0, shape.tile)
     member, first_member = query // shape.group, tile * shape.tile // shape.group
     real, token, query_head = member < count, first + member, head * shape.group + query % shape.group
     step = position - prompt_length + tl.load(clock).to(tl.int32)  # generated tokens, and negative inside the prompt
-    queries = _load_rotated(new_queries, token, query_head, real, rule, shape).to(out.dtype.element_ty)
+    queries = _load_vectors(new_queries, token, query_head, real, shape).to(out.dtype.element_ty)
     _zero_filler(out, live_tokens, tokens, work * most_splits, shape)
     out += (first * heads + head) * shape.group * shape.dim
 
@@ -330,23 +363,23 @@ def attend(
         oldest_query = step + first_member
         end = length + step + tl.minimum((tile * shape.tile + shape.tile - 1) // shape.group + 1, count)
     if rule.window is not None:
-        begin = tl.maximum(begin, length + oldest_query - rule.window + 1)
-        own_begin = tl.maximum(oldest_query - rule.window + 1, 0)
+        earliest = _earliest(length + oldest_query, origin, rule)
+        begin, own_begin = tl.maximum(begin, earliest), tl.maximum(earliest - length, 0)
     shared_blocks = tl.cdiv(tl.maximum(end - begin, 0), shape.block)
     blocks = shared_blocks + tl.cdiv(tl.maximum(own_end - own_begin, 0) * shape.beams, shape.block)
     splits = tl.where(blocks > 2, tl.minimum(blocks, most_splits), 1)
     if (split >= splits) | (first_member >= count):
         return
 
-    dims = tl.arange(0, shape.width)
+    dims, recorded = tl.arange(0, shape.width), token * (heads * shape.group) + query_head
     top = tl.full([shape.tile], LOWEST, tl.float32)
     mass = tl.zeros([shape.tile], tl.float32)
     mixed = tl.zeros([shape.tile, shape.width], tl.float32)
     if grows and not causal:
         if split == splits - 1:
             cells = real[:, None] & (dims < shape.dim)[None, :]
-            key = _load_rotated(new_keys, token, head + 0 * token, real, rule, shape).to(shape.stored.dtype.element_ty)
-            mixed = _load_vectors(new_values, token, head + 0 * token, dims, cells)
+            key = _load_vectors(new_keys, token, head + 0 * token, real, shape).to(shape.stored.dtype.element_ty)
+            mixed = _load_vectors(new_values, token, head + 0 * token, real, shape)
             home = tl.load(pages + member * table_width + (own_start + step) // shape.page, mask=real, other=0)
             home += in_page + step % shape.page * vector_bytes
             once = cells & (query % shape.group == 0)[:, None]
@@ -355,6 +388,8 @@ def attend(
             product = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)
             top = _score(product, query_head, 0 * query, rule)
             mass += 1.0
+            if rule.record is not None:
+                _record(rule, recorded, 0 * query - 2, top, real)
 
     lane = tl.arange(0, shape.block)
     for block in pipelined(split, blocks, splits, num_stages=shape.stages):
@@ -364,7 +399,7 @@ def attend(
             distances = (length + step + member)[:, None] - slot[None, :]
             seen = (length + step + member)[:, None] >= slot[None, :]
             if rule.window is not None:
-                seen &= distances < rule.window
+                seen &= _earliest(length + step + member, origin, rule)[:, None] <= slot[None, :]
             slot = tl.where(slot < length, slot, slot + (own_start - length))
             address, gap = _address_of(pages, slot, exists, shape) + in_page, plane
         else:
@@ -391,11 +426,22 @@ def attend(
                 distance = tl.where(own, step - when, distance)
             distances = distance[None, :]
             seen = (owner == EVERYONE)[None, :] | (owner[None, :] == member[:, None])
-        top, mass, mixed = _absorb(
+        top, mass, mixed, scores = _absorb(
             top, mass, mixed, queries, query_head, address, address + gap, exists, seen, distances, rule, shape
         )
+        if rule.record is not None:
+            column = -2 - distances if grows else slot[None, :]
+            _record(rule, recorded[:, None], column, scores, seen & real[:, None])
     admit_next(shape.overlaps)
 
+    if rule.sinks is not None:
+        sink = tl.load(rule.sinks + query_head, mask=real & (split + 0 * query == 0), other=float("-inf"))
+        sink = sink.to(tl.float32) * LOG2_E
+        higher = tl.maximum(top, sink)
+        fade = tl.exp2(top - higher)
+        top, mass, mixed = higher, mass * fade + tl.exp2(sink - higher), mixed * fade[:, None]
+        if rule.record is not None:
+            _record(rule, recorded, 0 * query - 1, sink, real & (split + 0 * query == 0))
     mean = mixed / tl.where(mass == 0.0, 1.0, mass)[:, None]  # a part may hold nothing but padding
     if splits == 1:
         _write(out, mean, query, count, shape)

@@ -6,25 +6,37 @@ import numpy as np
 import torch
 
 from ...cache.kv_cache import KVCache, Layer
+from ...ops.norms import Norm
+
+
+class Vectors(NamedTuple):
+    """(token, head, dim), and what is still to be applied to them: an RMS norm, and then the rotary embedding."""
+
+    values: torch.Tensor
+    norm: Norm | None = None  # neither centred nor with a bias
+    cos: torch.Tensor | None = None  # (token, turned dims)
+    sin: torch.Tensor | None = None
 
 
 class Query(NamedTuple):
     """A step's new tokens, in one layer."""
 
-    queries: torch.Tensor  # (tokens, query heads, dim)
-    keys: torch.Tensor | None  # (tokens, heads, dim); None for cross-attention
-    values: torch.Tensor | None
+    queries: Vectors
+    keys: Vectors | None  # None for cross-attention
+    values: Vectors | None
     scale: float
     window: int | None = None
+    chunked: bool = False  # whether the window starts afresh each time that it is full, and does not slide
     softcap: float | None = None
     bias: torch.Tensor | None = None  # (query heads, n): by distance, from `n - 1` and beyond down to 0
-    cos: torch.Tensor | None = None  # (tokens, turned dims): the rotary embedding, still to be applied
-    sin: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None  # (query heads,)
+    is_stored: bool = False  # whether an earlier query of this step has brought the same keys and values
+    record: int | None = None  # which of the tensors that were given to `record` takes the scores
 
     @property
     def dtype(self) -> torch.dtype:
         """Of the products and the result. Under autocast, queries and keys may be wider than values."""
-        return (self.queries if self.values is None else self.values).dtype
+        return (self.values or self.queries).values.dtype
 
 
 class Geometry(NamedTuple):
@@ -42,6 +54,12 @@ class Attention(Protocol):
 
     def bind(self, kv: KVCache, segments: np.ndarray) -> None:
         """Takes the steps' `Segment`s. Call it again whenever the cache has changed, and before setting `clock`."""
+
+    def record(self, scores: list[torch.Tensor]) -> None:
+        """Takes float32 (row, query head, position + 1) for the next decode step to write the scores that count into.
+
+        A growing layer's newest position is the last but one. The last is for a sink.
+        """
 
     def unbind(self) -> None:
         """Lets go of the cache."""

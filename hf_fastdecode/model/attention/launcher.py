@@ -13,7 +13,8 @@ from ...cache.pages import PAGE
 from ...kernels.launch import INTERPRETED, Launch, Size, can_overlap, ceil_div, extent
 from ...kernels.model import attention as kernels
 from ...ops.devices import multiprocessors, upload
-from . import Geometry, Query
+from ...ops.layers import gain_of
+from . import Geometry, Query, Vectors
 
 _MOST_RESIDENT = 4  # programs on one multiprocessor, of any tiling
 
@@ -29,11 +30,11 @@ class _Tiling(NamedTuple):
 def _tiling(queries: int, width: int, stored: torch.Tensor, heads: int, *, half: bool) -> _Tiling:
     """Tiles as large as the registers and 96 KiB of shared memory hold. `heads` are those of all segments."""
     if not half:  # these products use no tensor cores, and need many more registers
-        return _Tiling(16, max(min(2048 // width, 64), 16), 1, 4, 4 if width <= 64 else 2)
+        return _Tiling(16, max(min(2048 // width, 64), 16), 1, 4 if width <= 256 else 8, 4 if width <= 64 else 2)
     tile = max(min(queries, 64, 8192 // width), 16)
     keys, cells, room = min(2**15 // width, 256) // stored.itemsize, tile * width, multiprocessors(stored.device)
     if cells > 4096:
-        return _Tiling(tile, keys // 2, 2, 8, 2)
+        return _Tiling(tile, max(keys // 2, 16), 2, 8, 2)
     # With few programs, shorter blocks can be dealt out more widely. With many, more of them fit the chip at once.
     if tile == 16 and not room // 8 < heads <= 3 * room:
         keys = min(keys, 64)
@@ -45,9 +46,11 @@ def _prefill_tiling(width: int, stored: torch.Tensor, *, half: bool) -> _Tiling:
     if INTERPRETED:  # which pays for each program
         return _Tiling(256, 64, 1, 4, 0)
     if not half:
-        return _Tiling(max(min(4096 // width, 64), 16), 32 if width <= 128 else 16, 1, 4, 0)
+        return _Tiling(max(min(4096 // width, 64), 16), 32 if width <= 128 else 16, 1, 4 if width <= 256 else 8, 0)
     # Several programs on a multiprocessor hide one another's loads better than more stages do.
-    return _Tiling(64, max(min(2**14 // width, 128) // stored.itemsize, 16), 2, 4 if width <= 128 else 8, 0)
+    return _Tiling(
+        min(2**14 // width, 64), max(min(2**14 // width, 128) // stored.itemsize, 16), 2, 4 if width <= 128 else 8, 0
+    )
 
 
 def _spans(mask: torch.Tensor) -> torch.Tensor:
@@ -55,15 +58,20 @@ def _spans(mask: torch.Tensor) -> torch.Tensor:
     return torch.stack([live.argmax(1), live.shape[1] - live.flip(1).argmax(1)], 1)
 
 
-def _vectors(tensor: torch.Tensor | None) -> kernels.Vectors:
-    if tensor is None:
-        return kernels.Vectors(None, None, None)
-    tensor = tensor if tensor.stride(2) == 1 else tensor.contiguous()
-    return kernels.Vectors(tensor, extent(tensor.stride(0)), extent(tensor.stride(1)))
-
-
 def _dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if tensor is None else tensor.contiguous()
+
+
+def _vectors(vectors: Vectors | None) -> kernels.Vectors:
+    if vectors is None:
+        return kernels.Vectors(None, None, None, None, gain_of(None), None, None, None)
+    values, norm, cos, sin = vectors
+    values = values if values.stride(2) == 1 else values.contiguous()
+    return kernels.Vectors(
+        *(values, extent(values.stride(0)), extent(values.stride(1))),
+        *(None if norm is None else float(norm.epsilon), gain_of(norm)),
+        *(_dense(cos), _dense(sin), None if cos is None else tl.constexpr(cos.shape[1])),
+    )
 
 
 class Attention:
@@ -75,6 +83,7 @@ class Attention:
         self.clock = torch.zeros((), dtype=torch.int64, device=device)
         self._table = self.clock.new_zeros(len(geometry.layers), len(kernels.Entry._fields))
         self._tickets = torch.zeros(_MOST_RESIDENT * multiprocessors(device), dtype=torch.int32, device=device)
+        self._records = self.clock.new_empty(0, 2)
         self._pointed_at: list[torch.Tensor] = []
         self._spans: dict[int, torch.Tensor] = {}  # by the address of a mask of the bound cache
 
@@ -115,12 +124,18 @@ class Attention:
         entries = [self._entry(kv, layer, common, page_tables) for layer in range(len(kv.layers))]
         self._table.copy_(upload(np.array(entries, np.int64), self._device))
 
+    def record(self, scores: list[torch.Tensor]) -> None:
+        places = upload(np.array([(each.data_ptr(), each.shape[2] - 1) for each in scores]), self._device)
+        with torch.inference_mode(False):
+            self._records = self._records if len(self._records) else self.clock.new_empty(places.shape)
+        self._records.copy_(places)
+
     def unbind(self) -> None:
         self._pointed_at, self._spans = [], {}
 
     def _shape(self, query: Query, heads: int) -> tuple[kernels.Shape, _Tiling]:
         geometry, half = self._geometry, query.dtype != torch.float32
-        group, dim = query.queries.shape[1] // heads, query.queries.shape[2]
+        group, dim = query.queries.values.shape[1] // heads, query.queries.values.shape[2]
         width, queries = max(triton.next_power_of_2(dim), 16), triton.next_power_of_2(geometry.share * group)
         if geometry.causal and geometry.share > PAGE:
             tiling = _prefill_tiling(width, self._stored, half=half)
@@ -135,7 +150,6 @@ class Attention:
             heads=heads,
             group=group,
             dim=dim,
-            turned=0 if query.cos is None else query.cos.shape[1],
             width=width,
             tile=tiling.queries,
             used=used,
@@ -159,21 +173,22 @@ class Attention:
         rule = kernels.Scores(
             scale=float(query.scale),
             window=query.window,
+            chunked=query.chunked,
             softcap=None if query.softcap is None else float(query.softcap),
             bias=_dense(query.bias),
             bias_width=None if query.bias is None else query.bias.shape[1],
-            cos=_dense(query.cos),
-            sin=_dense(query.sin),
+            sinks=_dense(query.sinks),
+            record=None if query.record is None else self._records[query.record],
         )
         grows = query.keys is not None
-        if geometry.causal:
+        if geometry.causal and not query.is_stored:
             grid = (geometry.segments * shape.heads, ceil_div(shape.share, kernels.STORED_TOKENS.value))
-            Launch(kernels.store_tokens, device, grid)(keys, values, entry, self.clock, rule, constants)
+            Launch(kernels.store_tokens, device, grid)(keys, values, entry, self.clock, constants)
 
         work = geometry.segments * shape.heads * ceil_div(shape.share * shape.group, shape.tile)
         splitting = min(shape.resident, work * kernels.MOST_SPLITS.value)
         parts = torch.empty(max(splitting, 1), 2 * shape.used * shape.width, dtype=torch.float32, device=device)
-        out = torch.empty(query.queries.shape, dtype=query.dtype, device=device)
+        out = torch.empty(query.queries.values.shape, dtype=query.dtype, device=device)
         launch = Launch(
             kernels.attend, device, (max(work, splitting), 1), size=Size(tiling.warps, None, shape.overlaps)
         )

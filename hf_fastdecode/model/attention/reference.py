@@ -4,33 +4,43 @@ import numpy as np
 import torch
 
 from ...cache.kv_cache import KVCache, Segment
-from . import Geometry, Query
+from . import Geometry, Query, Vectors
 
 
-def _rotate(vectors: torch.Tensor, query: Query) -> torch.Tensor:
-    vectors = vectors.float()
-    if query.cos is None or query.sin is None:
-        return vectors
-    half = query.cos.shape[1] // 2
+def rotate(vectors: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """Pairs each of the first dims with the one that lies half of the angles' width further on."""
+    half = cos.shape[-1] // 2
     low, high, rest = vectors.tensor_split([half, 2 * half], -1)
-    turned = torch.cat([low, high], -1) * query.cos[:, None] + torch.cat([-high, low], -1) * query.sin[:, None]
-    return torch.cat([turned, rest], -1)
+    return torch.cat([torch.cat([low, high], -1) * cos + torch.cat([-high, low], -1) * sin, rest], -1)
 
 
-def _attend(queries: torch.Tensor, stored: torch.Tensor, live: torch.Tensor, query: Query) -> torch.Tensor:
-    """`queries` are (row, token, head, group, dim). Unless they attend across, they are the last of the positions."""
-    keys, values = stored
+def _finished(vectors: Vectors) -> torch.Tensor:
+    values, norm, cos, sin = vectors
+    values = (values if norm is None else norm(values)).float()
+    return values if cos is None or sin is None else rotate(values, cos[:, None], sin[:, None])
+
+
+def _scores(queries: torch.Tensor, keys: torch.Tensor, live: torch.Tensor, origin: int, query: Query) -> torch.Tensor:
+    """`queries` are (row, token, head, group, dim). Unless they attend across, they are the last of the positions.
+
+    The result is (row, head, group, token, position + 1), and ends with the sink's. Chunks are counted from `origin`.
+    """
     scores = torch.einsum("rthgd,rhld->rhgtl", queries, keys) * query.scale
     if query.softcap is not None:
         scores = (scores / query.softcap).tanh() * query.softcap
     positions = torch.arange(len(live), device=live.device)
-    distance = positions[-queries.shape[1] :, None] - positions
+    own = positions[-queries.shape[1] :, None]
+    distance = own - positions
     if query.bias is not None:
         last = query.bias.shape[1] - 1
         scores += query.bias[:, last - distance.clamp(0, last)].view(scores.shape[1:])
     if query.keys is not None:
-        live = live & (distance >= 0) & (distance < (query.window or len(live)))
-    return torch.einsum("rhgtl,rhld->rthgd", scores.masked_fill(~live, -torch.inf).softmax(-1), values)
+        window = query.window or len(live)
+        live = live & (distance >= 0) & (distance <= ((own - origin) % window if query.chunked else window - 1))
+    scores = torch.nn.functional.pad(scores.masked_fill(~live, -torch.inf), (0, 1), value=-torch.inf)
+    if query.sinks is not None:
+        scores[..., -1] = query.sinks.view(*scores.shape[1:3], 1)
+    return scores
 
 
 class Attention:
@@ -40,8 +50,12 @@ class Attention:
     def bind(self, kv: KVCache, segments: np.ndarray) -> None:
         self._kv, self._segments = kv, [Segment(*each) for each in segments.tolist()]
 
+    def record(self, scores: list[torch.Tensor]) -> None:
+        self._records = scores
+
     def unbind(self) -> None:
-        vars(self).pop("_kv", None)
+        for name in ("_kv", "_records"):
+            vars(self).pop(name, None)
 
     def _places(self, segment: Segment) -> list[np.ndarray]:
         """The row and the position of each of its tokens."""
@@ -62,17 +76,28 @@ class Attention:
             live.append(torch.ones(end, dtype=torch.bool, device=kv.device))
         return torch.cat(stored, 3).float(), torch.cat(live)
 
+    def _origin(self, layer: int, segment: Segment) -> int:
+        """Where its first token stands among the positions that are read. A window may have dropped it."""
+        if (borrowed := self._kv.borrowed.get(layer)) is None:
+            return 0
+        return int(borrowed.mask[segment.prompt].byte().argmax()) - (borrowed.mask.shape[1] - borrowed.keys.shape[2])
+
     def __call__(self, layer: int, query: Query) -> torch.Tensor:
         if query.keys is not None and query.values is not None:
             rows, positions = np.concatenate([self._places(each) for each in self._segments], 1)
             tokens = [token for each in self._segments for token in range(each.first, each.first + each.tokens)]
-            new = torch.stack([_rotate(query.keys, query), query.values.float()], 1)
+            new = torch.stack([_finished(query.keys), _finished(query.values)], 1)
             self._kv.write(layer, rows, positions, new[tokens])
-        queries = _rotate(query.queries, query).unflatten(1, (self._kv.layers[layer].heads, -1))
+        queries = _finished(query.queries).unflatten(1, (self._kv.layers[layer].heads, -1))
         out = torch.zeros_like(queries, dtype=query.dtype, memory_format=torch.contiguous_format)
         with torch.autocast(queries.device.type, enabled=False):
             for segment in self._segments:
-                stored, live = self._read(layer, segment)
+                (keys, values), live = self._read(layer, segment)
                 own = slice(segment.first, segment.first + segment.tokens)
-                out[own] = _attend(queries[own].unflatten(0, (stored.shape[1], -1)), stored, live, query).flatten(0, 1)
+                by_row = queries[own].unflatten(0, (len(keys), -1))
+                scores = _scores(by_row, keys, live, self._origin(layer, segment), query)
+                out[own] = torch.einsum("rhgtl,rhld->rthgd", scores.softmax(-1)[..., :-1], values).flatten(0, 1)
+                if query.record is not None:
+                    record = self._records[query.record][own]
+                    record.copy_(scores[..., -record.shape[2] :].flatten(1, 3))
         return out.flatten(1, 2)

@@ -1,0 +1,246 @@
+"""Runs a step in fewer launches than its own code takes. In a replay, launches are most of the cost.
+
+Linear layers, additions, norms, activations and rotations give lazy tensors. The op that finally needs one sees what it
+is made of, and takes a kernel that does all of that at once. No rule knows a model or a module's name.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ...ops import layers as launch
+from ...ops.norms import Norm
+from ..attention import Vectors
+from ..patched.attending import by_token, unobserved
+from ..patched.stand_ins import METADATA, Opaque
+from . import recognition
+from .lazy import Activated, Dressed, Lazy, Product, Sum, forced, form_of, is_pending
+
+# Beyond so many rows cuBLAS is quicker.
+_MOST_ROWS, _MOST_ROWS_IN_PARTS = 128, 64
+_PLAIN = (bool, int, float, str, type(None))
+_WRITING = {"__setitem__", "data_ptr", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow"))}
+
+
+def _rows(tensor: torch.Tensor) -> int:
+    return tensor.numel() // tensor.shape[-1]
+
+
+def _alike(first: Any, second: Any) -> bool:
+    if not all(isinstance(each, torch.Tensor) and type(each) is not Opaque for each in (first, second)):
+        return False
+    same = (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+    return same and first.ndim == 3 and first.is_floating_point()
+
+
+def _may_write(function: Any, kwargs: dict[str, Any]) -> bool:
+    name = getattr(function, "__name__", "")
+    in_place = name.endswith("_") and not name.endswith("__")
+    return in_place or name in _WRITING or "out" in kwargs or bool(kwargs.get("inplace"))
+
+
+def _is_foldable(norm: Norm | None) -> bool:
+    """Into the attention kernel."""
+    return norm is None or (not norm.centred and norm.bias is None)
+
+
+class Fuser(TorchFunctionMode):
+    """For one step. Each rule returns None where it does not apply."""
+
+    def __init__(self, findings: dict[Any, Any]) -> None:
+        super().__init__()
+        self._findings = findings
+        self._made: list[weakref.ref[Lazy]] = []
+
+    def _lazy(self, like: torch.Tensor, make: Callable[[], Any], form: Any = None, **changes: Any) -> Lazy:
+        lazy = Lazy(changes.get("shape", like.shape), changes.get("dtype", like.dtype), like.device)
+        lazy.make, lazy.form = make, form
+        self._made.append(weakref.ref(lazy))
+        return lazy
+
+    def _pending(self) -> list[Lazy]:
+        pending = [each for each in (made() for made in self._made) if each is not None and is_pending(each)]
+        self._made = list(map(weakref.ref, pending))
+        return pending
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in METADATA:
+            return function(*args, **kwargs)
+        if (rule := _RULES.get(function)) is not None:
+            with torch._C.DisableTorchFunction():
+                if (result := rule(self, function, *args, **kwargs)) is not None:
+                    return result
+        elif _may_write(function, kwargs):  # to something that a lazy tensor is still to read
+            forced(self._pending())
+        return function(*forced(args), **forced(kwargs))
+
+    def _products_of(self, inputs: torch.Tensor) -> list[Lazy]:
+        return [each for each in self._pending() if type(each.form) is Product and each.form.inputs is inputs]
+
+    def _project(self, product: Product) -> torch.Tensor:
+        """Together with up to two other layers that wait on the same inputs."""
+        inputs, layer = product
+        others = [each for each in self._products_of(inputs) if each.form is not product][:2]
+        if not others and _rows(inputs) > 1 and len(layer[0]) % 8 == 0:
+            with torch.autocast(inputs.device.type, enabled=False):
+                return functional.linear(inputs, *layer)
+        result, *rest = launch.project(inputs, [layer, *(form_of(each).layer for each in others)])
+        for lazy, value in zip(others, rest, strict=True):
+            lazy.settle(value)
+        return result
+
+    def _linear(self, _: Any, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+        if type(input) is Opaque or input.ndim != 3 or input.shape[1] != 1 or weight.shape[1:] != input.shape[2:]:
+            return None
+        if input.shape[2] % 8 or len(input) > (1 if input.dtype == torch.float32 else _MOST_ROWS):
+            return None
+        tensors = [weight] if bias is None else [weight, bias]
+        if torch.is_autocast_enabled(input.device.type) or any(type(each) is Lazy for each in tensors):
+            return None
+        if not all(each.dtype == input.dtype and each.is_contiguous() for each in tensors):
+            return None
+        product = Product(forced(input), (weight, bias))
+        return self._lazy(input, lambda: self._project(product), product, shape=(len(input), 1, len(weight)))
+
+    def _add(self, _: Any, first: Any, second: Any = None, **options: Any) -> Any:
+        if options or not _alike(first, second):
+            return None
+        branch, residual = (first, second) if type(form_of(first)) is Product else (second, first)
+        residual = forced(residual)
+        return self._lazy(first, lambda: residual + forced(branch), Sum(branch, residual))
+
+    def _multiply(self, function: Any, first: Any, second: Any = None, **options: Any) -> Any:
+        if not options and type(second) in (int, float) and is_pending(first):
+            return self._lazy(first, lambda: forced(first) * second)
+        active, ups = (first, second) if type(form_of(first)) is Activated else (second, first)
+        if options or type(form_of(active)) is not Activated or not _alike(first, second):
+            return None
+        gates, gelu = active.form
+        pair = form_of(gates), form_of(ups)
+        if all(type(each) is Product for each in pair) and pair[0].inputs is pair[1].inputs:
+            return launch.project_gated(pair[0].inputs, pair[0].layer, pair[1].layer, gelu=gelu)
+        return launch.gate(forced(gates), forced(ups), gelu=gelu)
+
+    def _view(self, function: Any, tensor: Any, *args: Any, **options: Any) -> Any:
+        if options or not is_pending(tensor) or any(isinstance(each, torch.dtype | torch.Tensor) for each in args):
+            return None
+        form = None
+        if type(tensor.form) is Dressed and function is torch.Tensor.transpose and sorted(args) == [1, 2]:
+            raw = self._view(function, tensor.form.raw, *args)
+            raw = function(forced(tensor.form.raw), *args) if raw is None else raw
+            form = tensor.form._replace(raw=raw, head_axis=3 - tensor.form.head_axis) if tensor.ndim == 4 else None
+        shape = function(torch.empty(tensor.shape, device="meta"), *args).shape
+        return self._lazy(tensor, lambda: function(forced(tensor), *args), form, shape=shape)
+
+    def _to(self, _: Any, tensor: torch.Tensor, *targets: Any, **options: Any) -> Any:
+        stays = all(
+            type(each) in (torch.dtype, torch.device) and each in (tensor.dtype, tensor.device) for each in targets
+        )
+        return tensor if stays and not options else None
+
+    def _dropout(
+        self, _: Any, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Any:
+        return None if p and training else input
+
+    def _normalise(self, inputs: torch.Tensor, norm: Norm) -> torch.Tensor:
+        """It also adds up the residual stream, and the parts of the projection that ends a branch."""
+        branch, residual = form_of(inputs) if type(form_of(inputs)) is Sum else (inputs, None)
+        product = form_of(branch)
+        if (
+            type(product) is Product
+            and len(branch) <= _MOST_ROWS_IN_PARTS
+            and len(self._products_of(product.inputs)) == 1
+        ):
+            parts = launch.project_in_parts(*product)
+        else:
+            parts = forced(branch)[None]
+        result, total = launch.normalise(parts, residual, norm, inputs.dtype)
+        if is_pending(inputs):
+            inputs.settle(total)  # type: ignore[attr-defined]
+        return result
+
+    def _recall(self, key: Any, observe: Callable[[], Any]) -> Any:
+        if key not in self._findings:
+            with unobserved():
+                self._findings[key] = observe()
+        return self._findings[key]
+
+    def apply(self, function: Callable[..., Any], module: Any, index: int, args: tuple[Any, ...]) -> Any:
+        """In place of the forward of the model's `index`th module, if that is a norm or a gate's activation."""
+        with torch._C.DisableTorchFunction():
+            inputs: Any = args[0] if len(args) == 1 else None
+            if type(inputs) not in (torch.Tensor, Lazy) or not inputs.is_floating_point() or inputs.ndim < 2:
+                return None
+            parameters = {name: each for name, each in module._parameters.items() if each is not None}
+            if inputs.dtype == torch.float64 or any(each.dtype != inputs.dtype for each in parameters.values()):
+                return None
+            own = [(name, each) for name, each in vars(module).items() if name[0] != "_" and name != "forward"]
+            settings = (each if type(each[1]) in (*_PLAIN, tuple) else index for each in own)
+            shapes = ((name, each.shape) for name, each in parameters.items())
+            key = (function, type(module), inputs.ndim, inputs.shape[-1], inputs.dtype, *shapes, *settings)
+            found = self._recall(key, lambda: recognition.leaf(function, module, inputs))
+            if type(found) is Norm:
+                norm = found._replace(**parameters)
+                return self._lazy(inputs, lambda: self._normalise(inputs, norm), Dressed(inputs, norm))
+            if found is None or vars(module).get("inplace"):
+                return None
+            activation = recognition.ACTIVATIONS[found.gelu]
+            return self._lazy(inputs, lambda: activation(forced(inputs)), Activated(inputs, found.gelu))
+
+    def rotate(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """In place of a function that takes one or two tensors of heads, and then cosines and sines."""
+        with torch._C.DisableTorchFunction():
+            ranks = tuple(each.ndim for each in args if isinstance(each, torch.Tensor))
+            vectors, angles, rest = args[: len(ranks) - 2], args[len(ranks) - 2 : len(ranks)], args[len(ranks) :]
+            if ranks not in ((4, 3, 3), (4, 4, 3, 3)) or any(
+                type(each) not in _PLAIN for each in (*rest, *kwargs.values())
+            ):
+                return None
+
+            def call(*tensors: torch.Tensor) -> Any:
+                return function(*tensors, *rest, **kwargs)
+
+            kinds = ((each.shape[-1], each.dtype) for each in (*vectors, *angles))
+            key = (function, *kinds, *rest, *kwargs.items())
+            if (found := self._recall(key, lambda: recognition.rotation(call, vectors, angles[0]))) is None:
+                return None
+            angles, own = forced(angles), functools.cache(lambda: call(*forced(vectors), *angles))
+            results = []
+            for index, (each, dtype) in enumerate(zip(vectors, found.dtypes, strict=True)):
+                form = form_of(each)
+                if type(form) is not Dressed or form.angles is not None or not _is_foldable(form.norm):
+                    form = Dressed(each)
+                make = own if len(vectors) == 1 else lambda index=index: own()[index]
+                results.append(
+                    self._lazy(each, make, form._replace(angles=angles, head_axis=found.head_axis), dtype=dtype)
+                )
+            return results[0] if len(vectors) == 1 else tuple(results)
+
+    def vectors(self, tensor: torch.Tensor) -> Vectors:
+        """For the attention kernel, which applies what it can of any norm and rotation."""
+        with torch._C.DisableTorchFunction():
+            form = form_of(tensor)
+            if type(form) is not Dressed or not _is_foldable(form.norm) or (form.angles and form.head_axis != 1):
+                return Vectors(by_token(forced(tensor)))
+            rows, _, tokens, _ = tensor.shape
+            angles = (each.expand(rows, tokens, -1).flatten(0, 1) for each in form.angles or ())
+            return Vectors(by_token(forced(form.raw)), form.norm, *angles)
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    functional.linear: Fuser._linear,
+    functional.dropout: Fuser._dropout,
+    torch.Tensor.to: Fuser._to,
+    **dict.fromkeys((torch.Tensor.add, torch.Tensor.__add__), Fuser._add),
+    **dict.fromkeys((torch.Tensor.mul, torch.Tensor.__mul__), Fuser._multiply),
+    **dict.fromkeys(
+        (torch.Tensor.view, torch.Tensor.reshape, torch.Tensor.transpose, torch.Tensor.contiguous), Fuser._view
+    ),
+}

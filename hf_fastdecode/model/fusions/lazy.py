@@ -1,0 +1,76 @@
+"""Tensors that are computed only when something needs their values, so that a later op can take over their work."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ...ops.layers import Weights
+from ...ops.norms import Norm
+
+
+class Product(NamedTuple):
+    """A linear layer."""
+
+    inputs: torch.Tensor
+    layer: Weights
+
+
+class Sum(NamedTuple):
+    branch: torch.Tensor
+    residual: torch.Tensor
+
+
+class Activated(NamedTuple):
+    gates: torch.Tensor
+    gelu: bool  # in its tanh form, or else SiLU
+
+
+class Dressed(NamedTuple):
+    """Vectors with a norm and then a rotation, either of which may be missing."""
+
+    raw: torch.Tensor
+    norm: Norm | None = None
+    angles: tuple[torch.Tensor, torch.Tensor] | None = None  # cosines and sines, as (row, token, turned dims)
+    head_axis: int = 1
+
+
+class Lazy(torch.Tensor):
+    """It passes through the model's code as a tensor. Any op that has no rule for it gets its values."""
+
+    form: Product | Sum | Activated | Dressed | None  # what it is, until it has been computed
+    make: Callable[[], torch.Tensor] | None
+    value: torch.Tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> "Lazy":
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return op(*forced(args), **forced(kwargs or {}))
+
+    def settle(self, value: torch.Tensor) -> None:
+        self.value, self.form, self.make = value, None, None
+
+
+def is_pending(value: Any) -> bool:
+    return type(value) is Lazy and value.make is not None
+
+
+def form_of(value: Any) -> Any:
+    return value.form if type(value) is Lazy else None
+
+
+def forced(value: Any) -> Any:
+    """With values in the place of each lazy tensor in it."""
+    kind = type(value)
+    if kind is Lazy:
+        if value.make is not None:
+            value.settle(value.make())
+        return value.value
+    if kind is tuple or kind is list:
+        return kind(map(forced, value))
+    return {name: forced(each) for name, each in value.items()} if kind is dict else value

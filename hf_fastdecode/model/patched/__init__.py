@@ -1,0 +1,220 @@
+"""A model's step on the paged KV cache.
+
+It runs the model's own code, on shallow copies of its modules that share the weights. In the copies, attention goes to
+the kernel, and masks and the cache are stand-ins. The model, its config and transformers' registries stay as they
+are, so other threads and the model's own `forward` see nothing of this.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from transformers import EncoderDecoderCache
+
+from ... import compat
+from .. import quirks, rotations
+from ..attention import Vectors
+from ..code import code_of
+from ..details import fields_of
+from ..guards import Guards
+from ..reasons import Unsupported
+from ..step import Outputs, Step
+from ..wrappers import is_own_method, liger_forward
+from . import adapters, masks, rebinding
+from .attending import Attending, by_token, unobserved
+from .stand_ins import AlwaysUpdated, Opaque, StepCache, meaning_of
+
+if TYPE_CHECKING:
+    from ..fusions import Fuser
+
+_NEVER_FUSED = (nn.Linear, nn.Embedding, nn.Dropout, nn.Identity)
+_TABLES = (dict, list, set, OrderedDict)
+
+
+def _refuse_tower(name: str, *args: Any, **kwargs: Any) -> None:
+    raise Unsupported(f"the step calls a {name}, which stands beside the decoder")
+
+
+def _keeps_experts_in_place(model: Any) -> bool:
+    """Whether PyTorch's grouped product is a kernel. Elsewhere it is a loop on the host."""
+    is_hopper = model.device.type == "cuda" and torch.cuda.get_device_capability(model.device)[0] == 9
+    return is_hopper and model.dtype == torch.bfloat16
+
+
+class PatchedCopy:
+    # Of the step that is running.
+    _step: Step
+    _attending: Attending
+    _masks: Iterator[int]
+    _fuser: "Fuser | None" = None
+
+    def __init__(self, model: Any, guards: Guards, cache_key: str, findings: dict[Any, Any]) -> None:
+        """`findings` keeps what has been observed of the model's functions, for as long as its state holds."""
+        self._guards, self._cache_key, self._findings = guards, cache_key, findings
+        self._like = torch.empty(0, dtype=model.dtype, device=model.device)
+        self._batches_experts = not _keeps_experts_in_place(model)
+        self.has_experts = False
+        self.pinned: list[torch.Tensor] = []  # that stand in for buffers
+        self._rebound: dict[Any, Any] = {}
+        self._copies: dict[nn.Module, Any] = {}
+        self._model = self._copy(model)
+
+    def close(self) -> None:
+        """The copies refer to themselves, and would hold on to the weights until a garbage collection."""
+        for each in (*self._copies.values(), self):
+            vars(each).clear()
+
+    @contextlib.contextmanager
+    def refusing_changes(self) -> Iterator[None]:
+        """A replay would not repeat what a step does to the modules' attributes."""
+
+        def entries(copy: Any) -> dict[str, Any]:
+            own = {name: each for name, each in vars(copy).items() if name not in compat.CAPTURE_OF_OUTPUTS}
+            tables = {name: each for name, each in own.items() if type(each) in _TABLES and each}
+            inner = {
+                name: list(each.values() if isinstance(each, dict) else each) if name != "_buffers" else []
+                for name, each in tables.items()
+            }
+            return {name: [each, *inner.get(name, ())] for name, each in (own | copy._buffers).items()}
+
+        before = [entries(copy) for copy in self._copies.values()]
+        yield
+        for copy, old in zip(self._copies.values(), before, strict=True):
+            for name, values in entries(copy).items():
+                if list(map(id, values)) != list(map(id, old.get(name, ()))):
+                    raise Unsupported(f"the step changes `{name}` of a {type(copy).__name__}")
+
+    def _copy(self, module: nn.Module) -> Any:
+        if module in self._copies:
+            return self._copies[module]
+        copy = self._copies[module] = object.__new__(type(module))
+        attributes = vars(copy)
+        for name, value in vars(module).items():
+            if not is_own_method(module, name, value):
+                attributes[name] = value.copy() if type(value) in _TABLES else value
+        attributes.pop("forward", None)  # which the guards have found to do what the class's does
+        attributes.update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+        attributes.pop(compat.HOOKS_INSTALLED, None)
+        if module in self._guards.towers:
+            attributes["named_children"] = tuple  # so that transformers hooks none of the model's own
+            attributes["forward"] = functools.partial(_refuse_tower, type(module).__name__)
+            return copy
+        attributes["_modules"] = {
+            name: None if child is None else self._copy(child) for name, child in module._modules.items()
+        }
+        self._rebind(module, copy)
+        self._adapt(module, copy)
+        return copy
+
+    def _rebind(self, module: nn.Module, copy: Any) -> None:
+        cls, attributes = type(module), vars(copy)
+        if cls not in self._rebound:
+            names = rebinding.methods_with_seams(code_of(cls))
+            self._rebound[cls] = {name: rebinding.with_globals(getattr(cls, name), self._stand_in) for name in names}
+        methods = dict(self._rebound[cls])
+        if (liger := liger_forward(module)) is not None:
+            methods["forward"] = liger
+        attributes.update({name: types.MethodType(function, copy) for name, function in methods.items()})
+        if not module._modules and not module._buffers and not isinstance(module, _NEVER_FUSED):
+            function = methods.get("forward", cls.forward)
+            attributes["forward"] = functools.partial(self._leaf, function, copy, len(self._copies))
+
+    def _adapt(self, module: nn.Module, copy: Any) -> None:
+        attributes = vars(copy)
+        if module in self._guards.rotations:
+            frequencies = rotations.pinned(module, self._guards.rotations.index(module), self._findings)
+            self.pinned += frequencies.values()
+            attributes["_buffers"].update(frequencies)
+            attributes["forward"] = types.MethodType(inspect.unwrap(type(module).forward), copy)
+        if compat.chooses_experts(module):
+            self.has_experts = True
+            if self._batches_experts:
+                attributes["config"] = compat.with_batched_experts(copy.config)
+        if quirks.grows_its_table(module):
+            attributes["forward"] = functools.partial(adapters.without_growing, copy.forward)
+        if quirks.has_bias_by_distance(module):
+            attributes["compute_bias"] = functools.partial(self._bias, copy)
+        if type(module).__name__ in quirks.WRITTEN_OUT_ATTENTION:
+            attributes["forward"] = functools.partial(adapters.through_the_interface, self._attend, copy)
+
+    def _stand_in(self, name: str, value: Any) -> Any:
+        if name == compat.ATTENTION_TABLE:
+            return compat.attention_table(self._attend)
+        return functools.partial(self._rotate if name == compat.ROTATE else self._mask, value)
+
+    def _attend(self, *args: Any, **kwargs: Any) -> Any:
+        return self._attending(*args, **kwargs)
+
+    def _mask(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with unobserved():
+            return masks.stand_in(create, args, kwargs, self._step, self._findings, next(self._masks))
+
+    def _bias(self, module: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self._attending.biases.append(adapters.bias_by_distance(module))
+        return self._attending.biases[-1]
+
+    def _rotate(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        fused = self._fuser.rotate(function, args, kwargs) if self._fuser else None
+        return function(*args, **kwargs) if fused is None else fused
+
+    def _leaf(self, function: Callable[..., Any], module: Any, index: int, *args: Any, **kwargs: Any) -> Any:
+        fused = self._fuser.apply(function, module, index, args) if self._fuser and not kwargs else None
+        return function(module, *args, **kwargs) if fused is None else fused
+
+    def _inputs(self, step: Step, cache: StepCache) -> dict[str, Any]:
+        def padding(name: str, length: int) -> Opaque:
+            return Opaque(f"`{name}`", masks.Padding(name), (len(step.tokens), length), step.tokens)
+
+        prefix = "decoder_" * (step.form.encoded is not None)
+        inputs: dict[str, Any] = {f"{prefix}input_ids": step.tokens, self._cache_key: cache, **dict(step.form.asks)}
+        inputs[f"{prefix}attention_mask"] = padding(f"{prefix}attention_mask", step.stated_length)
+        if step.positions is not None:
+            inputs[f"{prefix}position_ids"] = step.positions
+        if step.picks is not None:
+            inputs["logits_to_keep"] = step.picks
+        if step.form.encoded is not None:
+            both = inputs[self._cache_key] = EncoderDecoderCache(cache, StepCache(step, self._like, across=True))
+            both.is_updated = AlwaysUpdated()
+            fields = {"last_hidden_state": step.encoded}
+            if any(field.name == "attention_mask" for field in dataclasses.fields(step.form.encoded.cls)):
+                fields["attention_mask"] = padding("encoder_outputs", 1)
+            inputs.update(attention_mask=padding("attention_mask", 1), encoder_outputs=step.form.encoded.cls(**fields))
+        return inputs
+
+    def _new_fuser(self) -> "Fuser":
+        from ..fusions import Fuser  # which imports Triton
+
+        return Fuser(self._findings)
+
+    def __call__(self, step: Step, *, fuses: bool = False, others: dict[str, Any] | None = None) -> Outputs:
+        """`others` are further inputs of the model."""
+        cache = StepCache(step, self._like)
+        inputs, padding = self._inputs(step, cache), "decoder_" * (step.form.encoded is not None) + "attention_mask"
+        fuser = self._fuser = self._new_fuser() if fuses else None
+        vectors = fuser.vectors if fuser else lambda tensor: Vectors(by_token(tensor))
+        self._step, self._attending = step, Attending(step, self._findings, vectors, padding)
+        self._masks = itertools.count()
+        try:
+            with (
+                adapters.Capturable(step.tokens.shape[1], checks=step.layers is None),
+                fuser or contextlib.nullcontext(),
+            ):
+                outputs = self._model(**inputs, **others or {}, use_cache=True, return_dict=True)
+                logits = outputs.logits.flatten(0, 1)
+                details = {name: self._detail(outputs.get(name)) for name in fields_of(step.form)}
+            return Outputs(logits, details, self._attending.finish(cache.updated))
+        finally:
+            del self._step, self._attending, self._fuser
+
+    def _detail(self, entries: Any) -> Any:
+        if entries is None:
+            return None
+        return tuple(each if each is None else meaning_of(each) or each.contiguous() for each in entries)

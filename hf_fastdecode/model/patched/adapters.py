@@ -1,0 +1,82 @@
+"""Stands in for code that a graph could not hold as it is written, and that `quirks` vouches for."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..reasons import Unsupported, caller
+from .attending import unobserved
+
+
+class Capturable(TorchFunctionMode):
+    """Spares a step two trips between host and device: for a number, and for the bounds of its positions."""
+
+    def __init__(self, tokens: int, *, checks: bool) -> None:
+        """`tokens` are those of each row."""
+        super().__init__()
+        self._tokens, self._checks = tokens, checks
+
+    def _positions(self, start: torch.Tensor, end: torch.Tensor, **options: Any) -> torch.Tensor:
+        if self._checks:
+            with unobserved():
+                if end - start != self._tokens:
+                    raise Unsupported(f"{caller()} makes a tensor whose size follows the length")
+        options.setdefault("device", start.device)
+        return torch.arange(self._tokens, **options) + start
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.tensor and "device" in kwargs and len(args) == 1 and isinstance(args[0], numbers.Real):
+            return torch.full((), args[0], **kwargs)  # type: ignore[call-overload]
+        if function is torch.arange and len(args) == 2 and all(isinstance(each, torch.Tensor) for each in args):
+            return self._positions(*args, **kwargs)
+        return function(*args, **kwargs)
+
+
+class _NeverTrue(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return False if function is torch.Tensor.__bool__ else function(*args, **kwargs or {})
+
+
+def without_growing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _NeverTrue():
+        return forward(*args, **kwargs)
+
+
+def bias_by_distance(module: Any) -> torch.Tensor:
+    """T5's bias for a query at the distance from which all keys get the same."""
+    furthest = module.relative_attention_max_distance
+    return type(module).compute_bias(module, 1, furthest + 1, past_seen_tokens=furthest)
+
+
+def _plain(module: Any, queries: Any, keys: Any, values: Any, mask: None, scaling: float) -> Any:
+    weights = (queries @ keys.mT * scaling).softmax(-1)
+    return (weights @ values).transpose(1, 2), weights
+
+
+def through_the_interface(
+    attend: Callable[..., Any],
+    module: Any,
+    hidden_states: torch.Tensor,
+    key_value_states: torch.Tensor | None = None,
+    attention_mask: Any = None,
+    **others: Any,
+) -> Any:
+    """The forward of an attention that is written out."""
+    cache = next(each for each in others.values() if hasattr(each, "get_seq_length"))
+
+    def heads_of(projection: Any) -> torch.Tensor:
+        return projection(hidden_states).view(*hidden_states.shape[:2], -1, module.head_dim).transpose(1, 2)
+
+    queries = heads_of(module.q_proj)
+    if key_value_states is None:
+        own = getattr(cache, "self_attention_cache", cache)
+        keys, values = own.update(heads_of(module.k_proj), heads_of(module.v_proj), module.layer_idx)
+    else:
+        layer = cache.cross_attention_cache.layers[module.layer_idx]
+        keys, values = layer.keys, layer.values
+    out, weights = attend("eager", _plain, module, queries, keys, values, attention_mask, scaling=module.scaling)
+    return module.out_proj(out.flatten(2)), weights

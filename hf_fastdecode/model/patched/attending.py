@@ -1,0 +1,166 @@
+"""Takes the calls of the attention interface in one step, and hands each to the kernel as a `Query`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ... import compat
+from ..attention import Query, Vectors
+from ..reasons import Unsupported, caller
+from ..step import Step, Weights
+from ..wrappers import foreign_author
+from . import variants
+from .masks import Rule
+from .stand_ins import Opaque, Stored, meaning_of
+from .variants import Variant
+
+_MODELLED = ("dropout", "scaling", "softcap", "s_aux", "position_bias", "sliding_window", "is_causal")
+_HARMLESS = ("position_ids", "output_attentions")
+_WIDEST_HEAD = 512
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Around work that is no part of the step."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def by_token(vectors: torch.Tensor) -> torch.Tensor:
+    """From (row, head, token, dim) to (token, head, dim). It copies nothing, since rows or tokens are one."""
+    return vectors.transpose(1, 2).flatten(0, 1)
+
+
+def _is_set(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or bool(value)
+
+
+def _scale(queries: torch.Tensor, keywords: dict[str, Any]) -> float:
+    return queries.shape[3] ** -0.5 if keywords.get("scaling") is None else float(keywords["scaling"])
+
+
+class Attending:
+    def __init__(self, step: Step, findings: dict[Any, Any], vectors: Callable[[Any], Vectors], padding: str) -> None:
+        """`padding` names the decoder's mask."""
+        self._step, self._findings, self._vectors, self._padding = step, findings, vectors, padding
+        self._own_layers = sum(layer.grows for layer in step.layers or ())
+        self._calls: list[Stored] = []
+        self.biases: list[torch.Tensor] = []  # that are known to go by distance
+        self._encoder_masks: set[str | None] = set()
+
+    def _variant(self, name: str, eager: Any, module: Any, queries: torch.Tensor, heads: int, **keywords: Any) -> Any:
+        function = compat.attention_named(name) or eager
+        if function is not eager and (culprit := foreign_author(function)) is not None:
+            raise Unsupported(f"the attention implementation {name!r} is `{culprit}` (use transformers' own)")
+        for keyword in compat.keywords_read_by(function).intersection(keywords).difference(_MODELLED, _HARMLESS):
+            if _is_set(keywords[keyword]):
+                raise Unsupported(f"the attention takes `{keyword}`, which the kernel does not know")
+        if keywords.get("dropout"):
+            raise Unsupported(f"{caller()} draws random numbers for its dropout (call `model.eval()`)")
+        keywords = {key: keywords[key] for key in _MODELLED if key in keywords}
+        scalars = [type(value) if isinstance(value, torch.Tensor) else repr(value) for value in keywords.values()]
+        plain = [each for key, each in vars(module).items() if type(each) in (bool, int, float) and key != "layer_idx"]
+        key = (function, type(module), queries.shape[1::2], heads, *keywords, *scalars, *plain)
+        if key not in self._findings:
+            # Flash and flex attention take no float32 or compile. They compute what the eager function does.
+            is_fused = compat.is_fused_attention(function)
+            scale = _scale(queries, keywords)
+            with unobserved():
+                found = variants.observe(eager if is_fused else function, module, queries, heads, scale, keywords)
+            self._findings[key] = found._replace(gives_weights=found.gives_weights and not is_fused)
+        return self._findings[key]
+
+    def _across(self, mask: Any, module: Any, keywords: dict[str, Any]) -> None:
+        rule = Rule(None, causal=False) if mask is None else meaning_of(mask)
+        if not isinstance(rule, Rule) or rule.causal or rule.padding == self._padding:
+            raise Unsupported("the cross-attention has a mask that the kernel does not know")
+        if keywords.get("position_bias") is not None and vars(module).get("has_relative_attention_bias", True):
+            raise Unsupported("the cross-attention has a position bias")
+        self._encoder_masks.add(rule.padding)
+
+    def _window(self, name: str, mask: Any, module: Any, layer: int, keywords: dict[str, Any]) -> dict[str, Any]:
+        rule, step = meaning_of(mask), self._step
+        if not isinstance(rule, Rule) or rule.padding != self._padding:
+            raise Unsupported(f"{caller()} has a mask that is neither full, sliding nor chunked, or ignores padding")
+        # Without padding, stock leaves a causal mask out and goes by the module.
+        if not rule.causal or (step.causal and not getattr(module, "is_causal", True)):
+            raise Unsupported("the attention is not causal")
+        ignores_mask = compat.is_flash_attention(compat.attention_named(name))
+        if ignores_mask and not rule.chunked and keywords.get("sliding_window") != rule.window:
+            raise Unsupported("the attention layers and the config disagree about the sliding window")
+        cached = rule.window if step.layers is None else step.layers[layer].window
+        if cached != rule.window and (step.causal or (rule.chunked and cached is not None)):
+            raise Unsupported("the cache has another window than the attention mask")
+        return {"window": min(filter(None, (rule.window, cached)), default=None), "chunked": rule.chunked}
+
+    def _bias(self, bias: torch.Tensor | None) -> torch.Tensor | None:
+        if bias is not None and (self._step.causal or not any(bias is each for each in self.biases)):
+            raise Unsupported("the attention has a position bias that the kernel does not know")
+        return None if bias is None else bias[0, :, 0]
+
+    def _check_shapes(self, layer: int, queries: torch.Tensor, new: tuple[torch.Tensor, ...]) -> int:
+        """The kernel reads by address, so it must meet no others. Returns the size of a head in the cache."""
+        rows, tokens = self._step.tokens.shape
+        heads, dim = new[0].shape[1::2] if new else (1, queries.shape[3])
+        if self._step.layers is not None:
+            heads, dim = self._step.layers[layer][:2]
+        fits = queries.shape[::2] == (rows, tokens) and queries.shape[1] % heads == 0 and dim <= queries.shape[3]
+        if not fits or dim > _WIDEST_HEAD or any(each.shape != (rows, heads, tokens, dim) for each in new):
+            raise Unsupported(f"the attention kernel takes keys and values of one size, up to {_WIDEST_HEAD}")
+        return dim
+
+    def __call__(
+        self, name: str, eager: Any, module: Any, queries: Any, keys: Any, values: Any, attention_mask: Any, **kw: Any
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """`name` is the config's for its attention, and `eager` the function of the model's file."""
+        stored, step = meaning_of(keys), self._step
+        if not isinstance(stored, Stored) or stored is not meaning_of(values):
+            raise Unsupported(f"{caller()} attends to other keys and values than those of the cache")
+        layer = stored.layer + self._own_layers * (stored.new is None)
+        dim = self._check_shapes(layer, queries, stored.new or ())
+        heads = stored.new[0].shape[1] if stored.new else queries.shape[1] // getattr(module, "num_key_value_groups", 1)
+        variant: Variant = self._variant(name, eager, module, queries, heads, **kw)
+        if stored.new is None:
+            self._across(attention_mask, module, kw)
+            own: dict[str, Any] = {}
+        else:
+            own = self._window(name, attention_mask, module, layer, kw) | {"bias": self._bias(kw.get("position_bias"))}
+
+        records = variant.gives_weights and "output_attentions" in dict(step.form.asks)
+        padding = queries.shape[3] - dim
+        keys, values = map(self._vectors, stored.new) if stored.new else (None, None)
+        query = Query(
+            self._vectors(queries[..., :dim] if padding else queries),
+            keys,
+            values,
+            scale=_scale(queries, kw),
+            softcap=kw["softcap"] if variant.caps else None,
+            sinks=kw["s_aux"] if variant.has_sinks else None,
+            is_stored=any(each is stored for each in self._calls),
+            record=len(self._calls) if records else None,
+            **own,
+        )
+        self._calls.append(stored)
+        with torch._C.DisableTorchFunction():
+            out = step.attend(layer, query).unflatten(0, step.tokens.shape)
+        out = torch.nn.functional.pad(out, (0, padding)) if padding else out
+        if query.record is None:
+            return out, None
+        weights = Weights(query.record, stored.layer, stored.new is None, queries.shape[1], query.dtype)
+        return out, Opaque("the attention weights", weights, (*queries.shape[:3], step.stated_length), out)
+
+    def finish(self, updated: list[int]) -> str | None:
+        """Checks that the step has used the cache as it is laid out. Returns the name of the encoder's mask."""
+        own, cross = ({each.layer for each in self._calls if (each.new is None) == kind} for kind in (False, True))
+        counts = (len(own), len(cross))
+        if self._step.layers is not None:
+            counts = (self._own_layers, len(self._step.layers) - self._own_layers)
+        layouts = (sorted(updated), sorted(own), sorted(cross))
+        if not own or layouts != tuple(list(range(count)) for count in (counts[0], *counts)):
+            raise Unsupported("the step does not update and attend to each layer of the cache, once")
+        if len(self._encoder_masks) > 1:
+            raise Unsupported("the cross-attention has a mask that the kernel does not know")
+        return next(iter(self._encoder_masks), None)

@@ -1,0 +1,115 @@
+"""What a step is given in the place of masks and of the cache. Code that reads one is refused."""
+
+import types
+from typing import Any
+
+import torch
+from transformers import Cache
+
+from ..reasons import Unsupported, caller
+from ..step import Step
+
+METADATA = frozenset(
+    {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.is_floating_point}
+    | {getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")}
+)
+
+
+class Opaque(torch.Tensor):
+    """A tensor with a shape and no values. It may be handed on and moved to where it is."""
+
+    what: str
+    meaning: Any
+
+    @staticmethod
+    def __new__(cls: type, what: str, meaning: Any, shape: tuple[int, ...], like: torch.Tensor) -> "Opaque":
+        self: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        self.what, self.meaning = what, meaning
+        return self
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs or {})
+        if function is torch.Tensor.to and not kwargs and args[1:] == (args[0].device,):
+            return args[0]
+        if function is torch.Tensor.view and args[1:] == (args[0].shape[0], -1) and args[0].ndim == 2:
+            return args[0]
+        if function is torch.nn.functional.pad and isinstance(meaning_of(args[0]), Stored):
+            padding = (*args[1:], kwargs.get("pad"))[0]
+            if len(padding) == 2 and padding[0] == 0 and not kwargs.get("value"):  # zeros add nothing to a score
+                return args[0]
+        return cls.__torch_dispatch__(function, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        read = (each.what for each in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(each, Opaque))
+        what = next(read, "a mask or the cache")
+        raise Unsupported(f"{caller()} reads {what} itself, not through transformers' attention interface")
+
+
+def meaning_of(value: Any) -> Any:
+    return value.meaning if isinstance(value, Opaque) else None
+
+
+class Stored(types.SimpleNamespace):
+    """One layer of the cache."""
+
+    layer: int
+    new: tuple[torch.Tensor, torch.Tensor] | None  # the step's keys and values. None for cross-attention.
+
+
+def _keys_and_values(stored: Stored, shape: tuple[int, ...], like: torch.Tensor) -> tuple[Opaque, Opaque]:
+    return Opaque("the cached keys", stored, shape, like), Opaque("the cached values", stored, shape, like)
+
+
+class _Layers(dict):
+    """As many as are asked for."""
+
+    def __init__(self, like: torch.Tensor) -> None:
+        self._like = like
+
+    def __missing__(self, layer: int) -> Any:
+        keys, values = _keys_and_values(Stored(layer=layer, new=None), (1, 1, 1, 1), self._like)
+        return self.setdefault(layer, types.SimpleNamespace(keys=keys, values=values))
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Any:
+        raise Unsupported(f"{caller()} goes through the layers of the cache")
+
+
+class StepCache(Cache):
+    """Hands each new key and value on to the attention. Its length is a tensor, which no graph can freeze."""
+
+    is_initialized, is_compileable = True, False
+
+    def __init__(self, step: Step, like: torch.Tensor, *, across: bool = False) -> None:
+        super().__init__(layers=[])
+        self.layers, self.is_initialized = _Layers(like), not step.causal  # as a prefill finds it
+        self._length: torch.Tensor | int = 1 if across else step.length
+        self._stated_length = step.stated_length
+        self.updated: list[int] = []
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        self.updated.append(layer_idx)
+        shape = (*keys.shape[:2], self._stated_length, *keys.shape[3:])
+        return _keys_and_values(Stored(layer=layer_idx, new=(keys, values)), shape, keys)
+
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> Any:
+        return self._length
+
+    def get_mask_sizes(self, *args: Any, **kwargs: Any) -> Any:
+        raise Unsupported(f"{caller()} builds a mask in a way of its own")
+
+
+class AlwaysUpdated(dict):
+    """For an `EncoderDecoderCache` whose cross-attention has all its keys."""
+
+    def get(self, layer: Any, default: Any = None) -> bool:
+        return True
+
+    def __missing__(self, layer: Any) -> bool:
+        return True

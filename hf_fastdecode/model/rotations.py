@@ -1,0 +1,54 @@
+"""Dynamic and long RoPE, which choose their frequencies by the length.
+
+The model's own prefill makes that choice. Steps read a copy of it at a fixed address, until it would change again.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_CHOSEN = ("inv_freq", "max_seq_len_cached")  # how the names of what they choose end
+
+
+def _kinds(module: Any) -> dict[str | None, str]:
+    kinds = vars(module).get("rope_type")
+    return kinds if isinstance(kinds, dict) else {None: str(kinds)}
+
+
+def follows_the_length(module: Any) -> bool:
+    return any("dynamic" in kind or kind == "longrope" for kind in _kinds(module).values())
+
+
+def without_choices(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Of a module's attributes or buffers."""
+    return {name: value for name, value in attributes.items() if not name.endswith(_CHOSEN)}
+
+
+def pinned(module: Any, index: int, findings: dict[Any, Any]) -> dict[str, torch.Tensor]:
+    """The copies for the model's `index`th such module."""
+    with torch.inference_mode(False):
+        if (pinned, index) not in findings:
+            names = [name for name in module._buffers if name.endswith(_CHOSEN)]
+            findings[pinned, index] = {name: module._buffers[name].clone() for name in names}
+    return findings[pinned, index]
+
+
+def _limits(module: Any, furthest: int) -> Iterator[int]:
+    for layers, kind in _kinds(module).items():
+        if "dynamic" in kind:
+            yield getattr(module, f"{layers}_max_seq_len_cached", module.max_seq_len_cached)
+        elif kind == "longrope":
+            settings = module.config.rope_parameters
+            switch = (settings if layers is None else settings[layers])["original_max_position_embeddings"]
+            if furthest <= switch:
+                yield switch
+
+
+def follow(modules: list[Any], findings: dict[Any, Any], furthest: int) -> float:
+    """After a prefill of the positions before `furthest`. Returns the first position that its choice does not serve."""
+    for index, module in enumerate(modules):
+        for name, copy in pinned(module, index, findings).items():
+            copy.copy_(module._buffers[name])
+    return min((limit for module in modules for limit in _limits(module, furthest)), default=math.inf)

@@ -1,0 +1,133 @@
+"""Compares a patched model of any type with stock, and writes the tables of docs/models.md from the outcomes.
+
+python -m tests.sweep [TYPE ...] > outcomes.jsonl      # `--part K N` takes every Nth type, for one of N processes
+python -m tests.sweep --write < outcomes.jsonl
+"""
+
+import argparse
+import collections
+import json
+import os
+import re
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+import transformers as hf
+
+import hf_fastdecode as fd
+from hf_fastdecode.cache.kv_cache import PAGE
+
+from .architectures import CATALOGUE, build
+from .helpers import ON_GPU, random_state
+from .models import run
+
+MODES = {"greedy": {"do_sample": False}, "sampling": {"do_sample": True, "top_p": 0.9}, "beams": {"num_beams": 3}}
+PAGE_OF_MODELS = Path(__file__).parents[1] / "docs" / "models.md"
+
+
+def stock_results(model, inputs, tokens):
+    """For each mode that stock itself can run, its keywords, its output and the generator's state."""
+    call = inputs | {"min_new_tokens": tokens, "max_new_tokens": tokens, "repetition_penalty": 1.2}
+    call |= {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+    results = {}
+    for mode, settings in MODES.items():
+        try:
+            results[mode] = (call | settings, run(model, **call | settings), random_state())
+        except Exception:
+            if mode == "greedy":
+                raise
+    return results
+
+
+def compare(model, results):
+    """Returns the reasons why the forward was not replayed. XLM's tiny model gives two hypotheses one score."""
+    fd.patch(model)
+    reasons = []
+    for mode, (call, expected, state) in results.items():
+        actual = run(model, **call)
+        assert type(actual) is type(expected) and list(actual) == list(expected), mode
+        ties = mode == "beams" and torch.equal(actual.sequences_scores, expected.sequences_scores)
+        assert actual.sequences.tolist() == expected.sequences.tolist() or (
+            ties and model.config.model_type == "xlm"
+        ), mode
+        assert torch.equal(random_state(), state), mode
+        ours, theirs = (torch.stack(each.logits).nan_to_num(neginf=0) for each in (actual, expected))
+        assert (ours - theirs).abs().max() <= 2e-3 * theirs.std(), mode
+        if (used := fd.last_run(model)) is None:
+            reasons.append("it has a `generate` of its own")
+            continue
+        slow = [
+            each.partition("because ")[2].rstrip(".") for each in used.reasons if re.search("eagerly|stock loop", each)
+        ]
+        assert slow or (used.shared_cache and (used.cuda_graph or not ON_GPU)), used
+        reasons += slow
+    return list(dict.fromkeys(reasons))
+
+
+def outcome(model_type, tokens=PAGE + 4):
+    try:
+        model, kind, inputs = build(model_type)
+        results = stock_results(model, inputs, tokens)
+    except Exception as error:
+        return {"type": model_type, "forward": "not built", "reasons": [f"{type(error).__name__}: {error}"[:200]]}
+    try:
+        reasons = compare(model, results)
+    except Exception:
+        return {"type": model_type, "kind": kind, "forward": "wrong", "reasons": [traceback.format_exc(limit=-3)]}
+    finally:
+        fd.unpatch(model)
+    return {"type": model_type, "kind": kind, "forward": "eager" if reasons else "replayed", "reasons": reasons}
+
+
+def _listed(types):
+    return ", ".join(f"`{each}`" for each in sorted(types))
+
+
+def tables(outcomes):
+    wrong = [each["type"] for each in outcomes if each["forward"] == "wrong"]
+    assert not wrong, wrong
+    replayed, eager = collections.defaultdict(list), collections.defaultdict(list)
+    for each in outcomes:
+        if each["forward"] == "replayed":
+            replayed[each["kind"]].append(each["type"])
+        elif each["forward"] == "eager":
+            eager[re.sub(r"`[\w.]+` (?=reads|copies|draws|builds|makes)", "its code ", each["reasons"][0])].append(
+                each["type"]
+            )
+    lines = ["| Replayed, given | Types | `config.model_type` |", "|---|--:|---|"]
+    lines += [f"| {kind} | {len(replayed[kind])} | {_listed(replayed[kind])} |" for kind in ("text", "images", "sound")]
+    lines += ["", "| Eager, because | `config.model_type` |", "|---|---|"]
+    lines += [f"| {reason} | {_listed(types)} |" for reason, types in sorted(eager.items())]
+    unbuilt = _listed(each["type"] for each in outcomes if each["forward"] == "not built")
+    return "\n".join([*lines, "", f"The sweep could make no working tiny model of these: {unbuilt}."])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("types", nargs="*", default=list(CATALOGUE))
+    parser.add_argument("--part", nargs=2, type=int, default=(0, 1))
+    parser.add_argument("--tokens", type=int, default=PAGE + 4)
+    parser.add_argument("--write", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.write:
+        before, start, rest = re.split("(<!-- tests/sweep.py writes from here -->\n)", PAGE_OF_MODELS.read_text())
+        after = rest[rest.index("\n<!-- to here -->") :]
+        PAGE_OF_MODELS.write_text(before + start + tables(list(map(json.loads, sys.stdin))) + after)
+        return 0
+    if not ON_GPU:
+        os.environ.setdefault("HF_FASTDECODE_BACKEND", "torch")
+    warnings.simplefilter("ignore")
+    hf.logging.set_verbosity_error()
+    first, stride = arguments.part
+    found = []
+    for model_type in arguments.types[first::stride]:
+        found.append(outcome(model_type, arguments.tokens))
+        print(json.dumps(found[-1]), flush=True)
+    return any(each["forward"] == "wrong" for each in found)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
