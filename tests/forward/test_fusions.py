@@ -66,7 +66,7 @@ def test_a_layer_like_llama_s_takes_seven_launches_whatever_its_name(step_of, mo
 
 @pytest.mark.parametrize(
     ("model_type", "norms", "projections"),
-    [("granite", 5, 7), ("olmo2", 9, 7), ("cohere", 3, 7), ("phi", 3, 9), ("m2m_100", 7, 13), ("gemma4_text", 26, 22)],
+    [("granite", 5, 7), ("olmo2", 9, 7), ("cohere", 3, 7), ("phi", 3, 9), ("m2m_100", 7, 13), ("gemma4_text", 22, 22)],
 )
 def test_other_layers_take_the_kernels_that_fit(step_of, model_type, norms, projections):
     launches, ops = step_of(*of_type(model_type))
@@ -86,9 +86,10 @@ def test_a_norm_that_computes_something_else_runs_its_own_code(step_of, monkeypa
     assert "normalise" not in step_of(fresh("llama"))[0]
 
 
-def test_a_lazy_product_is_computed_before_its_input_is_overwritten(step_of, monkeypatch):
+@pytest.mark.parametrize("copied", [torch.clone, lambda inputs: inputs + inputs], ids=["a tensor", "a lazy sum"])
+def test_a_lazy_product_is_computed_before_its_input_is_overwritten(step_of, monkeypatch, copied):
     def forward(self, inputs):
-        inputs = inputs.clone()
+        inputs = copied(inputs)
         gates = self.gate_proj(inputs)
         inputs *= 2
         return self.down_proj(self.act_fn(gates) * self.up_proj(inputs))

@@ -5,6 +5,7 @@ is made of, and takes a kernel that does all of that at once. No rule knows a mo
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -68,6 +69,13 @@ class Fuser(TorchFunctionMode):
         self._made = list(map(weakref.ref, pending))
         return pending
 
+    def _readers_of(self, target: Any) -> list[Lazy]:
+        """Those that may still have to read it. A pending sum has memory of its own, which no earlier one knows."""
+        pending = self._pending()
+        if type(form_of(target)) is Sum:
+            return list(itertools.dropwhile(lambda each: each is not target, pending))
+        return pending
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in METADATA:
@@ -76,8 +84,8 @@ class Fuser(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 if (result := rule(self, function, *args, **kwargs)) is not None:
                     return result
-        elif _may_write(function, kwargs):  # to something that a lazy tensor is still to read
-            forced(self._pending())
+        elif _may_write(function, kwargs):
+            forced(self._readers_of(args[0] if args and "out" not in kwargs else None))
         return function(*forced(args), **forced(kwargs))
 
     def _products_of(self, inputs: torch.Tensor) -> list[Lazy]:
