@@ -1,4 +1,4 @@
-"""A vision-language model: `python describe_a_picture.py [FILE]`. It needs Pillow."""
+"""A vision-language model: `python describe_a_picture.py [FILE]`. It needs Pillow, and on transformers 5.17 torchvision."""
 
 import sys
 

@@ -97,6 +97,7 @@ def tiny_jobs(graphs, monkeypatch, tmp_path):
         return build(name, vocab_size=51865, **changes).config
 
     whisper = {"num_mel_bins": 80, "max_source_positions": 1500, "decoder_start_token_id": 50258}
+    whisper |= {"decoder_layers": 4, "decoder_attention_heads": 6, "d_model": 48}  # for the heads that align words
     for name, make in [
         ("llama-3.2-1b", lambda: config("llama")),
         ("whisper-small", lambda: config("whisper", **whisper)),
@@ -124,7 +125,8 @@ def test_the_jobs_say_which_forward_ran(tiny_jobs):
 
 @pytest.mark.hub
 def test_the_jobs_with_real_tokenizers(tiny_jobs):
-    assert tiny_jobs("whisper", "--whisper", "openai/whisper-tiny")[0]["forward"] == "replayed"
+    rows = tiny_jobs("whisper", "--whisper", "openai/whisper-tiny")
+    assert [row["forward"] for row in rows] == ["replayed"] * 2
 
 
 def test_a_job_that_does_not_exist_gets_one_line(capsys):

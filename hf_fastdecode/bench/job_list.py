@@ -146,7 +146,9 @@ def _transcription(props: Props, **settings: Any) -> Callable[..., Any]:
     """30 seconds of noise through the pipeline: features, language detection, 5 beams and the text."""
     model, (processor, config) = props.model, props.whisper()
     # Random weights would end the text or stamp a time anywhere, and Whisper then starts again from there.
-    config.suppress_tokens = [*config.suppress_tokens, *range(config.eos_token_id, model.config.vocab_size)]
+    first_time = config.no_timestamps_token_id + 1 if settings else None  # which a text with timestamps must open with
+    special = range(config.eos_token_id, model.config.vocab_size)
+    config.suppress_tokens = [*config.suppress_tokens, *(each for each in special if each != first_time)]
     model.generation_config = config
     parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
     pipeline = hf.pipeline("automatic-speech-recognition", model, **parts, device=model.device, dtype=model.dtype)

@@ -47,6 +47,14 @@ def _has_one_for_each_row(model: Any, ids: torch.Tensor) -> bool:
     return all(each is None or each.all() or not each.any() for each in counts)
 
 
+def _every(count: int, value: Any, rows: int) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if len(value) != rows:
+        raise _Inseparable
+    return value[::count].contiguous()
+
+
 def first_rows(
     model: Any, inputs: dict[str, Any], given: dict[str, Any], names: Names, ids: torch.Tensor, count: int
 ) -> dict[str, Any] | None:
@@ -59,7 +67,7 @@ def first_rows(
         if name == names.cache:
             return stock_caches.first_rows(value, count)
         if name == "encoder_outputs" and value is not None:
-            return type(value)(**{field: thinned("", each) for field, each in value.items()})
+            return type(value)(**{field: _every(count, each, len(ids)) for field, each in value.items()})
         if name == "mm_encoder_outputs" and value:
             return {
                 kind: each and _features(each, _placeholders(model, ids, kind), count) for kind, each in value.items()
@@ -70,9 +78,9 @@ def first_rows(
             return value[..., ::count, :].contiguous()
         if repeats_in_its_own_way and isinstance(given.get(name), torch.Tensor):
             return given[name]
-        if len(value) != len(ids) or (value.is_floating_point() and name and not _has_one_for_each_row(model, ids)):
+        if value.is_floating_point() and not _has_one_for_each_row(model, ids):
             raise _Inseparable
-        return value[::count].contiguous()
+        return _every(count, value, len(ids))
 
     try:
         return {name: thinned(name, value) for name, value in inputs.items()}

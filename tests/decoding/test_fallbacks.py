@@ -164,4 +164,4 @@ def test_assisted_decoding_is_stock_s(helper, mode):
 def test_a_custom_loop_cannot_lose_a_configured_setting():
     config = hf.GenerationConfig(presence_penalty=1.0, max_new_tokens=2)
     with pytest.raises(ValueError, match="`presence_penalty`"):
-        fd.patch(tiny("llama")).generate(**prompts(), generation_config=config, **STOCK_ONLY[3][0])
+        fd.patch(tiny("llama")).generate(**prompts(), generation_config=config, **STOCK_ONLY[1][0])

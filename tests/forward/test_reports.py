@@ -71,7 +71,7 @@ def test_a_hand_over_warns_once_wherever_it_comes(warned):
 
 @pytest.mark.parametrize("keywords", [{}, STOCK_LOOP], ids=["fused", "stock"])
 def test_no_warning_without_the_fast_forward(warned, keywords):
-    run(model := fd.patch(hooked(fresh("llama")), fast_forward=False), **prompts(), **keywords)
+    run(model := fd.patch(hooked(fresh("llama")), fast_forward=False), **prompts(1), **keywords)
     assert not warned() and verdict(model).startswith("no, ")
 
 
