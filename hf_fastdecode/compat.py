@@ -251,6 +251,11 @@ def cache_field() -> str:
     return "cache" if "cache" in names else "past_key_values"
 
 
+def holds_nothing(layer: Any) -> bool:
+    """Newer caches have such a layer for each of the model's that shares another's keys, or does not attend."""
+    return type(layer) is getattr(transformers.cache_utils, "DummyLayer", None)
+
+
 def processor_classes(*names: str) -> tuple[type, ...]:
     """Those that this release has."""
     return tuple(getattr(transformers, name) for name in names if hasattr(transformers, name))

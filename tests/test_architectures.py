@@ -15,7 +15,7 @@ REPLAYED = {
     "images": "gemma3 gemma4 llava mistral3 paligemma qwen2_5_vl qwen3_vl smolvlm vision-encoder-decoder",
     "sound": "moonshine qwen2_audio",
 }
-EAGER = "bloom deepseek_v3 falcon gptj jamba mamba2 qwen3_next"
+EAGER = "bloom deepseek_v3 jamba mamba2 qwen3_next"
 EXPECTED = {name: (kind, "replayed") for kind, names in REPLAYED.items() for name in names.split()}
 EXPECTED |= dict.fromkeys(EAGER.split(), ("text", "eager"))
 

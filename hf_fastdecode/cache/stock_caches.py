@@ -12,6 +12,7 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from .. import compat
 from ..ops.devices import upload
 from .kv_cache import Borrowed, KVCache, Layer
 from .lazy_layers import LazyLayers
@@ -23,8 +24,12 @@ def _parts(cache: Any) -> list[Any]:
     return [cache.self_attention_cache, cache.cross_attention_cache] if type(cache) is EncoderDecoderCache else [cache]
 
 
+def _attending(part: Any) -> list[Any]:
+    return [layer for layer in part.layers if not compat.holds_nothing(layer)]
+
+
 def _filled(part: Any) -> list[Any]:
-    return [layer for layer in part.layers if layer.get_seq_length()]
+    return [layer for layer in _attending(part) if layer.get_seq_length()]
 
 
 def obstacle(cache: Any) -> str | None:
@@ -35,7 +40,7 @@ def obstacle(cache: Any) -> str | None:
             return f"the cache is a {type(part).__name__} ({remedy})"
         if part.offloading:
             return f"the cache is offloaded ({remedy})"
-        for layer in part.layers:
+        for layer in _attending(part):
             if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
                 return f"the cache has a {type(layer).__name__}, which holds other things than keys and values"
             if getattr(layer, "record_past", False) or getattr(layer, "sliding_window", 2) < 2:
@@ -77,7 +82,7 @@ def first_rows(cache: Any, rows_per_prompt: int) -> Any:
 
     def thinned(layer: Any) -> Any:
         layer = copy.copy(layer)
-        if layer.get_seq_length():
+        if layer.keys is not None and len(layer.keys):
             layer.keys, layer.values = layer.keys[::rows_per_prompt], layer.values[::rows_per_prompt]
         return layer
 
@@ -207,7 +212,7 @@ def hand_back(kv: KVCache, shape: Rectangle, prefilled: Any, cache: Any, *, lazi
     is_paged, prefilled = prefilled is None, cache if prefilled is None else prefilled
     for ours, theirs in zip(_parts(prefilled), _parts(cache), strict=True):
         fills = {}
-        for layer in ours.layers if is_paged else _filled(ours):
+        for layer in _attending(ours) if is_paged else _filled(ours):
             index = next(indices)
             if is_paged or len(layer.keys) < shape.rows or (shape.generated and kv.layers[index].grows):
                 fill = functools.partial(expansion.fill, index, layer)

@@ -21,14 +21,21 @@ def names_in(code: types.CodeType) -> Iterator[str]:
             yield from names_in(constant)
 
 
+def _inside(module: nn.Module) -> Any:
+    """The `kernels` package wraps a function in a module, whose forward has it in its closure."""
+    forward = type(module).forward
+    is_wrapper = forward.__module__.startswith("kernels.") and "forward" not in vars(module)
+    return inspect.getclosurevars(forward).nonlocals.get("func", forward) if is_wrapper else module.forward
+
+
 def _function_of(value: Any) -> Any:
     """None for what is not code."""
     if isinstance(value, property):
         return value.fget
     if isinstance(value, staticmethod | classmethod):
         return value.__func__
-    if isinstance(value, nn.Module):  # as the `kernels` package wraps a function
-        return value.forward
+    if isinstance(value, nn.Module):
+        return _inside(value)
     return value if callable(value) and not isinstance(value, type) and not inspect.ismethoddescriptor(value) else None
 
 

@@ -90,6 +90,8 @@ def rehearse_step(
 ) -> tuple[Form, dict[str, Any]]:
     """How stock would call the model after the prefill, and with which other inputs, for two rows. It runs nothing."""
     names, longer = names_of(model, inputs), torch.nn.functional.pad(ids, (0, 1))
+    if quirks.cache_drop(model.config):  # which would take a cache that is still empty for one to drop
+        inputs = inputs | {names.cache: None}
     prepared = compat.next_inputs(model, longer, compat.carry_over(model, {}, dict(inputs)))
     tokens, positions = prepared.get(names.ids), prepared.get(names.positions)
     if tokens is None or any(each is not None and each.shape[-2:] != (len(ids), 1) for each in (tokens, positions)):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from .. import compat
 from ..ops.checks import KERNEL_DTYPES
@@ -61,9 +62,8 @@ def _in_training(module: nn.Module) -> Iterator[str]:
     elif "layerdrop" in vars(module):
         yield "{} is in training mode, where it draws random numbers to drop layers (call `model.eval()`)"
     checkpoints = vars(module).get("gradient_checkpointing")
-    if checkpoints and (
-        "gradient_checkpointing" in code_of(type(module)).names or compat.checkpoints_without_gradients()
-    ):
+    decides_itself = isinstance(module, PreTrainedModel) and "gradient_checkpointing" in code_of(type(module)).names
+    if checkpoints and (decides_itself or compat.checkpoints_without_gradients()):
         yield "{} is in training mode, with gradient checkpointing (call `model.eval()`)"
 
 

@@ -49,7 +49,8 @@ def tensors_of(cache):
     parts = [cache]
     if isinstance(cache, hf.EncoderDecoderCache):
         parts = [cache.self_attention_cache, cache.cross_attention_cache]
-    return [[[layer.get_seq_length(), layer.keys, layer.values] for layer in part.layers] for part in parts]
+    parts = [[layer for layer in part.layers if not compat.holds_nothing(layer)] for part in parts]
+    return [[[layer.get_seq_length(), layer.keys, layer.values] for layer in part] for part in parts]
 
 
 def without_padding(ours, theirs, most):
