@@ -8,6 +8,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import importlib
 import inspect
 import types
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ GET_PROCESSORS = "_get_logits_processor"
 GET_CRITERIA = "_get_stopping_criteria"
 SAMPLE = "_sample"
 BEAM_SEARCH = "_beam_search"
+ALIGN, WARP = "_extract_token_timestamps", "_dynamic_time_warping"  # Whisper's method, and a function that it calls
 
 _SHARED = ("self", "input_ids", "logits_processor", "stopping_criteria", "generation_config", "synced_gpus")
 _SIGNATURES = {SAMPLE: (*_SHARED, "streamer", "model_kwargs"), BEAM_SEARCH: (*_SHARED, "model_kwargs")}
@@ -259,6 +261,17 @@ def holds_nothing(layer: Any) -> bool:
 def processor_classes(*names: str) -> tuple[type, ...]:
     """Those that this release has."""
     return tuple(getattr(transformers, name) for name in names if hasattr(transformers, name))
+
+
+def weighs_times_against_text(processor: Any) -> bool:
+    return bool(processor._detect_timestamp_from_logprob)
+
+
+def owner_of(method: str) -> type:
+    """The class that has a method which this package wraps."""
+    if method != ALIGN:
+        return GenerationMixin
+    return importlib.import_module("transformers.models.whisper.generation_whisper").WhisperGenerationMixin
 
 
 def sorts_drawn_beams() -> bool:

@@ -1,8 +1,8 @@
 """`patch`, `unpatch`, `patched` and `last_run`: the only code that changes transformers' classes.
 
-`generate()` looks its loops up on the class, so five methods of `GenerationMixin` are wrapped while any model is
-patched, and each wrapper steps aside for the other models. Nothing is stored on a model, so its copies and saved files
-carry no trace. The tables here are weak, and their values never refer to a model.
+`generate()` looks its loops up on the class, so five methods of `GenerationMixin`, and one of Whisper's, are wrapped
+while any model is patched, and each wrapper steps aside for the other models. Nothing is stored on a model, so its
+copies and saved files carry no trace. The tables here are weak, and their values never refer to a model.
 """
 
 import contextlib
@@ -19,10 +19,12 @@ import torch
 from transformers import GenerationMixin
 
 from . import compat
+from .generation.alignment import warp
 from .generation.call import Call, Options, unknown_loop
 from .generation.report import Run, logger
 from .generation.stop_strings import with_built_criterion
 from .model.graph_cache import GraphCache
+from .model.patched.rebinding import with_global
 from .ops import checks
 from .switches import Switches
 
@@ -161,12 +163,20 @@ def _wrap_loop(name: str, stock: Method) -> Method:
     return loop
 
 
+def _wrap_align(stock: Method) -> Method:
+    def align(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (stock if _options(self) is None else with_global(stock, compat.WARP, warp))(self, *args, **kwargs)
+
+    return align
+
+
 _WRAPPERS: dict[str, Callable[[Method], Method]] = {
     compat.GENERATE: _wrap_generate,
     compat.GET_PROCESSORS: _wrap_get_processors,
     compat.GET_CRITERIA: _wrap_get_criteria,
     compat.SAMPLE: functools.partial(_wrap_loop, compat.SAMPLE),
     compat.BEAM_SEARCH: functools.partial(_wrap_loop, compat.BEAM_SEARCH),
+    compat.ALIGN: _wrap_align,
 }
 
 
@@ -177,13 +187,14 @@ def _apply() -> None:
             del _graph_caches[model]
     wanted = bool(_switches or _holders)
     for name, wrap in _WRAPPERS.items():
-        present = vars(GenerationMixin).get(name)
+        owner = compat.owner_of(name)
+        present = vars(owner).get(name)
         if wanted and name not in _installed and present is not None:
             _installed[name] = (present, functools.wraps(present)(wrap(present)))
-            setattr(GenerationMixin, name, _installed[name][1])
+            setattr(owner, name, _installed[name][1])
         # A wrapper that another library has wrapped in turn must stay. It does nothing for an unpatched model.
         elif not wanted and name in _installed and present is _installed[name][1]:
-            setattr(GenerationMixin, name, _installed.pop(name)[0])
+            setattr(owner, name, _installed.pop(name)[0])
 
 
 def generators(model: Any) -> list[Any]:

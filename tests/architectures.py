@@ -28,7 +28,7 @@ _SIZES = {
     "input_feat_per_channel",
     10: "max_source_positions",
     4: "num_local_experts num_experts n_routed_experts state_size mamba_d_state mamba_n_heads patch_size "
-    "moe_num_experts zero_expert_num mm_tokens_per_image",
+    "moe_num_experts zero_expert_num mm_tokens_per_image resampler_n_latents",
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers depth "
     "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads num_experts_per_tok "
     "encoder_num_hidden_layers decoder_num_hidden_layers encoder_num_attention_heads decoder_num_attention_heads "

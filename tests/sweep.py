@@ -119,6 +119,7 @@ def main():
         return 0
     if not ON_GPU:
         os.environ.setdefault("HF_FASTDECODE_BACKEND", "torch")
+    torch.backends.cudnn.allow_tf32 = False  # with which a picture's features follow the size of its batch
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
     first, stride = arguments.part

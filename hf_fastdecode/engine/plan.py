@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, WhisperTimeStampLogitsProcessor
 
 from ..ops.backend import Backend, reference_because
 from ..ops.checks import past_limits
@@ -18,6 +18,7 @@ from ..ops.scoring.bias import Phrases
 from ..ops.stage import NOTHING, Stage, fuse
 from ..processors.fast import FastProcessor
 from ..processors.fused import StageProcessor
+from ..processors.timestamps import TimestampRules
 from ..processors.twins import label_of, stage_of, watched
 from .edits import lend
 from .rows import stage_for
@@ -67,7 +68,8 @@ def _link(processors: Iterable[Any]) -> list[Link]:
     for processor in processors:
         stage = stage_of(processor)
         if stage is None or len(stage.passes()) > 1:
-            links.append(Link([processor], None))
+            is_whisper_s = type(processor) is WhisperTimeStampLogitsProcessor
+            links.append(Link([TimestampRules(processor) if is_whisper_s else processor], None))
             continue
         before = links[-1].stage if links else None
         merged = [] if before is None else fuse([before, stage])

@@ -74,12 +74,15 @@ class BorrowingForward(ReplayedForward):
         self._limit_steps(self._prompt_length if self._first_positions is None else int(self._first_positions.max()))
         self.check_length(0)
 
+        def own_logits() -> torch.Tensor:
+            unchanging = inputs | {self._names.cache: stock_caches.read_only(self._prefilled)}
+            return Forward(self.model, self.config, unchanging, sampling=False).step(ids[::count])
+
         def compare() -> bool:
             self._runner.settle()
             self._runner.proof_for(self._proof.form)
-            unchanging = inputs | {self._names.cache: stock_caches.read_only(self._prefilled)}
-            expected = Forward(self.model, self.config, unchanging, sampling=False).step(ids[::count])
-            check_logits(self._decode(tokens)[::count], expected, self._runner.guards.autocast or self.model.dtype)
+            expected, dtype = own_logits(), self._runner.guards.autocast or self.model.dtype
+            check_logits(self._decode(tokens)[::count], expected, own_logits, dtype)
             return True
 
         self._runner.verdict((kinds_in(prepared), self._proof.form, self.kv.layers), compare)

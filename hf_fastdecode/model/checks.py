@@ -1,6 +1,10 @@
 """What can only be checked once the model's own forward has run. Each check raises `Unsupported`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ..cache.kv_cache import KVCache
 from .guards import uses_tf32
@@ -23,13 +27,30 @@ def check_borrowed(kv: KVCache, length: int) -> None:
             raise Unsupported("the attention mask has another length than the cache")
 
 
-def check_logits(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> None:
-    """`dtype` is that of the step's products. A float32 bias can make the logits wider."""
+class _Nudged(TorchFunctionMode):
+    """Moves every other result of a linear layer by its last bit."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function in (torch.nn.functional.linear, torch.addmm):
+            result[..., ::2] *= 1 + torch.finfo(result.dtype).eps
+        return result
+
+
+def check_logits(logits: torch.Tensor, expected: torch.Tensor, again: Callable[[], Any], dtype: torch.dtype) -> None:
+    """`again` computes the `expected` ones once more. `dtype` is that of the step's products.
+
+    Some models blow rounding up, as untrained ones with sharp attention do. They may differ by what it does to them.
+    """
     if not expected.isfinite().all():
         raise Inconclusive("the logits are not finite, so a new graph could not be checked against them")
     tolerance = _TOLERANCE[torch.float16 if dtype == torch.float32 and uses_tf32() else dtype]
     expected = expected.float()
-    spread = (expected - expected.mean(1, keepdim=True)).norm()
+    spread, distance = (expected - expected.mean(1, keepdim=True)).norm(), (logits - expected).norm()
     last_bit = torch.finfo(dtype).eps * expected.norm()  # some models' logits lie far from zero
-    if not (logits - expected).norm() <= tolerance * spread + last_bit:
+    if distance <= tolerance * spread + last_bit:
+        return
+    with _Nudged():
+        nudged = again()
+    if not distance <= 1.25 * (nudged - expected).norm():
         raise Unsupported("a step on the shared cache gave other logits than the model's own")

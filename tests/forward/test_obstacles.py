@@ -11,12 +11,13 @@ from transformers.models.llama import modeling_llama
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.kv_cache import Borrowed, KVCache, Layer
+from hf_fastdecode.model import checks
 from hf_fastdecode.model.checks import check_borrowed
 from hf_fastdecode.model.reasons import Unsupported
 from hf_fastdecode.model.step_graph import StepGraph
 
 from ..helpers import DEVICE, ON_GPU, assert_same_bits
-from ..models import VOCAB, prompts, run
+from ..models import VOCAB, build, prompts, run
 from .helpers import (
     CACHE,
     DETAILS,
@@ -201,6 +202,16 @@ def test_a_step_that_disagrees_with_the_model_is_not_used_or_tried_again(name, m
         steps_taken.clear()
         compare(small(name), "other logits than the model's own", **prompts(), **steps(12), **DETAILS, num_beams=3)
         assert bool(steps_taken) == is_first
+
+
+def test_a_model_that_blows_rounding_up_may_differ_by_that_much(monkeypatch):
+    model, nudged, enter = build("qwen3", layers=12).bfloat16(), [], checks._Nudged.__enter__
+    for layer in model.model.layers:
+        layer.self_attn.scaling = 8.0
+    monkeypatch.setattr(checks._Nudged, "__enter__", lambda mode: nudged.append(None) or enter(mode))
+    run(fd.patch(model), **prompts(1, 40), **steps(3))
+    assert_fast(model)
+    assert nudged
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float16, 0.1), (torch.bfloat16, 0.4)], ids=str)

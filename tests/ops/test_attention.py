@@ -164,7 +164,9 @@ def decode(case):
     if not case.cross:
         count = min(case.steps, case.window or case.steps)
         paged = kv.reader(0, np.arange(rows), kv.lengths, count)(1)
-        torch.testing.assert_close(paged, torch.stack([keys, values])[:, :, :, -count:].to(case.dtype))
+        rounded_twice = {"rtol": 0, "atol": 8 * torch.finfo(case.dtype).eps} if case.normed and case.turned else {}
+        expected = torch.stack([keys, values])[:, :, :, -count:].to(case.dtype)
+        torch.testing.assert_close(paged, expected, **rounded_twice if case.dtype.itemsize == 2 else {})
 
 
 def assert_exact(case):

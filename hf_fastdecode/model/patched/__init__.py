@@ -204,7 +204,7 @@ class PatchedCopy:
         self._masks = itertools.count()
         try:
             with (
-                adapters.Capturable(step.tokens.shape[1], checks=step.layers is None),
+                adapters.Capturable(step.tokens, checks=step.layers is None),
                 fuser or contextlib.nullcontext(),
             ):
                 outputs = self._model(**inputs, **others or {}, use_cache=True, return_dict=True)

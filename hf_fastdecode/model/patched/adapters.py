@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ...ops.devices import capturing, to_device
 from ..reasons import Unsupported, caller
 from .attending import unobserved
 
 
 class Capturable(TorchFunctionMode):
-    """Spares a step two trips between host and device: for a number, and for the bounds of its positions."""
+    """Spares a step two trips between host and device: for constants, and for the bounds of its positions."""
 
-    def __init__(self, tokens: int, *, checks: bool) -> None:
-        """`tokens` are those of each row."""
+    def __init__(self, tokens: torch.Tensor, *, checks: bool) -> None:
         super().__init__()
-        self._tokens, self._checks = tokens, checks
+        self._tokens, self._checks, self._is_captured = tokens.shape[1], checks, capturing(tokens.device)
 
     def _positions(self, start: torch.Tensor, end: torch.Tensor, **options: Any) -> torch.Tensor:
         if self._checks:
@@ -31,6 +31,9 @@ class Capturable(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is torch.tensor and "device" in kwargs and len(args) == 1 and isinstance(args[0], numbers.Real):
             return torch.full((), args[0], **kwargs)  # type: ignore[call-overload]
+        if self._is_captured and function is torch.Tensor.to and args[0].device.type == "cpu":
+            target = function(args[0].new_empty(0), *args[1:], **kwargs)
+            return to_device(args[0], target.device, target.dtype)
         if function is torch.arange and len(args) == 2 and all(isinstance(each, torch.Tensor) for each in args):
             return self._positions(*args, **kwargs)
         return function(*args, **kwargs)

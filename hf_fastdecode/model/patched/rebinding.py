@@ -16,6 +16,10 @@ def _copy(function: Any, namespace: dict[str, Any], closure: tuple[Any, ...] | N
     return functools.update_wrapper(copy, function)
 
 
+def with_global(function: Any, name: str, value: Any) -> Any:
+    return _copy(function, function.__globals__ | {name: value}, function.__closure__)
+
+
 def _holds(cell: Any, value: Any) -> bool:
     try:
         return cell.cell_contents is value
