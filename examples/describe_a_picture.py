@@ -1,4 +1,7 @@
-"""A vision-language model: `python describe_a_picture.py [FILE]`. It needs Pillow, and on transformers 5.17 torchvision."""
+"""A vision-language model: `python describe_a_picture.py [FILE]`.
+
+It needs Pillow, and on transformers 5.17 torchvision.
+"""
 
 import sys
 

@@ -5,7 +5,6 @@ rests on what each model's step was seen to do.
 """
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import importlib
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from packaging.version import Version
-from transformers import GenerationMixin, modeling_flash_attention_utils, modeling_layers, modeling_utils
+from transformers import GenerationMixin, cache_utils, modeling_flash_attention_utils, modeling_layers, modeling_utils
 from transformers.generation import utils as generation
 
 GENERATE = "generate"
@@ -65,6 +64,13 @@ STEP_METHODS = (
 # Globals of a modeling file, which its attention layers use.
 ATTENTION_TABLE = "ALL_ATTENTION_FUNCTIONS"
 ROTATE = "apply_rotary_pos_emb"
+# Those of its recurrent layers: one token's convolution and gated delta rule, and a mask that one token has no need of.
+CONVOLVE, DELTA_RULE = "causal_conv1d_update", "torch_recurrent_gated_delta_rule"
+_RECURRENT_MASK = "create_recurrent_attention_mask"
+KINDS_OF_STATE, COUNT_OF_TOKENS = ("conv_states", "recurrent_states"), "cumulative_length_linear"  # of a cache's layer
+EXPAND, EXPANSION = "expand_kv", "kv_b_proj"  # a latent attention's method, and the layer that it applies
+# What the experts interface calls on a layer of experts.
+EXPERT_METHODS = ("_apply_gate", "_apply_post_expert_norm")
 # The `kernels` package marks a module whose forward it has set. It wraps a function in a module too, and gives each
 # module that calls the function a copy of that.
 KERNEL_MARK, KERNEL_FUNCTIONS = "_kernel_repo", "_kernel_funcs"
@@ -253,9 +259,45 @@ def cache_field() -> str:
     return "cache" if "cache" in names else "past_key_values"
 
 
-def holds_nothing(layer: Any) -> bool:
-    """Newer caches have such a layer for each of the model's that shares another's keys, or does not attend."""
-    return type(layer) is getattr(transformers.cache_utils, "DummyLayer", None)
+@functools.cache
+def _cache_layers(*names: str) -> tuple[Any, ...]:
+    """The classes that this release has."""
+    return tuple(getattr(cache_utils, name) for name in names if hasattr(cache_utils, name))
+
+
+def is_ordinary(layer: Any) -> bool:
+    """Whether a layer of a cache holds keys and values that grow, or states of one size, or both, or nothing."""
+    recurrent = (f"LinearAttention{each}Layer" for each in ("", "AndFullAttention", "AndSlidingWindowAttention"))
+    return type(layer) in _cache_layers("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", *recurrent)
+
+
+def holds_keys(layer: Any) -> bool:
+    return isinstance(layer, cache_utils.CacheLayerMixin)
+
+
+def is_recurrent(layer: Any) -> bool:
+    return isinstance(layer, _cache_layers("LinearAttentionLayer"))
+
+
+def recurrent_layer(entries: dict[str, Any], shapes: dict[str, dict[int, Any]], has_begun: tuple[bool, ...]) -> Any:
+    """A layer that has been prefilled. The first two are by kind of state, and their values by a state's key."""
+    layer, keys = object.__new__(*_cache_layers("LinearAttentionLayer")), range(len(has_begun))
+    vars(layer).update(
+        entries,
+        **{f"is_{kind}_initialized": {key: key in shapes[kind] for key in keys} for kind in KINDS_OF_STATE},
+        **{COUNT_OF_TOKENS: types.SimpleNamespace(add_=lambda tokens: None)},
+        number_of_states=len(has_begun),
+        has_previous_state=dict(enumerate(has_begun)),
+        conv_kernel_size={key: shape[-1] for key, shape in shapes["conv_states"].items()},
+        record_past=False,
+    )
+    return layer
+
+
+def count_tokens(layer: Any, tokens: int) -> None:
+    """Newer recurrent layers keep the length of what their first convolution has seen."""
+    if hasattr(layer, COUNT_OF_TOKENS) and layer.conv_states[0] is not None:
+        getattr(layer, COUNT_OF_TOKENS).add_(tokens)
 
 
 def processor_classes(*names: str) -> tuple[type, ...]:
@@ -317,9 +359,32 @@ def keywords_read_by(attention: Callable[..., Any]) -> frozenset[str]:
 
 
 def is_seam(name: str, value: Any) -> bool:
-    """Whether this global of a modeling file attends, rotates or builds a mask."""
+    """Whether this global of a modeling file attends, rotates, builds a mask or may call another package's kernel."""
     builds_mask = name.startswith("create_") and getattr(value, "__module__", None) == "transformers.masking_utils"
-    return value is not None and (builds_mask or name in (ATTENTION_TABLE, ROTATE))
+    is_named = name in (ATTENTION_TABLE, ROTATE) or (builds_mask and name != _RECURRENT_MASK)
+    return value is not None and (is_named or pytorch_version(value) is not None)
+
+
+def without_module(function: Any) -> Any:
+    """The `kernels` package wraps a function in a module, whose forward has it in its closure."""
+    if not isinstance(function, torch.nn.Module):
+        return function
+    forward = type(function).forward
+    is_wrapper = forward.__module__.startswith("kernels.") and "forward" not in vars(function)
+    return inspect.getclosurevars(forward).nonlocals.get("func", forward) if is_wrapper else function.forward
+
+
+def pytorch_version(function: Any) -> Callable[..., Any] | None:
+    """Of a function that calls flash-linear-attention, causal-conv1d or mamba-ssm wherever those are installed."""
+    function = without_module(function)
+    if not isinstance(function, types.FunctionType) or "is_new_implementation" not in function.__code__.co_freevars:
+        return None
+    return function.__wrapped__  # type: ignore[attr-defined]
+
+
+def keywords_for(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Those that a `pytorch_version` is given."""
+    return {name: each for name, each in keywords.items() if name in _parameters(function)}
 
 
 def with_dense_masks(config: Any) -> Any:
@@ -333,13 +398,30 @@ def chooses_experts(module: torch.nn.Module) -> bool:
     return "_experts_implementation" in getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
 
 
-def with_batched_experts(config: Any) -> Any:
-    """A config for the implementation that stock's sampling loop takes on a GPU, which has no loop on the host."""
-    if config._experts_implementation != "grouped_mm":
-        return config
-    config = copy.copy(config)
-    config._experts_implementation_internal = "batched_mm"
-    return config
+def experts_function(module: Any) -> Any:
+    """None for the loop that each modeling file has."""
+    table = importlib.import_module("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS
+    return table.get(module.config._experts_implementation)
+
+
+class ExpertLayer(NamedTuple):
+    up: tuple[torch.Tensor, torch.Tensor | None]  # (expert, outputs, inputs), and the bias
+    down: tuple[torch.Tensor, torch.Tensor | None]
+    is_gated: bool
+    activate: Callable[[torch.Tensor], torch.Tensor]
+    finish: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None  # takes each pair's result and expert
+
+
+def expert_layer(module: Any) -> ExpertLayer:
+    """What a module that `chooses_experts` promises to every implementation."""
+
+    def bank(name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+        weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+        return weight.mT if module.is_transposed else weight, bias
+
+    up, activate = ("gate_up_proj", module._apply_gate) if module.has_gate else ("up_proj", module.act_fn)
+    finish = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
+    return ExpertLayer(bank(up), bank("down_proj"), module.has_gate, activate, finish)
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hf_fastdecode.model.attention.reference import Attention
+from hf_fastdecode.model.recurrence.reference import States
+from hf_fastdecode.ops.experts import reference as experts
 
 BETWEEN_HOST_AND_DEVICE = {"_local_scalar_dense", "item", "nonzero", "lift_fresh", "equal", "is_nonzero"}
 
@@ -23,13 +25,13 @@ def at_their_addresses(value):
     return tree_map_only(torch.Tensor, torch.Tensor.detach, value)
 
 
-def kernel_classes():
-    """Their calls are one launch on a GPU, which reads the cache's addresses and lengths when it is replayed."""
-    yield Attention
+def kernels():
+    """Each call is one launch on a GPU, which reads the cache's addresses and lengths when it is replayed."""
+    yield from [(Attention, "__call__"), (States, "load"), (States, "store"), (experts, "project")]
     if importlib.util.find_spec("triton"):
         from hf_fastdecode.kernels.launch import Launch
 
-        yield Launch
+        yield Launch, "__call__"
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -40,8 +42,8 @@ class RecordedGraph(TorchDispatchMode):
         self.nodes = []
         self.on_the_host = {}  # Python's numbers as tensors, and what is made of them alone
         with self.one_capture_at_a_time, contextlib.ExitStack() as stack:
-            for cls in kernel_classes():
-                stack.enter_context(mock.patch.object(cls, "__call__", self.as_one_node(cls.__call__)))
+            for owner, name in kernels():
+                stack.enter_context(mock.patch.object(owner, name, self.as_one_node(getattr(owner, name))))
             with self:
                 self.result = work()
 

@@ -6,6 +6,7 @@ python -m tests.sweep --write < outcomes.jsonl
 
 import argparse
 import collections
+import inspect
 import json
 import os
 import re
@@ -18,11 +19,12 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
+from hf_fastdecode import compat
 from hf_fastdecode.cache.kv_cache import PAGE
 
 from .architectures import CATALOGUE, build
 from .helpers import ON_GPU, random_state
-from .models import run
+from .models import VOCAB, run
 
 MODES = {"greedy": {"do_sample": False}, "sampling": {"do_sample": True, "top_p": 0.9}, "beams": {"num_beams": 3}}
 PAGE_OF_MODELS = Path(__file__).parents[1] / "docs" / "models.md"
@@ -39,23 +41,52 @@ def stock_results(model, inputs, tokens):
         except Exception:
             if mode == "greedy":
                 raise
+    ragged = inputs | {"do_sample": True, "eos_token_id": list(range(3, VOCAB, 6)), "max_new_tokens": tokens}
+    ragged |= {"num_return_sequences": 3 if "beams" in results else 1}
+    if "sampling" in results:
+        results["ragged ends"] = (ragged, run(model, **ragged), random_state())
     return results
 
 
+def continued(model, call, output):
+    """The logits of two more tokens that stock makes on a returned cache. None for other kinds of cache."""
+    cache = output.get(compat.cache_field())
+    if model.config.is_encoder_decoder or type(cache) is not hf.DynamicCache:
+        return None
+    ids, mask = output.sequences, call["attention_mask"]
+    key = "cache_params" if "cache_params" in inspect.signature(model.forward).parameters else compat.cache_field()
+    inputs = {"input_ids": ids, "attention_mask": torch.nn.functional.pad(mask, (0, len(output.logits)), value=1)}
+    settings = {"max_new_tokens": 2, "min_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    return run(model, **inputs, **settings, **{key: cache}, do_sample=False).logits
+
+
+def assert_close(ours, theirs, mode):
+    ours, theirs = (torch.stack(each).nan_to_num(neginf=0) for each in (ours, theirs))
+    assert (ours - theirs).abs().max() <= 2e-3 * theirs.std(), mode
+
+
+def assert_same(model, actual, expected, mode):
+    """XLM's tiny model gives two hypotheses one score."""
+    assert type(actual) is type(expected), mode
+    if isinstance(expected, torch.Tensor):
+        assert actual.tolist() == expected.tolist(), mode
+        return
+    assert list(actual) == list(expected), mode
+    if not (model.config.model_type == "xlm" and mode == "beams"):
+        assert actual.sequences.tolist() == expected.sequences.tolist(), mode
+    else:
+        assert torch.equal(actual.sequences_scores, expected.sequences_scores), mode
+    assert_close(actual.logits, expected.logits, mode)
+
+
 def compare(model, results):
-    """Returns the reasons why the forward was not replayed. XLM's tiny model gives two hypotheses one score."""
+    """Returns the reasons why the forward was not replayed."""
     fd.patch(model)
-    reasons = []
+    reasons, outputs = [], {}
     for mode, (call, expected, state) in results.items():
-        actual = run(model, **call)
-        assert type(actual) is type(expected) and list(actual) == list(expected), mode
-        ties = mode == "beams" and torch.equal(actual.sequences_scores, expected.sequences_scores)
-        assert actual.sequences.tolist() == expected.sequences.tolist() or (
-            ties and model.config.model_type == "xlm"
-        ), mode
+        outputs[mode] = run(model, **call)
+        assert_same(model, outputs[mode], expected, mode)
         assert torch.equal(random_state(), state), mode
-        ours, theirs = (torch.stack(each.logits).nan_to_num(neginf=0) for each in (actual, expected))
-        assert (ours - theirs).abs().max() <= 2e-3 * theirs.std(), mode
         if (used := fd.last_run(model)) is None:
             reasons.append("it has a `generate` of its own")
             continue
@@ -64,6 +95,10 @@ def compare(model, results):
         ]
         assert slow or (used.shared_cache and (used.cuda_graph or not ON_GPU)), used
         reasons += slow
+    fd.unpatch(model)
+    call, expected, _ = results["greedy"]
+    if not reasons and (theirs := continued(model, call, expected)) is not None:
+        assert_close(continued(model, call, outputs["greedy"]), theirs, "continued")
     return list(dict.fromkeys(reasons))
 
 

@@ -10,7 +10,7 @@ search wrote each generated token.
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ import torch
 from ..ops.devices import upload
 from .pages import NO_PAGE, PAGE, PagePool
 from .prefixes import TOKEN_BYTES, Prefixes
+from .states import StateSlots
 
 _SOON = 8  # steps. Rows that will need a page within so many get it together.
 _LARGEST_SURPLUS = 2**26  # bytes that a pool may grow by ahead of need, to take fewer allocations
@@ -32,6 +33,11 @@ class Layer(NamedTuple):
     dtype: torch.dtype  # as stored, the same for all layers
     window: int | None = None  # how many positions it needs, the newest included
     grows: bool = True  # False for cross-attention
+    latent: int = 0  # if not 0, it stores keys alone, and so many of their first dims are the values too
+
+    @property
+    def planes(self) -> int:
+        return 1 if self.latent else 2
 
 
 class Borrowed(NamedTuple):
@@ -66,7 +72,9 @@ class KVCache:
     def __init__(self, layers: tuple[Layer, ...], device: torch.device, *, beams: int = 1) -> None:
         self.layers, self.device, self.beams = layers, device, beams
         self._kinds = list(dict.fromkeys(layer for layer in layers if layer.grows))
-        self.pools = [PagePool(layers.count(each), each.heads, each.dim, each.dtype, device) for each in self._kinds]
+        self.pools = [
+            PagePool(layers.count(each), each.planes, each.heads, each.dim, each.dtype, device) for each in self._kinds
+        ]
         # For each layer that grows, its pool and its place in that pool's pages.
         self.homes = {
             index: (self._kinds.index(layer), layers[:index].count(layer))
@@ -75,6 +83,7 @@ class KVCache:
         }
         self.limit = math.inf  # on the pools' bytes
         self.borrowed: dict[int, Borrowed] = {}  # by layer
+        self.states: StateSlots | None = None  # of recurrent layers, which only the model itself prefills
 
         self.prompts, self.prompt_lengths, self.lengths = np.zeros((3, 0), np.int64)
         self.tables = np.zeros((len(self.pools), 0, 1), np.int64)  # (pool, row, slot // PAGE)
@@ -143,10 +152,11 @@ class KVCache:
             self.tables[:, index, : each.pages.shape[1]] = each.pages
         return arriving
 
-    def borrow(self, borrowed: list[Borrowed], rows_per_prompt: int) -> None:
+    def borrow(self, borrowed: list[Borrowed], rows_per_prompt: int, states: Sequence[torch.Tensor] = ()) -> None:
         """Begins with all rows running, and with the prompts that the model has left in these tensors."""
         self.borrowed = dict(enumerate(borrowed))
-        prompts = np.arange(len(borrowed[0].keys)).repeat(rows_per_prompt)
+        self.states = StateSlots(list(states), rows_per_prompt) if states else None
+        prompts = np.arange(len(states[0] if states else borrowed[0].keys)).repeat(rows_per_prompt)
         self._append(prompts, np.zeros_like(prompts))
 
     def _append(self, prompts: np.ndarray, lengths: np.ndarray) -> None:
@@ -172,6 +182,8 @@ class KVCache:
         self.tables = self.tables[:, kept, : self._columns.max(initial=1)]
         if self.beams > 1:
             self.indirection = self.indirection[upload(np.flatnonzero(kept), self.device)]
+        if self.states is not None:
+            self.states.select(upload(np.flatnonzero(kept), self.device))
         self.has_changed = True
 
     def slots(self, rows: np.ndarray | slice, positions: np.ndarray) -> np.ndarray:
@@ -210,12 +222,16 @@ class KVCache:
     def advance(self, tokens: int = 1) -> None:
         self.lengths += tokens
         self._steps_with_room -= tokens
+        if self.states is not None:
+            self.states.advance()
 
     def reorder(self, parents: torch.Tensor) -> None:
         """Row `r` now continues row `parents[r]`, which is of the same search."""
         if self.beams > 1 and (generated := int(self.lengths[0] - self.prompt_lengths[0])):
             written = self.indirection.narrow(1, 0, generated)
             written.copy_(written.index_select(0, parents))
+        if self.states is not None:
+            self.states.select(parents)
 
     def segments(self, most: int) -> np.ndarray:
         """The `Segment`s of one new token a row, with at most so many rows in each."""
@@ -226,14 +242,14 @@ class KVCache:
         return np.stack([first, counts, first, self.prompts[first], self.prompt_lengths[first], self.lengths[first]], 1)
 
     def write(self, layer: int, rows: np.ndarray, positions: np.ndarray, vectors: torch.Tensor) -> None:
-        """Stores (token, keys or values, head, dim)."""
+        """Stores (token, plane, head, dim)."""
         (pool, place), slots = self.homes[layer], self.slots(rows, positions)
         self.pools[pool].write(place, self.tables[pool, rows, slots // PAGE], slots % PAGE, vectors)
 
     def reader(self, pool: int, rows: np.ndarray, ends: np.ndarray, count: int) -> Callable[[int], torch.Tensor]:
         """For the `count` positions before each row's end, with zeros before its start. `rows` are whole searches.
 
-        The result takes a layer's place in the pool, and gives a copy as (keys or values, row, head, position, dim).
+        The result takes a layer's place in the pool, and gives a copy as (plane, row, head, position, dim).
         """
         positions = ends[:, None] - np.arange(count, 0, -1)
         slots = self.slots(rows[:, None], positions)

@@ -13,11 +13,16 @@ _LARGEST_SLAB = 2**28  # bytes
 
 
 class PagePool:
-    """A page is (layer, keys or values, head, position, dim), for layers of one kind. Pages lie in *slabs*."""
+    """A page is (layer, plane, head, position, dim), for layers of one kind. Pages lie in *slabs*.
 
-    def __init__(self, layers: int, heads: int, dim: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._like = torch.empty(0, layers, 2, heads, PAGE, dim, dtype=dtype, device=device)
-        self.layer_bytes = 2 * heads * PAGE * dim * dtype.itemsize
+    The planes are keys and values, or one of latents.
+    """
+
+    def __init__(
+        self, layers: int, planes: int, heads: int, dim: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._like = torch.empty(0, layers, planes, heads, PAGE, dim, dtype=dtype, device=device)
+        self.layer_bytes = planes * heads * PAGE * dim * dtype.itemsize
         self.page_bytes = layers * self.layer_bytes
         self.slabs: list[torch.Tensor] = []
         # These three are indexed by a page's id. A page's generation rises each time that it is freed.
@@ -68,14 +73,14 @@ class PagePool:
             first += len(slab)
 
     def gather(self, layer: int, pages: np.ndarray) -> torch.Tensor:
-        """A copy of one layer's part of some sorted pages, as (page, keys or values, head, position, dim)."""
+        """A copy of one layer's part of some sorted pages, as (page, plane, head, position, dim)."""
         out = self._like.new_zeros(len(pages), *self._like.shape[2:])
         for slab, part, indices in self._by_slab(pages):
             out[part] = slab[indices, layer]
         return out
 
     def write(self, layer: int, pages: np.ndarray, offsets: np.ndarray, vectors: torch.Tensor) -> None:
-        """Puts (token, keys or values, head, dim) at each token's offset in its page."""
+        """Puts (token, plane, head, dim) at each token's offset in its page."""
         order, device = pages.argsort(), vectors.device
         for slab, part, indices in self._by_slab(pages[order]):
             chosen = vectors[upload(order[part], device)].to(slab.dtype)

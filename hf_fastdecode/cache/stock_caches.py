@@ -4,18 +4,18 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from .. import compat
 from ..ops.devices import upload
 from .kv_cache import Borrowed, KVCache, Layer
 from .lazy_layers import LazyLayers
+from .states import Recurrence, State
 
 Dtypes = tuple[torch.dtype, torch.dtype]  # of a layer's keys and values, which differ under autocast
 
@@ -25,7 +25,7 @@ def _parts(cache: Any) -> list[Any]:
 
 
 def _attending(part: Any) -> list[Any]:
-    return [layer for layer in part.layers if not compat.holds_nothing(layer)]
+    return [layer for layer in part.layers if compat.holds_keys(layer)]
 
 
 def _filled(part: Any) -> list[Any]:
@@ -40,9 +40,9 @@ def obstacle(cache: Any) -> str | None:
             return f"the cache is a {type(part).__name__} ({remedy})"
         if part.offloading:
             return f"the cache is offloaded ({remedy})"
-        for layer in _attending(part):
-            if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-                return f"the cache has a {type(layer).__name__}, which holds other things than keys and values"
+        for layer in part.layers:
+            if not compat.is_ordinary(layer) or (compat.is_recurrent(layer) and part is not cache):
+                return f"the cache has a {type(layer).__name__}, which holds more than keys, values and states"
             if getattr(layer, "record_past", False) or getattr(layer, "sliding_window", 2) < 2:
                 return f"the cache has a {type(layer).__name__} that keeps other positions than usual"
     return None
@@ -53,8 +53,35 @@ def tensors_of(cache: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     return [(layer.keys, layer.values) for part in _parts(cache) for layer in _filled(part)]
 
 
+def is_recurrent(cache: Any) -> bool:
+    return any(map(compat.is_recurrent, _parts(cache)[0].layers))
+
+
+def length_of(cache: Any) -> int:
+    """0 if no layer holds keys."""
+    return next((layer.get_seq_length() for layer in _filled(_parts(cache)[0])), 0)
+
+
+def states_of(cache: Any) -> dict[State, torch.Tensor]:
+    return {
+        State(index, kind, key, tuple(tensor.shape[1:]), tensor.dtype): tensor
+        for index, layer in enumerate(_parts(cache)[0].layers)
+        if compat.is_recurrent(layer)
+        for kind in compat.KINDS_OF_STATE
+        for key, tensor in getattr(layer, kind).items()
+        if tensor is not None
+    }
+
+
+def recurrence_of(cache: Any) -> Recurrence:
+    """Of a cache that has been prefilled."""
+    keyed = tuple(index for index, layer in enumerate(cache.layers) if layer in _filled(cache))
+    flags = (tuple(each.has_previous_state.values()) if compat.is_recurrent(each) else None for each in cache.layers)
+    return Recurrence(tuple(states_of(cache)), keyed, tuple(flags))
+
+
 def _tensors(cache: Any) -> list[torch.Tensor]:
-    return [each for pair in tensors_of(cache) for each in pair]
+    return [*(each for pair in tensors_of(cache) for each in pair), *states_of(cache).values()]
 
 
 def has_rows(cache: Any, rows: int) -> bool:
@@ -77,12 +104,23 @@ def _with_layers(cache: Any, change: Callable[[Any], Any]) -> Any:
     return other
 
 
+def _own_copy(layer: Any, stride: int = 1) -> Any:
+    """A recurrent layer changes its dictionaries and their tensors in place. Of those it takes every `stride`th row."""
+    layer = copy.copy(layer)
+    for name, value in vars(layer).items() if compat.is_recurrent(layer) else ():
+        if name in compat.KINDS_OF_STATE:
+            setattr(layer, name, {key: None if each is None else each[::stride].clone() for key, each in value.items()})
+        elif type(value) is dict or name == compat.COUNT_OF_TOKENS:
+            setattr(layer, name, copy.deepcopy(value))
+    return layer
+
+
 def first_rows(cache: Any, rows_per_prompt: int) -> Any:
     """Another cache, with each prompt's first row."""
 
     def thinned(layer: Any) -> Any:
-        layer = copy.copy(layer)
-        if layer.keys is not None and len(layer.keys):
+        layer = _own_copy(layer, rows_per_prompt)
+        if compat.holds_keys(layer) and layer.keys is not None and len(layer.keys):
             layer.keys, layer.values = layer.keys[::rows_per_prompt], layer.values[::rows_per_prompt]
         return layer
 
@@ -90,10 +128,10 @@ def first_rows(cache: Any, rows_per_prompt: int) -> Any:
 
 
 def read_only(cache: Any) -> Any:
-    """A cache for one step, which leaves this one as it is and never holds a second copy of it."""
+    """A cache for one step, which leaves this one as it is and never holds a second copy of its keys and values."""
 
     def forgetful(layer: Any) -> Any:
-        other = copy.copy(layer)
+        other = _own_copy(layer)
         other.update = lambda *args, **kwargs: copy.copy(layer).update(*args, **kwargs)
         return other
 
@@ -110,31 +148,49 @@ def windows_of(cache: Any) -> tuple[int | None, ...]:
     return tuple(getattr(layer, "sliding_window", None) for layer in cache.layers)
 
 
-def layers_of(cache: Any) -> tuple[Layer, ...]:
+def layers_of(cache: Any, *, latent: bool = False) -> tuple[Layer, ...]:
     """The shapes of a cache that has been prefilled: the decoder's layers, and then those of any cross-attention."""
-    dtype = functools.reduce(torch.promote_types, (each.dtype for each in _tensors(cache)))
-    return tuple(
-        Layer(layer.keys.shape[1], layer.keys.shape[3], dtype, getattr(layer, "sliding_window", None), not is_cross)
-        for is_cross, part in enumerate(_parts(cache))
-        for layer in _filled(part)
-    )
+    dtype = functools.reduce(torch.promote_types, itertools.chain(*dtypes_of(cache)), torch.bool)
+
+    def shape(layer: Any, grows: bool) -> Layer:
+        (heads, dim), window = layer.keys.shape[1::2], getattr(layer, "sliding_window", None)
+        return Layer(heads, dim + latent * layer.values.shape[3], dtype, window, grows, latent * dim)
+
+    return tuple(shape(layer, not is_cross) for is_cross, part in enumerate(_parts(cache)) for layer in _filled(part))
 
 
 def dtypes_of(cache: Any) -> tuple[Dtypes, ...]:
     return tuple((keys.dtype, values.dtype) for keys, values in tensors_of(cache))
 
 
-def borrow(cache: Any, masks: list[torch.Tensor | None], dtype: torch.dtype) -> list[Borrowed]:
+def borrow(cache: Any, masks: list[torch.Tensor | None], layers: tuple[Layer, ...]) -> list[Borrowed]:
     """The tensors of a cache that has one row per prompt. `masks` are the decoder's and the encoder's."""
-    borrowed = []
-    for part, mask in zip(map(_filled, _parts(cache)), masks, strict=False):
+    borrowed: list[Borrowed] = []
+    for part, mask in zip(map(_filled, _parts(cache) if layers else ()), masks, strict=False):
         if mask is None:
             mask = part[0].keys.new_ones(len(part[0].keys), part[0].get_seq_length(), dtype=torch.bool)
         mask = mask.to(part[0].keys.device, torch.bool, copy=True, memory_format=torch.contiguous_format)
         for layer in part:
-            layer.keys, layer.values = _tight(layer.keys), _tight(layer.values)
-            borrowed.append(Borrowed(layer.keys.to(dtype), layer.values.to(dtype), mask))
+            dtype, latent = layers[0].dtype, layers[len(borrowed)].latent
+            if latent:
+                keys = values = torch.cat([layer.keys, layer.values], 3).to(dtype)
+                layer.keys, layer.values = keys[..., :latent].to(layer.keys), keys[..., latent:].to(layer.values)
+            else:
+                layer.keys, layer.values = _tight(layer.keys), _tight(layer.values)
+                keys, values = layer.keys.to(dtype), layer.values.to(dtype)
+            borrowed.append(Borrowed(keys, values, mask))
     return borrowed
+
+
+def put_states(cache: Any, states: Iterable[State], tensors: Iterable[torch.Tensor | None]) -> None:
+    for state, tensor in zip(states, tensors, strict=False):
+        getattr(cache.layers[state.layer], state.kind)[state.key] = tensor
+
+
+def borrow_states(cache: Any) -> list[torch.Tensor]:
+    states = states_of(cache)
+    put_states(cache, states, tensors := list(map(_tight, states.values())))
+    return tensors
 
 
 class Rectangle(NamedTuple):
@@ -145,6 +201,13 @@ class Rectangle(NamedTuple):
     prompt_length: int  # with its padding
     generated: int
     dtypes: tuple[Dtypes, ...]
+    states: tuple[State, ...]
+
+    def with_all_rows(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
+        if len(self.running) == self.rows:
+            return tensor
+        whole = tensor.new_zeros(*tensor.shape[:dim], self.rows, *tensor.shape[dim + 1 :])
+        return whole.index_copy_(dim, upload(self.running, tensor.device), tensor)
 
 
 class _Expansion:
@@ -159,10 +222,7 @@ class _Expansion:
         pool, place = kv.homes[index]
         if pool not in self._readers:
             self._readers[pool] = kv.reader(pool, np.arange(len(kv)), kv.prompt_lengths + shape.generated, count)
-        both = self._readers[pool](place)
-        if len(kv) == shape.rows:
-            return both
-        return both.new_zeros(2, shape.rows, *both.shape[2:]).index_copy_(1, upload(shape.running, kv.device), both)
+        return shape.with_all_rows(self._readers[pool](place), 1)
 
     def fill(self, index: int, layer: Any) -> None:
         kv, shape = self._kv, self._shape
@@ -174,10 +234,10 @@ class _Expansion:
         for part, prompts in zip(parts, borrowed[:2] if borrowed else (), strict=False):
             prompts = prompts[:, :, prompts.shape[2] - (kept - paged) :] if grows else prompts
             part.insert(0, prompts.repeat_interleave(shape.rows // len(prompts), 0))
-        keys, values = (
-            (torch.cat(part, 2) if len(part) > 1 else part[0]).contiguous().to(dtype)
-            for part, dtype in zip(parts, shape.dtypes[index], strict=True)
-        )
+        planes: Any = (torch.cat(part, 2) if len(part) > 1 else part[0] for part in parts)
+        if latent := kv.layers[index].latent:
+            planes = next(planes).tensor_split([latent], 3)
+        keys, values = (each.contiguous().to(dtype) for each, dtype in zip(planes, shape.dtypes[index], strict=True))
         if not layer.is_initialized:
             layer.lazy_initialization(keys, values)
         layer.keys, layer.values = keys, values
@@ -210,6 +270,10 @@ def hand_back(kv: KVCache, shape: Rectangle, prefilled: Any, cache: Any, *, lazi
     """
     indices, expansion = itertools.count(), _Expansion(kv, shape)
     is_paged, prefilled = prefilled is None, cache if prefilled is None else prefilled
+    if kv.states is not None:
+        put_states(prefilled, shape.states, (shape.with_all_rows(each, 0) for each in kv.states.take_out()))
+        for layer in prefilled.layers:
+            compat.count_tokens(layer, shape.generated)
     for ours, theirs in zip(_parts(prefilled), _parts(cache), strict=True):
         fills = {}
         for layer in _attending(ours) if is_paged else _filled(ours):

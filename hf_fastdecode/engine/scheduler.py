@@ -82,4 +82,6 @@ class Scheduler:
         # A streamer is shown the whole rectangle, so there only the forward drops rows.
         if (has_dropped or was_short) and not forward.needs_all_rows and self._request.streamer is None:
             batch.regroup(forward.running)
+        if batch.ends.pads_finished and not self._request.shows_ended_rows:
+            forward.ended = batch.step.finished
         return forward.step(batch.step.ids)

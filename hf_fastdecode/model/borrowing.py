@@ -1,5 +1,6 @@
 """The replayed forward behind the model's own prefill, for encoders, embeddings, passed caches and odd masks."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ import torch
 from .. import compat
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
+from ..ops.checks import KERNEL_DTYPES
 from .checks import check_borrowed, check_logits
-from .details import repeated
+from .details import Recorder, asks_of, repeated
 from .eager import Forward
 from .inputs import check_encoder_mask, encoder_mask, kinds_in, names_of
 from .proof import Proof
@@ -27,12 +29,14 @@ class BorrowingForward(ReplayedForward):
         inputs: dict[str, Any],
         ids: torch.Tensor,
         runner: Runner,
-        proof: Proof,
+        proof: Proof | None,
         reasons: tuple[str, ...],
     ) -> None:
-        super().__init__(config, inputs, len(ids), runner, proof)
+        """With no `proof`, it makes one after the prefill."""
+        super().__init__(config, inputs, len(ids), runner)
+        self._early_proof = proof
         self._names, self._slow = names_of(self.model, inputs), reasons
-        check_encoder_mask(encoder_mask(inputs, proof.encoder_mask), len(ids))
+        check_encoder_mask(encoder_mask(inputs, proof and proof.encoder_mask), len(ids))
         count, thinned = compat.rows_per_prompt(config), None
         if not stock_caches.has_rows(self.cache, len(ids)) or not stock_caches.has_equal_rows(self.cache, count):
             cause = "the cache that was passed in differs among the beams of a prompt"
@@ -42,6 +46,8 @@ class BorrowingForward(ReplayedForward):
         if thinned is None and self._setup.beams:
             raise Unsupported(cause)
         self._own_inputs, count = (dict(inputs), 1) if thinned is None else (thinned, count)
+        if proof is None and count == 1:  # A prefill would change the states of a passed cache in place.
+            self._own_inputs[self._names.cache] = stock_caches.first_rows(self.cache, 1)
         self._rows_per_prompt = count
         self._share = count if self._setup.beams else min(count, MOST_SHARED)
 
@@ -55,17 +61,38 @@ class BorrowingForward(ReplayedForward):
         self._own_inputs, self._prefilled, self.prefill_tokens = own.inputs, own.cache, own.prefill_tokens
         self.details = own.details if count == 1 else [repeated(each, count) for each in own.details]
         self._vocab, self._dtypes = logits.shape[1], stock_caches.dtypes_of(own.cache)
-        self._prompt_length = own.cache.get_seq_length()
-
-        mask = own.inputs.get(names.mask)
-        masks = [None if mask is None else mask[:, :-1], encoder_mask(own.inputs, self._proof.encoder_mask)]
-        self.kv = KVCache(stock_caches.layers_of(own.cache), ids.device, beams=count if self._setup.beams else 1)
-        self.kv.borrow(stock_caches.borrow(own.cache, masks, self.kv.layers[0].dtype), count)
+        self._prompt_length = stock_caches.length_of(own.cache) or ids.shape[1]
+        self._borrow(ids.device)
         self._note_step(has_graph=False)
         return logits if count == 1 else logits.repeat_interleave(count, 0)
 
+    def _borrow(self, device: torch.device) -> None:
+        count, cache, proof = self._rows_per_prompt, self._prefilled, self._early_proof
+        mask = self._own_inputs.get(self._names.mask)
+        masks = [None if mask is None else mask[:, :-1], encoder_mask(self._own_inputs, proof and proof.encoder_mask)]
+        layers = stock_caches.layers_of(cache, latent=proof is not None and proof.is_latent)
+        self.kv = KVCache(layers, device, beams=count if self._setup.beams else 1)
+        self._states = tuple(stock_caches.states_of(cache))
+        self.kv.borrow(stock_caches.borrow(cache, masks, layers), count, stock_caches.borrow_states(cache))
+
+    def _prove(self, prompts: torch.Tensor) -> Proof:
+        """For a model with recurrent layers."""
+        self._runner.settle()
+        recurrence = stock_caches.recurrence_of(self._prefilled)
+        if not recurrence.states or any(each.dtype not in KERNEL_DTYPES for each in recurrence.states):
+            raise Unsupported("the cache's recurrent layers hold no state, or one of integers")
+        proof = self._runner.proof(self.inputs, prompts, asks_of(self.config, self.inputs), recurrence)
+        if proof.reads_length and not recurrence.keyed:
+            raise Unsupported("the step reads the length of a cache that holds no keys")
+        return proof
+
     def _first_step(self, ids: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        count, inputs = self._rows_per_prompt, vars(self).pop("_own_inputs")
+        if self._early_proof is None:
+            self._early_proof = self._prove(ids[:, :-1])
+            if self._early_proof.is_latent:
+                self._borrow(ids.device)
+        count, inputs, self._proof = self._rows_per_prompt, vars(self).pop("_own_inputs"), self._early_proof
+        self._recorder = Recorder(self._proof.layout) if self.fields else None
         check_borrowed(self.kv, self._prompt_length)
         # The model says where its rows stand: Whisper, for one, works that out from the mask.
         prepared = compat.next_inputs(self.model, ids[::count], inputs)
@@ -86,4 +113,5 @@ class BorrowingForward(ReplayedForward):
             return True
 
         self._runner.verdict((kinds_in(prepared), self._proof.form, self.kv.layers), compare)
+        stock_caches.put_states(self._prefilled, self._states, itertools.repeat(None))  # so that they can be freed
         return self._decode(tokens)

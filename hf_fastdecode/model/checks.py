@@ -17,13 +17,12 @@ _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 
 def check_borrowed(kv: KVCache, length: int) -> None:
     """The kernel reads by address, so it must never meet other shapes than these."""
-    prompts = len(kv.borrowed[0].keys)
     for layer, (keys, values, mask) in zip(kv.layers, kv.borrowed.values(), strict=True):
         if keys.shape != values.shape:
             raise Unsupported("the attention kernel takes keys and values of one size")
-        if len(keys) != prompts:
+        if len(keys) != len(kv.borrowed[0].keys):
             raise Unsupported("the encoder's outputs have another batch size than the decoder's inputs")
-        if mask.shape != (prompts, length if layer.grows else keys.shape[2]):
+        if mask.shape != (len(keys), length if layer.grows else keys.shape[2]):
             raise Unsupported("the attention mask has another length than the cache")
 
 

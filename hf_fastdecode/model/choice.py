@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import compat
+from ..cache import stock_caches
 from ..ops import backend
 from . import reasons
 from .borrowing import BorrowingForward
@@ -41,8 +42,11 @@ def _replayed(runner: Runner, config: Any, inputs: dict[str, Any], ids: torch.Te
     model, asks, notes = runner.model, asks_of(config, inputs), []
     if obstacles := [*runner.guards.obstacles, *input_obstacles(model, inputs, len(ids))]:
         raise Unsupported(*obstacles)
-    proof = runner.proof(inputs, ids, asks)
-    if not runner.setup.cache_was_passed and not asks and (prompts := plain_prompts(model, inputs, ids)):
+    # Only a prefill shows the shapes of recurrent states, so there the proof comes after it.
+    proof = None if stock_caches.is_recurrent(inputs[runner.cache_key]) else runner.proof(inputs, ids, asks)
+    if proof is None:
+        notes.append(reasons.prefilled_itself("it has recurrent layers"))
+    elif not runner.setup.cache_was_passed and not asks and (prompts := plain_prompts(model, inputs, ids)):
         try:
             return PagedForward(config, inputs, ids, runner, proof, prompts)
         except Unsupported as error:

@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import nn
 
+from .. import compat
 from .wrappers import foreign_author, is_library
 
-_ENTRANCES = ("forward", "__call__", "__getattr__", "__getattribute__")
+_ENTRANCES = ("forward", "__call__", "__getattr__", "__getattribute__", *compat.EXPERT_METHODS)
 
 
 def names_in(code: types.CodeType) -> Iterator[str]:
@@ -21,13 +22,6 @@ def names_in(code: types.CodeType) -> Iterator[str]:
             yield from names_in(constant)
 
 
-def _inside(module: nn.Module) -> Any:
-    """The `kernels` package wraps a function in a module, whose forward has it in its closure."""
-    forward = type(module).forward
-    is_wrapper = forward.__module__.startswith("kernels.") and "forward" not in vars(module)
-    return inspect.getclosurevars(forward).nonlocals.get("func", forward) if is_wrapper else module.forward
-
-
 def _function_of(value: Any) -> Any:
     """None for what is not code."""
     if isinstance(value, property):
@@ -35,7 +29,7 @@ def _function_of(value: Any) -> Any:
     if isinstance(value, staticmethod | classmethod):
         return value.__func__
     if isinstance(value, nn.Module):
-        return _inside(value)
+        return compat.without_module(value)
     return value if callable(value) and not isinstance(value, type) and not inspect.ismethoddescriptor(value) else None
 
 

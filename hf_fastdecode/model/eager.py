@@ -19,6 +19,7 @@ class Forward:
     prefill_tokens = decode_tokens = 0
     can_drop_rows = False
     needs_all_rows = True  # whether `step` must be given the ids of rows that have been dropped, too
+    ended: torch.Tensor | None = None  # for the next step: which of its rows nobody sees any more
     running: np.ndarray  # the rows of the call that it runs
 
     def __init__(self, model: Any, config: Any, inputs: dict[str, Any], *, sampling: bool) -> None:
@@ -40,7 +41,7 @@ class Forward:
         """The positions of each prompt that the prefill will take."""
         embeds = None if self.model.config.is_encoder_decoder else self.inputs.get("inputs_embeds")
         length = (ids if embeds is None else embeds).shape[1]
-        cached = 0 if stock_caches.obstacle(self.cache) else self.cache.get_seq_length()
+        cached = 0 if stock_caches.obstacle(self.cache) else stock_caches.length_of(self.cache)
         return length - cached if length > cached else length  # the caller may have left out what is cached
 
     def prefill(self, ids: torch.Tensor) -> torch.Tensor:

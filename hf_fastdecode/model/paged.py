@@ -25,6 +25,7 @@ from .step_graph import bucket, decode_shape
 
 CHUNK_BYTES = 2**29  # of a prefill's activations
 _MOST_CHUNK_TOKENS = 2**14
+_LONGEST_LATENT = 2048  # prompt. On latents, attention takes over three times the arithmetic.
 _PROBED_TOKENS, _MOST_PROBED_ROWS = 64, 256
 
 
@@ -50,7 +51,8 @@ class PagedForward(ReplayedForward):
         self, config: Any, inputs: dict[str, Any], ids: torch.Tensor, runner: Runner, proof: Proof, prompts: list[bytes]
     ) -> None:
         """`prompts` are the rows of `ids` without their padding. Raises `Unsupported` if the probe fails."""
-        super().__init__(config, inputs, len(ids), runner, proof)
+        super().__init__(config, inputs, len(ids), runner)
+        self._proof = proof
         self._prompt_length, self._first_positions = ids.shape[1], np.zeros(len(ids), np.int64)
         self._check_prompts(max(map(len, prompts)) // TOKEN_BYTES)
         beams = compat.rows_per_prompt(config) if self._setup.beams else 1
@@ -66,8 +68,8 @@ class PagedForward(ReplayedForward):
     def _check_prompts(self, longest: int) -> None:
         if self._proof.reads_length:
             raise Unsupported("the step reads the length of the padded batch")
-        if self._proof.has_experts:
-            raise Unsupported("its layers of experts take prompts and steps in different ways")
+        if self._proof.is_latent and longest > _LONGEST_LATENT:
+            raise Unsupported("latent attention takes long ones more quickly once it has expanded them")
         if self._runner.guards.rotations:
             raise Unsupported("the rotary embedding follows the length")
         if longest >= self._proof.limits[0]:
@@ -98,14 +100,15 @@ class PagedForward(ReplayedForward):
         expected, cache = self._own_logits(tokens[None])
         runner.settle()
 
-        kv, rows = KVCache(stock_caches.layers_of(cache), runner.device), min(self._rows, _MOST_PROBED_ROWS)
+        kv = KVCache(stock_caches.layers_of(cache, latent=self._proof.is_latent), runner.device)
+        rows = min(self._rows, _MOST_PROBED_ROWS)
         kv.admit(prompt)
         (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), _PROBED_TOKENS)
         prefilled = prefill.run_chunk(runner, kv, chunk, form, capture=False)
         kv.make_room()
         step = runner.step(decode_shape(kv.layers, rows, -(-rows // self._share), self._share, form, borrowed=False))
         step.bind(kv, kv.segments(1), kv.lengths)
-        step.feed(tokens[-1:], 0, prefilled.shape[1])
+        step.feed(kv, tokens[-1:], 0, prefilled.shape[1])
         logits, dtype = torch.cat([prefilled, runner.run(step)[:1]]), runner.guards.autocast or self.model.dtype
         check_logits(logits, expected, lambda: self._own_logits(tokens[None])[0], dtype)
 
@@ -113,6 +116,7 @@ class PagedForward(ReplayedForward):
         inner = int(np.max(getattr(config, "intermediate_size", None) or 4 * config.hidden_size))
         attended = max((config.num_attention_heads + layer.heads) * layer.dim for layer in kv.layers)
         token_bytes = (max(3 * inner, 4 * attended) + 8 * config.hidden_size) * self.model.dtype.itemsize
+        token_bytes += self._proof.expert_bytes
         return Sizes(kv.layers, stock_caches.dtypes_of(cache), prefilled.shape[1], prefilled.itemsize, token_bytes)
 
     def working_bytes(self, rows: int) -> int:

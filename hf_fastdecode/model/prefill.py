@@ -72,7 +72,7 @@ def run_chunk(runner: Runner, kv: KVCache, chunk: Chunk, form: Form, *, capture:
     step, positions = runner.step(chunk.shape(kv, form)), np.concatenate(chunk.positions)
     step.bind(kv, np.array(chunk.segments), positions, tokens=np.concatenate(chunk.tokens), picks=chunk.picks)
     logits = runner.run(step, capture=capture)[: len(chunk.picks)].clone()
-    step.attention.unbind()
+    step.unbind()
     return logits
 
 

@@ -10,13 +10,14 @@ import torch
 from .. import compat
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
+from ..cache.states import State
 from ..ops.devices import upload
 from . import quirks, reasons, rotations
 from .details import Recorder
 from .eager import Forward
 from .proof import Proof
-from .reasons import Unsupported
-from .runner import CHANGED, Runner
+from .reasons import Inconclusive, Unsupported
+from .runner import CHANGED, NO_MEMORY, Runner
 from .step_graph import StepGraph, decode_shape
 
 MOST_SHARED = 16  # samples of a prompt that read it together
@@ -35,18 +36,19 @@ class ReplayedForward(Forward):
     """A subclass prefills, and sets the fields below. `inputs` stay as given until the cache is handed back."""
 
     kv: KVCache
+    _proof: Proof
     _vocab: int
     _share: int  # the most rows in a segment
     _dtypes: tuple[stock_caches.Dtypes, ...]
     _prompt_length: int  # in stock's cache
     _first_positions: np.ndarray | None  # for each row of the call, on any axes, less those of its pages
     _prefilled: Any = None  # the cache that `kv` borrows from
+    _states: tuple[State, ...] = ()
 
-    def __init__(self, config: Any, inputs: dict[str, Any], rows: int, runner: Runner, proof: Proof) -> None:
+    def __init__(self, config: Any, inputs: dict[str, Any], rows: int, runner: Runner) -> None:
         super().__init__(runner.model, config, inputs, sampling=False)
-        self._runner, self._setup, self._proof = runner, runner.setup, proof
-        self._recorder = Recorder(proof.layout) if self.fields else None
-        self._rows = rows
+        self._runner, self._setup, self._rows = runner, runner.setup, rows
+        self._recorder: Recorder | None = None
         self.running = self._loop_rows = np.arange(rows)  # The loop may keep rows that have been dropped here.
         self.most_steps = sys.maxsize
         self.is_replayed = False  # whether some step has had a graph, or would have on a GPU
@@ -105,12 +107,19 @@ class ReplayedForward(Forward):
         kv.has_changed, self._bound_at = False, self._steps
         return step
 
-    def _decode(self, tokens: torch.Tensor) -> torch.Tensor:
+    def _decode(self, tokens: torch.Tensor, ended: torch.Tensor | None = None) -> torch.Tensor:
         self.check_length(self._steps)
         self.kv.make_room()
+        try:
+            if self.kv.states is not None:
+                self.kv.states.make_room()
+        except torch.OutOfMemoryError:  # Stock needs half as much.
+            raise Inconclusive(NO_MEMORY) from None
         if self._step is None or self.kv.has_changed:
             self._step = self._bind()
-        self._step.feed(tokens, self._steps - self._bound_at, self._vocab)
+        self._step.feed(self.kv, tokens, self._steps - self._bound_at, self._vocab)
+        if ended is not None:
+            self._step.mute(ended)
         if self._recorder and (
             scores := self._recorder.room_for_scores(self.kv, self._prompt_length + self._steps + 1)
         ):
@@ -129,8 +138,10 @@ class ReplayedForward(Forward):
 
     def _replay(self, ids: torch.Tensor) -> torch.Tensor:
         subset, tokens = self._subset_for(len(ids)), ids.select(1, -1)
-        tokens = tokens if subset is None else tokens[subset.rows]
-        logits = self._decode(tokens) if self._steps else self._first_step(ids, tokens)
+        ended, self.ended = self.ended if self._steps and self._proof.expert_bytes else None, None
+        if subset is not None:
+            tokens, ended = tokens[subset.rows], None if ended is None else ended[subset.rows]
+        logits = self._decode(tokens, ended) if self._steps else self._first_step(ids, tokens)
         vouched_for, self._is_vouched_for = self._is_vouched_for, False
         if not vouched_for and not self._runner.is_unchanged():  # while the device works
             raise Unsupported(CHANGED)
@@ -190,7 +201,10 @@ class ReplayedForward(Forward):
 
     def _hand_back(self, generated: int, *, lazily: bool) -> None:
         self._runner.close()
-        shape = stock_caches.Rectangle(self._rows, self.running, self._prompt_length, generated, self._dtypes)
+        if self.kv.states is not None and generated < self._steps:
+            self.kv.states.retreat()
+        sizes = (self._rows, self.running, self._prompt_length, generated)
+        shape = stock_caches.Rectangle(*sizes, self._dtypes, self._states)
         stock_caches.hand_back(self.kv, shape, self._prefilled, self.cache, lazily=lazily)
         del self.kv
         self._prefilled = self._step = None

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..cache.states import Recurrence
 from . import quirks, reasons
 from .graph_cache import GraphSet
 from .guards import Guards
@@ -57,7 +58,7 @@ class Runner:
     def close(self) -> None:
         graphs, self._graphs = self._graphs, None
         for step in self._steps.values():
-            step.attention.unbind()
+            step.unbind()
         self._steps = {}
         if self._copy is not None:
             self._copy.close()
@@ -126,7 +127,9 @@ class Runner:
 
         return self.verdict((form, causal), prove)
 
-    def proof(self, inputs: dict[str, Any], ids: torch.Tensor, asks: tuple[Any, ...]) -> Proof:
+    def proof(
+        self, inputs: dict[str, Any], ids: torch.Tensor, asks: tuple[Any, ...], recurrence: Recurrence | None = None
+    ) -> Proof:
         """Of the decode steps of a call with such inputs. It runs none of the model's own forward."""
 
         def prove() -> Proof:
@@ -135,14 +138,14 @@ class Runner:
                     module.unmerge()
                 self.settle()
             form, others = rehearse_step(self.model, inputs, ids, asks)
-            proof = self.proof_for(form)
+            proof = self.proof_for(form._replace(recurrence=recurrence))
             with self._prover() as prover:
                 if others and not prover.ignores(proof, others):
                     read = [name for name in others if not prover.ignores(proof, {name: others[name]})]
                     raise Unsupported(*map(reasons.was_given, read or others))
             return proof
 
-        return self.verdict((kinds_in(inputs), asks), prove)
+        return self.verdict((kinds_in(inputs), asks, recurrence), prove)
 
     def _compute(self, step: StepGraph) -> torch.Tensor:
         with self._patched() as copy:

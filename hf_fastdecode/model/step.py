@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..cache.kv_cache import Layer
+from ..cache.states import Recurrence
+from ..ops.experts import Experts
 from .attention import Query
+from .recurrence import States
 
 
 class Encoded(NamedTuple):
@@ -23,6 +26,7 @@ class Form(NamedTuple):
     axes: tuple[int, ...] | None = ()  # of the positions, before their rows. None if it passes no positions.
     encoded: Encoded | None = None
     asks: tuple[tuple[str, Any], ...] = ()  # the keywords for hidden states and attentions, where those are returned
+    recurrence: Recurrence | None = None
 
 
 class Step(NamedTuple):
@@ -30,8 +34,11 @@ class Step(NamedTuple):
 
     form: Form
     attend: Callable[[int, Query], torch.Tensor]
+    experts: Experts
+    states: States | None
     layers: tuple[Layer, ...] | None  # of the KV cache. A trace has none.
     tokens: torch.Tensor
+    live: torch.Tensor  # for each token, whether anybody will see its results
     positions: torch.Tensor | None
     length: torch.Tensor  # of stock's cache, padding included
     picks: torch.Tensor | None  # the tokens whose logits a causal step returns
@@ -58,6 +65,7 @@ class Outputs(NamedTuple):
     logits: torch.Tensor  # (tokens or picks, vocabulary)
     details: dict[str, tuple[torch.Tensor | Weights | None, ...] | None]  # by the field of the model's output
     encoder_mask: str | None  # the input that hides positions from the cross-attention
+    is_latent: bool  # whether its attention is
 
     @property
     def hidden_states(self) -> list[torch.Tensor]:

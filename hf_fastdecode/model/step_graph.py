@@ -9,8 +9,10 @@ import torch
 
 from ..cache.kv_cache import KVCache, Layer
 from ..ops.devices import upload
+from ..ops.experts import experts_for
 from .attention import Geometry, attention_for
 from .graphs import Graph
+from .recurrence import states_for
 from .step import Form, Outputs, Step
 
 
@@ -40,13 +42,14 @@ class StepGraph:
     """Between calls it refers to no model and no cache."""
 
     def __init__(self, shape: Shape, backend: str, device: torch.device) -> None:
-        self.shape = shape
+        self.shape, self._experts, recurrence = shape, experts_for(backend), shape.form.recurrence
         with torch.inference_mode(False):  # a later call may not be in that mode
             self.attention = attention_for(backend, shape.geometry, device)
+            self._states = recurrence and states_for(backend, recurrence.states, shape.tokens, device)
             # The starts are each token's position, on each axis, and last the length that stock's cache would have.
-            sizes = [shape.tokens, math.prod(shape.form.axes or ()) * shape.tokens + 1, shape.picks]
+            sizes = [shape.tokens, math.prod(shape.form.axes or ()) * shape.tokens + 1, shape.picks, shape.tokens]
             self._inputs = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
-            self._tokens, self._starts, self._picks = self._inputs.split(sizes)
+            self._tokens, self._starts, self._picks, self._live = self._inputs.split(sizes)
         self.hidden: torch.Tensor | None = None  # the hidden states that the form asks for, one after another
         self.graph: Graph | None = None
 
@@ -65,10 +68,22 @@ class StepGraph:
         last = size + len(self._starts) - 1
         inputs[: len(tokens)], inputs[last : last + 1 + len(picks)] = tokens, [length, *picks]
         inputs[size:last].reshape(-1, size)[:, : positions.shape[-1]] = positions
+        inputs[-size:][: positions.shape[-1]] = 1
         self._inputs.copy_(upload(inputs, self._inputs.device))
 
-    def feed(self, tokens: torch.Tensor, clock: int, vocab: int) -> None:
+    def unbind(self) -> None:
+        self.attention.unbind()
+        if self._states is not None:
+            self._states.unbind()
+
+    def mute(self, ended: torch.Tensor) -> None:
+        """Until the next `bind`, these rows read no experts."""
+        torch.logical_not(ended, out=self._live.narrow(0, 0, len(ended)))
+
+    def feed(self, kv: KVCache, tokens: torch.Tensor, clock: int, vocab: int) -> None:
         """For a decode step, which comes `clock` steps after the one that `bind` described."""
+        if self._states is not None and kv.states is not None:
+            self._states.bind(kv.states)
         # A row that has ended may hold anything: -1 for a failed draw, or a pad id outside the vocabulary.
         torch.clamp(tokens, 0, vocab - 1, out=self._tokens.narrow(0, 0, len(tokens)))
         self.attention.clock.fill_(clock)
@@ -80,13 +95,14 @@ class StepGraph:
         self.hidden.copy_(flat)
 
     def compute(self, model: Callable[[Step], Outputs]) -> torch.Tensor:
-        """The step's logits. Running it again writes the same keys and values again."""
+        """The step's logits. Running it again writes the same keys, values and states again."""
         form, geometry, now = self.shape.form, self.shape.geometry, self._starts + self.attention.clock
         tokens = self._tokens.unsqueeze(0 if geometry.causal else 1)
         positions = None if form.axes is None else now[:-1].view(*form.axes, *tokens.shape)
         encoded = form.encoded and now.new_empty(len(tokens), 1, form.encoded.width, dtype=form.encoded.dtype)
         picks = self._picks if geometry.causal else None
-        outputs = model(Step(form, self.attention, geometry.layers, tokens, positions, now[-1], picks, encoded))
+        parts = (self.attention, self._experts, self._states, geometry.layers)
+        outputs = model(Step(form, *parts, tokens, self._live, positions, now[-1], picks, encoded))
         if states := outputs.hidden_states:
             self._keep_hidden(states)
         return outputs.logits

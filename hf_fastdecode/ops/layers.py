@@ -26,18 +26,25 @@ def gain_of(norm: Norm | None) -> kernels.Gain:
 
 
 def normalise(
-    parts: torch.Tensor, residual: torch.Tensor | None, norm: Norm, dtype: torch.dtype
+    parts: torch.Tensor,
+    residual: torch.Tensor | None,
+    norm: Norm,
+    dtype: torch.dtype,
+    gates: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the norm of `parts.sum(0)` plus any `residual`, and that sum, both in `dtype`."""
+    """Returns the norm of `parts.sum(0)` plus any `residual`, and that sum, both in `dtype`.
+
+    The norm is multiplied by the SiLU of any `gates`.
+    """
     size, out = parts.shape[-1], parts.new_empty(parts.shape[1:], dtype=dtype)
     total = None if residual is None and len(parts) == 1 and parts.dtype == dtype else torch.empty_like(out)
-    residual = None if residual is None else residual.contiguous()
+    residual, gates = (None if each is None else each.contiguous() for each in (residual, gates))
     bias = None if norm.bias is None else norm.bias.contiguous()[None]
     block, overlaps = triton.next_power_of_2(size), can_overlap(out.device)
     warps = max(min(block // 256, 16), 1)
     launch = Launch(kernels.normalise, out.device, (out.numel() // size, 1), size=Size(warps, overlaps=overlaps))
     rows = kernels.Rows(*map(tl.constexpr, (len(parts), size, block, norm.centred, overlaps)))
-    launch(parts.contiguous(), residual, gain_of(norm), bias, total, out, float(norm.epsilon), rows)
+    launch(parts.contiguous(), residual, gain_of(norm), bias, gates, total, out, float(norm.epsilon), rows)
     return out, parts[0] if total is None else total
 
 

@@ -49,8 +49,19 @@ def tensors_of(cache):
     parts = [cache]
     if isinstance(cache, hf.EncoderDecoderCache):
         parts = [cache.self_attention_cache, cache.cross_attention_cache]
-    parts = [[layer for layer in part.layers if not compat.holds_nothing(layer)] for part in parts]
+    parts = [[layer for layer in part.layers if compat.holds_keys(layer)] for part in parts]
     return [[[layer.get_seq_length(), layer.keys, layer.values] for layer in part] for part in parts]
+
+
+def states_of(cache):
+    """All that the recurrent layers hold, keys and values aside."""
+    return {
+        (index, name, key): torch.as_tensor(each)
+        for index, layer in enumerate(getattr(cache, "layers", ()))
+        for name, value in (vars(layer).items() if compat.is_recurrent(layer) else ())
+        for key, each in (value.items() if isinstance(value, dict) else [(0, value)])
+        if isinstance(each, int | torch.Tensor) and name not in ("keys", "values", "_sliding_window_tensor")
+    }
 
 
 def without_padding(ours, theirs, most):
@@ -64,6 +75,7 @@ def assert_alike(actual, expected, padding=2):
     """Ids must be equal. Floats come from another order of operations."""
     assert type(actual) is type(expected)
     if isinstance(expected, hf.Cache):
+        assert_alike(*map(states_of, (actual, expected)))
         actual, expected = tensors_of(actual), tensors_of(expected)
         for ours, theirs in zip(actual[0], expected[0], strict=True):
             if ours[1] is not None and ours[1].shape == theirs[1].shape:

@@ -10,6 +10,8 @@ many tokens as fit. So a block of the prompt is read once for all of them. Each 
 through the cache indirection and masked for the other rows' queries. Where the chip has room, the blocks are dealt out
 among several programs, and the last to arrive adds up their parts in a fixed order.
 
+In latent attention the cache has no values. A key's first dims serve as its value, and the others are its *tail*.
+
 Every address and length of the cache is read from a table on the device. A CUDA graph that holds these kernels
 therefore serves any prompts and any number of steps.
 """
@@ -76,6 +78,8 @@ class Shape(NamedTuple):
     group: Scalar  # query heads for each key-value head
     dim: Scalar
     width: Scalar  # `dim` as a power of two
+    tail: Scalar  # dims of queries and keys after those, in latent attention. New keys' tails come in place of values.
+    tail_width: Scalar
     tile: Scalar  # queries
     used: Scalar  # of those, as a power of two
     beams: Scalar  # the most rows that a tile touches
@@ -136,6 +140,32 @@ def _load_vectors(vectors: Vectors, row: tl.tensor, head: tl.tensor, real: tl.te
 
 
 @triton.jit
+def _tails(starts: tl.tensor, exists: tl.tensor, shape: Shape) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers and their mask."""
+    dims = tl.arange(0, shape.tail_width)[None, :]
+    return starts[:, None] + dims, exists[:, None] & (dims < shape.tail)
+
+
+@triton.jit
+def _stored_tails(address: tl.tensor, exists: tl.tensor, shape: Shape) -> tuple[tl.tensor, tl.tensor]:
+    return _tails(tl.multiple_of(address.to(shape.stored.dtype), shape.alignment) + shape.dim, exists, shape)
+
+
+@triton.jit
+def _load_tails(
+    vectors: Vectors, row: tl.tensor, head: tl.tensor, first: tl.constexpr, real: tl.tensor, shape: Shape
+) -> tl.tensor:
+    cells, mask = _tails(vectors.start + row * vectors.row_stride + head * vectors.head_stride + first, real, shape)
+    return tl.load(cells, mask=mask, other=0.0)
+
+
+@triton.jit
+def _store_tails(home: tl.tensor, tails: tl.tensor, real: tl.tensor, shape: Shape) -> None:
+    cells, mask = _stored_tails(home, real, shape)
+    tl.store(cells, tails.to(shape.stored.dtype.element_ty), mask=mask)
+
+
+@triton.jit
 def _earliest(index: tl.tensor, origin: tl.tensor, rule: Scores) -> tl.tensor:
     """The first position in the window of the query at `index`. Chunks are counted from `origin`."""
     if rule.chunked:
@@ -190,6 +220,7 @@ def _absorb(
     mass: tl.tensor,
     mixed: tl.tensor,
     queries: tl.tensor,
+    query_tails: tl.tensor,
     query_head: tl.tensor,
     key_address: tl.tensor,
     value_address: tl.tensor,
@@ -202,12 +233,17 @@ def _absorb(
     """Takes a block of positions into a running softmax, and returns their scores too."""
     mask = exists[:, None] & (tl.arange(0, shape.width) < shape.dim)[None, :]
     keys = tl.load(_stored_at(key_address, shape), mask=mask, other=0.0).to(queries.dtype)
-    if shape.borrowed:
-        values_at = _stored_at(value_address, shape)
+    if shape.tail > 0:
+        cells, in_tail = _stored_tails(key_address, exists, shape)
+        values, tails = keys, tl.load(cells, mask=in_tail, other=0.0).to(queries.dtype)
+    elif shape.borrowed:
+        values = tl.load(_stored_at(value_address, shape), mask=mask, other=0.0).to(queries.dtype)
     else:  # From Triton 3.8 on, an address plus a constant loses its alignment, where a pointer keeps it.
         values_at = _stored_at(key_address, shape) + shape.heads * shape.page * shape.dim
-    values = tl.load(values_at, mask=mask, other=0.0).to(queries.dtype)
+        values = tl.load(values_at, mask=mask, other=0.0).to(queries.dtype)
     products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+    if shape.tail > 0:
+        products = tl.dot(query_tails, tl.trans(tails), products, input_precision="ieee")
     scores = tl.where(seen, _score(products, query_head[:, None], distance, rule), float("-inf"))
     higher = tl.maximum(top, tl.max(scores, 1))
     fade = tl.exp2(top - higher)
@@ -289,10 +325,13 @@ def store_tokens(new_keys: Vectors, new_values: Vectors, entry: tl.tensor, clock
     dims = tl.arange(0, shape.width)
     cells = real[:, None] & (dims < shape.dim)[None, :]
     keys = _load_vectors(new_keys, token, head + 0 * token, real, shape)
-    values = _load_vectors(new_values, token, head + 0 * token, real, shape)
+    if shape.tail > 0:
+        _store_tails(home, _load_tails(new_values, token, head, 0, real, shape), real, shape)
+    else:
+        values = _load_vectors(new_values, token, head + 0 * token, real, shape)
+        to_values: tl.constexpr = shape.heads * shape.page * shape.vector_bytes
+        tl.store(_stored_at(home + to_values, shape), values.to(shape.stored.dtype.element_ty), mask=cells)
     tl.store(_stored_at(home, shape), keys.to(shape.stored.dtype.element_ty), mask=cells)
-    home += shape.heads * shape.page * shape.vector_bytes
-    tl.store(_stored_at(home, shape), values.to(shape.stored.dtype.element_ty), mask=cells)
 
 
 @triton.jit
@@ -353,6 +392,9 @@ def attend(
     real, token, query_head = member < count, first + member, head * shape.group + query % shape.group
     step = position - prompt_length + tl.load(clock).to(tl.int32)  # generated tokens, and negative inside the prompt
     queries = _load_vectors(new_queries, token, query_head, real, shape).to(out.dtype.element_ty)
+    tails = queries
+    if shape.tail > 0:
+        tails = _load_tails(new_queries, token, query_head, shape.dim, real, shape).to(out.dtype.element_ty)
     _zero_filler(out, live_tokens, tokens, work * most_splits, shape)
     out += (first * heads + head) * shape.group * shape.dim
 
@@ -379,13 +421,20 @@ def attend(
         if split == splits - 1:
             cells = real[:, None] & (dims < shape.dim)[None, :]
             key = _load_vectors(new_keys, token, head + 0 * token, real, shape).to(shape.stored.dtype.element_ty)
-            mixed = _load_vectors(new_values, token, head + 0 * token, real, shape)
+            if shape.tail > 0:
+                mixed, tail = key.to(tl.float32), _load_tails(new_values, token, head, 0, real, shape)
+            else:
+                mixed = _load_vectors(new_values, token, head + 0 * token, real, shape)
             home = tl.load(pages + member * table_width + (own_start + step) // shape.page, mask=real, other=0)
             home += in_page + step % shape.page * vector_bytes
             once = cells & (query % shape.group == 0)[:, None]
             tl.store(_stored_at(home, shape), key, mask=once)
-            tl.store(_stored_at(home + plane, shape), mixed.to(shape.stored.dtype.element_ty), mask=once)
             product = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)
+            if shape.tail > 0:
+                _store_tails(home, tail, real & (query % shape.group == 0), shape)
+                product += tl.sum(tails.to(tl.float32) * tail.to(tl.float32), 1)
+            else:
+                tl.store(_stored_at(home + plane, shape), mixed.to(shape.stored.dtype.element_ty), mask=once)
             top = _score(product, query_head, 0 * query, rule)
             mass += 1.0
             if rule.record is not None:
@@ -427,7 +476,7 @@ def attend(
             distances = distance[None, :]
             seen = (owner == EVERYONE)[None, :] | (owner[None, :] == member[:, None])
         top, mass, mixed, scores = _absorb(
-            top, mass, mixed, queries, query_head, address, address + gap, exists, seen, distances, rule, shape
+            top, mass, mixed, queries, tails, query_head, address, address + gap, exists, seen, distances, rule, shape
         )
         if rule.record is not None:
             column = -2 - distances if grows else slot[None, :]

@@ -41,6 +41,7 @@ def normalise(
     residual: tl.tensor,
     gain: Gain,
     bias: tl.tensor,
+    gates: tl.tensor,
     total: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
@@ -48,7 +49,7 @@ def normalise(
 ) -> None:
     """Normalises the sum of `parts` and of any `residual`, and writes that sum to any `total`.
 
-    One program per row. It rounds where the models do.
+    The result is multiplied by the SiLU of any `gates`. One program per row. It rounds where the models do.
     """
     admit_next(rows.overlaps)
     column = tl.arange(0, rows.block)
@@ -74,6 +75,9 @@ def normalise(
         row = amplified(row, weight, gain, out.dtype.element_ty)
     if bias is not None:
         row += shift.to(tl.float32)
+    if gates is not None:
+        opening = tl.load(gates + at, mask=inside, other=0.0).to(tl.float32)
+        row *= opening * tl.sigmoid(opening)
     tl.store(out + at, row.to(out.dtype.element_ty), mask=inside)
 
 

@@ -32,11 +32,20 @@ class Query(NamedTuple):
     sinks: torch.Tensor | None = None  # (query heads,)
     is_stored: bool = False  # whether an earlier query of this step has brought the same keys and values
     record: int | None = None  # which of the tensors that were given to `record` takes the scores
+    latent: int = (
+        0  # if not 0, `keys` are latents of this size. `values` then are the keys' other dims, which are last.
+    )
 
     @property
     def dtype(self) -> torch.dtype:
         """Of the products and the result. Under autocast, queries and keys may be wider than values."""
-        return (self.values or self.queries).values.dtype
+        return (self.queries if self.latent or self.values is None else self.values).values.dtype
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of the result."""
+        tokens, heads, dim = self.queries.values.shape
+        return tokens, heads, self.latent or dim
 
 
 class Geometry(NamedTuple):

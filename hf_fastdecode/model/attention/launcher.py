@@ -79,7 +79,7 @@ class Attention:
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self._geometry, self._device = geometry, device
-        self._stored = torch.empty(1, dtype=geometry.layers[0].dtype, device=device)
+        self._stored = torch.empty(1, dtype=next((each.dtype for each in geometry.layers), None), device=device)
         self.clock = torch.zeros((), dtype=torch.int64, device=device)
         self._table = self.clock.new_zeros(len(geometry.layers), len(kernels.Entry._fields))
         self._tickets = torch.zeros(_MOST_RESIDENT * multiprocessors(device), dtype=torch.int32, device=device)
@@ -109,6 +109,8 @@ class Attention:
 
     def bind(self, kv: KVCache, segments: np.ndarray) -> None:
         """The kernel may read the table while the launch before it still runs, so that one must not have written it."""
+        if not kv.layers:
+            return
         addresses = [pool.addresses[table].ravel() for pool, table in zip(kv.pools, kv.tables, strict=True)]
         lists = upload(np.concatenate([segments.ravel(), *addresses]), self._device)
         self._pointed_at, self._spans = [lists], {}
@@ -135,13 +137,13 @@ class Attention:
 
     def _shape(self, query: Query, heads: int) -> tuple[kernels.Shape, _Tiling]:
         geometry, half = self._geometry, query.dtype != torch.float32
-        group, dim = query.queries.values.shape[1] // heads, query.queries.values.shape[2]
+        group, dim, whole = query.shape[1] // heads, query.shape[2], query.queries.values.shape[2]
         width, queries = max(triton.next_power_of_2(dim), 16), triton.next_power_of_2(geometry.share * group)
         if geometry.causal and geometry.share > PAGE:
             tiling = _prefill_tiling(width, self._stored, half=half)
         else:
             tiling = _tiling(queries, width, self._stored, geometry.segments * heads, half=half)
-        used, size = min(queries, tiling.queries), dim * self._stored.itemsize
+        used, size = min(queries, tiling.queries), whole * self._stored.itemsize
         touched = ceil_div(tiling.queries, group) + bool(tiling.queries % group)
         return kernels.Shape(
             share=geometry.share,
@@ -151,6 +153,8 @@ class Attention:
             group=group,
             dim=dim,
             width=width,
+            tail=whole - dim,
+            tail_width=max(triton.next_power_of_2(whole - dim), 16),
             tile=tiling.queries,
             used=used,
             beams=1 if geometry.causal else min(touched, geometry.share),
@@ -188,7 +192,7 @@ class Attention:
         work = geometry.segments * shape.heads * ceil_div(shape.share * shape.group, shape.tile)
         splitting = min(shape.resident, work * kernels.MOST_SPLITS.value)
         parts = torch.empty(max(splitting, 1), 2 * shape.used * shape.width, dtype=torch.float32, device=device)
-        out = torch.empty(query.queries.values.shape, dtype=query.dtype, device=device)
+        out = torch.empty(query.shape, dtype=query.dtype, device=device)
         launch = Launch(
             kernels.attend, device, (max(work, splitting), 1), size=Size(tiling.warps, None, shape.overlaps)
         )

@@ -63,12 +63,14 @@ class Attention:
         return [segment.row + members * (not self._causal), position + members * self._causal]
 
     def _read(self, layer: int, segment: Segment) -> tuple[torch.Tensor, torch.Tensor]:
-        """All that it attends, as (keys or values, row, head, position, dim), and which positions are not padding."""
+        """All that it attends, as (plane, row, head, position, dim), and which positions are not padding."""
         kv, (rows, positions) = self._kv, self._places(segment)
         rows, end, stored, live = np.unique(rows), positions[-1] + 1, [], []
         if (borrowed := kv.borrowed.get(layer)) is not None:
             keys, values, mask = (each[segment.prompt] for each in borrowed)
-            stored.append(torch.stack([keys, values])[:, None].expand(-1, len(rows), -1, -1, -1))
+            stored.append(
+                torch.stack([keys, values][: kv.layers[layer].planes])[:, None].expand(-1, len(rows), -1, -1, -1)
+            )
             live.append(mask[len(mask) - keys.shape[1] :])
         if layer in kv.homes:
             pool, place = kv.homes[layer]
@@ -86,13 +88,15 @@ class Attention:
         if query.keys is not None and query.values is not None:
             rows, positions = np.concatenate([self._places(each) for each in self._segments], 1)
             tokens = [token for each in self._segments for token in range(each.first, each.first + each.tokens)]
-            new = torch.stack([_finished(query.keys), _finished(query.values)], 1)
+            planes = [_finished(query.keys), _finished(query.values)]
+            new = torch.cat(planes, 2)[:, None] if query.latent else torch.stack(planes, 1)
             self._kv.write(layer, rows, positions, new[tokens])
         queries = _finished(query.queries).unflatten(1, (self._kv.layers[layer].heads, -1))
-        out = torch.zeros_like(queries, dtype=query.dtype, memory_format=torch.contiguous_format)
+        out = queries.new_zeros(*queries.shape[:3], query.shape[2], dtype=query.dtype)
         with torch.autocast(queries.device.type, enabled=False):
             for segment in self._segments:
-                (keys, values), live = self._read(layer, segment)
+                stored, live = self._read(layer, segment)
+                keys, values = stored[0], stored[-1, ..., : query.shape[2]]
                 own = slice(segment.first, segment.first + segment.tokens)
                 by_row = queries[own].unflatten(0, (len(keys), -1))
                 scores = _scores(by_row, keys, live, self._origin(layer, segment), query)

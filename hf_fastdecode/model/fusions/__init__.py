@@ -17,13 +17,17 @@ from torch.overrides import TorchFunctionMode
 from ...ops import layers as launch
 from ...ops.norms import Norm
 from ..attention import Vectors
-from ..patched.attending import by_token, unobserved
+from ..patched.attending import by_token
 from ..patched.stand_ins import METADATA, Opaque
+from ..patched.variants import recall
+from ..step import Step
 from . import recognition
-from .lazy import Activated, Dressed, Lazy, Product, Sum, forced, form_of, is_pending
+from .lazy import Activated, Dressed, Lazy, Parts, Product, Sum, forced, form_of, is_pending
+from .recurrent import Recurrent
 
 # Beyond so many rows cuBLAS is quicker.
 _MOST_ROWS, _MOST_ROWS_IN_PARTS = 128, 64
+_MOST_PARTS = 16  # that a norm adds up
 _PLAIN = (bool, int, float, str, type(None))
 _WRITING = {"__setitem__", "data_ptr", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow"))}
 
@@ -37,6 +41,11 @@ def _alike(first: Any, second: Any) -> bool:
         return False
     same = (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
     return same and first.ndim == 3 and first.is_floating_point()
+
+
+def _is_gate_for(inputs: Any, gates: Any) -> bool:
+    are_plain = all(type(each) in (torch.Tensor, Lazy) for each in (inputs, gates))
+    return are_plain and (inputs.shape, inputs.dtype) == (gates.shape, gates.dtype)
 
 
 def _may_write(function: Any, kwargs: dict[str, Any]) -> bool:
@@ -53,9 +62,10 @@ def _is_foldable(norm: Norm | None) -> bool:
 class Fuser(TorchFunctionMode):
     """For one step. Each rule returns None where it does not apply."""
 
-    def __init__(self, findings: dict[Any, Any]) -> None:
+    def __init__(self, findings: dict[Any, Any], step: Step) -> None:
         super().__init__()
-        self._findings = findings
+        self._findings, self.recurrent = findings, Recurrent(findings, step, lambda: forced(self._pending()))
+        self._doubled: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # angles, by their `id`
         self._made: list[weakref.ref[Lazy]] = []
 
     def _lazy(self, like: torch.Tensor, make: Callable[[], Any], form: Any = None, **changes: Any) -> Lazy:
@@ -84,6 +94,8 @@ class Fuser(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 if (result := rule(self, function, *args, **kwargs)) is not None:
                     return result
+        elif function is torch.Tensor.copy_ and self.recurrent.is_replaced(*args[:2]):
+            return args[0]
         elif _may_write(function, kwargs):
             forced(self._readers_of(args[0] if args and "out" not in kwargs else None))
         return function(*forced(args), **forced(kwargs))
@@ -119,7 +131,7 @@ class Fuser(TorchFunctionMode):
     def _add(self, _: Any, first: Any, second: Any = None, **options: Any) -> Any:
         if options or not _alike(first, second):
             return None
-        branch, residual = (first, second) if type(form_of(first)) is Product else (second, first)
+        branch, residual = (first, second) if type(form_of(first)) in (Product, Parts) else (second, first)
         residual = forced(residual)
         return self._lazy(first, lambda: residual + forced(branch), Sum(branch, residual))
 
@@ -138,7 +150,7 @@ class Fuser(TorchFunctionMode):
     def _view(self, function: Any, tensor: Any, *args: Any, **options: Any) -> Any:
         if options or not is_pending(tensor) or any(isinstance(each, torch.dtype | torch.Tensor) for each in args):
             return None
-        form = None
+        form: Any = tensor.form if type(tensor.form) is Parts and function is not torch.Tensor.transpose else None
         if type(tensor.form) is Dressed and function is torch.Tensor.transpose and sorted(args) == [1, 2]:
             raw = self._view(function, tensor.form.raw, *args)
             raw = function(forced(tensor.form.raw), *args) if raw is None else raw
@@ -161,7 +173,9 @@ class Fuser(TorchFunctionMode):
         """It also adds up the residual stream, and the parts of the projection that ends a branch."""
         branch, residual = form_of(inputs) if type(form_of(inputs)) is Sum else (inputs, None)
         product = form_of(branch)
-        if (
+        if type(product) is Parts:
+            parts = product.parts.view(-1, *branch.shape)
+        elif (
             type(product) is Product
             and len(branch) <= _MOST_ROWS_IN_PARTS
             and len(self._products_of(product.inputs)) == 1
@@ -174,16 +188,15 @@ class Fuser(TorchFunctionMode):
             inputs.settle(total)  # type: ignore[attr-defined]
         return result
 
-    def _recall(self, key: Any, observe: Callable[[], Any]) -> Any:
-        if key not in self._findings:
-            with unobserved():
-                self._findings[key] = observe()
-        return self._findings[key]
+    def add_up(self, parts: torch.Tensor) -> torch.Tensor:
+        with torch._C.DisableTorchFunction():
+            parts = forced(parts).contiguous()
+            return self._lazy(parts[0], lambda: parts.sum(0), Parts(parts) if len(parts) <= _MOST_PARTS else None)
 
     def apply(self, function: Callable[..., Any], module: Any, index: int, args: tuple[Any, ...]) -> Any:
-        """In place of the forward of the model's `index`th module, if that is a norm or a gate's activation."""
+        """In place of the forward of the model's `index`th module, if that is a norm, a gated one or an activation."""
         with torch._C.DisableTorchFunction():
-            inputs: Any = args[0] if len(args) == 1 else None
+            inputs: Any = args[0] if len(args) == 1 or (len(args) == 2 and _is_gate_for(*args)) else None
             if type(inputs) not in (torch.Tensor, Lazy) or not inputs.is_floating_point() or inputs.ndim < 2:
                 return None
             parameters = {name: each for name, each in module._parameters.items() if each is not None}
@@ -192,8 +205,12 @@ class Fuser(TorchFunctionMode):
             own = [(name, each) for name, each in vars(module).items() if name[0] != "_" and name != "forward"]
             settings = (each if type(each[1]) in (*_PLAIN, tuple) else index for each in own)
             shapes = ((name, each.shape) for name, each in parameters.items())
-            key = (function, type(module), inputs.ndim, inputs.shape[-1], inputs.dtype, *shapes, *settings)
-            found = self._recall(key, lambda: recognition.leaf(function, module, inputs))
+            key = (function, type(module), len(args), inputs.ndim, inputs.shape[-1], inputs.dtype, *shapes, *settings)
+            recognise = recognition.leaf if len(args) == 1 else recognition.gated_norm
+            found = recall(self._findings, key, lambda: recognise(function, module, inputs))
+            if type(found) is Norm and len(args) == 2:
+                norm = found._replace(**parameters)
+                return launch.normalise(forced(inputs)[None], None, norm, inputs.dtype, forced(args[1]))[0]
             if type(found) is Norm:
                 norm = found._replace(**parameters)
                 return self._lazy(inputs, lambda: self._normalise(inputs, norm), Dressed(inputs, norm))
@@ -201,6 +218,11 @@ class Fuser(TorchFunctionMode):
                 return None
             activation = recognition.ACTIVATIONS[found.gelu]
             return self._lazy(inputs, lambda: activation(forced(inputs)), Activated(inputs, found.gelu))
+
+    def _twice(self, angles: torch.Tensor) -> torch.Tensor:
+        if id(angles) not in self._doubled:
+            self._doubled[id(angles)] = angles, torch.cat([angles, angles], -1)
+        return self._doubled[id(angles)][1]
 
     def rotate(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """In place of a function that takes one or two tensors of heads, and then cosines and sines."""
@@ -217,17 +239,17 @@ class Fuser(TorchFunctionMode):
 
             kinds = ((each.shape[-1], each.dtype) for each in (*vectors, *angles))
             key = (function, *kinds, *rest, *kwargs.items())
-            if (found := self._recall(key, lambda: recognition.rotation(call, vectors, angles[0]))) is None:
+            if (found := recall(self._findings, key, lambda: recognition.rotation(call, vectors, angles[0]))) is None:
                 return None
             angles, own = forced(angles), functools.cache(lambda: call(*forced(vectors), *angles))
-            results = []
+            whole, results = angles if found.repeats == 1 else tuple(map(self._twice, angles)), []
             for index, (each, dtype) in enumerate(zip(vectors, found.dtypes, strict=True)):
                 form = form_of(each)
                 if type(form) is not Dressed or form.angles is not None or not _is_foldable(form.norm):
                     form = Dressed(each)
                 make = own if len(vectors) == 1 else lambda index=index: own()[index]
                 results.append(
-                    self._lazy(each, make, form._replace(angles=angles, head_axis=found.head_axis), dtype=dtype)
+                    self._lazy(each, make, form._replace(angles=whole, head_axis=found.head_axis), dtype=dtype)
                 )
             return results[0] if len(vectors) == 1 else tuple(results)
 

@@ -35,10 +35,23 @@ class Dressed(NamedTuple):
     head_axis: int = 1
 
 
+class Parts(NamedTuple):
+    """A sum over their first dimension, in any shape."""
+
+    parts: torch.Tensor
+
+
+class Slot(NamedTuple):
+    """A recurrent state that lies in its slots."""
+
+    state: int
+    is_new: bool
+
+
 class Lazy(torch.Tensor):
     """It passes through the model's code as a tensor. Any op that has no rule for it gets its values."""
 
-    form: Product | Sum | Activated | Dressed | None  # what it is, until it has been computed
+    form: Product | Sum | Activated | Dressed | Parts | Slot | None  # what it is, until it has been computed
     make: Callable[[], torch.Tensor] | None
     value: torch.Tensor
 

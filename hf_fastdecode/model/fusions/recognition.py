@@ -8,14 +8,13 @@ import torch
 
 from ...ops.norms import Norm
 from ..attention.reference import rotate
-from ..patched.variants import noise
+from ..patched.variants import SCALES, agree, noise, spread_noise
 
 ACTIVATIONS: dict[bool, Callable[[torch.Tensor], torch.Tensor]] = {  # by whether it is GELU
     False: torch.nn.functional.silu,
     True: lambda inputs: torch.nn.functional.gelu(inputs, approximate="tanh"),
 }
 _WIDEST_NORM = 2**15
-_SCALES = 8  # rows, from so small that a norm's epsilon counts to so large that any clipping does
 
 
 class Activation(NamedTuple):
@@ -25,13 +24,7 @@ class Activation(NamedTuple):
 class Rotation(NamedTuple):
     head_axis: int
     dtypes: tuple[torch.dtype, ...]  # of the results
-
-
-def _agree(actual: Any, expected: torch.Tensor) -> bool:
-    """Vector by vector, to float32's rounding."""
-    if not isinstance(actual, torch.Tensor) or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return False
-    return bool(((actual - expected).norm(dim=-1) <= 2e-5 * expected.norm(dim=-1)).all())
+    repeats: int  # 2 where it takes each angle once, for both dims of its pair
 
 
 def _call(function: Callable[..., Any], module: Any, parameters: dict[str, Any], inputs: torch.Tensor) -> Any:
@@ -49,9 +42,9 @@ def _as_norm(function: Callable[..., Any], module: Any, inputs: torch.Tensor, dt
         Norm(epsilon, centred=centred, around_one=around_one, **parameters)
         for epsilon, centred, around_one in itertools.product(epsilons, (False, True), (False, True))
     )
-    if (norm := next((each for each in candidates if _agree(actual, each(inputs))), None)) is None:
+    if (norm := next((each for each in candidates if agree(actual, each(inputs))), None)) is None:
         return None
-    inputs, narrow = inputs[: _SCALES - 2].to(dtype), {name: each.to(dtype) for name, each in parameters.items()}
+    inputs, narrow = inputs[: SCALES - 2].to(dtype), {name: each.to(dtype) for name, each in parameters.items()}
     if (actual := _call(function, module, narrow, inputs)).dtype != dtype:
         return None
     roundings = [norm._replace(rounds_first=each) for each in (False, True)]
@@ -63,20 +56,31 @@ def leaf(function: Callable[..., Any], module: Any, like: torch.Tensor) -> Norm 
     size, parameters = like.shape[-1], {name: each for name, each in module._parameters.items() if each is not None}
     if parameters.keys() - {"weight", "bias"} or any(each.shape != (size,) for each in parameters.values()):
         return None
-    scales = torch.logspace(-4, 3, _SCALES, device="cpu").view(-1, *[1] * (like.ndim - 1))
-    inputs = ((noise(_SCALES, *[2] * (like.ndim - 2), size) + 0.5) * scales).to(like.device)
+    inputs = spread_noise(*[2] * (like.ndim - 2), size).to(like.device)
     try:
         if not parameters:
             actual = _call(function, module, {}, inputs)
             for gelu, activation in ACTIVATIONS.items():
                 if (
-                    _agree(actual, activation(inputs))
+                    agree(actual, activation(inputs))
                     and _call(function, module, {}, inputs.to(like.dtype)).dtype == like.dtype
                 ):
                     return Activation(gelu)
         return _as_norm(function, module, inputs, like.dtype) if size <= _WIDEST_NORM else None
     except (RuntimeError, ValueError, TypeError, IndexError):  # it takes no such shapes
         return None
+
+
+def gated_norm(function: Callable[..., Any], module: Any, like: torch.Tensor) -> Norm | None:
+    """For a forward that multiplies the norm of its first argument by the SiLU of its second."""
+    gates = (noise(SCALES, *[2] * (like.ndim - 2), like.shape[-1], seed=9) * 3).to(like.device)
+
+    def ungated(module: Any, inputs: torch.Tensor) -> torch.Tensor:
+        own = gates[: len(inputs)]
+        return (function(module, inputs, own.to(inputs.dtype)) / torch.nn.functional.silu(own)).to(inputs.dtype)
+
+    found = leaf(ungated, module, like)
+    return found if isinstance(found, Norm) else None
 
 
 def rotation(call: Callable[..., Any], vectors: tuple[torch.Tensor, ...], cos: torch.Tensor) -> Rotation | None:
@@ -90,13 +94,15 @@ def rotation(call: Callable[..., Any], vectors: tuple[torch.Tensor, ...], cos: t
     angles = [noise(2, 3, cos.shape[2], seed=seed).to(cos.device) for seed in (2, 3)]
     try:
         actual = results(*given, *angles)
-        for axis in (1, 2):
-            expected = [rotate(each, *(angle.unsqueeze(axis) for angle in angles)) for each in given]
-            if len(actual) == len(expected) and all(map(_agree, actual, expected)):
+        for axis, repeats in itertools.product((1, 2), (1, 2) if 2 * cos.shape[2] <= given[0].shape[3] else (1,)):
+            expected = [
+                rotate(each, *(angle.repeat(1, 1, repeats).unsqueeze(axis) for angle in angles)) for each in given
+            ]
+            if len(actual) == len(expected) and all(map(agree, actual, expected)):
                 narrow = [
                     ours.to(theirs.dtype) for ours, theirs in zip(given + angles, (*vectors, cos, cos), strict=True)
                 ]
-                return Rotation(axis, tuple(each.dtype for each in results(*narrow)))
+                return Rotation(axis, tuple(each.dtype for each in results(*narrow)), repeats)
     except (RuntimeError, ValueError, TypeError, IndexError):
         pass
     return None

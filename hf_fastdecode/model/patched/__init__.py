@@ -1,8 +1,8 @@
 """A model's step on the paged KV cache.
 
-It runs the model's own code, on shallow copies of its modules that share the weights. In the copies, attention goes to
-the kernel, and masks and the cache are stand-ins. The model, its config and transformers' registries stay as they
-are, so other threads and the model's own `forward` see nothing of this.
+It runs the model's own code, on shallow copies of its modules that share the weights. In the copies, attention and
+experts go to the kernels, and masks and the cache are stand-ins. The model, its config and transformers' registries
+stay as they are, so other threads and the model's own `forward` see nothing of this.
 """
 
 import contextlib
@@ -28,9 +28,11 @@ from ..guards import Guards
 from ..reasons import Unsupported
 from ..step import Outputs, Step
 from ..wrappers import is_own_method, liger_forward
-from . import adapters, masks, rebinding
-from .attending import Attending, by_token, unobserved
+from . import adapters, latents, masks, mixing, rebinding
+from .attending import Attending, by_token
+from .recurring import Recurring
 from .stand_ins import AlwaysUpdated, Opaque, StepCache, meaning_of
+from .variants import unobserved
 
 if TYPE_CHECKING:
     from ..fusions import Fuser
@@ -41,12 +43,6 @@ _TABLES = (dict, list, set, OrderedDict)
 
 def _refuse_tower(name: str, *args: Any, **kwargs: Any) -> None:
     raise Unsupported(f"the step calls a {name}, which stands beside the decoder")
-
-
-def _keeps_experts_in_place(model: Any) -> bool:
-    """Whether PyTorch's grouped product is a kernel. Elsewhere it is a loop on the host."""
-    is_hopper = model.device.type == "cuda" and torch.cuda.get_device_capability(model.device)[0] == 9
-    return is_hopper and model.dtype == torch.bfloat16
 
 
 class PatchedCopy:
@@ -60,8 +56,6 @@ class PatchedCopy:
         """`findings` keeps what has been observed of the model's functions, for as long as its state holds."""
         self._guards, self._cache_key, self._findings = guards, cache_key, findings
         self._like = torch.empty(0, dtype=model.dtype, device=model.device)
-        self._batches_experts = not _keeps_experts_in_place(model)
-        self.has_experts = False
         self.pinned: list[torch.Tensor] = []  # that stand in for buffers
         self._rebound: dict[Any, Any] = {}
         self._copies: dict[nn.Module, Any] = {}
@@ -135,9 +129,9 @@ class PatchedCopy:
             attributes["_buffers"].update(frequencies)
             attributes["forward"] = types.MethodType(inspect.unwrap(type(module).forward), copy)
         if compat.chooses_experts(module):
-            self.has_experts = True
-            if self._batches_experts:
-                attributes["config"] = compat.with_batched_experts(copy.config)
+            attributes["forward"] = functools.partial(self._mix, copy, ("experts", len(self._copies)))
+        if hasattr(type(module), compat.EXPAND):
+            attributes[compat.EXPAND] = functools.partial(latents.expanded, self._findings, copy)
         if quirks.grows_its_table(module):
             attributes["forward"] = functools.partial(adapters.without_growing, copy.forward)
         if quirks.has_bias_by_distance(module):
@@ -148,6 +142,8 @@ class PatchedCopy:
     def _stand_in(self, name: str, value: Any) -> Any:
         if name == compat.ATTENTION_TABLE:
             return compat.attention_table(self._attend)
+        if (own := compat.pytorch_version(value)) is not None:
+            return functools.partial(self._recur, name, own)
         return functools.partial(self._rotate if name == compat.ROTATE else self._mask, value)
 
     def _attend(self, *args: Any, **kwargs: Any) -> Any:
@@ -165,6 +161,15 @@ class PatchedCopy:
         fused = self._fuser.rotate(function, args, kwargs) if self._fuser else None
         return function(*args, **kwargs) if fused is None else fused
 
+    def _mix(self, module: Any, key: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        add_up = self._fuser.add_up if self._fuser else lambda parts: parts.sum(0)
+        return mixing.mix(self._step, self._findings, key, add_up, module, *args, **kwargs)
+
+    def _recur(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        kwargs = compat.keywords_for(function, kwargs)
+        fused = self._fuser.recurrent.apply(name, function, args, kwargs) if self._fuser else None
+        return function(*args, **kwargs) if fused is None else fused
+
     def _leaf(self, function: Callable[..., Any], module: Any, index: int, *args: Any, **kwargs: Any) -> Any:
         fused = self._fuser.apply(function, module, index, args) if self._fuser and not kwargs else None
         return function(module, *args, **kwargs) if fused is None else fused
@@ -175,7 +180,8 @@ class PatchedCopy:
 
         prefix = "decoder_" * (step.form.encoded is not None)
         inputs: dict[str, Any] = {f"{prefix}input_ids": step.tokens, self._cache_key: cache, **dict(step.form.asks)}
-        inputs[f"{prefix}attention_mask"] = padding(f"{prefix}attention_mask", step.stated_length)
+        if step.form.recurrence is None or step.form.recurrence.keyed:
+            inputs[f"{prefix}attention_mask"] = padding(f"{prefix}attention_mask", step.stated_length)
         if step.positions is not None:
             inputs[f"{prefix}position_ids"] = step.positions
         if step.picks is not None:
@@ -189,19 +195,22 @@ class PatchedCopy:
             inputs.update(attention_mask=padding("attention_mask", 1), encoder_outputs=step.form.encoded.cls(**fields))
         return inputs
 
-    def _new_fuser(self) -> "Fuser":
+    def _new_fuser(self, step: Step) -> "Fuser":
         from ..fusions import Fuser  # which imports Triton
 
-        return Fuser(self._findings)
+        return Fuser(self._findings, step)
 
     def __call__(self, step: Step, *, fuses: bool = False, others: dict[str, Any] | None = None) -> Outputs:
         """`others` are further inputs of the model."""
         cache = StepCache(step, self._like)
         inputs, padding = self._inputs(step, cache), "decoder_" * (step.form.encoded is not None) + "attention_mask"
-        fuser = self._fuser = self._new_fuser() if fuses else None
+        fuser = self._fuser = self._new_fuser(step) if fuses else None
         vectors = fuser.vectors if fuser else lambda tensor: Vectors(by_token(tensor))
         self._step, self._attending = step, Attending(step, self._findings, vectors, padding)
-        self._masks = itertools.count()
+        self._masks, recurring = itertools.count(), None
+        if step.form.recurrence is not None and step.states is not None:
+            recurring = Recurring(step.form.recurrence, fuser.recurrent if fuser else step.states)
+            cache.layers = recurring.layers()
         try:
             with (
                 adapters.Capturable(step.tokens, checks=step.layers is None),
@@ -210,7 +219,9 @@ class PatchedCopy:
                 outputs = self._model(**inputs, **others or {}, use_cache=True, return_dict=True)
                 logits = outputs.logits.flatten(0, 1)
                 details = {name: self._detail(outputs.get(name)) for name in fields_of(step.form)}
-            return Outputs(logits, details, self._attending.finish(cache.updated))
+                if recurring is not None:
+                    recurring.finish()
+            return Outputs(logits, details, self._attending.finish(cache.updated), self._attending.is_latent)
         finally:
             del self._step, self._attending, self._fuser
 

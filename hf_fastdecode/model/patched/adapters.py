@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...ops.devices import capturing, to_device
 from ..reasons import Unsupported, caller
-from .attending import unobserved
+from .variants import unobserved
 
 
 class Capturable(TorchFunctionMode):

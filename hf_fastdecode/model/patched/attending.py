@@ -1,32 +1,23 @@
 """Takes the calls of the attention interface in one step, and hands each to the kernel as a `Query`."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ... import compat
 from ..attention import Query, Vectors
 from ..reasons import Unsupported, caller
 from ..step import Step, Weights
 from ..wrappers import foreign_author
-from . import variants
+from . import latents, variants
 from .masks import Rule
 from .stand_ins import Opaque, Stored, meaning_of
-from .variants import Variant
+from .variants import Variant, unobserved
 
 _MODELLED = ("dropout", "scaling", "softcap", "s_aux", "position_bias", "sliding_window", "is_causal")
 _HARMLESS = ("position_ids", "output_attentions")
-_WIDEST_HEAD = 512
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Around work that is no part of the step."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
-        yield
+_WIDEST_HEAD, _WIDEST_TAIL = 512, 64
 
 
 def by_token(vectors: torch.Tensor) -> torch.Tensor:
@@ -112,6 +103,26 @@ class Attending:
             raise Unsupported(f"the attention kernel takes keys and values of one size, up to {_WIDEST_HEAD}")
         return dim
 
+    def _check_latents(self, layer: int, queries: torch.Tensor, new: tuple[torch.Tensor, ...], size: int) -> None:
+        """`size` is that of the queries' part that meets the latents."""
+        (rows, tokens), rank, tail = self._step.tokens.shape, new[0].shape[3], queries.shape[3] - size
+        shapes = (queries.shape[::2], *(each.shape for each in new))
+        fits = shapes == ((rows, tokens), (rows, 1, tokens, rank), (rows, 1, tokens, tail))
+        if self._step.layers is not None:
+            cached = self._step.layers[layer]
+            fits &= (cached.heads, cached.latent, cached.dim) == (1, rank, rank + tail)
+        if not fits or rank > _WIDEST_HEAD or not 0 < tail <= _WIDEST_TAIL:
+            raise Unsupported(f"the attention kernel takes one head of latents, of up to {_WIDEST_HEAD} dims")
+
+    def _operands(self, layer: int, queries: Any, stored: Stored) -> tuple[Vectors, Vectors | None, Vectors | None]:
+        if stored.expansion and stored.new:
+            self._check_latents(layer, queries, stored.new, stored.expansion[0].shape[1])
+            plain = (latents.absorbed(queries, stored.expansion[0]), *stored.new)
+            return tuple(Vectors(by_token(each)) for each in plain)  # type: ignore[return-value]
+        dim = self._check_shapes(layer, queries, stored.new or ())
+        keys, values = map(self._vectors, stored.new) if stored.new else (None, None)
+        return self._vectors(queries[..., :dim] if dim < queries.shape[3] else queries), keys, values
+
     def __call__(
         self, name: str, eager: Any, module: Any, queries: Any, keys: Any, values: Any, attention_mask: Any, **kw: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -120,8 +131,8 @@ class Attending:
         if not isinstance(stored, Stored) or stored is not meaning_of(values):
             raise Unsupported(f"{caller()} attends to other keys and values than those of the cache")
         layer = stored.layer + self._own_layers * (stored.new is None)
-        dim = self._check_shapes(layer, queries, stored.new or ())
-        heads = stored.new[0].shape[1] if stored.new else queries.shape[1] // getattr(module, "num_key_value_groups", 1)
+        operands = self._operands(layer, queries, stored)
+        heads = keys.shape[1] if stored.new else queries.shape[1] // getattr(module, "num_key_value_groups", 1)
         variant: Variant = self._variant(name, eager, module, queries, heads, **kw)
         if stored.new is None:
             self._across(attention_mask, module, kw)
@@ -130,27 +141,35 @@ class Attending:
             own = self._window(name, attention_mask, module, layer, kw) | {"bias": self._bias(kw.get("position_bias"))}
 
         records = variant.gives_weights and "output_attentions" in dict(step.form.asks)
-        padding = queries.shape[3] - dim
-        keys, values = map(self._vectors, stored.new) if stored.new else (None, None)
         query = Query(
-            self._vectors(queries[..., :dim] if padding else queries),
-            keys,
-            values,
+            *operands,
             scale=_scale(queries, kw),
             softcap=kw["softcap"] if variant.caps else None,
             sinks=kw["s_aux"] if variant.has_sinks else None,
             is_stored=any(each is stored for each in self._calls),
             record=len(self._calls) if records else None,
+            latent=stored.expansion[0].shape[2] if stored.expansion else 0,
             **own,
         )
         self._calls.append(stored)
         with torch._C.DisableTorchFunction():
-            out = step.attend(layer, query).unflatten(0, step.tokens.shape)
-        out = torch.nn.functional.pad(out, (0, padding)) if padding else out
+            out = step.attend(layer, query)
+        if stored.expansion:
+            out = latents.as_values(out, stored.expansion[1])
+        elif padding := queries.shape[3] - out.shape[2]:
+            out = torch.nn.functional.pad(out, (0, padding))
+        out = out.unflatten(0, step.tokens.shape)
         if query.record is None:
             return out, None
         weights = Weights(query.record, stored.layer, stored.new is None, queries.shape[1], query.dtype)
         return out, Opaque("the attention weights", weights, (*queries.shape[:3], step.stated_length), out)
+
+    @property
+    def is_latent(self) -> bool:
+        kinds = {each.expansion is not None for each in self._calls}
+        if len(kinds) > 1:
+            raise Unsupported("only some of the attention layers are latent")
+        return True in kinds
 
     def finish(self, updated: list[int]) -> str | None:
         """Checks that the step has used the cache as it is laid out. Returns the name of the encoder's mask."""
@@ -159,7 +178,9 @@ class Attending:
         if self._step.layers is not None:
             counts = (self._own_layers, len(self._step.layers) - self._own_layers)
         layouts = (sorted(updated), sorted(own), sorted(cross))
-        if not own or layouts != tuple(list(range(count)) for count in (counts[0], *counts)):
+        if not (own or self._step.form.recurrence) or layouts != tuple(
+            list(range(count)) for count in (counts[0], *counts)
+        ):
             raise Unsupported("the step does not update and attend to each layer of the cache, once")
         if len(self._encoder_masks) > 1:
             raise Unsupported("the cross-attention has a mask that the kernel does not know")

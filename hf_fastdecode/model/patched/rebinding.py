@@ -27,13 +27,31 @@ def _holds(cell: Any, value: Any) -> bool:
         return False
 
 
+def _leads_to_a_seam(name: str, seen: dict[str, Any]) -> bool:
+    """Whether this global is a function of the same file that hands its work to a seam."""
+    function = compat.without_module(seen.get(name))
+    if not isinstance(function, types.FunctionType) or function.__globals__ is not seen:
+        return False
+    return any(compat.pytorch_version(seen.get(each)) for each in names_in(function.__code__))
+
+
+def _seams_of(function: Any) -> list[str]:
+    seen = function.__globals__
+    names = dict.fromkeys(names_in(function.__code__))
+    return [name for name in names if compat.is_seam(name, seen.get(name)) or _leads_to_a_seam(name, seen)]
+
+
 def with_globals(function: Any, stand_in: Callable[[str, Any], Any]) -> Any:
     """With its decorators. `stand_in` takes a seam's name and what that is now."""
     inner = getattr(function, "__wrapped__", None)
     if inner is None:
-        seen = function.__globals__
-        names = [name for name in names_in(function.__code__) if name in seen and compat.is_seam(name, seen[name])]
-        return _copy(function, seen | {name: stand_in(name, seen[name]) for name in names}, function.__closure__)
+        seen = dict(function.__globals__)
+        for name in _seams_of(function):
+            if compat.is_seam(name, seen[name]):
+                seen[name] = stand_in(name, seen[name])
+            else:
+                seen[name] = with_globals(compat.without_module(seen[name]), stand_in)
+        return _copy(function, seen, function.__closure__)
     cell = types.CellType(with_globals(inner, stand_in))
     closure = tuple(cell if _holds(each, inner) else each for each in function.__closure__ or ())
     return _copy(function, function.__globals__, closure)
@@ -41,11 +59,10 @@ def with_globals(function: Any, stand_in: Callable[[str, Any], Any]) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def methods_with_seams(code: Code) -> tuple[str, ...]:
-    """Of those that a step can reach, the ones that attend, rotate or build a mask."""
+    """Of those that a step can reach."""
 
     def has_seam(method: Any) -> bool:
-        if not isinstance(method, types.FunctionType) or not inspect.isfunction(function := inspect.unwrap(method)):
-            return False
-        return any(compat.is_seam(name, function.__globals__.get(name)) for name in names_in(function.__code__))
+        is_plain = isinstance(method, types.FunctionType) and inspect.isfunction(inspect.unwrap(method))
+        return is_plain and bool(_seams_of(inspect.unwrap(method)))
 
     return tuple(name for name in code.names if has_seam(inspect.getattr_static(code.cls, name, None)))

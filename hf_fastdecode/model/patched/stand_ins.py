@@ -1,5 +1,6 @@
 """What a step is given in the place of masks and of the cache. Code that reads one is refused."""
 
+import dataclasses
 import types
 from typing import Any
 
@@ -49,15 +50,22 @@ class Opaque(torch.Tensor):
         raise Unsupported(f"{caller()} reads {what} itself, not through transformers' attention interface")
 
 
+def values_of(tensor: torch.Tensor) -> torch.Tensor:
+    """For a kernel, which cannot take a lazy tensor."""
+    return tensor.detach()
+
+
 def meaning_of(value: Any) -> Any:
     return value.meaning if isinstance(value, Opaque) else None
 
 
-class Stored(types.SimpleNamespace):
+@dataclasses.dataclass(eq=False)
+class Stored:
     """One layer of the cache."""
 
-    layer: int
+    layer: int  # among those that hold keys
     new: tuple[torch.Tensor, torch.Tensor] | None  # the step's keys and values. None for cross-attention.
+    expansion: tuple[torch.Tensor, torch.Tensor] | None = None  # (head, dim, latent), to keys and to values
 
 
 def _keys_and_values(stored: Stored, shape: tuple[int, ...], like: torch.Tensor) -> tuple[Opaque, Opaque]:
@@ -90,13 +98,14 @@ class StepCache(Cache):
         super().__init__(layers=[])
         self.layers, self.is_initialized = _Layers(like), not step.causal  # as a prefill finds it
         self._length: torch.Tensor | int = 1 if across else step.length
-        self._stated_length = step.stated_length
+        self._stated_length, self._recurrence = step.stated_length, step.form.recurrence
         self.updated: list[int] = []
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        self.updated.append(layer_idx)
+        layer = layer_idx if self._recurrence is None else self._recurrence.keyed.index(layer_idx)
+        self.updated.append(layer)
         shape = (*keys.shape[:2], self._stated_length, *keys.shape[3:])
-        return _keys_and_values(Stored(layer=layer_idx, new=(keys, values)), shape, keys)
+        return _keys_and_values(Stored(layer, (keys, values)), shape, keys)
 
     def get_seq_length(self, *args: Any, **kwargs: Any) -> Any:
         return self._length

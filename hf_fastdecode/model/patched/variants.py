@@ -1,15 +1,17 @@
 """Finds what a model's attention function computes, by calling it on random float32 inputs."""
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..reasons import Unsupported
 from ..wrappers import author
 
-_POSITIONS = 5
+_POSITIONS, SCALES = 5, 8
 
 
 class Variant(NamedTuple):
@@ -20,9 +22,35 @@ class Variant(NamedTuple):
     gives_weights: bool
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Around work that is no part of the step."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def recall(findings: dict[Any, Any], key: Hashable, observe: Callable[[], Any]) -> Any:
+    if key not in findings:
+        with unobserved(), torch.autocast("cpu", enabled=False):
+            findings[key] = observe()
+    return findings[key]
+
+
 def noise(*shape: int, seed: int = 0) -> torch.Tensor:
     """Normal values on the CPU. They have few digits, so that their products are exact with TF32 too."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu").bfloat16().float()
+
+
+def spread_noise(*shape: int) -> torch.Tensor:
+    """With a first dimension of rows, from so small that a norm's epsilon counts to so large that any clipping does."""
+    return (noise(SCALES, *shape) + 0.5) * torch.logspace(-4, 3, SCALES, device="cpu").view(-1, *[1] * len(shape))
+
+
+def agree(actual: Any, expected: torch.Tensor) -> bool:
+    """Vector by vector, to float32's rounding."""
+    if not isinstance(actual, torch.Tensor) or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    return bool(((actual - expected).norm(dim=-1) <= 2e-5 * expected.norm(dim=-1)).all())
 
 
 def observe(

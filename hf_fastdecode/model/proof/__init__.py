@@ -1,8 +1,8 @@
 """Proves that a capture of a model's step stays right for other tokens and lengths, by watching two steps.
 
-The traces run the model's own code with no fusion, and need no cache: attention is one node, whose rule the copy has
-found by observation. What a trace cannot see is left to the guards, which admit only the libraries' code, and to
-`quirks`.
+The traces run the model's own code with no fusion, and need no cache: attention and experts are nodes, whose rules the
+copy has found by observation. What a trace cannot see is left to the guards, which admit only the libraries' code, and
+to `quirks`.
 """
 
 import math
@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..attention import Query
 from ..details import Layout, layout_of
 from ..patched import PatchedCopy
 from ..reasons import Unsupported
 from ..step import Form, Outputs, Step
+from .kernels import Kernels
 from .tracing import Node, Trace
 
 _CAUSAL_TOKENS, _PICKS = 3, 2
-_INPUTS = ("tokens", "positions", "length", "picks", "encoded")
+_INPUTS = ("tokens", "live", "positions", "length", "picks", "encoded")
 
 
 class Proof(NamedTuple):
@@ -28,7 +28,8 @@ class Proof(NamedTuple):
     limits: tuple[float, float]  # the first position and the first length that lie outside one of the model's tables
     encoder_mask: str | None
     layout: Layout
-    has_experts: bool
+    is_latent: bool
+    expert_bytes: int  # that a token's results take in a layer of experts. 0 if there is none.
 
 
 class _Moment(NamedTuple):
@@ -44,41 +45,41 @@ class Prover:
     def __init__(self, copy: PatchedCopy, weights: list[torch.Tensor], vocab: int, device: torch.device) -> None:
         self._copy, self._weights, self._vocab, self._device = copy, [*weights, *copy.pinned], vocab, device
 
-    def _step(self, form: Form, moment: _Moment, shape: tuple[int, int], trace: Trace) -> Step:
-        def attend(layer: int, query: Query) -> torch.Tensor:
-            out = torch.zeros(query.queries.values.shape, dtype=query.dtype, device=self._device)
-            trace.note([out], trace.node_of(layer, query))
-            return out
-
+    def _step(self, form: Form, moment: _Moment, shape: tuple[int, int], kernels: Kernels) -> Step:
         def full(size: tuple[int, ...], value: int) -> torch.Tensor:
             return torch.full(size, value, device=self._device)
 
         encoded = form.encoded and full((shape[0], 1, form.encoded.width), 0).to(form.encoded.dtype)
         return Step(
             form,
-            attend,
+            kernels.attend,
+            kernels,
+            kernels,
             layers=None,
+            live=full((math.prod(shape),), 1),
             tokens=full(shape, moment.token % self._vocab),
             positions=None if form.axes is None else full((*form.axes, *shape), moment.position),
             length=full((), moment.position),
             picks=full((_PICKS,), 0) if shape[1] > 1 else None,
             encoded=encoded,
             stated_length=moment.stated_length,
-            is_constant=lambda tensor: not trace.node_of(tensor).sources,
+            is_constant=lambda tensor: not kernels.trace.node_of(tensor).sources,
         )
 
-    def _trace(self, form: Form, moment: _Moment, shape: tuple[int, int], others: Any) -> tuple[Trace, Node, Outputs]:
+    def _trace(self, form: Form, moment: _Moment, shape: tuple[int, int], others: Any) -> tuple[Kernels, Node, Outputs]:
         trace = Trace(self._weights)
-        step = self._step(form, moment, shape, trace)
+        kernels = Kernels(trace, form.recurrence, shape[0], self._device)
+        step = self._step(form, moment, shape, kernels)
         for name, value in (*((name, getattr(step, name)) for name in _INPUTS), *others.items()):
             trace.take(name, value)
         with self._copy.refusing_changes(), trace.watching():
             outputs = self._copy(step, others=others)
+        kernels.check_stored()
         if outputs.logits.shape[:-1] != (_PICKS if step.causal else shape[0],):
             raise Unsupported("the model does not give the logits of just the tokens that it is asked for")
         node = trace.node_of(outputs.logits, outputs.hidden_states, outputs.encoder_mask)
         sources = node.sources.union(*(each.sources for each in trace.escaped))
-        return trace, Node(hash((node.digest, *(each.digest for each in trace.escaped))), sources), outputs
+        return kernels, Node(hash((node.digest, *(each.digest for each in trace.escaped))), sources), outputs
 
     def prove(self, form: Form, *, causal: bool = False) -> Proof:
         """Raises `Unsupported` if it cannot."""
@@ -89,13 +90,14 @@ class Prover:
         if "encoded" in node.sources:
             raise Unsupported("the step reads the encoder's output other than through the cache")
         positions, length = (
-            min(_NEAR.position + near.room.get(name, math.inf), _FAR.position + far.room.get(name, math.inf))
+            min(
+                _NEAR.position + near.trace.room.get(name, math.inf), _FAR.position + far.trace.room.get(name, math.inf)
+            )
             for name in ("positions", "length")
         )
         layout, reads_length = layout_of(outputs, shape[0]), "length" in node.sources
-        return Proof(
-            form, node.digest, reads_length, (positions, length), outputs.encoder_mask, layout, self._copy.has_experts
-        )
+        found = (outputs.encoder_mask, layout, outputs.is_latent, near.expert_bytes)
+        return Proof(form, node.digest, reads_length, (positions, length), *found)
 
     def ignores(self, proof: Proof, others: dict[str, Any]) -> bool:
         """Whether a step of two rows that is given these inputs too computes the same."""

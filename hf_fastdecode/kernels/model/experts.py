@@ -1,0 +1,164 @@
+"""The linear layers of a mixture of experts, which read each chosen expert's weights once and in place.
+
+A *pair* is a token and one of its choices, and is numbered `choice * tokens + token`. `route` sorts the pairs by
+expert, and a program of `project_experts` takes some outputs of one expert for all its pairs. A lone token needs no
+sorting. The pairs of tokens that are not live go to one more expert, which has no weights and gives zeros.
+
+No two programs write one result, so nothing depends on their timing.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..launch import Pointer, Scalar
+from .layers import gated
+from .overlap import admit_next, await_previous
+
+SCANNED = tl.constexpr(1024)  # pairs at a time
+
+
+class Choices(NamedTuple):
+    chosen: Pointer  # (token, choice)
+    live: Pointer  # (token,)
+    tokens: Scalar
+    choices: Scalar
+    experts: Scalar
+    order: Pointer  # the pairs, sorted. None for a lone token.
+    bounds: Pointer  # (expert, 2): where its pairs start and end in that
+
+
+class Bank(NamedTuple):
+    weight: Pointer  # (expert, size, depth), or (expert, depth, size) if `transposed`
+    bias: Pointer  # (expert, size)
+    size: Scalar
+    depth: Scalar
+    transposed: Scalar
+
+
+class Gate(NamedTuple):
+    """`act(min(gates, limit)) * (clamp(ups, limit) + shift)`, where `act` is GELU or `x * sigmoid(slope * x)`."""
+
+    exists: Scalar
+    interleaved: Scalar  # whether gates and ups alternate among the outputs, or are their two halves
+    gelu: Scalar
+    slope: Scalar
+    limit: Scalar
+    shift: Scalar
+
+
+class Tile(NamedTuple):
+    """Compile-time constants."""
+
+    pairs: Scalar
+    outputs: Scalar
+    stride: Scalar  # inputs in each turn of the loop
+    stages: Scalar  # turns that are loaded at a time
+    overlaps: Scalar
+
+
+@triton.jit
+def _place_of(pair: tl.tensor, choices: Choices) -> tl.tensor:
+    """In a tensor of (token, choice)."""
+    return pair % choices.tokens * choices.choices + pair // choices.tokens
+
+
+@triton.jit
+def _expert_of(pair: tl.tensor, choices: Choices) -> tl.tensor:
+    """Past the last pair it is higher than any."""
+    exists = pair < choices.tokens * choices.choices
+    expert = tl.load(choices.chosen + _place_of(pair, choices), mask=exists, other=0)
+    is_read = (tl.load(choices.live + pair % choices.tokens) != 0) & (expert >= 0) & (expert < choices.experts)
+    return tl.where(exists, tl.where(is_read, expert, choices.experts), choices.experts + 1).to(tl.int32)
+
+
+@triton.jit
+def route(choices: Choices, overlaps: tl.constexpr) -> None:
+    """A counting sort, with one program for each expert."""
+    admit_next(overlaps)
+    await_previous(overlaps)
+    own, lane, pairs = tl.program_id(0), tl.arange(0, SCANNED), choices.tokens * choices.choices
+    start, first = 0, 0
+    while first < pairs:
+        start += tl.sum((_expert_of(first + lane, choices) < own).to(tl.int32), 0)
+        first += SCANNED
+    end, first = start, 0
+    while first < pairs:
+        is_own = (_expert_of(first + lane, choices) == own).to(tl.int32)
+        tl.store(choices.order + end + tl.cumsum(is_own, 0) - 1, first + lane, mask=is_own != 0)
+        end += tl.sum(is_own, 0)
+        first += SCANNED
+    tl.store(choices.bounds + 2 * own, start)
+    tl.store(choices.bounds + 2 * own + 1, end)
+
+
+@triton.jit
+def _opened(results: tl.tensor, gate: Gate) -> tl.tensor:
+    """From (pair, gates and ups in turn), in the model's dtype."""
+    gates, ups = tl.split(tl.reshape(results, [results.shape[0], results.shape[1] // 2, 2]))
+    if gate.limit is None:
+        opened = gated(gates, ups, gate.gelu)
+    else:
+        gates, ups = gates.to(tl.float32), ups.to(tl.float32)
+        gates = tl.where(gates > gate.limit, gate.limit, gates)  # which keeps a NaN
+        ups = tl.where(ups > gate.limit, gate.limit, tl.where(ups < -gate.limit, -gate.limit, ups))
+        opened = gates * tl.sigmoid(gates * gate.slope) * (ups + gate.shift)
+    return opened
+
+
+@triton.jit
+def project_experts(
+    inputs: tl.tensor,
+    rows: tl.tensor,
+    choices: Choices,
+    bank: Bank,
+    gate: Gate,
+    shares: tl.tensor,
+    out: tl.tensor,
+    tile: Tile,
+) -> None:
+    """The grid is (tile of outputs, expert or a lone token's choice). `inputs` have `rows`: tokens, or else pairs."""
+    await_previous(tile.overlaps)
+    if choices.order is None:
+        first, end, expert = tl.program_id(1), tl.program_id(1) + 1, _expert_of(tl.program_id(1), choices)
+    else:
+        expert = tl.program_id(1)
+        first, end = tl.load(choices.bounds + 2 * expert), tl.load(choices.bounds + 2 * expert + 1)
+
+    output = tl.program_id(0) * tile.outputs + tl.arange(0, tile.outputs)
+    exists = (output < bank.size) & (expert < choices.experts)
+    if gate.exists and not gate.interleaved:
+        output = output % 2 * (bank.size // 2) + output // 2
+    weights = bank.weight + expert.to(tl.int64) * (bank.size * bank.depth)
+    weights += output if bank.transposed else output * bank.depth
+    width: tl.constexpr = tile.outputs // 2 if gate.exists else tile.outputs
+    size: tl.constexpr = bank.size // 2 if gate.exists else bank.size
+    written, lane = tl.program_id(0) * width + tl.arange(0, width), tl.arange(0, tile.stride)
+
+    while first < end:
+        pair = first + tl.arange(0, tile.pairs)
+        real = pair < end
+        if choices.order is not None:
+            pair = tl.load(choices.order + pair, mask=real, other=0)
+        starts = inputs + (pair % rows).to(tl.int64) * bank.depth
+        sums = tl.zeros([tile.outputs, tile.pairs], tl.float32)
+        for start in tl.range(0, bank.depth, tile.stride, num_stages=tile.stages):
+            column = (start + lane)[None, :]
+            inside = column < bank.depth
+            cells = weights[:, None] + (column * bank.size if bank.transposed else column)
+            left = tl.load(cells, mask=exists[:, None] & inside, other=0.0)
+            right = tl.load(starts[:, None] + column, mask=real[:, None] & inside, other=0.0)
+            sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
+        if bank.bias is not None:
+            sums += tl.load(bank.bias + expert * bank.size + output, mask=exists, other=0.0).to(tl.float32)[:, None]
+        results = tl.trans(sums)
+        if gate.exists:
+            results = _opened(results.to(out.dtype.element_ty), gate)
+        if shares is not None:
+            results *= tl.load(shares + _place_of(pair, choices), mask=real, other=0.0).to(tl.float32)[:, None]
+        results = tl.where(expert < choices.experts, results, 0.0).to(out.dtype.element_ty)
+        homes = out + pair.to(tl.int64)[:, None] * size + written[None, :]
+        tl.store(homes, results, mask=real[:, None] & (written < size)[None, :])
+        first += tile.pairs
+    admit_next(tile.overlaps)

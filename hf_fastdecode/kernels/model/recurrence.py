@@ -1,0 +1,141 @@
+"""One token's step of recurrent layers: the short convolution and the gated delta rule, and copies for any other.
+
+A step reads each row's state from the slot that `sources` names, and writes the new one to the row's own slot of
+another tensor. So beams change places with no copy, and a step can be run again or taken back. Rows that only fill a
+step up have a source of -1. They see zeros, and write no state.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..launch import Pointer, Scalar
+from .overlap import admit_next, await_previous
+
+COPIED = tl.constexpr(4096)  # elements by one program
+CHANNELS = tl.constexpr(128)  # of a convolution, by one program
+
+
+class Slots(NamedTuple):
+    """One state of one layer. The step computes none of these tensors, so they may be read before `await_previous`."""
+
+    addresses: Pointer  # two int64: of the old (slot, size) and of the new (row, size)
+    sources: Pointer  # (row,)
+    size: Scalar
+    stored: Pointer  # only for its type
+
+
+class Heads(NamedTuple):
+    """(row, head, dim), with consecutive dims."""
+
+    start: Pointer
+    row_stride: Scalar
+    head_stride: Scalar
+    count: Scalar
+    dim: Scalar
+    block: Scalar  # dims in a program, as a power of two
+
+
+@triton.jit
+def _slot(slots: Slots, is_new: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Points at the state of the program's row, and says whether it has one."""
+    source = tl.load(slots.sources + tl.program_id(0))
+    start = tl.multiple_of(tl.load(slots.addresses + is_new).to(slots.stored.dtype), 16)
+    return start + (tl.program_id(0).to(tl.int64) if is_new else source) * slots.size, source >= 0
+
+
+@triton.jit
+def copy_state(slots: Slots, rows: tl.tensor, is_new: tl.constexpr, stores: tl.constexpr) -> None:
+    """Between the slots and (row, size). The grid is (row, `COPIED` elements)."""
+    cell = tl.program_id(1) * COPIED + tl.arange(0, COPIED)
+    slot, live = _slot(slots, 1 if is_new else 0)
+    rows += tl.program_id(0).to(tl.int64) * slots.size
+    inside = cell < slots.size
+    if stores:
+        tl.store(slot + cell, tl.load(rows + cell, mask=inside), mask=inside & live)
+    else:
+        tl.store(rows + cell, tl.load(slot + cell, mask=inside & live, other=0.0), mask=inside)
+
+
+@triton.jit
+def convolve(
+    slots: Slots,
+    inputs: tl.tensor,
+    row_stride: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    taps: tl.constexpr,
+    block: tl.constexpr,
+    silu: tl.constexpr,
+    overlaps: tl.constexpr,
+) -> None:
+    """The state is each channel's last `taps` inputs. The grid is (row, `CHANNELS`), and `block` holds the taps."""
+    admit_next(overlaps)
+    row, channels = tl.program_id(0).to(tl.int64), slots.size // taps
+    channel, tap = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, block)[None, :]
+    cell, inside = channel[:, None] * taps + tap, (channel < channels)[:, None] & (tap < taps)
+    old, live = _slot(slots, 0)
+    new, _ = _slot(slots, 1)
+    earlier = tl.load(old + cell + 1, mask=inside & (tap < taps - 1) & live, other=0.0)
+    factors = tl.load(weight + cell, mask=inside, other=0.0).to(tl.float32)
+    await_previous(overlaps)
+
+    newest = tl.load(inputs + row * row_stride + channel, mask=channel < channels, other=0.0)
+    window = tl.where(tap == taps - 1, newest[:, None], earlier)
+    tl.store(new + cell, window, mask=inside & live)
+    results = tl.sum(window.to(tl.float32) * factors, 1)
+    if bias is not None:
+        results += tl.load(bias + channel, mask=channel < channels, other=0.0).to(tl.float32)
+    if silu:
+        results *= tl.sigmoid(results)
+    tl.store(out + row * channels + channel, results.to(out.dtype.element_ty), mask=channel < channels)
+
+
+@triton.jit
+def _load_head(heads: Heads, head: tl.tensor, of: tl.constexpr, dims: tl.tensor) -> tl.tensor:
+    """The vector that serves one `of` so many heads."""
+    start = heads.start + tl.program_id(0) * heads.row_stride + head // (of // heads.count) * heads.head_stride
+    return tl.load(start + dims, mask=dims < heads.dim, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def delta_rule(
+    slots: Slots,
+    queries: Heads,
+    keys: Heads,
+    values: Heads,
+    log_decays: tl.tensor,
+    rates: tl.tensor,
+    out: tl.tensor,
+    overlaps: tl.constexpr,
+) -> None:
+    """With a state S of (key dim, value dim) for each head, and queries and keys of unit length:
+
+        S = decay * S;  S += rate * k (v - k S);  out = q S / sqrt(key dim)
+
+    The columns of S do not meet, so the grid is (row, head x block of them).
+    """
+    admit_next(overlaps)
+    blocks: tl.constexpr = (values.dim + values.block - 1) // values.block
+    head, dims = tl.program_id(1) // blocks, tl.arange(0, keys.block)
+    column = tl.program_id(1) % blocks * values.block + tl.arange(0, values.block)
+    cell = (head * keys.dim + dims[:, None]) * values.dim + column[None, :]
+    old, live = _slot(slots, 0)
+    new, _ = _slot(slots, 1)
+    inside = (dims < keys.dim)[:, None] & (column < values.dim)[None, :] & live
+    state = tl.load(old + cell, mask=inside, other=0.0).to(tl.float32)
+    await_previous(overlaps)
+
+    at = tl.program_id(0).to(tl.int64) * values.count + head
+    query, key = _load_head(queries, head, values.count, dims), _load_head(keys, head, values.count, dims)
+    value = _load_head(values, head, values.count, column)
+    log_decay, rate = tl.load(log_decays + at).to(tl.float32), tl.load(rates + at).to(tl.float32)
+    query *= tl.rsqrt((tl.sum(query * query, 0) + 1e-6) * keys.dim)
+    key *= tl.rsqrt(tl.sum(key * key, 0) + 1e-6)
+    state *= tl.exp(log_decay)
+    state += key[:, None] * ((value - tl.sum(state * key[:, None], 0)) * rate)[None, :]
+    tl.store(new + cell, state.to(slots.stored.dtype.element_ty), mask=inside)
+    results = tl.sum(state * query[:, None], 0).to(out.dtype.element_ty)
+    tl.store(out + at * values.dim + column, results, mask=column < values.dim)

@@ -1,0 +1,126 @@
+"""Steps recurrent state where it lies, if the model's function computes what a kernel does on random float32 inputs.
+
+A state is a lazy tensor. Any other code that reads it gets a copy, which is stored again afterwards.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import compat
+from ..patched.variants import agree, noise, recall
+from ..recurrence import reference
+from ..step import Step
+from .lazy import Lazy, Slot, forced, form_of
+
+
+class _Convolution(NamedTuple):
+    """A call of `causal_conv1d_update`."""
+
+    inputs: torch.Tensor  # (row, channel, 1)
+    state: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None = None
+    activation: str | None = None
+
+    def fits(self) -> bool:
+        tensors = [self.inputs, self.state, self.weight, *([] if self.bias is None else [self.bias])]
+        shapes = self.state.shape[1:] == self.weight.shape and self.inputs.shape == (*self.state.shape[:2], 1)
+        return shapes and len({each.dtype for each in tensors}) == 1 and all(x.is_contiguous() for x in tensors[2:])
+
+    def has_silu(self, function: Callable[..., Any]) -> bool | None:
+        """None if the kernel does not compute this function."""
+        shapes = [(2, 8, 1), (2, 8, self.weight.shape[1]), (8, self.weight.shape[1]), (8,)]
+        inputs, state, weight, bias = (noise(*each, seed=seed) for seed, each in enumerate(shapes))
+        after = state.clone()
+        actual = function(inputs, after, weight, bias, self.activation)
+        for silu in (False, True):
+            results, window = reference.convolve(state, inputs[..., 0], weight, bias, silu=silu)
+            if agree(actual.mT, results[:, None]) and torch.equal(after, window):
+                return silu
+        return None
+
+
+def _is_delta_rule(function: Callable[..., Any], tensors: list[torch.Tensor], options: dict[str, Any]) -> bool:
+    """`tensors` are the state, and then queries, keys, values, log decays and rates for one token."""
+    state, queries, keys, values, log_decays, rates = tensors
+    heads = values.shape[:3]
+    if queries.shape != keys.shape or heads[1] != 1 or not heads == log_decays.shape == rates.shape:
+        return False
+    if state.shape != (heads[0], heads[2], keys.shape[3], values.shape[3]) or heads[2] % keys.shape[2]:
+        return False
+    state, *others = (noise(2, *each.shape[1:], seed=seed) for seed, each in enumerate(tensors))
+    others[1][0] *= 1e-4  # so that the norm's epsilon counts
+    out, after = function(*others, initial_state=state.clone(), **options)
+    results, expected = reference.delta_rule(state, *(each[:, 0] for each in others))
+    return agree(out, results[:, None]) and agree(after, expected)
+
+
+def _old(state: Any) -> int | None:
+    """Which state it is, if nothing has read or changed it."""
+    form = form_of(state)
+    return form.state if type(form) is Slot and not form.is_new else None
+
+
+class Recurrent:
+    """For one step. `settle` computes whatever still waits to read a state that is about to change."""
+
+    def __init__(self, findings: dict[Any, Any], step: Step, settle: Callable[[], Any]) -> None:
+        self._findings, self._step, self._settle = findings, step, settle
+        self._kernels: Any = step.states
+
+    def _point(self, lazy: Lazy, slot: Slot) -> Lazy:
+        lazy.form, lazy.make = slot, lambda: self._kernels.load(*slot)
+        return lazy
+
+    def load(self, index: int, is_new: bool = False) -> torch.Tensor:
+        assert self._step.form.recurrence is not None
+        state, tokens = self._step.form.recurrence.states[index], self._step.tokens
+        return self._point(Lazy((len(tokens), *state.shape), state.dtype, tokens.device), Slot(index, is_new))
+
+    def store(self, index: int, rows: torch.Tensor) -> None:
+        if type(form_of(rows)) is not Slot or form_of(rows) != Slot(index, True):
+            self._kernels.store(index, forced(rows))
+
+    def is_replaced(self, state: Any, new: Any) -> bool:
+        """In place of `state.copy_(new)`, where a kernel has stored that."""
+        if type(form_of(new)) is not Slot:
+            return False
+        self._settle()
+        if (index := _old(state)) is None or new.form != Slot(index, True):
+            return False
+        self._point(state, new.form)
+        return True
+
+    def _convolve(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if len(args) < 3 or not kwargs.keys() <= {"bias", "activation"}:
+            return None
+        self._settle()
+        call = _Convolution(forced(args[0]), args[1], *forced(args[2:]), **forced(kwargs))
+        if (index := _old(call.state)) is None or not call.fits():
+            return None
+        key = (function, call.weight.shape[1], call.activation)
+        if (silu := recall(self._findings, key, lambda: call.has_silu(function))) is None:
+            return None
+        self._point(args[1], Slot(index, True))
+        return self._kernels.convolve(index, call.inputs[..., 0], call.weight, call.bias, silu=silu)[..., None]
+
+    def _delta_rule(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        options = dict(kwargs)
+        state, tensors = options.pop("initial_state", None), [*args, options.pop("g", None), options.pop("beta", None)]
+        if (index := _old(state)) is None or state.dtype != torch.float32 or len(args) != 3:
+            return None
+        if any(each is None for each in tensors) or any(isinstance(each, torch.Tensor) for each in options.values()):
+            return None
+        key = (function, *(each.shape[1:] for each in (state, *tensors)), *options.items())
+        if not recall(self._findings, key, lambda: _is_delta_rule(function, [state, *tensors], options)):
+            return None
+        out = self._kernels.delta_rule(index, *(each[:, 0] for each in forced(tensors)))
+        return out[:, None], self.load(index, is_new=True)
+
+    def apply(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """In place of the function with this name in a modeling file. None where no kernel fits."""
+        rule = {compat.CONVOLVE: self._convolve, compat.DELTA_RULE: self._delta_rule}.get(name)
+        with torch._C.DisableTorchFunction():
+            return rule and rule(function, args, kwargs)

@@ -1,0 +1,66 @@
+"""Takes the calls of transformers' experts interface in a step, and hands them to the kernels."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ... import compat
+from ...ops.experts import Bank, Gate
+from ..reasons import Unsupported
+from ..step import Step
+from ..wrappers import foreign_author
+from .stand_ins import values_of
+from .variants import agree, recall, spread_noise
+
+
+def _gate_of(layer: compat.ExpertLayer, module: Any) -> Gate | None:
+    """What its activation computes on random float32 inputs, if the kernel has that."""
+    both = spread_noise(layer.up[0].shape[1]).to(layer.up[0].device)
+    actual, numbers = layer.activate(both.clone()), {each for each in vars(module).values() if type(each) is float}
+    for interleaved in (False, True):
+        if layer.is_gated and (interleaved or layer.up[0].is_contiguous()):  # or its loads would be narrow
+            clamped = itertools.product({1.0, *numbers}, numbers, (0.0, 1.0))
+            gates = [Gate(interleaved), Gate(interleaved, True), *(Gate(interleaved, False, *each) for each in clamped)]
+            if found := next((each for each in gates if agree(actual, each(both))), None):
+                return found
+    return None
+
+
+def _bank(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor) -> Bank:
+    if (
+        weight.ndim != 3
+        or weight.shape[2] != inputs.shape[1]
+        or not (weight.is_contiguous() or weight.mT.is_contiguous())
+    ):
+        raise Unsupported("the experts' weights are laid out in a way that the kernel does not know")
+    return Bank(weight, bias)
+
+
+def mix(
+    step: Step,
+    findings: dict[Any, Any],
+    key: Any,
+    add_up: Callable[[torch.Tensor], torch.Tensor],
+    module: Any,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+) -> torch.Tensor:
+    """The forward of a layer of experts. `key` tells the layers apart, and `add_up` sums over a first dimension."""
+    if (function := compat.experts_function(module)) and (culprit := foreign_author(function)):
+        raise Unsupported(f"the experts' implementation is `{culprit}` (use transformers' own)")
+    layer = compat.expert_layer(module)
+    tokens, dtype, gate = len(hidden_states), layer.up[0].dtype, recall(findings, key, lambda: _gate_of(layer, module))
+    if tokens != len(step.live) or not top_k_index.shape == top_k_weights.shape == (tokens, top_k_index.shape[-1]):
+        raise Unsupported("the experts are given other rows than the step's tokens")
+
+    experts, inputs, shares = step.experts, values_of(hidden_states.to(dtype)), values_of(top_k_weights)
+    routes = experts.route(values_of(top_k_index), step.live, len(layer.up[0]))
+    inner = experts.project(inputs, routes, _bank(*layer.up, inputs), gate, None)
+    inner = values_of(layer.activate(inner).to(dtype)) if gate is None else inner
+    parts = experts.project(inner, routes, _bank(*layer.down, inner), None, None if layer.finish else shares)
+    if layer.finish:
+        parts = layer.finish(parts, top_k_index.T.flatten()) * top_k_weights.T.reshape(-1, 1)
+    return add_up(parts.unflatten(0, (-1, tokens))).to(hidden_states.dtype)

@@ -1,0 +1,28 @@
+"""Experts with PyTorch ops, one after another. It reads the choices on the host, so no graph can hold it."""
+
+import torch
+
+from . import Bank, Gate
+
+
+def route(chosen: torch.Tensor, live: torch.Tensor, experts: int) -> torch.Tensor:
+    """Each pair's expert, or -1."""
+    return chosen.where(live[:, None].bool() & (chosen < experts), -1).T.flatten()
+
+
+def zeros_for(routes: torch.Tensor, bank: Bank, gate: Gate | None) -> torch.Tensor:
+    return bank.weight.new_zeros(len(routes), bank.weight.shape[1] // (1 if gate is None else 2))
+
+
+def project(
+    inputs: torch.Tensor, routes: torch.Tensor, bank: Bank, gate: Gate | None, shares: torch.Tensor | None
+) -> torch.Tensor:
+    out = zeros_for(routes, bank, gate)
+    with torch.autocast(inputs.device.type, enabled=False):
+        for expert in routes[routes >= 0].unique().tolist():
+            (pairs,) = (routes == expert).nonzero(as_tuple=True)
+            bias = None if bank.bias is None else bank.bias[expert]
+            results = torch.nn.functional.linear(inputs[pairs % len(inputs)], bank.weight[expert], bias)
+            results = results if gate is None else gate(results)
+            out[pairs] = results if shares is None else (results * shares.T.flatten()[pairs, None]).to(out.dtype)
+    return out
