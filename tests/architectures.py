@@ -41,6 +41,7 @@ _TOKENS = {"pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS, "decod
 _LEFT_OPEN = ("head_dim", "num_experts_per_tok", "n_routed_experts", "moe_intermediate_size", "num_experts")
 _SHARED = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _SHARED |= {"num_kv_shared_layers": 2, "num_key_value_heads": 1}
+_ZAMBA = ["linear_attention", "hybrid", "hybrid"]
 
 # What the rules above do not find, by the type of a config or of one of its parts.
 _CHANGES = {
@@ -62,11 +63,32 @@ _CHANGES = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": WINDOW},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "llama4_text": {"no_rope_layers": [1, 0], "floor_scale": 4},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "kimi_linear": {"num_experts_per_tok": 2, "num_experts_per_token": 2, "linear_head_dim": 8, "linear_num_heads": 2}
+    | {"mlp_layer_types": ["dense", "sparse"]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "longcat_flash": {"head_dim": WINDOW},
+    "zamba": {
+        "num_hidden_layers": 3,
+        "layers_block_type": _ZAMBA,
+        "attention_hidden_size": 64,
+        "attention_head_dim": 32,
+    },
+    "zamba2": {
+        "num_hidden_layers": 3,
+        "layers_block_type": _ZAMBA,
+        "adapter_rank": 4,
+        "attention_hidden_size": 64,
+        "attention_head_dim": 32,
+    },
+    "zaya": {"num_experts_per_tok": 1, "router_hidden_size": 16},
     "mpt": {"use_cache": True},
     "mamba2": {"num_heads": 4},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 90},
     "qwen2_5_vl_vision": {"fullatt_block_indexes": [1], "window_size": 16},
     "qwen3_vl_vision": {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
+    "qwen3_moe": {"norm_topk_prob": True},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "smollm3": {"no_rope_layers": [1, 0]},
     "vision-encoder-decoder": {"encoder": "vit", "decoder": "trocr"},

@@ -49,9 +49,9 @@ def stock_results(model, inputs, tokens):
 
 
 def continued(model, call, output):
-    """The logits of two more tokens that stock makes on a returned cache. None for other kinds of cache."""
+    """The logits of two more tokens that stock makes on a returned cache. None where that takes other inputs."""
     cache = output.get(compat.cache_field())
-    if model.config.is_encoder_decoder or type(cache) is not hf.DynamicCache:
+    if model.config.is_encoder_decoder or compat.generate_wrapper(model) or type(cache) is not hf.DynamicCache:
         return None
     ids, mask = output.sequences, call["attention_mask"]
     key = "cache_params" if "cache_params" in inspect.signature(model.forward).parameters else compat.cache_field()

@@ -11,11 +11,13 @@ from .sweep import PAGE_OF_MODELS, outcome
 
 REPLAYED = {
     "text": "cohere2 gemma3n_text gemma4_text glm4 gpt_oss granite llama4_text m2m_100 mbart ministral mixtral mt5 "
-    "olmo2 opt pegasus phi smollm3 starcoder2 xglm",
-    "images": "gemma3 gemma4 llava mistral3 paligemma qwen2_5_vl qwen3_vl smolvlm vision-encoder-decoder",
+    "olmo2 opt pegasus phi smollm3 starcoder2 xglm bamba deepseek_v3 falcon_h1 glm4_moe_lite jamba kimi_linear "
+    "lfm2_moe mamba mamba2 nemotron_h qwen3_5_text qwen3_moe qwen3_next",
+    "images": "gemma3 gemma4 llava mistral3 paligemma qwen2_5_vl qwen3_5 qwen3_vl qwen3_vl_moe smolvlm "
+    "vision-encoder-decoder",
     "sound": "moonshine qwen2_audio",
 }
-EAGER = "bloom deepseek_v3 jamba mamba2 qwen3_next"
+EAGER = "bloom gptj"
 EXPECTED = {name: (kind, "replayed") for kind, names in REPLAYED.items() for name in names.split()}
 EXPECTED |= dict.fromkeys(EAGER.split(), ("text", "eager"))
 

@@ -183,7 +183,7 @@ JOBS: dict[str, Job] = {
     "qwen3-0.6b/chat-1": _chat("qwen3-0.6b", 1),
     **{
         f"{model}/chat-{rows}": _chat(model, rows)
-        for model in ("smollm3-3b", "qwen3.5-2b", "gemma4-e2b", "qwen3-30b-a3b")
+        for model in ("smollm3-3b", "qwen3.5-2b", "gemma4-e2b", "qwen3-30b-a3b", "gpt-oss-20b")
         for rows in (1, 32)
     },
     "qwen3-vl-2b/image": Job("qwen3-vl-2b", 128, _generating(_image)),

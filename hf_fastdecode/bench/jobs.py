@@ -1,6 +1,7 @@
 """Calls as people make them, patched beside stock: time, memory, and whether each gets the fast path."""
 
 import argparse
+import contextlib
 import functools
 import gc
 import statistics
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .. import compat
 from ..commands import DEFAULT_MODEL, CommandError, timed
 from ..patching import last_run, patched
 from . import memory
@@ -58,6 +60,24 @@ def _time(call: Callable[..., Any], tokens: int, device: torch.device, rounds: i
     return output, statistics.median(times)
 
 
+def _experts_read(model: Any, output: Any, steps: int) -> float | None:
+    """By a layer in a decode step, on average, as the model's own forward routes the same tokens."""
+    counts: list[torch.Tensor] = []
+
+    def count(module: Any, args: Any) -> None:
+        chosen = args[1].view(*output.shape, -1)[:, -steps:-1]
+        counts.append(torch.nn.functional.one_hot(chosen).amax((0, 2)).sum(1))
+
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        layers = [
+            hooks.enter_context(each.register_forward_pre_hook(count))
+            for each in filter(compat.chooses_experts, model.modules())
+        ]
+        if layers:
+            model(output, logits_to_keep=1, use_cache=False)
+    return torch.cat(counts).float().mean().item() if counts else None
+
+
 def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
     job = JOBS[name]
     model = models.get(job.model, for_good=job.changes_model)
@@ -88,6 +108,7 @@ def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
         "our_tokens_per_s": job.prompt_tokens and int((output[:, job.prompt_tokens :] != PAD).sum()) / ours,
         "speedup": stock and stock / ours,
         "our_mib": mib,
+        "experts_read": _experts_read(model, output, job.new_tokens),
         "forward": "stock loop" if used.loop == "stock" else "replayed" if used.shared_cache else "eager",
     }
 

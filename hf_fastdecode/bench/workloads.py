@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers as hf
 
+from .. import compat
 from ..commands import load_model
 from ..patching import unpatch
 from .logits import history
@@ -65,6 +66,7 @@ ARCHITECTURES: dict[str, Callable[[], Any]] = {
     "qwen3-30b-a3b": lambda: hf.Qwen3MoeConfig(
         **_shape(151936, 2048, 6144, 48, 32, 4), head_dim=128, norm_topk_prob=True
     ),
+    "gpt-oss-20b": lambda: hf.GptOssConfig(num_hidden_layers=24, num_local_experts=32),
     "qwen3-vl-2b": _qwen3_vl_2b,
     "nllb-600m": lambda: hf.M2M100Config(vocab_size=256206),
     "bart-large": hf.BartConfig,
@@ -99,7 +101,11 @@ def build_model(name: str, device: torch.device) -> Any:
     auto = hf.AutoModelForImageTextToText if hasattr(config, "vision_config") else auto
     torch.manual_seed(0)
     with device:
-        return auto.from_config(config, dtype=dtype).eval()
+        model = auto.from_config(config, dtype=dtype).eval()
+    if any(map(compat.chooses_experts, model.modules())):
+        # Random layers draw all tokens' states together, and so to the same experts. Large embeddings keep them apart.
+        torch.nn.init.normal_(model.get_input_embeddings().weight, std=16.0)
+    return model
 
 
 _model = functools.lru_cache(maxsize=1)(build_model)

@@ -86,7 +86,7 @@ class BorrowingForward(ReplayedForward):
             raise Unsupported("the step reads the length of a cache that holds no keys")
         return proof
 
-    def _first_step(self, ids: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    def _before_first_step(self, ids: torch.Tensor, tokens: torch.Tensor) -> None:
         if self._early_proof is None:
             self._early_proof = self._prove(ids[:, :-1])
             if self._early_proof.is_latent:
@@ -114,4 +114,3 @@ class BorrowingForward(ReplayedForward):
 
         self._runner.verdict((kinds_in(prepared), self._proof.form, self.kv.layers), compare)
         stock_caches.put_states(self._prefilled, self._states, itertools.repeat(None))  # so that they can be freed
-        return self._decode(tokens)

@@ -126,8 +126,8 @@ class ReplayedForward(Forward):
             self._step.attention.record(scores)
         return self._runner.run(self._step)[: len(tokens)]
 
-    def _first_step(self, ids: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        return self._decode(tokens)
+    def _before_first_step(self, ids: torch.Tensor, tokens: torch.Tensor) -> None:
+        pass
 
     def _subset_for(self, rows: int) -> _Subset | None:
         """None unless the loop still has rows that were dropped here."""
@@ -138,10 +138,11 @@ class ReplayedForward(Forward):
 
     def _replay(self, ids: torch.Tensor) -> torch.Tensor:
         subset, tokens = self._subset_for(len(ids)), ids.select(1, -1)
-        ended, self.ended = self.ended if self._steps and self._proof.expert_bytes else None, None
-        if subset is not None:
-            tokens, ended = tokens[subset.rows], None if ended is None else ended[subset.rows]
-        logits = self._decode(tokens, ended) if self._steps else self._first_step(ids, tokens)
+        tokens = tokens if subset is None else tokens[subset.rows]
+        if not self._steps:
+            self._before_first_step(ids, tokens)
+        ended, self.ended = self.ended if self._proof.expert_bytes else None, None
+        logits = self._decode(tokens, ended if subset is None or ended is None else ended[subset.rows])
         vouched_for, self._is_vouched_for = self._is_vouched_for, False
         if not vouched_for and not self._runner.is_unchanged():  # while the device works
             raise Unsupported(CHANGED)

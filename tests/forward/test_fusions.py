@@ -74,6 +74,26 @@ def test_other_layers_take_the_kernels_that_fit(step_of, model_type, norms, proj
     assert not {"aten::rsqrt", "aten::layer_norm", "aten::linear"} & set(ops)
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_experts_take_two_launches_and_a_norm_adds_them_up(step_of, model_type):
+    launches, ops = step_of(*of_type(model_type))
+    assert launches == [*LLAMA_S_LAYER[:5], "project_experts", "project_experts"] * 2 + ["normalise", "project"]
+    assert not {"aten::neg", "aten::clamp", "aten::silu", "aten::sigmoid"} & set(ops)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "counts"), [("qwen3_5_text", (1, 1, 0)), ("qwen3_next", (1, 1, 0)), ("mamba2", (2, 0, 4))]
+)
+def test_states_are_stepped_where_they_lie_if_a_kernel_fits(step_of, model_type, counts):
+    launches, ops = step_of(*of_type(model_type))
+    assert tuple(map(launches.count, ("convolve", "delta_rule", "copy_state"))) == counts
+    assert "aten::conv1d" not in ops and ("aten::rsqrt" in ops) == (model_type == "mamba2")
+
+
+def test_latents_are_attended_to_as_they_are(step_of):
+    assert step_of(*of_type("deepseek_v3"))[0].count("attend") == 2
+
+
 @pytest.mark.parametrize("saved", [None, "norm", "post_attention_layernorm", "mlp"])
 def test_layers_that_peft_has_wrapped(step_of, saved):
     model = with_lora(fresh("llama"), target_modules=["v_proj", "down_proj"], modules_to_save=saved and [saved])

@@ -13,11 +13,15 @@ from triton.backends.compiler import GPUTarget
 
 from hf_fastdecode import FusedBeamScorer, ops
 from hf_fastdecode.cache.kv_cache import Layer
+from hf_fastdecode.cache.states import State
 from hf_fastdecode.kernels import launch
 from hf_fastdecode.kernels.sampling.noise import Noise, write_noise
 from hf_fastdecode.model.attention import Geometry, Query, Vectors
 from hf_fastdecode.model.attention import launcher as attention
+from hf_fastdecode.model.recurrence import launcher as recurrence
 from hf_fastdecode.ops import backend, layers
+from hf_fastdecode.ops.experts import Bank, Gate
+from hf_fastdecode.ops.experts import launcher as experts
 from hf_fastdecode.ops.norms import Norm
 from hf_fastdecode.ops.penalties import no_ids
 from hf_fastdecode.ops.sampling import launcher as sampling
@@ -70,6 +74,11 @@ def attend(query, *, share=4, causal=False, borrowed=False):
     launcher(0, query)
 
 
+def mix(tokens, bank, gate):
+    chosen, inputs = torch.zeros(tokens, 2).long(), bank.weight.new_zeros(tokens, bank.weight.shape[2])
+    experts.project(inputs, experts.route(chosen, chosen[:, 0], 4), bank, gate, None if gate else chosen.float())
+
+
 def exercise_the_forward():
     half = torch.zeros(1, 2, 4, 64, dtype=torch.bfloat16)
     new, angles = Vectors(half[0].transpose(0, 1).float()), half[0, 0]
@@ -82,6 +91,10 @@ def exercise_the_forward():
     attend(Query(new, new, new, 1.0, **rules), borrowed=True)
     layers.normalise(half, None, Norm(1e-6, angles[0], angles[1], centred=True, around_one=True), half.dtype)
     layers.gate(half, half, gelu=True)
+    layers.normalise(half, None, Norm(1e-6), half.dtype, half[0])
+    mix(64, Bank(half.new_zeros(4, 40, 24).float().mT, half.new_zeros(4, 24).float()), Gate(True, False, 1.7, 7.0, 1.0))
+    states = recurrence.States((State(0, "", 0, (64, 4), half.dtype),), 4, CPU)
+    states.convolve(0, angles, half.new_zeros(64, 4), angles[0], silu=True)
     layers.project(angles[:1], [(angles, angles[0])] * 3)
     layers.project(angles, [(angles, None)])
 
@@ -109,6 +122,17 @@ def stream_aligned_halves(kernels):
             layers.normalise(layers.project_in_parts(rows, ups), rows, Norm(1e-6, rows[0]), rows.dtype)
     layers.gate(rows, rows, gelu=False)
 
+    weights = logits.new_zeros(4, 1440, 2880)
+    for tokens in (1, 64, 512):
+        mix(tokens, Bank(weights), Gate())
+        mix(tokens, Bank(weights.mT), None)
+    states, heads = recurrence.States((State(0, "", 0, (2, 128, 128), torch.float32),), 4, CPU), torch.zeros(4, 2, 128)
+    states.store(0, states.load(0))
+    states.delta_rule(0, heads, heads, heads, heads[..., 0], heads[..., 0])
+    latent, tail, queries = (Vectors(logits.new_zeros(4, *size)) for size in ((1, 512), (1, 64), (16, 576)))
+    attend(Query(queries, latent, tail, 1.0, latent=512), borrowed=True)
+    attend(Query(queries, latent, tail, 1.0, latent=512), share=128, causal=True)
+
 
 def loads(ptx):
     """How many instructions read global memory, by the bytes that each reads."""
@@ -128,7 +152,8 @@ def main(capability):
         built.append({"name": compiled.name, "overlaps": self.size.overlaps} | sizes | facts)
 
     launch.Launch.__call__ = compile_only
-    attention.can_overlap = layers.can_overlap = lambda device: capability >= 90
+    for launcher in (attention, experts, layers, recurrence):
+        launcher.can_overlap = lambda device: capability >= 90
     torch.empty = torch.zeros  # no kernel runs, and their outputs are used as indices
     backend.choose = lambda device: backend.load("triton")
     own_noise = sampling.next_noise

@@ -8,10 +8,11 @@ import pytest
 
 pytest.importorskip("triton")
 
-OF_THE_FORWARD = {"attend", "normalise", "gate", "project", "project_gated"}
-STREAMING = {"scan", "sample", "store_cuts", "write_scores", "select_candidates", *OF_THE_FORWARD}
+OF_THE_FORWARD = {"attend", "normalise", "gate", "project", "project_gated", "project_experts", "delta_rule"}
+STREAMING = {"scan", "sample", "store_cuts", "write_scores", "select_candidates", "copy_state", *OF_THE_FORWARD}
 KERNELS = {"_probe", "write_noise", "record_ids", "inherit", "ban_repeats", "update_beams", "trace_back", *STREAMING}
-KERNELS |= {"store_tokens"}
+KERNELS |= {"store_tokens", "route", "convolve"}
+OVERLAPPING = {"route", "convolve", *OF_THE_FORWARD}
 
 
 def python(*arguments):
@@ -30,7 +31,7 @@ def test_every_kernel_compiles_with_no_gpu(capability):
     for kernel in built:
         assert kernel["bytes"] > 0 and kernel["shared"] <= 99 * 1024, kernel  # all that sm_86 and sm_89 give a program
         assert kernel["overlaps"] == kernel["waits"], kernel
-    assert {kernel["name"] for kernel in built if kernel["overlaps"]} == (OF_THE_FORWARD if capability >= 90 else set())
+    assert {kernel["name"] for kernel in built if kernel["overlaps"]} == (OVERLAPPING if capability >= 90 else set())
     streaming = [kernel for kernel in built if kernel["aligned"] and kernel["name"] in STREAMING]
     assert {kernel["name"] for kernel in streaming} == STREAMING
     for kernel in streaming:  # a bias or a chosen logit is read on its own

@@ -81,12 +81,12 @@ def route(choices: Choices, overlaps: tl.constexpr) -> None:
     own, lane, pairs = tl.program_id(0), tl.arange(0, SCANNED), choices.tokens * choices.choices
     start, first = 0, 0
     while first < pairs:
-        start += tl.sum((_expert_of(first + lane, choices) < own).to(tl.int32), 0)
+        start += tl.sum((_expert_of(lane + first, choices) < own).to(tl.int32), 0)
         first += SCANNED
     end, first = start, 0
     while first < pairs:
-        is_own = (_expert_of(first + lane, choices) == own).to(tl.int32)
-        tl.store(choices.order + end + tl.cumsum(is_own, 0) - 1, first + lane, mask=is_own != 0)
+        is_own = (_expert_of(lane + first, choices) == own).to(tl.int32)
+        tl.store(choices.order + end + tl.cumsum(is_own, 0) - 1, lane + first, mask=is_own != 0)
         end += tl.sum(is_own, 0)
         first += SCANNED
     tl.store(choices.bounds + 2 * own, start)
@@ -127,7 +127,7 @@ def project_experts(
         first, end = tl.load(choices.bounds + 2 * expert), tl.load(choices.bounds + 2 * expert + 1)
 
     output = tl.program_id(0) * tile.outputs + tl.arange(0, tile.outputs)
-    exists = (output < bank.size) & (expert < choices.experts)
+    exists = output < tl.where(expert < choices.experts, bank.size, 0)
     if gate.exists and not gate.interleaved:
         output = output % 2 * (bank.size // 2) + output // 2
     weights = bank.weight + expert.to(tl.int64) * (bank.size * bank.depth)

@@ -39,23 +39,25 @@ class Heads(NamedTuple):
 
 @triton.jit
 def _slot(slots: Slots, is_new: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Points at the state of the program's row, and says whether it has one."""
+    """Points at the state of the program's row, and gives its size, which is 0 for filler."""
     source = tl.load(slots.sources + tl.program_id(0))
     start = tl.multiple_of(tl.load(slots.addresses + is_new).to(slots.stored.dtype), 16)
-    return start + (tl.program_id(0).to(tl.int64) if is_new else source) * slots.size, source >= 0
+    return start + (tl.program_id(0).to(tl.int64) if is_new else source) * slots.size, tl.where(
+        source >= 0, slots.size, 0
+    )
 
 
 @triton.jit
 def copy_state(slots: Slots, rows: tl.tensor, is_new: tl.constexpr, stores: tl.constexpr) -> None:
     """Between the slots and (row, size). The grid is (row, `COPIED` elements)."""
     cell = tl.program_id(1) * COPIED + tl.arange(0, COPIED)
-    slot, live = _slot(slots, 1 if is_new else 0)
+    slot, size = _slot(slots, 1 if is_new else 0)
     rows += tl.program_id(0).to(tl.int64) * slots.size
     inside = cell < slots.size
     if stores:
-        tl.store(slot + cell, tl.load(rows + cell, mask=inside), mask=inside & live)
+        tl.store(slot + cell, tl.load(rows + cell, mask=inside), mask=cell < size)
     else:
-        tl.store(rows + cell, tl.load(slot + cell, mask=inside & live, other=0.0), mask=inside)
+        tl.store(rows + cell, tl.load(slot + cell, mask=cell < size, other=0.0), mask=inside)
 
 
 @triton.jit
@@ -76,15 +78,15 @@ def convolve(
     row, channels = tl.program_id(0).to(tl.int64), slots.size // taps
     channel, tap = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, block)[None, :]
     cell, inside = channel[:, None] * taps + tap, (channel < channels)[:, None] & (tap < taps)
-    old, live = _slot(slots, 0)
+    old, size = _slot(slots, 0)
     new, _ = _slot(slots, 1)
-    earlier = tl.load(old + cell + 1, mask=inside & (tap < taps - 1) & live, other=0.0)
+    earlier = tl.load(old + cell + 1, mask=(tap < taps - 1) & (cell < size), other=0.0)
     factors = tl.load(weight + cell, mask=inside, other=0.0).to(tl.float32)
     await_previous(overlaps)
 
     newest = tl.load(inputs + row * row_stride + channel, mask=channel < channels, other=0.0)
     window = tl.where(tap == taps - 1, newest[:, None], earlier)
-    tl.store(new + cell, window, mask=inside & live)
+    tl.store(new + cell, window, mask=inside & (cell < size))
     results = tl.sum(window.to(tl.float32) * factors, 1)
     if bias is not None:
         results += tl.load(bias + channel, mask=channel < channels, other=0.0).to(tl.float32)
@@ -122,9 +124,9 @@ def delta_rule(
     head, dims = tl.program_id(1) // blocks, tl.arange(0, keys.block)
     column = tl.program_id(1) % blocks * values.block + tl.arange(0, values.block)
     cell = (head * keys.dim + dims[:, None]) * values.dim + column[None, :]
-    old, live = _slot(slots, 0)
+    old, size = _slot(slots, 0)
     new, _ = _slot(slots, 1)
-    inside = (dims < keys.dim)[:, None] & (column < values.dim)[None, :] & live
+    inside = (dims < keys.dim)[:, None] & (column < values.dim)[None, :] & (cell < size)
     state = tl.load(old + cell, mask=inside, other=0.0).to(tl.float32)
     await_previous(overlaps)
 

@@ -242,7 +242,8 @@ class Fuser(TorchFunctionMode):
             if (found := recall(self._findings, key, lambda: recognition.rotation(call, vectors, angles[0]))) is None:
                 return None
             angles, own = forced(angles), functools.cache(lambda: call(*forced(vectors), *angles))
-            whole, results = angles if found.repeats == 1 else tuple(map(self._twice, angles)), []
+            whole: Any = angles if found.repeats == 1 else tuple(map(self._twice, angles))
+            results = []
             for index, (each, dtype) in enumerate(zip(vectors, found.dtypes, strict=True)):
                 form = form_of(each)
                 if type(form) is not Dressed or form.angles is not None or not _is_foldable(form.norm):

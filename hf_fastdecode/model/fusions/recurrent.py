@@ -81,7 +81,8 @@ class Recurrent:
 
     def store(self, index: int, rows: torch.Tensor) -> None:
         if type(form_of(rows)) is not Slot or form_of(rows) != Slot(index, True):
-            self._kernels.store(index, forced(rows))
+            with torch._C.DisableTorchFunction():
+                self._kernels.store(index, forced(rows))
 
     def is_replaced(self, state: Any, new: Any) -> bool:
         """In place of `state.copy_(new)`, where a kernel has stored that."""

@@ -1,7 +1,8 @@
 """Takes the calls of the attention interface in one step, and hands each to the kernel as a `Query`."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,12 +34,19 @@ def _scale(queries: torch.Tensor, keywords: dict[str, Any]) -> float:
     return queries.shape[3] ** -0.5 if keywords.get("scaling") is None else float(keywords["scaling"])
 
 
+class _Call(NamedTuple):
+    layer: int
+    is_cross: bool
+    is_latent: bool
+
+
 class Attending:
     def __init__(self, step: Step, findings: dict[Any, Any], vectors: Callable[[Any], Vectors], padding: str) -> None:
         """`padding` names the decoder's mask."""
         self._step, self._findings, self._vectors, self._padding = step, findings, vectors, padding
         self._own_layers = sum(layer.grows for layer in step.layers or ())
-        self._calls: list[Stored] = []
+        self._calls: list[_Call] = []
+        self._stored: weakref.WeakSet[Stored] = weakref.WeakSet()  # so that lazy keys go with their layer
         self.biases: list[torch.Tensor] = []  # that are known to go by distance
         self._encoder_masks: set[str | None] = set()
 
@@ -146,12 +154,13 @@ class Attending:
             scale=_scale(queries, kw),
             softcap=kw["softcap"] if variant.caps else None,
             sinks=kw["s_aux"] if variant.has_sinks else None,
-            is_stored=any(each is stored for each in self._calls),
+            is_stored=stored in self._stored,
             record=len(self._calls) if records else None,
             latent=stored.expansion[0].shape[2] if stored.expansion else 0,
             **own,
         )
-        self._calls.append(stored)
+        self._calls.append(_Call(stored.layer, stored.new is None, stored.expansion is not None))
+        self._stored.add(stored)
         with torch._C.DisableTorchFunction():
             out = step.attend(layer, query)
         if stored.expansion:
@@ -166,14 +175,14 @@ class Attending:
 
     @property
     def is_latent(self) -> bool:
-        kinds = {each.expansion is not None for each in self._calls}
+        kinds = {each.is_latent for each in self._calls}
         if len(kinds) > 1:
             raise Unsupported("only some of the attention layers are latent")
         return True in kinds
 
     def finish(self, updated: list[int]) -> str | None:
         """Checks that the step has used the cache as it is laid out. Returns the name of the encoder's mask."""
-        own, cross = ({each.layer for each in self._calls if (each.new is None) == kind} for kind in (False, True))
+        own, cross = ({each.layer for each in self._calls if each.is_cross == kind} for kind in (False, True))
         counts = (len(own), len(cross))
         if self._step.layers is not None:
             counts = (self._own_layers, len(self._step.layers) - self._own_layers)

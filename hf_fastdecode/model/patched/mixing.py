@@ -56,11 +56,14 @@ def mix(
     if tokens != len(step.live) or not top_k_index.shape == top_k_weights.shape == (tokens, top_k_index.shape[-1]):
         raise Unsupported("the experts are given other rows than the step's tokens")
 
-    experts, inputs, shares = step.experts, values_of(hidden_states.to(dtype)), values_of(top_k_weights)
-    routes = experts.route(values_of(top_k_index), step.live, len(layer.up[0]))
-    inner = experts.project(inputs, routes, _bank(*layer.up, inputs), gate, None)
+    experts = step.experts
+    inputs, chosen, shares = map(values_of, (hidden_states.to(dtype), top_k_index, top_k_weights))
+    with torch._C.DisableTorchFunction():
+        routes = experts.route(chosen, step.live, len(layer.up[0]))
+        inner = experts.project(inputs, routes, _bank(*layer.up, inputs), gate, None)
     inner = values_of(layer.activate(inner).to(dtype)) if gate is None else inner
-    parts = experts.project(inner, routes, _bank(*layer.down, inner), None, None if layer.finish else shares)
+    with torch._C.DisableTorchFunction():
+        parts = experts.project(inner, routes, _bank(*layer.down, inner), None, None if layer.finish else shares)
     if layer.finish:
         parts = layer.finish(parts, top_k_index.T.flatten()) * top_k_weights.T.reshape(-1, 1)
     return add_up(parts.unflatten(0, (-1, tokens))).to(hidden_states.dtype)

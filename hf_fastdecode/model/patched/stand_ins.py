@@ -92,6 +92,7 @@ class _Layers(dict):
 class StepCache(Cache):
     """Hands each new key and value on to the attention. Its length is a tensor, which no graph can freeze."""
 
+    layers: Any
     is_initialized, is_compileable = True, False
 
     def __init__(self, step: Step, like: torch.Tensor, *, across: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def recall(findings: dict[Any, Any], key: Hashable, observe: Callable[[], Any]) -> Any:
+def recall(findings: dict[Any, Any], key: Any, observe: Callable[[], Any]) -> Any:
     if key not in findings:
         with unobserved(), torch.autocast("cpu", enabled=False):
             findings[key] = observe()

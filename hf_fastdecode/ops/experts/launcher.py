@@ -10,7 +10,7 @@ from . import Bank, Gate
 
 def route(chosen: torch.Tensor, live: torch.Tensor, experts: int) -> kernels.Choices:
     (tokens, count), device = chosen.shape, chosen.device
-    choices = kernels.Choices(chosen.contiguous(), live, tokens, *map(tl.constexpr, (count, experts)), None, None)
+    choices = kernels.Choices(chosen.contiguous(), live, tokens, tl.constexpr(count), tl.constexpr(experts), None, None)
     if tokens > 1:
         order, bounds = (chosen.new_empty(size, dtype=torch.int32) for size in (tokens * count, 2 * experts + 2))
         choices, overlaps = choices._replace(order=order, bounds=bounds), can_overlap(device)
@@ -37,7 +37,7 @@ def project(
     tile = kernels.Tile(*map(tl.constexpr, (*sizes, can_overlap(device))))
     bias = None if bank.bias is None else bank.bias.contiguous()
     weights = kernels.Bank(bank.weight, bias, *map(tl.constexpr, (size, depth, not bank.weight.is_contiguous())))
-    opening = kernels.Gate(*map(tl.constexpr, (gate is not None, *(gate or Gate()))))
+    opening = kernels.Gate(gate is not None, *(each if each is None else tl.constexpr(each) for each in gate or Gate()))
     out = inputs.new_empty(pairs, size if gate is None else size // 2)
     grid = (ceil_div(size, sizes[1]), pairs if routes.order is None else experts + 1)
     launch = Launch(kernels.project_experts, device, grid, size=Size(warps, overlaps=can_overlap(device)))

@@ -1,0 +1,175 @@
+"""Recurrent layers and short convolutions, in whole calls."""
+
+import copy
+import inspect
+import sys
+import types
+
+import pytest
+import torch
+import transformers as hf
+
+import hf_fastdecode as fd
+from hf_fastdecode import compat
+from hf_fastdecode.cache.states import StateSlots
+
+from ..architectures import build
+from ..engine.helpers import ending_often
+from ..helpers import assert_same_bits
+from ..models import prompts, run
+from .helpers import CACHE, DETAILS, MODES, assert_alike, compare, plant, run_stock, states_of, steps, tensors_of
+
+TYPES = ["qwen3_5_text", "falcon_h1", "mamba"]
+
+
+def model_of(model_type="qwen3_5_text"):
+    return build(model_type)[0]
+
+
+def replay(model, **call):
+    output = compare(model, "", **call)
+    used = fd.last_run(model)
+    assert used.cuda_graph and "eagerly" not in str(used) and "it has recurrent layers" in str(used), used
+    return output
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("model_type", TYPES)
+def test_the_returned_states_are_stock_s(model_type, mode):
+    replay(model := model_of(model_type), **prompts(), **MODES[mode], **DETAILS)
+    assert fd.last_run(model).prefill_tokens == 2 * 5
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_step_that_ran_past_the_end_is_taken_back(mode):
+    model, call = model_of(), prompts() | MODES[mode] | ending_often(24) | {"max_new_tokens": 30}
+    output = replay(model, **call, **DETAILS)
+    assert 1 < len(output.scores) < 30
+    assert fd.last_run(model).decode_tokens == len(output.scores) * len(output.scores[0])
+
+
+def test_one_token_needs_no_step():
+    model = model_of()
+    compare(model, "", **prompts(), **MODES["samples"], **steps(1), **DETAILS)
+    assert fd.last_run(model).shared_cache
+
+
+@pytest.mark.parametrize("settings", [{"do_sample": True, "num_return_sequences": 4}, {"num_beams": 2}])
+def test_rows_share_their_prompt_s_slot_and_free_their_own(monkeypatch, settings):
+    sizes, advance = [], StateSlots.advance
+    monkeypatch.setattr(
+        StateSlots, "advance", lambda self: sizes.append((len(self.old[0]), len(self.new[0]))) or advance(self)
+    )
+    replay(model_of(), **prompts(4), **settings, **ending_often(16), max_new_tokens=30)
+    assert sizes[0] == (4, 4 * max(settings.values())) and max(sizes[-1]) < sizes[0][1]
+
+
+def begun(model, rows):
+    """A cache that holds the start of a prompt, and the call that goes on from there."""
+    inputs, cache = prompts(2, 8), hf.DynamicCache(config=model.config)
+    with torch.no_grad():
+        model(**{name: each[:, :5].repeat_interleave(rows, 0) for name, each in inputs.items()}, **{CACHE: cache})
+    return cache, inputs
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_passed_cache_is_continued(beams):
+    model = fd.patch(model_of(), require_graph=True)
+    ours, inputs = begun(model, beams)
+    theirs, layers = copy.deepcopy(ours), list(ours.layers)
+    actual = run(model, **inputs, num_beams=beams, **{CACHE: ours})
+    assert actual.tolist() == run_stock(model, **inputs, num_beams=beams, **{CACHE: theirs}).tolist()
+    assert_alike(ours, theirs)
+    assert ours.layers == layers
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("length", [8, 11])
+def test_an_interrupted_call_leaves_a_passed_cache_as_it_was(length, beams):
+    def interrupt(ids, scores):
+        if ids.shape[1] == length:
+            raise KeyboardInterrupt
+        return scores
+
+    model = fd.patch(model_of(), require_graph=True)
+    cache, inputs = begun(model, beams)
+    before = copy.deepcopy(cache)
+    with pytest.raises(KeyboardInterrupt):
+        run(model, **inputs, num_beams=beams, logits_processor=[interrupt], **{CACHE: cache})
+    assert_same_bits((states_of(cache), tensors_of(cache)), (states_of(before), tensors_of(before)))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_eager_forward_takes_the_states_over(mode):
+    def change(ids, scores):
+        model.model.norm.eps = 1e-6 if ids.shape[1] < 8 else 1e-2
+        return scores
+
+    model = model_of()
+    model.model.norm.eps = 1e-6
+    fd.patch(model)
+    call = prompts() | MODES[mode] | steps(7) | DETAILS | {"logits_processor": [change]}
+    actual, used = run(model, **call), fd.last_run(model)
+    model.model.norm.eps = 1e-6
+    assert_alike(actual, run_stock(model, **call))
+    assert "After 4 tokens the forward ran eagerly" in str(used)
+
+
+def test_with_no_memory_for_a_second_set_of_slots_it_runs_eagerly(monkeypatch):
+    def make_room(self):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(StateSlots, "make_room", make_room)
+    compare(model_of(), "there was no memory", **prompts(), **MODES["beams"], **DETAILS)
+
+
+def test_hidden_states_are_returned():
+    replay(model_of("lfm2"), **prompts(1), **DETAILS, output_hidden_states=True)
+
+
+def test_explain_foresees_the_replay():
+    assert fd.explain(model_of()).cuda_graph
+
+
+def test_a_state_that_is_changed_after_its_layer_has_run_is_refused(monkeypatch):
+    mixer, held = hf.models.mamba.modeling_mamba.MambaMixer, []
+    own = mixer.forward
+
+    def forward(self, hidden_states, *args, **kwargs):
+        out = own(self, hidden_states, *args, **kwargs)
+        cache = next(each for each in (*args, *kwargs.values()) if isinstance(each, hf.Cache))
+        if self.layer_idx:
+            held.pop().mul_(0.5)
+        else:
+            held.append(cache.layers[0].recurrent_states[0])
+        return out
+
+    plant(monkeypatch, mixer, "forward", forward)
+    compare(model_of("mamba"), "after a later layer has begun", **prompts(), **DETAILS)
+
+
+def wrapped(monkeypatch, name, function, package):
+    """Makes Qwen3.5's function of this name as its file does, where `package` is None or has a `kernel`."""
+    decorator = hf.integrations.hub_kernels.use_kernel_func_from_hub_with_fallback
+    monkeypatch.setitem(sys.modules, "a_package", package)
+    monkeypatch.setattr(hf.models.qwen3_5.modeling_qwen3_5, name, decorator("kernel", "a_package")(function))
+
+
+@pytest.mark.parametrize("name", [compat.CONVOLVE, compat.DELTA_RULE])
+def test_an_installed_package_s_kernel_is_left_out_of_the_step(monkeypatch, name):
+    model, own = model_of(), compat.pytorch_version(getattr(hf.models.qwen3_5.modeling_qwen3_5, name))
+
+    def kernel(*args, **kwargs):
+        args[0].sum().item()  # which no graph could hold
+        return own(*args, **kwargs)
+
+    kernel.__signature__ = inspect.signature(own)
+    wrapped(monkeypatch, name, own, types.SimpleNamespace(kernel=kernel))
+    replay(model, **prompts(), **DETAILS)
+
+
+def test_a_rule_that_computes_something_else_runs_its_own_code(kernels, launches, monkeypatch):
+    model, module = model_of(), hf.models.qwen3_5.modeling_qwen3_5
+    plant(monkeypatch, module, "l2norm", lambda vectors, dim, eps: torch.nn.functional.normalize(vectors, dim=dim))
+    replay(model, **prompts(1), **steps(3), **DETAILS)
+    assert "convolve" in launches and "delta_rule" not in launches
