@@ -16,6 +16,7 @@ from hf_fastdecode.model.checks import check_borrowed
 from hf_fastdecode.model.reasons import Unsupported
 from hf_fastdecode.model.step_graph import StepGraph
 
+from .. import architectures
 from ..helpers import DEVICE, ON_GPU, assert_same_bits
 from ..models import VOCAB, build, prompts, run
 from .helpers import (
@@ -56,8 +57,8 @@ def test_a_gpu_without_triton(monkeypatch):
     compare(small("llama"), "needs compiled Triton kernels", **prompts(), **CALL, num_beams=2)
 
 
-def test_a_state_space_model():
-    compare(hf.MambaForCausalLM(hf.MambaConfig(**SIZES)).eval().to(DEVICE), "the cache has a", **prompts(), **steps(4))
+def test_a_cache_with_an_index_of_its_keys():
+    compare(architectures.build("deepseek_v32")[0], "the cache has a DynamicIndexedLayer", **prompts(), **steps(4))
 
 
 @pytest.mark.parametrize(
