@@ -57,7 +57,7 @@ def _check(model: _Stopwatch, prompt: torch.Tensor, beams: int) -> bool:
     """bfloat16 logits tie, so ours must be as good as stock's, scored from the logits, rather than the same."""
     details = {"return_dict_in_generate": True, "num_return_sequences": beams}
     expected = model.search(prompt, beams, **details, output_scores=True).sequences_scores
-    with patched(model, strict=True):
+    with patched(model, fast_forward=False, strict=True):
         found = model.search(prompt, beams, **details)
     rows = found.beam_indices.long()
     logprobs = model.logits[:, 0].float().log_softmax(-1)[rows, found.sequences[:, prompt.shape[1] :]]
@@ -72,7 +72,7 @@ def _measure(arguments: argparse.Namespace, device: torch.device, batch: int, be
     for _ in range(arguments.rounds):
         model.search(prompt, beams)
         stock += model.seconds[1:]
-        with patched(model, strict=True):
+        with patched(model, fast_forward=False, strict=True):
             model.search(prompt, beams)
         ours += model.seconds[1:]
 

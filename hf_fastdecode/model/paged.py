@@ -24,7 +24,8 @@ from .runner import Runner
 from .step_graph import bucket, decode_shape
 
 CHUNK_BYTES = 2**29  # of a prefill's activations
-_MOST_CHUNK_TOKENS = 2**14
+# Python cannot launch a model this narrow as fast as the device runs it, so its chunks are small enough to be replayed.
+_NARROW_TOKEN_BYTES, _NARROW_CHUNK = 2**17, prefill.MOST_REPLAYED_TOKENS
 _LONGEST_LATENT = 2048  # prompt. On latents, attention takes over three times the arithmetic.
 _PROBED_TOKENS, _MOST_PROBED_ROWS = 64, 256
 
@@ -59,7 +60,8 @@ class PagedForward(ReplayedForward):
         self._prompts, self._share = prompts, beams if beams > 1 else _rows_that_share(prompts)
         self.sizes = sizes = runner.verdict(("paged", proof.form, stock_caches.windows_of(self.cache)), self._probe)
         self.kv, self._vocab, self._dtypes = KVCache(sizes.layers, ids.device, beams=beams), sizes.vocab, sizes.dtypes
-        self._chunk = max(min(CHUNK_BYTES // sizes.token_bytes, _MOST_CHUNK_TOKENS), 1)
+        is_narrow = sizes.token_bytes <= _NARROW_TOKEN_BYTES
+        self._chunk = _NARROW_CHUNK if is_narrow else max(CHUNK_BYTES // sizes.token_bytes, 1)
         if config.prefill_chunk_size:
             self._chunk = min(self._chunk, config.prefill_chunk_size * len(ids))
         self.running, self.can_drop_rows = self.running[:0], True

@@ -15,7 +15,7 @@ from .step_graph import Shape, bucket
 
 SEGMENT = 128  # tokens at most
 MOST_PICKS = 256  # prompts that end in one chunk
-# Beyond these the device takes longer than Python does, and a graph would only hold memory.
+# Beyond these a graph would hold too much memory between calls.
 MOST_REPLAYED_TOKENS, MOST_REPLAYED_PICKS = 1024, 64
 
 
@@ -53,14 +53,14 @@ class Chunk:
 
 def chunks_of(prompts: dict[int, Arrival], most_tokens: int) -> Iterator[Chunk]:
     """For prompts by row. They keep their order, so a shared page is written no later than it is first read."""
-    chunk = Chunk()
+    chunk, most_picks = Chunk(), MOST_PICKS if most_tokens > MOST_REPLAYED_TOKENS else MOST_REPLAYED_PICKS
     for row, prompt in prompts.items():
         start = prompt.shared
         while start < len(prompt.tokens):
             end = min(len(prompt.tokens), start + most_tokens - chunk.size)
             chunk.add(row, prompt, start, end)
             start = end
-            if chunk.size == most_tokens or len(chunk.picks) == MOST_PICKS:
+            if chunk.size == most_tokens or len(chunk.picks) == most_picks:
                 yield chunk
                 chunk = Chunk()
     if chunk.size:

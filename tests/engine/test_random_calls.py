@@ -42,7 +42,7 @@ SAMPLING = st.sampled_from(
 @contextlib.contextmanager
 def scheduled(chunk, pages=None):
     with (
-        mock.patch.object(paged, "_MOST_CHUNK_TOKENS", chunk),
+        mock.patch.object(paged, "_NARROW_CHUNK", chunk),
         room_for(pages) if pages else contextlib.nullcontext(),
         audited() as slabs,
     ):

@@ -62,7 +62,7 @@ def test_a_prefill_goes_in_chunks(monkeypatch):
 
     compare(model := small("llama"), **ragged(LENGTHS), **steps(2))
     monkeypatch.setattr(StepGraph, "bind", noting)
-    monkeypatch.setattr(paged, "_MOST_CHUNK_TOKENS", 50)
+    monkeypatch.setattr(paged, "_NARROW_CHUNK", 50)
     compare(model, **ragged(LENGTHS), **steps(2))
     assert sizes == [50, 50, 44, 0]
 

@@ -1,5 +1,7 @@
 """Models that are a library's with a difference: subclasses, Liger, flash attention, and rotations that change."""
 
+import importlib.util
+
 import pytest
 import torch
 import transformers as hf
@@ -42,9 +44,10 @@ def test_a_subclass_that_has_a_part_of_the_step_of_its_own(name, where, method):
     compare(model, f"has a `{method}` of its own", **CALL)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs Liger")
 @pytest.mark.parametrize("how", ["classes", "instance"])
 def test_a_model_that_liger_has_patched(kernels, launches, how, monkeypatch):
-    liger = pytest.importorskip("liger_kernel.transformers")
+    liger = importlib.import_module("liger_kernel.transformers")
     for owner, names in (
         (modeling_llama, ("apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP")),
         (modeling_llama.LlamaForCausalLM, ("forward",)),
