@@ -6,8 +6,10 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 HERE = Path(__file__).parent
-COLOURS = {"stock": "#888888", "compile": "#e69f00", "vllm": "#cc79a7", "flashinfer": "#009e73", "our": "#0072b2"}
-LABELS = {"stock": "stock", "compile": "torch.compile", "vllm": "vLLM", "flashinfer": "FlashInfer", "our": "patched"}
+COLOURS = {"stock": "#888888", "vllm": "#cc79a7", "flashinfer": "#009e73", "our": "#0072b2"}
+LABELS = {"stock": "stock", "vllm": "vLLM", "flashinfer": "FlashInfer", "our": "patched"}
+PLOTTED = ("llama-1b/chat", "llama-1b/ragged-prompts", "llama-8b/chat-1", "qwen3.5", "gemma4-e2b/chat-1", "qwen3-30b")
+PLOTTED += ("gpt-oss-20b/chat-1", "qwen3-vl", "nllb", "whisper-small/pipeline")
 
 
 def results(suite):
@@ -27,14 +29,15 @@ def draw_step(axes, rows, top_k):
     axes.set(title=f"One sampling step, {f'top-k {top_k} and ' if top_k else ''}top-p 0.9", xlabel="batch")
 
 
-def draw_generate(axes, rows):
-    for offset, name in ((-0.27, "stock"), (0, "compile"), (0.27, "our")):
-        timed = {place + offset: time for place, row in enumerate(rows) if (time := row[f"{name}_ms_per_step"])}
-        bars = axes.barh(list(timed), list(timed.values()), 0.27, color=COLOURS[name], label=LABELS[name])
-        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
-    axes.set_yticks(range(len(rows)), [f"{row['model']}, batch {row['batch']}, {row['mode']}" for row in rows])
+def draw_jobs(axes, rows):
+    rows = [row for row in rows if row["job"].startswith(PLOTTED)]
+    for offset, name in ((-0.2, "stock"), (0.2, "our")):
+        places, times = [place + offset for place in range(len(rows))], [row[f"{name}_ms"] / 1e3 for row in rows]
+        bars = axes.barh(places, times, 0.4, color=COLOURS[name], label=LABELS[name])
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
+    axes.set_yticks(range(len(rows)), [row["job"] for row in rows])
     axes.invert_yaxis()
-    axes.set(title="All of generate()", xlabel="milliseconds a step, prefill included")
+    axes.set(title="All of generate()", xlabel="seconds a call")
 
 
 def main():
@@ -48,7 +51,7 @@ def main():
     panels[0].set_ylabel("GPU microseconds, 128,256 tokens")
     panels[1].legend(loc="upper left")
     axes = lower.subplots()
-    draw_generate(axes, results("generate")["results"])
+    draw_jobs(axes, results("jobs")["results"])
     axes.legend(loc="upper right")
     figure.suptitle(f"{step['environment']['device']}. Lower is better.")
     figure.savefig(HERE / "speed.svg", metadata={"Date": None, "Creator": None})

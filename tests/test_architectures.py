@@ -17,7 +17,7 @@ REPLAYED = {
     "vision-encoder-decoder",
     "sound": "moonshine qwen2_audio",
 }
-EAGER = "bloom gptj"
+EAGER = "bloom xlnet"
 EXPECTED = {name: (kind, "replayed") for kind, names in REPLAYED.items() for name in names.split()}
 EXPECTED |= dict.fromkeys(EAGER.split(), ("text", "eager"))
 

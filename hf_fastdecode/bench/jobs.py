@@ -21,7 +21,7 @@ from .workloads import build_model
 
 # cuDNN plans its attention anew for each length, so stock is at its best without it.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_LONG_CALL = 1.0  # seconds, from which one timing does
+_LONG_CALL = 2.0  # seconds, from which one timing does
 _WARM_UP = 40  # tokens: past the first page of the cache, and so every kernel variant
 
 

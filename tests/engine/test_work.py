@@ -67,8 +67,9 @@ def test_a_prefill_goes_in_chunks(monkeypatch):
     assert sizes == [50, 50, 44, 0]
 
 
-@pytest.mark.parametrize(("length", "replayed"), [(100, True), (1100, False)])
-def test_a_short_prefill_is_replayed(length, replayed):
+@pytest.mark.parametrize(("length", "narrow", "replayed"), [(100, 0, True), (1100, 0, False), (1100, 2**17, True)])
+def test_a_prefill_is_replayed_if_it_is_short_or_the_model_is_narrow(length, narrow, replayed, monkeypatch):
+    monkeypatch.setattr(paged, "_NARROW_TOKEN_BYTES", narrow)
     compare(model := small("llama"), "", **ragged([length]), **steps(1))
     assert fd.last_run(model).shared_cache and fd.last_run(model).cuda_graph == replayed
 

@@ -15,9 +15,21 @@ from hf_fastdecode.cache.states import StateSlots
 
 from ..architectures import build
 from ..engine.helpers import ending_often
-from ..helpers import assert_same_bits
+from ..helpers import DEVICE, assert_same_bits
 from ..models import prompts, run
-from .helpers import CACHE, DETAILS, MODES, assert_alike, compare, plant, run_stock, states_of, steps, tensors_of
+from .helpers import (
+    CACHE,
+    DETAILS,
+    MODES,
+    assert_alike,
+    compare,
+    logits_along_a_path,
+    plant,
+    run_stock,
+    states_of,
+    steps,
+    tensors_of,
+)
 
 TYPES = ["qwen3_5_text", "falcon_h1", "mamba"]
 
@@ -173,3 +185,19 @@ def test_a_rule_that_computes_something_else_runs_its_own_code(kernels, launches
     plant(monkeypatch, module, "l2norm", lambda vectors, dim, eps: torch.nn.functional.normalize(vectors, dim=dim))
     replay(model, **prompts(1), **steps(3), **DETAILS)
     assert "convolve" in launches and "delta_rule" not in launches
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "kimi_linear"])
+def test_attentions_are_returned(model_type):
+    model = model_of(model_type)
+    model.set_attn_implementation("eager")
+    replay(model, **prompts(1), **steps(3), **DETAILS, output_attentions=True)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "kimi_linear", "mamba2"])
+def test_under_autocast(model_type):
+    model = fd.patch(model_of(model_type), require_graph=True)
+    exact = logits_along_a_path(run_stock, model, prompts(2), 4)
+    with torch.autocast(DEVICE.type, torch.float16):
+        ours, stock = (logits_along_a_path(each, model, prompts(2), 4) for each in (run, run_stock))
+    assert (ours - exact).norm() < 2 * (stock - exact).norm()

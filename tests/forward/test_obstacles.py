@@ -58,7 +58,7 @@ def test_a_gpu_without_triton(monkeypatch):
 
 
 def test_a_cache_with_an_index_of_its_keys():
-    compare(architectures.build("deepseek_v32")[0], "the cache has a DynamicIndexedLayer", **prompts(), **steps(4))
+    compare(architectures.build("deepseek_v32")[0], "holds more than keys, values and states", **prompts(), **steps(4))
 
 
 @pytest.mark.parametrize(

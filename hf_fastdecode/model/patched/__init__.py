@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 
 _NEVER_FUSED = (nn.Linear, nn.Embedding, nn.Dropout, nn.Identity)
 _TABLES = (dict, list, set, OrderedDict)
+# Hooks that no step runs. Every call copies every module, so these are not looked at.
+_LEFT_ALONE = frozenset(name for name in vars(nn.Module()) if "backward" in name or "state_dict" in name)
 
 
 def _refuse_tower(name: str, *args: Any, **kwargs: Any) -> None:
@@ -91,9 +93,12 @@ class PatchedCopy:
             return self._copies[module]
         copy = self._copies[module] = object.__new__(type(module))
         attributes = vars(copy)
-        for name, value in vars(module).items():
-            if not is_own_method(module, name, value):
-                attributes[name] = value.copy() if type(value) in _TABLES else value
+        attributes.update(vars(module))
+        for name in attributes.keys() - _LEFT_ALONE:
+            if type(value := attributes[name]) in _TABLES:
+                attributes[name] = value.copy()
+            elif is_own_method(module, name, value):
+                del attributes[name]
         attributes.pop("forward", None)  # which the guards have found to do what the class's does
         attributes.update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
         attributes.pop(compat.HOOKS_INSTALLED, None)
