@@ -85,6 +85,7 @@ _CHANGES = {
     "zaya": {"num_experts_per_tok": 1, "router_hidden_size": 16},
     "mpt": {"use_cache": True},
     "mamba2": {"num_heads": 4},
+    "nemotron_h": {"ssm_state_size": 4, "mamba_num_heads": 4, "mamba_head_dim": 16},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 90},
     "qwen2_5_vl_vision": {"fullatt_block_indexes": [1], "window_size": 16},
     "qwen3_vl_vision": {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},

@@ -266,10 +266,18 @@ def test_a_graph_survives_the_release_of_cublas_s_workspaces():
     assert not any(each.any() for each in bystanders)
 
 
-def test_one_graph_serves_every_length_and_a_bucket_of_batch_sizes(captures):
+def test_one_decode_graph_serves_every_length_and_a_bucket_of_batch_sizes(monkeypatch):
+    capture, shapes = graph_cache.GraphSet.capture, []
+
+    def noting(self, step, *args):
+        shapes.append(step.shape)
+        capture(self, step, *args)
+
+    monkeypatch.setattr(graph_cache.GraphSet, "capture", noting)
     for rows, length, count in [(5, 3, 4), (8, 300, 70), (6, 40, 200)]:
         compare(small("mistral"), **prompts(rows, length), **steps(count))
-    assert len(captures) == 1 + 2  # and two short prefills
+    assert [shape.tokens for shape in shapes if not shape.geometry.causal] == [8]
+    assert len(set(shapes)) == len(shapes)
 
 
 def test_buckets_waste_little():
