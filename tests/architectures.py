@@ -164,7 +164,8 @@ def _shrunk(config):
 
 
 def _config(model_type):
-    cls, parts = hf.CONFIG_MAPPING[model_type], _CHANGES.get(model_type, {})
+    # By name, because flash-linear-attention registers configs of its own for Mamba's types.
+    cls, parts = getattr(hf, hf.CONFIG_MAPPING[model_type].__name__), _CHANGES.get(model_type, {})
     if "decoder" not in parts:
         return cls(**_shrunk(cls()))
     encoder, decoder = _config(parts["encoder"]), _config(parts["decoder"])
