@@ -277,7 +277,7 @@ def test_one_decode_graph_serves_every_length_and_a_bucket_of_batch_sizes(monkey
     for rows, length, count in [(5, 3, 4), (8, 300, 70), (6, 40, 200)]:
         compare(small("mistral"), **prompts(rows, length), **steps(count))
     assert [shape.tokens for shape in shapes if not shape.geometry.causal] == [8]
-    assert len(set(shapes)) == len(shapes)
+    assert [shape.tokens for shape in shapes if shape.geometry.causal] == [16, 1024, 384, 256]  # the prefills' chunks
 
 
 def test_buckets_waste_little():
