@@ -117,7 +117,8 @@ def _catalogue():
 
 
 def _config_class(model_type):
-    return hf.CONFIG_MAPPING[model_type] if model_type in hf.CONFIG_MAPPING else None  # noqa: SIM401
+    """By name, because flash-linear-attention registers configs of its own for Mamba's types."""
+    return getattr(hf, hf.CONFIG_MAPPING[model_type].__name__) if model_type in hf.CONFIG_MAPPING else None
 
 
 CATALOGUE = _catalogue()
@@ -159,13 +160,12 @@ def _shrunk(config):
         if (part := getattr(config, name, None)) is not None:
             small[name] = _shrunk(part) | ({"model_type": part.model_type} if part.model_type else {})
     changes = _CHANGES.get(config.model_type, {})
-    parts = {name: _shrunk(hf.CONFIG_MAPPING[changes[name]]()) for name in config.sub_configs if name in changes}
+    parts = {name: _shrunk(_config_class(changes[name])()) for name in config.sub_configs if name in changes}
     return small | changes | parts
 
 
 def _config(model_type):
-    # By name, because flash-linear-attention registers configs of its own for Mamba's types.
-    cls, parts = getattr(hf, hf.CONFIG_MAPPING[model_type].__name__), _CHANGES.get(model_type, {})
+    cls, parts = _config_class(model_type), _CHANGES.get(model_type, {})
     if "decoder" not in parts:
         return cls(**_shrunk(cls()))
     encoder, decoder = _config(parts["encoder"]), _config(parts["decoder"])
