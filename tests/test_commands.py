@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 from safetensors.torch import save_file
 
 from hf_fastdecode import __main__ as demo
@@ -100,6 +101,7 @@ def tiny_jobs(graphs, monkeypatch, tmp_path):
     whisper |= {"decoder_layers": 4, "decoder_attention_heads": 6, "d_model": 48}  # for the heads that align words
     for name, make in [
         ("llama-3.2-1b", lambda: config("llama")),
+        ("llama-3.1-8b", lambda: config("qwen3")),
         ("whisper-small", lambda: config("whisper", **whisper)),
     ]:
         monkeypatch.setitem(workloads.ARCHITECTURES, name, make)
@@ -121,6 +123,22 @@ def test_the_jobs_say_which_forward_ran(tiny_jobs):
     assert all(row["speedup"] == pytest.approx(row["stock_ms"] / row["our_ms"]) for row in rows)
     assert tiny_jobs("llama-1b/chat-1", "--no-stock")[0]["stock_ms"] is None
     assert list(tiny_jobs("llama-1b/chat-1", "--warm")[0]) == ["job", "first_call_s"]
+
+
+def test_the_jobs_on_quantised_weights(tiny_jobs):
+    pytest.importorskip("bitsandbytes"), pytest.importorskip("torchao")
+    rows = tiny_jobs("llama-8b/nf4-lora", "llama-8b/int8", "llama-8b/fp8", "--no-stock")
+    assert [row["forward"] for row in rows] == ["replayed"] * 3
+
+
+def test_the_benchmark_of_grpo(graphs, capsys, monkeypatch):
+    pytest.importorskip("trl")
+    monkeypatch.setitem(workloads.ARCHITECTURES, "qwen3-0.6b", lambda: build("qwen3").config)
+    assert bench.main(["grpo", "--kind", "lora", "--batch", "1", "--new-tokens", "3", "--rounds", "1", "--json"]) == 0
+    AcceleratorState._reset_state(reset_partial_state=True)
+    (row,) = json.loads(capsys.readouterr().out)["results"]
+    assert row["forward"] == "replayed" and 0 < row["our_gap_millinats"] < 100
+    assert row["our_rollout_s"] < row["our_step_s"] and row["stock_rollout_s"] < row["stock_step_s"]
 
 
 @pytest.mark.hub

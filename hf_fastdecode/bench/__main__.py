@@ -11,7 +11,7 @@ import transformers
 from tqdm import tqdm
 
 from ..commands import CommandError, best_device, positive_int
-from . import beam, calls, controls, generate, jobs, mask, rivals, step
+from . import beam, calls, controls, generate, grpo, jobs, mask, rivals, step
 from .report import Row, environment, table
 
 SUITES = {
@@ -22,6 +22,7 @@ SUITES = {
     "generate": generate,
     "calls": calls,
     "jobs": jobs,
+    "grpo": grpo,
 }
 
 

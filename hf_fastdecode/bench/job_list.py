@@ -11,7 +11,7 @@ import torch
 import transformers as hf
 
 from ..commands import CommandError, first_line
-from .workloads import CHAT
+from .workloads import CHAT, optional
 
 PAD = 1
 Keywords = dict[str, Any]
@@ -52,6 +52,7 @@ class Job(NamedTuple):
     changes_model: bool = False
     cap: int | None = None  # on the process's memory, in bytes over the weights
     prompt_tokens: int | None = None  # where the output is ragged, to count its tokens
+    format: str | None = None  # of quantised weights
 
 
 def _generating(keywords: Callable[[Props], Keywords]) -> Callable[[Props], Callable[..., Any]]:
@@ -111,12 +112,9 @@ def _ragged_outputs(model: str, rows: int) -> Job:
     return Job(model, 1024, _generating(keywords), stock=False, prompt_tokens=128)
 
 
-def _lora(rows: int, *, autocast: bool) -> Job:
+def _lora(name: str, rows: int, *, autocast: bool = False) -> Job:
     def prepare(props: Props) -> Callable[..., Any]:
-        try:
-            import peft
-        except ImportError as error:
-            raise CommandError("the LoRA jobs need peft: pip install peft") from error
+        peft = optional("peft")
         config = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
         model, inputs = peft.get_peft_model(props.model, config).eval(), props.prompts(rows, 128)
 
@@ -126,7 +124,7 @@ def _lora(rows: int, *, autocast: bool) -> Job:
 
         return generate
 
-    return Job("llama-3.2-1b", 128, prepare, changes_model=True)
+    return Job(name, 128, prepare, changes_model=True)
 
 
 def _image(props: Props) -> Keywords:
@@ -175,11 +173,16 @@ JOBS: dict[str, Job] = {
     "llama-1b/shared-prefix": Job(_1B, 32, _generating(_shared_prefix)),
     "llama-1b/ragged-outputs-512": _ragged_outputs(_1B, 512),
     "llama-1b/ragged-outputs-8192": _ragged_outputs(_1B, 8192)._replace(cap=8 * 2**30),
-    "llama-1b/lora-1": _lora(1, autocast=False),
-    "llama-1b/lora-autocast-32": _lora(32, autocast=True),
+    "llama-1b/lora-1": _lora(_1B, 1),
+    "llama-1b/lora-autocast-32": _lora(_1B, 32, autocast=True),
     "llama-8b/chat-1": _chat(_8B, 1),
     "llama-8b/chat-32": _chat(_8B, 32),
     "llama-8b/ragged-outputs-256": _ragged_outputs(_8B, 256),
+    "llama-8b/nf4-1": _chat(_8B, 1)._replace(format="nf4"),
+    "llama-8b/nf4-32": _chat(_8B, 32)._replace(format="nf4"),
+    "llama-8b/nf4-lora-1": _lora(_8B, 1)._replace(format="nf4"),
+    "llama-8b/int8-1": _chat(_8B, 1)._replace(format="int8"),
+    "llama-8b/fp8-1": _chat(_8B, 1)._replace(format="fp8"),
     "qwen3-0.6b/chat-1": _chat("qwen3-0.6b", 1),
     **{
         f"{model}/chat-{rows}": _chat(model, rows)

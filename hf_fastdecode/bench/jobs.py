@@ -9,18 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import compat
 from ..commands import DEFAULT_MODEL, CommandError, timed
 from ..patching import last_run, patched
 from . import memory
-from .job_list import JOBS, PAD, Props
+from .job_list import JOBS, PAD, Job, Props
 from .report import Row
-from .workloads import build_model
+from .workloads import best_attention, build_model
 
-# cuDNN plans its attention anew for each length, so stock is at its best without it.
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _LONG_CALL = 2.0  # seconds, from which one timing does
 _WARM_UP = 40  # tokens: past the first page of the cache, and so every kernel variant
 
@@ -38,16 +35,16 @@ class _Models:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._built: dict[str, Any] = {}
+        self._built: dict[Any, Any] = {}
 
-    def get(self, name: str, *, for_good: bool) -> Any:
-        if name not in self._built:
+    def get(self, job: Job) -> Any:
+        if (key := (job.model, job.format)) not in self._built:
             self._built.clear()
             gc.collect()
             memory.release(self._device)
-            self._built[name] = build_model(name, self._device)
-            self._built[name].generation_config.update(pad_token_id=PAD, eos_token_id=None, forced_eos_token_id=None)
-        return self._built.pop(name) if for_good else self._built[name]
+            self._built[key] = build_model(job.model, self._device, job.format)
+            self._built[key].generation_config.update(pad_token_id=PAD, eos_token_id=None, forced_eos_token_id=None)
+        return self._built.pop(key) if job.changes_model else self._built[key]
 
 
 def _time(call: Callable[..., Any], tokens: int, device: torch.device, rounds: int = 1) -> tuple[Any, float]:
@@ -80,12 +77,12 @@ def _experts_read(model: Any, output: Any, steps: int) -> float | None:
 
 def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
     job = JOBS[name]
-    model = models.get(job.model, for_good=job.changes_model)
+    model = models.get(job)
     call, device = job.prepare(Props(model, arguments.tokenizer, arguments.whisper)), model.device
     on_gpu, stock = device.type == "cuda", None
     # Rows that leave pass through every size of graph. Under a cap that is a small part of the one timed call.
     warm_up = job.new_tokens if job.prompt_tokens and not job.cap else min(job.new_tokens, 2 if job.cap else _WARM_UP)
-    with sdpa_kernel(_ATTENTION):
+    with best_attention():
         with patched(model), memory.capped(job.cap, device):
             first = _time(call, warm_up, device)[1]
             if arguments.warm:

@@ -41,6 +41,18 @@ def kept(model: Any) -> float | None:
     return _over_weights(torch.cuda.memory_allocated(), model, with_graphs=True)
 
 
+def freed_by(work: Callable[[], object], device: torch.device) -> float | None:
+    """Runs the work, on any device. It counts all of the graphs' pools, of which cuBLAS's workspace would stay."""
+
+    def outside_pools() -> int:
+        return torch.cuda.memory_allocated() - _graph_pools("allocated_size")
+
+    release(device)
+    before = outside_pools() + _graph_pools("total_size") if device.type == "cuda" else None
+    work()
+    return None if before is None else (before - outside_pools()) / 2**20
+
+
 @contextlib.contextmanager
 def capped(size: int | None, device: torch.device) -> Iterator[None]:
     """Lets the allocator reserve only so many bytes more than are in use now."""

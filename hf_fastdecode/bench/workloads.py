@@ -1,17 +1,20 @@
 """Real architectures with random weights, and calls of `generate()` on them."""
 
 import argparse
+import contextlib
 import copy
 import functools
 import gc
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import transformers as hf
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import compat
-from ..commands import load_model
+from ..commands import CommandError, load_model
 from ..patching import unpatch
 from .logits import history
 
@@ -91,7 +94,38 @@ class Pair(NamedTuple):
     stock: Any
 
 
-def build_model(name: str, device: torch.device) -> Any:
+def optional(library: str) -> Any:
+    try:
+        return importlib.import_module(library)
+    except ImportError as error:
+        raise CommandError(f"this needs {library}: pip install {library.partition('.')[0]}") from error
+
+
+def best_attention() -> contextlib.AbstractContextManager[Any]:
+    """cuDNN plans its attention anew for each length, so stock is at its best without it."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def _quantised(model: Any, format: str) -> Any:
+    """As `from_pretrained` makes it, which leaves the head alone. NF4 has QLoRA's double quantisation."""
+    if format == "nf4":
+        optional("bitsandbytes")
+        settings = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": model.dtype}
+        config = hf.BitsAndBytesConfig(
+            load_in_4bit=True, **{f"bnb_4bit_{name}": each for name, each in settings.items()}
+        )
+    else:
+        torchao = optional("torchao.quantization")
+        config = hf.TorchAoConfig(
+            torchao.Int8WeightOnlyConfig() if format == "int8" else torchao.Float8WeightOnlyConfig()
+        )
+    given = {"config": model.config, "state_dict": model.state_dict(), "dtype": model.dtype, "device_map": model.device}
+    return type(model).from_pretrained(None, **given, quantization_config=config)
+
+
+def build_model(name: str, device: torch.device, format: str | None = None) -> Any:
+    if format is not None:
+        return _quantised(build_model(name, device), format)
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     if name not in ARCHITECTURES:
         return load_model(name, device)[0].to(dtype)

@@ -10,7 +10,7 @@ compiled variant, and arguments that stay the same from step to step are looked 
 | `Long`, `Aligned` | run-time int64; `Aligned` is known to be a multiple of 8 |
 | tensor | pointer; one with two or more dimensions is also specialised on 16-byte alignment |
 | `None`, `bool`, `tl.constexpr` | compile-time constant |
-| named tuple | a struct of the above |
+| tuple, named tuple | a struct of the above |
 """
 
 import ctypes
@@ -18,7 +18,7 @@ import functools
 import importlib
 import pkgutil
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ _POINTEES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.bool: "u1",
+    torch.int8: "i8",
     torch.uint8: "u8",
     torch.int32: "i32",
     torch.int64: "i64",
@@ -58,6 +59,8 @@ class Size(NamedTuple):
     warps: int
     registers: int | None = None  # the most for a thread
     overlaps: bool = False  # whether it may start before the previous kernel has ended: see `overlap.py`
+    # Without fused multiply-adds a score has the same bits in every kernel, and the same as in PyTorch.
+    fuses: bool = False
 
 
 SMALL, LARGE = Size(4), Size(8)
@@ -120,9 +123,13 @@ def _lower(args: tuple[Any, ...], variant: list[Hashable]) -> tuple[Any, ...]:
     return tuple(lowered)
 
 
+def _like(struct: tuple[Any, ...], fields: Iterable[Any]) -> tuple[Any, ...]:
+    return getattr(struct, "_make", tuple)(fields)
+
+
 def _map_leaves(function: Callable[[Any], Any], arg: Any) -> Any:
     if isinstance(arg, tuple):
-        return type(arg)(*(_map_leaves(function, field) for field in arg))
+        return _like(arg, (_map_leaves(function, field) for field in arg))
     return function(arg)
 
 
@@ -144,7 +151,7 @@ def compile_kernel(kernel: Any, args: tuple[Any, ...], size: Size, target: Any =
 
     def declare(arg: Any, path: tuple[int, ...]) -> Any:
         if isinstance(arg, tuple):
-            return type(arg)(*(declare(field, (*path, index)) for index, field in enumerate(arg)))
+            return _like(arg, (declare(field, (*path, index)) for index, field in enumerate(arg)))
         if isinstance(arg, torch.Tensor):
             if _is_aligned(arg):
                 hints[path] = [["tt.divisibility", 16]]
@@ -159,8 +166,7 @@ def compile_kernel(kernel: Any, args: tuple[Any, ...], size: Size, target: Any =
     named = enumerate(zip(kernel.arg_names, args, strict=True))
     signature = {name: declare(arg, (index,)) for index, (name, arg) in named}
     options = {"num_warps": size.warps, "maxnreg": size.registers, "launch_pdl": size.overlaps}
-    # Without fused multiply-adds a score has the same bits in every kernel, and the same as in PyTorch.
-    options["enable_fp_fusion"] = False
+    options["enable_fp_fusion"] = size.fuses
     return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
 
 

@@ -33,6 +33,7 @@ _COLLECTIONS = (dict, list, set, *_FIXED)
 _IMMUTABLE = (numbers.Number, str, bytes, enum.Enum, range, os.PathLike, type)
 _NOT_STATE = frozenset(vars(nn.Module())) - {"training"} | {
     "forward",
+    "extra_repr",
     *compat.OUTSIDE_A_REPLAY,
     *quirks.UNREAD_ATTRIBUTES,
 }
@@ -82,9 +83,10 @@ class Guards:
         for name in compat.STEP_METHODS:
             if name in vars(model):
                 self._code(vars(model)[name], name)
-        self._visit(model)
+        with torch._C.DisableTorchFunctionSubclass():  # through which a quantised weight is slow to tell its shape
+            self._visit(model)
+            self._memory = [tensor.untyped_storage() for tensor in self.tensors]
         self.state: Hashable = (self._settings, self.autocast, *self._state)
-        self._memory = [tensor.untyped_storage() for tensor in self.tensors]
         self._snapshot = Snapshot(self._containers, self.tensors) if watch else None
 
     @property
@@ -124,14 +126,28 @@ class Guards:
         return getattr(function, "__func__", function)
 
     def _tensor(self, tensor: torch.Tensor) -> Hashable:
-        if type(tensor) is not nn.Parameter and type(tensor) is not torch.Tensor:
-            self._refuse(f"{{}} has weights of type {type(tensor).__module__}.{type(tensor).__name__}")
-        elif tensor.device != self._device:
+        cls = type(tensor)
+        if tensor.device != self._device:
             self._refuse(f"{{}} has weights on {tensor.device}, and the inputs are on {self._device} (use one device)")
-        else:
+        elif cls is nn.Parameter or cls is torch.Tensor:
             self.tensors.append(tensor)
             return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        elif cls.__module__.partition(".")[0] in quirks.QUANTISING_LIBRARIES:
+            return self._quantised(tensor)
+        else:
+            self._refuse(f"{{}} has weights of type {cls.__module__}.{cls.__name__}")
         return None
+
+    def _quantised(self, tensor: torch.Tensor) -> Hashable:
+        """Its scales and settings are attributes. So are its values, if it only wraps other tensors."""
+        cls, attributes = type(tensor), vars(tensor)
+        self._refuse(*obstacles.in_weight(tensor))
+        self._containers.append(attributes)
+        state = [(name, self._freeze(each, name)) for name, each in attributes.items() if name != quirks.OWNER]
+        if hasattr(cls, "__tensor_flatten__"):
+            return cls, tensor.dtype, tensor.shape, *state
+        self.tensors.append(tensor)
+        return cls, tensor.data_ptr(), tensor.dtype, tensor.shape, *state
 
     def _freeze(self, value: Any, name: str) -> Any:
         """Something that is equal exactly when the value is, or else an obstacle."""

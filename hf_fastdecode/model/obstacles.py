@@ -15,12 +15,13 @@ from transformers import PreTrainedModel
 
 from .. import compat
 from ..ops.checks import KERNEL_DTYPES
+from . import quirks
 from .code import code_of
 from .wrappers import author
 
 GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 # `in_module` finds nothing in a module that has none of these, has no hook, and is not in training.
-TELLING_ATTRIBUTES = ("_hf_hook", "_compiled_call_impl")
+TELLING_ATTRIBUTES = ("_hf_hook", "_compiled_call_impl", "state")
 _UNCOMPILE = "leave `torch.compile` out"
 
 
@@ -35,7 +36,10 @@ def in_process() -> Iterator[str]:
 
 def in_model(model: Any) -> Iterator[str]:
     if (quantiser := getattr(model, "hf_quantizer", None)) is not None:
-        yield f"the model is quantised, by {type(quantiser).__name__}"
+        method = getattr(getattr(quantiser, "quantization_config", None), "quant_method", None)
+        if method not in quirks.QUANTISING_LIBRARIES:
+            remedy = f"use {' or '.join(sorted(quirks.QUANTISING_LIBRARIES))}"
+            yield f"the model is quantised by {type(quantiser).__name__}, whose layers have not been checked ({remedy})"
     if model.dtype not in KERNEL_DTYPES:
         yield f"the weights are {model.dtype} (use float32, float16 or bfloat16)"
     owners = (getattr(getattr(model, name), "__self__", None) for name in compat.STEP_METHODS)
@@ -43,6 +47,13 @@ def in_model(model: Any) -> Iterator[str]:
         yield "PEFT's adapter adds virtual tokens"
     if compat.reorders_its_cache(model):
         yield f"{type(model).__name__} keeps its cache in a way of its own"
+
+
+def in_weight(weight: torch.Tensor) -> Iterator[str]:
+    """For a quantised one."""
+    if quirks.scales_all_rows_alike(weight):
+        found = "{} quantises its inputs with one scale for the whole batch, which a graph's filler rows would change"
+        yield f"{found} (use `granularity=PerRow()`)"
 
 
 def of_forward(forward: Any, module: nn.Module) -> str:
@@ -79,3 +90,6 @@ def in_module(module: nn.Module) -> Iterator[str]:
         yield from _in_training(module)
     if attributes.get("_compiled_call_impl") is not None:
         yield f"{{}} has been compiled ({_UNCOMPILE})"
+    if quirks.looks_for_outliers(module):
+        remedy = "load it in 4 bits, or with `llm_int8_threshold=0`"
+        yield f"{{}} is one of bitsandbytes' 8-bit layers, which read their outliers on the host ({remedy})"

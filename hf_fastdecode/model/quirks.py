@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -13,6 +14,9 @@ _TYPES_MARK_IMAGES = ("gemma3", "gemma3n")
 WRITTEN_OUT_ATTENTION = ("TrOCRAttention", "XGLMAttention")
 # Qwen-VL and its kin leave this on the model, for callers who pass no positions.
 UNREAD_ATTRIBUTES = ("rope_deltas",)
+# These have been run beside stock. Others may hand tensors to kernels that neither a trace nor a lazy tensor sees.
+QUANTISING_LIBRARIES = frozenset({"bitsandbytes", "torchao"})
+OWNER = "module"  # by which a weight of bitsandbytes points back at its layer
 
 
 def cache_drop(config: Any) -> tuple[str, int] | None:
@@ -35,9 +39,30 @@ def has_bias_by_distance(module: nn.Module) -> bool:
     return bool(vars(module).get("has_relative_attention_bias"))
 
 
-def unmerges_when_called(module: nn.Module) -> bool:
-    """PEFT takes an adapter that is merged and disabled out of the weights in its next forward."""
-    return bool(vars(module).get("merged_adapters")) and getattr(module, "disable_adapters", False)
+def looks_for_outliers(module: nn.Module) -> bool:
+    """bitsandbytes' 8-bit layers count them on the host."""
+    return bool(getattr(vars(module).get("state"), "threshold", 0))
+
+
+def scales_all_rows_alike(weight: torch.Tensor) -> bool:
+    """torchao can take the scale of a layer's inputs from the largest of them all."""
+    attributes = vars(weight)
+    settings = attributes.get("act_quant_kwargs") or attributes.get("quant_kwargs")
+    return settings is not None and "PerTensor" in repr(settings) and attributes.get("act_quant_scale") is None
+
+
+def settle(module: Any, dtype: torch.dtype) -> bool:
+    """Makes any change that the module would make to itself in its next forward, and says whether there may be one.
+
+    PEFT takes an adapter that is merged and disabled out of the weights. bitsandbytes casts biases, and moves scales.
+    """
+    if vars(module).get("merged_adapters") and getattr(module, "disable_adapters", False):
+        module.unmerge()
+        return True
+    if isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes."):
+        module(torch.zeros(1, module.in_features, dtype=dtype, device=module.weight.device))
+        return True
+    return False
 
 
 def _beside(module: Any, decoder: Any) -> list[nn.Module] | None:

@@ -133,9 +133,8 @@ class Runner:
         """Of the decode steps of a call with such inputs. It runs none of the model's own forward."""
 
         def prove() -> Proof:
-            if merged := list(filter(quirks.unmerges_when_called, self.model.modules())):
-                for module in merged:
-                    module.unmerge()
+            dtype = self.model.dtype
+            if sum(quirks.settle(module, dtype) for module in self.model.modules()):
                 self.settle()
             form, others = rehearse_step(self.model, inputs, ids, asks)
             proof = self.proof_for(form._replace(recurrence=recurrence))

@@ -24,7 +24,8 @@ class Snapshot:
 
     def _read_facts(self) -> tuple[list[Any], ...]:
         """What can change inside an object that stays the same."""
-        layouts = (list(map(read, self._tensors)) for read in (torch.Tensor.data_ptr, torch.Tensor.stride))
+        with torch._C.DisableTorchFunctionSubclass():
+            layouts = [list(map(read, self._tensors)) for read in (torch.Tensor.data_ptr, torch.Tensor.stride)]
         return *layouts, [each.tobytes() for each in self._arrays]
 
     def is_current(self) -> bool:

@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from .. import compat
+from . import quirks
 
-_LIBRARIES = frozenset({"torch", "transformers", "peft", "kernels", "liger_kernel", "huggingface_hub", "numpy"})
+_LIBRARIES = {"torch", "transformers", "peft", "kernels", "liger_kernel", "huggingface_hub", "numpy"}
+_LIBRARIES |= quirks.QUANTISING_LIBRARIES
 _PYTHON = sys.stdlib_module_names - {"unittest"}
 
 

@@ -16,6 +16,7 @@ from ..models import VOCAB, build, prompts, run
 NEEDS_5_17 = pytest.mark.skipif(bool(compat.too_old_to_replay()), reason="needs transformers 5.17")
 CACHE = compat.cache_field()
 DETAILS = {"return_dict_in_generate": True, "output_scores": True}
+LLAMA_S_LAYER = ["normalise", "project", "attend", "project", "normalise", "project_gated", "project"]
 MODES = {
     "greedy": {},
     "samples": {"do_sample": True, "num_return_sequences": 2},
@@ -23,9 +24,9 @@ MODES = {
 }
 
 
-def fresh(name, **changes):
-    """Two layers, with no weight left at a neutral value."""
-    model = build(name, layers=2, **changes)
+def fresh(name, layers=2, **changes):
+    """With no weight left at a neutral value."""
+    model = build(name, layers, **changes)
     with torch.no_grad():
         for seed, parameter in enumerate(each for each in model.parameters() if each.ndim == 1):
             parameter += randn(len(parameter), scale=0.1, seed=seed)

@@ -1,60 +1,28 @@
 """The kernels that replace layers, inside whole models."""
 
-import collections
-
 import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
 import hf_fastdecode as fd
-from hf_fastdecode.model.step_graph import StepGraph
 
 from .. import architectures
 from ..helpers import DEVICE
 from ..models import prompts, rows_of, run
 from .helpers import (
-    DETAILS,
+    LLAMA_S_LAYER,
     assert_fast,
-    compare,
     fresh,
-    inputs_for,
     logits_along_a_path,
     plant,
     run_stock,
-    steps,
     with_lora,
 )
-
-
-@pytest.fixture
-def step_of(kernels, launches, monkeypatch):
-    """Compares a call with stock's. It returns the launches of the decode step, and the PyTorch ops beside them."""
-    compute, seen = StepGraph.compute, {}
-
-    def noting(step, model):
-        if step.shape.geometry.causal:
-            return compute(step, model)
-        first = len(launches)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            logits = compute(step, model)
-        seen.update(launches=launches[first:], ops=collections.Counter(each.name for each in profile.events()))
-        return logits
-
-    def step_of(model, inputs=None):
-        compare(model, "", **inputs or inputs_for(model, rows=1), **steps(3), **DETAILS)
-        assert fd.last_run(model).cuda_graph
-        return seen["launches"], seen["ops"]
-
-    monkeypatch.setattr(StepGraph, "compute", noting)
-    return step_of
 
 
 def of_type(model_type):
     model, _, inputs = architectures.build(model_type)
     return model, rows_of(inputs, 0)
-
-
-LLAMA_S_LAYER = ["normalise", "project", "attend", "project", "normalise", "project_gated", "project"]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "smollm3", "ministral", "seed_oss", "qwen3", "gemma"])

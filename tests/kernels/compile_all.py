@@ -12,16 +12,17 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from hf_fastdecode import FusedBeamScorer, ops
-from hf_fastdecode.cache.kv_cache import Layer
+from hf_fastdecode.cache import kv_cache
 from hf_fastdecode.cache.states import State
 from hf_fastdecode.kernels import launch
 from hf_fastdecode.kernels.sampling.noise import Noise, write_noise
 from hf_fastdecode.model.attention import Geometry, Query, Vectors
 from hf_fastdecode.model.attention import launcher as attention
 from hf_fastdecode.model.recurrence import launcher as recurrence
-from hf_fastdecode.ops import backend, layers
+from hf_fastdecode.ops import backend, layers, projections
 from hf_fastdecode.ops.experts import Bank, Gate
 from hf_fastdecode.ops.experts import launcher as experts
+from hf_fastdecode.ops.linear import Adapter, Format, Layer, Nested, Quantisation
 from hf_fastdecode.ops.norms import Norm
 from hf_fastdecode.ops.penalties import no_ids
 from hf_fastdecode.ops.sampling import launcher as sampling
@@ -68,7 +69,7 @@ def exercise(kernels):
 
 def attend(query, *, share=4, causal=False, borrowed=False):
     stored = (query.keys or query.queries).values
-    layer = Layer(1 if query.keys is None else stored.shape[1], stored.shape[2], stored.dtype)
+    layer = kv_cache.Layer(1 if query.keys is None else stored.shape[1], stored.shape[2], stored.dtype)
     launcher = attention.Attention(Geometry((layer,), 1, share, causal, borrowed), CPU)
     launcher.record([torch.zeros(1, 1, 2)])
     launcher(0, query)
@@ -95,8 +96,9 @@ def exercise_the_forward():
     mix(64, Bank(half.new_zeros(4, 40, 24).float().mT, half.new_zeros(4, 24).float()), Gate(True, False, 1.7, 7.0, 1.0))
     states = recurrence.States((State(0, "", 0, (64, 4), half.dtype),), 4, CPU)
     states.convolve(0, angles, half.new_zeros(64, 4), angles[0], silu=True)
-    layers.project(angles[:1], [(angles, angles[0])] * 3)
-    layers.project(angles, [(angles, None)])
+    adapted = Layer(angles, angles[0], adapters=(Adapter(angles.float(), angles.float()),) * 2)
+    projections.project(angles[:1], [adapted, Layer(angles)], torch.float32)
+    projections.project_gated(angles, adapted, adapted, half.dtype, gelu=True)
 
 
 def stream_aligned_halves(kernels):
@@ -113,14 +115,23 @@ def stream_aligned_halves(kernels):
     attend(Query(turned, turned, Vectors(new), 1.0))
     attend(Query(turned, turned, Vectors(new), 1.0), share=128, causal=True)
 
-    gates, ups = ((logits.new_zeros(2048, 2048), None) for _ in range(2))
+    gates, ups = (Layer(logits.new_zeros(2048, 2048)) for _ in range(2))
     for count in (1, 32, 64, 128):
         rows = logits.new_zeros(count, 2048)
-        layers.project(rows, [gates, ups])
-        layers.project_gated(rows, gates, ups, gelu=False)
+        projections.project(rows, [gates, ups], rows.dtype)
+        projections.project_gated(rows, gates, ups, rows.dtype, gelu=False)
         if count <= 64:
-            layers.normalise(layers.project_in_parts(rows, ups), rows, Norm(1e-6, rows[0]), rows.dtype)
+            layers.normalise(projections.project_in_parts(rows, ups), rows, Norm(1e-6, rows[0]), rows.dtype)
     layers.gate(rows, rows, gelu=False)
+    scales, data = torch.zeros(2048), torch.zeros(2048, 2048, dtype=torch.int8)
+    blocks = Quantisation(Format.FOUR_BIT, data[0].byte(), 64, scales, Nested(scales, scales, scales))
+    four_bit, int8, fp8 = (
+        Layer(data[:, :1024].byte(), None, blocks),
+        *(Layer(data, None, Quantisation(each, scales)) for each in (Format.INT8, Format.FP8)),
+    )
+    for count, layer in ((1, four_bit), (128, four_bit), (1, int8), (128, fp8), (64, Layer(data.float()))):
+        projections.project_gated(rows[:count], layer, layer, rows.dtype, gelu=False)
+    projections.project(rows[:1], [four_bit], rows.dtype)
 
     weights = logits.new_zeros(4, 1440, 2880)
     for tokens in (1, 64, 512):
@@ -152,7 +163,7 @@ def main(capability):
         built.append({"name": compiled.name, "overlaps": self.size.overlaps} | sizes | facts)
 
     launch.Launch.__call__ = compile_only
-    for launcher in (attention, experts, layers, recurrence):
+    for launcher in (attention, experts, layers, projections, recurrence):
         launcher.can_overlap = lambda device: capability >= 90
     torch.empty = torch.zeros  # no kernel runs, and their outputs are used as indices
     backend.choose = lambda device: backend.load("triton")

@@ -22,76 +22,42 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar, pipelined
-from .layers import Gain, amplified
 from .overlap import admit_next, await_previous
+from .pages import (
+    CAPACITY,
+    COUNT,
+    FIRST,
+    INDIRECTION,
+    KEYS,
+    LENGTH,
+    LIVE,
+    MASK,
+    OFFSET,
+    PAGES,
+    POSITION,
+    PROMPT,
+    PROMPT_LENGTH,
+    ROW,
+    SEGMENT_FIELDS,
+    SEGMENTS,
+    SPANS,
+    TOKENS,
+    TOTAL,
+    VALUES,
+    WIDTH,
+    Shape,
+    address_of,
+    gap_after,
+    store_tails,
+    stored_at,
+    stored_tails,
+)
+from .vectors import Vectors, load_tails, load_vectors
 
-
-class Entry(NamedTuple):
-    """A layer's row of the table, in int64."""
-
-    segments: int  # the address of (live, 6) int64, with the fields of the cache's `Segment`
-    live: int
-    tokens: int  # in those segments. The step's other tokens only fill it up.
-    pages: int = 0  # the address of (row, width) addresses of pages
-    width: int = 0
-    offset: int = 0  # of the layer in a page, in bytes
-    indirection: int = 0  # the address of (row, capacity) int64
-    capacity: int = 0  # 0 if rows never change places
-    keys: int = 0  # the address of the borrowed (prompt, heads, length, dim)
-    values: int = 0
-    length: int = 0
-    mask: int = 0  # the address of (prompt, total) bytes, of which the keys are the last `length`
-    total: int = 0
-    spans: int = 0  # the address of (prompt, 2) int64: each one's first live position, and one past its last
-
-
-SEGMENTS, LIVE, TOKENS, PAGES, WIDTH, OFFSET, INDIRECTION, CAPACITY = map(tl.constexpr, range(8))
-KEYS, VALUES, LENGTH, MASK, TOTAL, SPANS = map(tl.constexpr, range(8, 14))
-FIRST, COUNT, ROW, PROMPT, PROMPT_LENGTH, POSITION, SEGMENT_FIELDS = map(tl.constexpr, range(7))
 EVERYONE, NO_ONE = tl.constexpr(-1), tl.constexpr(-2)  # in place of the row that may see a position
 LOWEST = tl.constexpr(-1e30)  # below every score, and finite so that differences are
 LOG2_E = tl.constexpr(1.4426950408889634)
 MOST_SPLITS = tl.constexpr(32)
-STORED_TOKENS = tl.constexpr(32)  # by one program of `store_tokens`
-
-
-class Vectors(NamedTuple):
-    """(token, head, dim), with consecutive dims. They are normalised and rotated as they are loaded."""
-
-    start: Pointer
-    row_stride: Scalar
-    head_stride: Scalar
-    epsilon: Scalar  # of an RMS norm, or None for no norm
-    gain: Gain
-    cos: Pointer  # (token, turned)
-    sin: Pointer
-    turned: Scalar  # dims that the rotary embedding turns
-
-
-class Shape(NamedTuple):
-    """Compile-time constants."""
-
-    share: Scalar  # the most tokens in a segment
-    causal: Scalar
-    borrowed: Scalar
-    heads: Scalar  # of keys and values
-    group: Scalar  # query heads for each key-value head
-    dim: Scalar
-    width: Scalar  # `dim` as a power of two
-    tail: Scalar  # dims of queries and keys after those, in latent attention. New keys' tails come in place of values.
-    tail_width: Scalar
-    tile: Scalar  # queries
-    used: Scalar  # of those, as a power of two
-    beams: Scalar  # the most rows that a tile touches
-    block: Scalar  # keys
-    stages: Scalar  # blocks that are loaded at a time
-    resident: Scalar  # programs that the chip holds; 0 for no splitting
-    merged: Scalar  # parts added up at a time
-    page: Scalar
-    vector_bytes: Scalar  # of a stored key
-    alignment: Scalar
-    overlaps: Scalar
-    stored: Pointer  # only for its type, which is the cache's
 
 
 class Scores(NamedTuple):
@@ -105,64 +71,6 @@ class Scores(NamedTuple):
     bias_width: Scalar
     sinks: Pointer  # (query head,): a score that takes part in the softmax, and has no value
     record: Pointer  # two int64: the address of (token, query head, columns + 1) float32 for the scores, and `columns`
-
-
-@triton.jit
-def _normalised(values: tl.tensor, factor: tl.tensor, dims: tl.tensor, vectors: Vectors, shape: Shape) -> tl.tensor:
-    dtype: tl.constexpr = vectors.start.dtype.element_ty
-    values *= factor[:, None]
-    if vectors.gain.weight is not None:
-        weight = tl.load(vectors.gain.weight + dims, mask=dims < shape.dim, other=0.0)
-        values = amplified(values, weight[None, :], vectors.gain, dtype)
-    return values.to(dtype).to(tl.float32)
-
-
-@triton.jit
-def _load_vectors(vectors: Vectors, row: tl.tensor, head: tl.tensor, real: tl.tensor, shape: Shape) -> tl.tensor:
-    dims = tl.arange(0, shape.width)
-    start = (vectors.start + row * vectors.row_stride + head * vectors.head_stride)[:, None]
-    plain = tl.load(start + dims[None, :], mask=real[:, None] & (dims < shape.dim)[None, :], other=0.0).to(tl.float32)
-    if vectors.cos is not None:
-        turns = real[:, None] & (dims < vectors.turned)[None, :]
-        opposite = (dims + vectors.turned // 2) % vectors.turned
-        partner = tl.load(start + opposite[None, :], mask=turns, other=0.0).to(tl.float32)
-        angle = row[:, None] * vectors.turned + dims[None, :]
-        cos = tl.load(vectors.cos + angle, mask=turns, other=1.0).to(tl.float32)
-        sin = tl.load(vectors.sin + angle, mask=turns, other=0.0).to(tl.float32)
-    if vectors.epsilon is not None:
-        factor = tl.where(real, tl.rsqrt(tl.sum(plain * plain, 1) / shape.dim + vectors.epsilon), 0.0)
-        plain = _normalised(plain, factor, dims, vectors, shape)
-        if vectors.cos is not None:
-            partner = _normalised(partner, factor, opposite, vectors, shape)
-    if vectors.cos is not None:
-        plain = plain * cos + partner * tl.where((dims < vectors.turned // 2)[None, :], -sin, sin)
-    return plain
-
-
-@triton.jit
-def _tails(starts: tl.tensor, exists: tl.tensor, shape: Shape) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers and their mask."""
-    dims = tl.arange(0, shape.tail_width)[None, :]
-    return starts[:, None] + dims, exists[:, None] & (dims < shape.tail)
-
-
-@triton.jit
-def _stored_tails(address: tl.tensor, exists: tl.tensor, shape: Shape) -> tuple[tl.tensor, tl.tensor]:
-    return _tails(tl.multiple_of(address.to(shape.stored.dtype), shape.alignment) + shape.dim, exists, shape)
-
-
-@triton.jit
-def _load_tails(
-    vectors: Vectors, row: tl.tensor, head: tl.tensor, first: tl.constexpr, real: tl.tensor, shape: Shape
-) -> tl.tensor:
-    cells, mask = _tails(vectors.start + row * vectors.row_stride + head * vectors.head_stride + first, real, shape)
-    return tl.load(cells, mask=mask, other=0.0)
-
-
-@triton.jit
-def _store_tails(home: tl.tensor, tails: tl.tensor, real: tl.tensor, shape: Shape) -> None:
-    cells, mask = _stored_tails(home, real, shape)
-    tl.store(cells, tails.to(shape.stored.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -182,13 +90,6 @@ def _record(rule: Scores, query: tl.tensor, column: tl.tensor, scores: tl.tensor
     start = tl.load(rule.record).to(tl.pointer_type(tl.float32)) + query * columns
     column = tl.where(column < 0, column + columns, column)
     tl.store(start + column, scores / LOG2_E, mask=mask & (column >= 0) & (column < columns))
-
-
-@triton.jit
-def _stored_at(address: tl.tensor, shape: Shape) -> tl.tensor:
-    """Pointers to the vectors that start at these addresses."""
-    start = tl.multiple_of(address.to(shape.stored.dtype), shape.alignment)
-    return start[:, None] + tl.arange(0, shape.width)[None, :]
 
 
 @triton.jit
@@ -232,14 +133,14 @@ def _absorb(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Takes a block of positions into a running softmax, and returns their scores too."""
     mask = exists[:, None] & (tl.arange(0, shape.width) < shape.dim)[None, :]
-    keys = tl.load(_stored_at(key_address, shape), mask=mask, other=0.0).to(queries.dtype)
+    keys = tl.load(stored_at(key_address, shape), mask=mask, other=0.0).to(queries.dtype)
     if shape.tail > 0:
-        cells, in_tail = _stored_tails(key_address, exists, shape)
+        cells, in_tail = stored_tails(key_address, exists, shape)
         values, tails = keys, tl.load(cells, mask=in_tail, other=0.0).to(queries.dtype)
     elif shape.borrowed:
-        values = tl.load(_stored_at(value_address, shape), mask=mask, other=0.0).to(queries.dtype)
+        values = tl.load(stored_at(value_address, shape), mask=mask, other=0.0).to(queries.dtype)
     else:  # From Triton 3.8 on, an address plus a constant loses its alignment, where a pointer keeps it.
-        values_at = _stored_at(key_address, shape) + shape.heads * shape.page * shape.dim
+        values_at = stored_at(key_address, shape) + shape.heads * shape.page * shape.dim
         values = tl.load(values_at, mask=mask, other=0.0).to(queries.dtype)
     products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     if shape.tail > 0:
@@ -296,45 +197,6 @@ def _zero_filler(out: tl.tensor, live: tl.tensor, tokens: tl.tensor, programs: t
 
 
 @triton.jit
-def _gap_after(prompt_length: tl.tensor, shape: Shape) -> tl.tensor:
-    """From a generated token's position to its slot."""
-    return (prompt_length + shape.page - 1) // shape.page * shape.page - prompt_length
-
-
-@triton.jit
-def _address_of(pages: tl.tensor, slot: tl.tensor, wanted: tl.tensor, shape: Shape) -> tl.tensor:
-    """Of a slot's key in its page's first layer and head. `pages` points at a row's page table."""
-    slot = slot.to(tl.uint32)  # which divides by a shift
-    return tl.load(pages + slot // shape.page, mask=wanted, other=0) + slot % shape.page * shape.vector_bytes
-
-
-@triton.jit
-def store_tokens(new_keys: Vectors, new_values: Vectors, entry: tl.tensor, clock: tl.tensor, shape: Shape) -> None:
-    """Writes a causal step's keys, rotated, and values to their pages. The grid is (segment x head, run of tokens)."""
-    index, head = tl.program_id(0) // shape.heads, tl.program_id(0) % shape.heads
-    if index >= tl.load(entry + LIVE):
-        return
-    segment = tl.load(entry + SEGMENTS).to(tl.pointer_type(tl.int64)) + index * SEGMENT_FIELDS
-    member = tl.program_id(1) * STORED_TOKENS + tl.arange(0, STORED_TOKENS)
-    real, token = member < tl.load(segment + COUNT), tl.load(segment + FIRST) + member
-    position, prompt_length = tl.load(segment + POSITION) + tl.load(clock) + member, tl.load(segment + PROMPT_LENGTH)
-    slot = tl.where(position >= prompt_length, position + _gap_after(prompt_length, shape), position)
-    pages = tl.load(entry + PAGES).to(tl.pointer_type(tl.int64)) + tl.load(segment + ROW) * tl.load(entry + WIDTH)
-    home = _address_of(pages, slot, real, shape) + tl.load(entry + OFFSET) + head * (shape.page * shape.vector_bytes)
-
-    dims = tl.arange(0, shape.width)
-    cells = real[:, None] & (dims < shape.dim)[None, :]
-    keys = _load_vectors(new_keys, token, head + 0 * token, real, shape)
-    if shape.tail > 0:
-        _store_tails(home, _load_tails(new_values, token, head, 0, real, shape), real, shape)
-    else:
-        values = _load_vectors(new_values, token, head + 0 * token, real, shape)
-        to_values: tl.constexpr = shape.heads * shape.page * shape.vector_bytes
-        tl.store(_stored_at(home + to_values, shape), values.to(shape.stored.dtype.element_ty), mask=cells)
-    tl.store(_stored_at(home, shape), keys.to(shape.stored.dtype.element_ty), mask=cells)
-
-
-@triton.jit
 def attend(
     new_queries: Vectors,
     new_keys: Vectors,
@@ -374,7 +236,7 @@ def attend(
     pages = tl.load(entry + PAGES).to(tl.pointer_type(tl.int64)) + row * table_width
     indirection = tl.load(entry + INDIRECTION).to(tl.pointer_type(tl.int64)) + row * capacity
     in_page = tl.load(entry + OFFSET) + head * (shape.page * vector_bytes)
-    own_start = prompt_length + _gap_after(prompt_length, shape)
+    own_start = prompt_length + gap_after(prompt_length, shape)
     length, origin, end = prompt_length, 0 * prompt_length, prompt_length
     if shape.borrowed:
         prompt, total, length = tl.load(segment + PROMPT), tl.load(entry + TOTAL), tl.load(entry + LENGTH).to(tl.int32)
@@ -391,10 +253,10 @@ def attend(
     member, first_member = query // shape.group, tile * shape.tile // shape.group
     real, token, query_head = member < count, first + member, head * shape.group + query % shape.group
     step = position - prompt_length + tl.load(clock).to(tl.int32)  # generated tokens, and negative inside the prompt
-    queries = _load_vectors(new_queries, token, query_head, real, shape).to(out.dtype.element_ty)
+    queries = load_vectors(new_queries, token, query_head, real, shape).to(out.dtype.element_ty)
     tails = queries
     if shape.tail > 0:
-        tails = _load_tails(new_queries, token, query_head, shape.dim, real, shape).to(out.dtype.element_ty)
+        tails = load_tails(new_queries, token, query_head, shape.dim, real, shape).to(out.dtype.element_ty)
     _zero_filler(out, live_tokens, tokens, work * most_splits, shape)
     out += (first * heads + head) * shape.group * shape.dim
 
@@ -420,21 +282,21 @@ def attend(
     if grows and not causal:
         if split == splits - 1:
             cells = real[:, None] & (dims < shape.dim)[None, :]
-            key = _load_vectors(new_keys, token, head + 0 * token, real, shape).to(shape.stored.dtype.element_ty)
+            key = load_vectors(new_keys, token, head + 0 * token, real, shape).to(shape.stored.dtype.element_ty)
             if shape.tail > 0:
-                mixed, tail = key.to(tl.float32), _load_tails(new_values, token, head, 0, real, shape)
+                mixed, tail = key.to(tl.float32), load_tails(new_values, token, head, 0, real, shape)
             else:
-                mixed = _load_vectors(new_values, token, head + 0 * token, real, shape)
+                mixed = load_vectors(new_values, token, head + 0 * token, real, shape)
             home = tl.load(pages + member * table_width + (own_start + step) // shape.page, mask=real, other=0)
             home += in_page + step % shape.page * vector_bytes
             once = cells & (query % shape.group == 0)[:, None]
-            tl.store(_stored_at(home, shape), key, mask=once)
+            tl.store(stored_at(home, shape), key, mask=once)
             product = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)
             if shape.tail > 0:
-                _store_tails(home, tail, real & (query % shape.group == 0), shape)
+                store_tails(home, tail, real & (query % shape.group == 0), shape)
                 product += tl.sum(tails.to(tl.float32) * tail.to(tl.float32), 1)
             else:
-                tl.store(_stored_at(home + plane, shape), mixed.to(shape.stored.dtype.element_ty), mask=once)
+                tl.store(stored_at(home + plane, shape), mixed.to(shape.stored.dtype.element_ty), mask=once)
             top = _score(product, query_head, 0 * query, rule)
             mass += 1.0
             if rule.record is not None:
@@ -450,7 +312,7 @@ def attend(
             if rule.window is not None:
                 seen &= _earliest(length + step + member, origin, rule)[:, None] <= slot[None, :]
             slot = tl.where(slot < length, slot, slot + (own_start - length))
-            address, gap = _address_of(pages, slot, exists, shape) + in_page, plane
+            address, gap = address_of(pages, slot, exists, shape) + in_page, plane
         else:
             owner, distance = tl.where(exists, EVERYONE, NO_ONE), length + step - slot
             if shape.borrowed:
@@ -466,7 +328,7 @@ def attend(
                     wrote = tl.load(indirection + writer * capacity + when, mask=moved, other=0)
                     holder = tl.where(moved, wrote, holder)
                 slot, paged = tl.where(own, own_start + when, slot), own if shape.borrowed else own | exists
-                at = _address_of(pages + holder * table_width, slot, paged, shape) + in_page
+                at = address_of(pages + holder * table_width, slot, paged, shape) + in_page
                 if shape.borrowed:
                     address, gap = tl.where(own, at, address), tl.where(block < shared_blocks, gap, plane)
                 else:

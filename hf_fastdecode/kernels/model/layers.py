@@ -62,7 +62,8 @@ def normalise(
     row = tl.zeros([rows.block], tl.float32)
     for part in tl.static_range(rows.parts):
         row += tl.load(parts + at + tl.num_programs(0) * (rows.size * part), mask=inside, other=0.0).to(tl.float32)
-    row = row.to(out.dtype.element_ty)
+    dtype: tl.constexpr = parts.dtype.element_ty if total is None else total.dtype.element_ty
+    row = row.to(dtype)
     if residual is not None:
         row = (row.to(tl.float32) + tl.load(residual + at, mask=inside, other=0.0).to(tl.float32)).to(row.dtype)
     if total is not None:
@@ -72,7 +73,7 @@ def normalise(
         row = tl.where(inside, row - tl.sum(row, 0) / rows.size, 0.0)
     row *= tl.rsqrt(tl.sum(row * row, 0) / rows.size + epsilon)
     if gain.weight is not None:
-        row = amplified(row, weight, gain, out.dtype.element_ty)
+        row = amplified(row, weight, gain, dtype)
     if bias is not None:
         row += shift.to(tl.float32)
     if gates is not None:

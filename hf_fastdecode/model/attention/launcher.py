@@ -12,6 +12,8 @@ from ...cache.kv_cache import KVCache
 from ...cache.pages import PAGE
 from ...kernels.launch import INTERPRETED, Launch, Size, can_overlap, ceil_div, extent
 from ...kernels.model import attention as kernels
+from ...kernels.model import pages, store
+from ...kernels.model.vectors import Vectors as Loaded
 from ...ops.devices import multiprocessors, upload
 from ...ops.layers import gain_of
 from . import Geometry, Query, Vectors
@@ -62,12 +64,12 @@ def _dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def _vectors(vectors: Vectors | None) -> kernels.Vectors:
+def _vectors(vectors: Vectors | None) -> Loaded:
     if vectors is None:
-        return kernels.Vectors(None, None, None, None, gain_of(None), None, None, None)
+        return Loaded(None, None, None, None, gain_of(None), None, None, None)
     values, norm, cos, sin = vectors
     values = values if values.stride(2) == 1 else values.contiguous()
-    return kernels.Vectors(
+    return Loaded(
         *(values, extent(values.stride(0)), extent(values.stride(1))),
         *(None if norm is None else float(norm.epsilon), gain_of(norm)),
         *(_dense(cos), _dense(sin), None if cos is None else tl.constexpr(cos.shape[1])),
@@ -81,13 +83,13 @@ class Attention:
         self._geometry, self._device = geometry, device
         self._stored = torch.empty(1, dtype=next((each.dtype for each in geometry.layers), None), device=device)
         self.clock = torch.zeros((), dtype=torch.int64, device=device)
-        self._table = self.clock.new_zeros(len(geometry.layers), len(kernels.Entry._fields))
+        self._table = self.clock.new_zeros(len(geometry.layers), len(pages.Entry._fields))
         self._tickets = torch.zeros(_MOST_RESIDENT * multiprocessors(device), dtype=torch.int32, device=device)
         self._records = self.clock.new_empty(0, 2)
         self._pointed_at: list[torch.Tensor] = []
         self._spans: dict[int, torch.Tensor] = {}  # by the address of a mask of the bound cache
 
-    def _entry(self, kv: KVCache, layer: int, entry: kernels.Entry, page_tables: int) -> kernels.Entry:
+    def _entry(self, kv: KVCache, layer: int, entry: pages.Entry, page_tables: int) -> pages.Entry:
         if layer in kv.homes:
             pool, place = kv.homes[layer]
             entry = entry._replace(
@@ -114,10 +116,10 @@ class Attention:
         addresses = [pool.addresses[table].ravel() for pool, table in zip(kv.pools, kv.tables, strict=True)]
         lists = upload(np.concatenate([segments.ravel(), *addresses]), self._device)
         self._pointed_at, self._spans = [lists], {}
-        common = kernels.Entry(
+        common = pages.Entry(
             segments=lists.data_ptr(),
             live=len(segments),
-            tokens=segments[:, kernels.COUNT.value].sum(),
+            tokens=segments[:, pages.COUNT.value].sum(),
             width=kv.tables.shape[2],
             indirection=kv.indirection.data_ptr(),
             capacity=kv.indirection.shape[1],
@@ -135,7 +137,7 @@ class Attention:
     def unbind(self) -> None:
         self._pointed_at, self._spans = [], {}
 
-    def _shape(self, query: Query, heads: int) -> tuple[kernels.Shape, _Tiling]:
+    def _shape(self, query: Query, heads: int) -> tuple[pages.Shape, _Tiling]:
         geometry, half = self._geometry, query.dtype != torch.float32
         group, dim, whole = query.shape[1] // heads, query.shape[2], query.queries.values.shape[2]
         width, queries = max(triton.next_power_of_2(dim), 16), triton.next_power_of_2(geometry.share * group)
@@ -145,7 +147,7 @@ class Attention:
             tiling = _tiling(queries, width, self._stored, geometry.segments * heads, half=half)
         used, size = min(queries, tiling.queries), whole * self._stored.itemsize
         touched = ceil_div(tiling.queries, group) + bool(tiling.queries % group)
-        return kernels.Shape(
+        return pages.Shape(
             share=geometry.share,
             causal=geometry.causal,
             borrowed=geometry.borrowed,
@@ -172,7 +174,7 @@ class Attention:
     def __call__(self, layer: int, query: Query) -> torch.Tensor:
         device, geometry, entry = self._device, self._geometry, self._table[layer]
         shape, tiling = self._shape(query, geometry.layers[layer].heads)
-        constants = kernels.Shape._make([*map(tl.constexpr, shape[:-1]), self._stored])
+        constants = pages.Shape._make([*map(tl.constexpr, shape[:-1]), self._stored])
         queries, keys, values = map(_vectors, query[:3])
         rule = kernels.Scores(
             scale=float(query.scale),
@@ -186,8 +188,8 @@ class Attention:
         )
         grows = query.keys is not None
         if geometry.causal and not query.is_stored:
-            grid = (geometry.segments * shape.heads, ceil_div(shape.share, kernels.STORED_TOKENS.value))
-            Launch(kernels.store_tokens, device, grid)(keys, values, entry, self.clock, constants)
+            grid = (geometry.segments * shape.heads, ceil_div(shape.share, store.STORED_TOKENS.value))
+            Launch(store.store_tokens, device, grid)(keys, values, entry, self.clock, constants)
 
         work = geometry.segments * shape.heads * ceil_div(shape.share * shape.group, shape.tile)
         splitting = min(shape.resident, work * kernels.MOST_SPLITS.value)

@@ -6,7 +6,6 @@ is made of, and takes a kernel that does all of that at once. No rule knows a mo
 
 import functools
 import itertools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,32 +14,29 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...ops import layers as launch
+from ...ops.checks import KERNEL_DTYPES
 from ...ops.norms import Norm
 from ..attention import Vectors
 from ..patched.attending import by_token
 from ..patched.stand_ins import METADATA, Opaque
 from ..patched.variants import recall
 from ..step import Step
-from . import recognition
-from .lazy import Activated, Dressed, Lazy, Parts, Product, Sum, forced, form_of, is_pending
+from . import formats, recognition
+from .lazy import Activated, Dressed, Lazy, Maker, Parts, Product, Sum, forced, form_of, is_pending
+from .linear import Products
 from .recurrent import Recurrent
 
-# Beyond so many rows cuBLAS is quicker.
-_MOST_ROWS, _MOST_ROWS_IN_PARTS = 128, 64
 _MOST_PARTS = 16  # that a norm adds up
 _PLAIN = (bool, int, float, str, type(None))
 _WRITING = {"__setitem__", "data_ptr", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow"))}
 
 
-def _rows(tensor: torch.Tensor) -> int:
-    return tensor.numel() // tensor.shape[-1]
-
-
 def _alike(first: Any, second: Any) -> bool:
+    """Their dtypes may differ, as under autocast."""
     if not all(isinstance(each, torch.Tensor) and type(each) is not Opaque for each in (first, second)):
         return False
-    same = (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
-    return same and first.ndim == 3 and first.is_floating_point()
+    same = (first.shape, first.device) == (second.shape, second.device)
+    return same and first.ndim == 3 and first.is_floating_point() and second.is_floating_point()
 
 
 def _is_gate_for(inputs: Any, gates: Any) -> bool:
@@ -64,20 +60,11 @@ class Fuser(TorchFunctionMode):
 
     def __init__(self, findings: dict[Any, Any], step: Step) -> None:
         super().__init__()
-        self._findings, self.recurrent = findings, Recurrent(findings, step, lambda: forced(self._pending()))
+        maker = Maker()
+        self._findings, self._lazy, self._pending = findings, maker.lazy, maker.pending
+        self.recurrent = Recurrent(findings, step, lambda: forced(maker.pending()))
+        self._products = Products(findings, step, maker, self._narrowed)
         self._doubled: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # angles, by their `id`
-        self._made: list[weakref.ref[Lazy]] = []
-
-    def _lazy(self, like: torch.Tensor, make: Callable[[], Any], form: Any = None, **changes: Any) -> Lazy:
-        lazy = Lazy(changes.get("shape", like.shape), changes.get("dtype", like.dtype), like.device)
-        lazy.make, lazy.form = make, form
-        self._made.append(weakref.ref(lazy))
-        return lazy
-
-    def _pending(self) -> list[Lazy]:
-        pending = [each for each in (made() for made in self._made) if each is not None and is_pending(each)]
-        self._made = list(map(weakref.ref, pending))
-        return pending
 
     def _readers_of(self, target: Any) -> list[Lazy]:
         """Those that may still have to read it. A pending sum has memory of its own, which no earlier one knows."""
@@ -90,7 +77,7 @@ class Fuser(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in METADATA:
             return function(*args, **kwargs)
-        if (rule := _RULES.get(function)) is not None:
+        if (rule := _RULES.get(function.name() if type(function) is torch._ops.OpOverload else function)) is not None:
             with torch._C.DisableTorchFunction():
                 if (result := rule(self, function, *args, **kwargs)) is not None:
                     return result
@@ -98,54 +85,40 @@ class Fuser(TorchFunctionMode):
             return args[0]
         elif _may_write(function, kwargs):
             forced(self._readers_of(args[0] if args and "out" not in kwargs else None))
+            self._products.last_cast = None
         return function(*forced(args), **forced(kwargs))
 
-    def _products_of(self, inputs: torch.Tensor) -> list[Lazy]:
-        return [each for each in self._pending() if type(each.form) is Product and each.form.inputs is inputs]
+    def _linear(self, _: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._products.linear(*args, **kwargs)
 
-    def _project(self, product: Product) -> torch.Tensor:
-        """Together with up to two other layers that wait on the same inputs."""
-        inputs, layer = product
-        others = [each for each in self._products_of(inputs) if each.form is not product][:2]
-        if not others and _rows(inputs) > 1 and len(layer[0]) % 8 == 0:
-            with torch.autocast(inputs.device.type, enabled=False):
-                return functional.linear(inputs, *layer)
-        result, *rest = launch.project(inputs, [layer, *(form_of(each).layer for each in others)])
-        for lazy, value in zip(others, rest, strict=True):
-            lazy.settle(value)
-        return result
+    def _four_bit(self, *args: Any, **kwargs: Any) -> Any:
+        return self._products.four_bit(*args, **kwargs)
 
-    def _linear(self, _: Any, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
-        if type(input) is Opaque or input.ndim != 3 or input.shape[1] != 1 or weight.shape[1:] != input.shape[2:]:
-            return None
-        if input.shape[2] % 8 or len(input) > (1 if input.dtype == torch.float32 else _MOST_ROWS):
-            return None
-        tensors = [weight] if bias is None else [weight, bias]
-        if torch.is_autocast_enabled(input.device.type) or any(type(each) is Lazy for each in tensors):
-            return None
-        if not all(each.dtype == input.dtype and each.is_contiguous() for each in tensors):
-            return None
-        product = Product(forced(input), (weight, bias))
-        return self._lazy(input, lambda: self._project(product), product, shape=(len(input), 1, len(weight)))
+    def _clone(self, _: Any, tensor: torch.Tensor, **options: Any) -> Any:
+        return None if options else self._products.clone(tensor)
 
     def _add(self, _: Any, first: Any, second: Any = None, **options: Any) -> Any:
         if options or not _alike(first, second):
             return None
+        if (adapted := self._products.add(first, second)) is not None:
+            return adapted
         branch, residual = (first, second) if type(form_of(first)) in (Product, Parts) else (second, first)
-        residual = forced(residual)
-        return self._lazy(first, lambda: residual + forced(branch), Sum(branch, residual))
+        residual, dtype = forced(residual), torch.promote_types(first.dtype, second.dtype)
+        return self._lazy(first, lambda: residual + forced(branch), Sum(branch, residual), dtype=dtype)
 
     def _multiply(self, function: Any, first: Any, second: Any = None, **options: Any) -> Any:
-        if not options and type(second) in (int, float) and is_pending(first):
+        if options:
+            return None
+        if (scaled := self._products.scale(first, second)) is not None:
+            return scaled
+        if type(second) in (int, float) and is_pending(first):
             return self._lazy(first, lambda: forced(first) * second)
         active, ups = (first, second) if type(form_of(first)) is Activated else (second, first)
-        if options or type(form_of(active)) is not Activated or not _alike(first, second):
+        if type(form_of(active)) is not Activated or not _alike(first, second) or first.dtype != second.dtype:
             return None
         gates, gelu = active.form
-        pair = form_of(gates), form_of(ups)
-        if all(type(each) is Product for each in pair) and pair[0].inputs is pair[1].inputs:
-            return launch.project_gated(pair[0].inputs, pair[0].layer, pair[1].layer, gelu=gelu)
-        return launch.gate(forced(gates), forced(ups), gelu=gelu)
+        fused = self._products.gated(gates, ups, gelu=gelu)
+        return launch.gate(forced(gates), forced(ups), gelu=gelu) if fused is None else fused
 
     def _view(self, function: Any, tensor: Any, *args: Any, **options: Any) -> Any:
         if options or not is_pending(tensor) or any(isinstance(each, torch.dtype | torch.Tensor) for each in args):
@@ -159,34 +132,36 @@ class Fuser(TorchFunctionMode):
         return self._lazy(tensor, lambda: function(forced(tensor), *args), form, shape=shape)
 
     def _to(self, _: Any, tensor: torch.Tensor, *targets: Any, **options: Any) -> Any:
-        stays = all(
-            type(each) in (torch.dtype, torch.device) and each in (tensor.dtype, tensor.device) for each in targets
-        )
-        return tensor if stays and not options else None
+        targets += (options.pop("dtype"),) if "dtype" in options else ()
+        if options or not all(type(each) in (torch.dtype, torch.device) for each in targets):
+            return None
+        changes = [each for each in targets if each not in (tensor.dtype, tensor.device)]
+        if len(changes) == 1 and type(changes[0]) is torch.dtype:
+            return self._products.cast(tensor, changes[0])
+        return None if changes else tensor
 
     def _dropout(
         self, _: Any, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Any:
         return None if p and training else input
 
-    def _normalise(self, inputs: torch.Tensor, norm: Norm) -> torch.Tensor:
+    def _normalise(self, inputs: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
         """It also adds up the residual stream, and the parts of the projection that ends a branch."""
         branch, residual = form_of(inputs) if type(form_of(inputs)) is Sum else (inputs, None)
-        product = form_of(branch)
-        if type(product) is Parts:
-            parts = product.parts.view(-1, *branch.shape)
-        elif (
-            type(product) is Product
-            and len(branch) <= _MOST_ROWS_IN_PARTS
-            and len(self._products_of(product.inputs)) == 1
-        ):
-            parts = launch.project_in_parts(*product)
-        else:
+        if type(form_of(branch)) is Parts:
+            parts = form_of(branch).parts.view(-1, *branch.shape)
+        elif (parts := self._products.in_parts(branch)) is None:
             parts = forced(branch)[None]
-        result, total = launch.normalise(parts, residual, norm, inputs.dtype)
+        result, total = launch.normalise(parts, residual, norm, inputs.dtype, out_dtype=dtype)
         if is_pending(inputs):
             inputs.settle(total)  # type: ignore[attr-defined]
         return result
+
+    def _narrowed(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        form = form_of(tensor)
+        if type(form) is Dressed and form.norm is not None and form.angles is None:
+            return self._normalise(form.raw, form.norm, dtype)
+        return forced(tensor).to(dtype)
 
     def add_up(self, parts: torch.Tensor) -> torch.Tensor:
         with torch._C.DisableTorchFunction():
@@ -200,20 +175,22 @@ class Fuser(TorchFunctionMode):
             if type(inputs) not in (torch.Tensor, Lazy) or not inputs.is_floating_point() or inputs.ndim < 2:
                 return None
             parameters = {name: each for name, each in module._parameters.items() if each is not None}
-            if inputs.dtype == torch.float64 or any(each.dtype != inputs.dtype for each in parameters.values()):
+            dtypes = [each.dtype for each in (inputs, *parameters.values())]
+            if not set(dtypes) <= set(KERNEL_DTYPES):
                 return None
             own = [(name, each) for name, each in vars(module).items() if name[0] != "_" and name != "forward"]
             settings = (each if type(each[1]) in (*_PLAIN, tuple) else index for each in own)
             shapes = ((name, each.shape) for name, each in parameters.items())
-            key = (function, type(module), len(args), inputs.ndim, inputs.shape[-1], inputs.dtype, *shapes, *settings)
+            key = (function, type(module), len(args), inputs.ndim, inputs.shape[-1], *dtypes, *shapes, *settings)
             recognise = recognition.leaf if len(args) == 1 else recognition.gated_norm
             found = recall(self._findings, key, lambda: recognise(function, module, inputs))
-            if type(found) is Norm and len(args) == 2:
-                norm = found._replace(**parameters)
-                return launch.normalise(forced(inputs)[None], None, norm, inputs.dtype, forced(args[1]))[0]
-            if type(found) is Norm:
-                norm = found._replace(**parameters)
-                return self._lazy(inputs, lambda: self._normalise(inputs, norm), Dressed(inputs, norm))
+            if type(found) is recognition.Normalisation:
+                norm, dtype = found.norm._replace(**parameters), found.dtype
+                if len(args) == 2:
+                    return launch.normalise(forced(inputs)[None], None, norm, inputs.dtype, forced(args[1]), dtype)[0]
+                return self._lazy(
+                    inputs, lambda: self._normalise(inputs, norm, dtype), Dressed(inputs, norm), dtype=dtype
+                )
             if found is None or vars(module).get("inplace"):
                 return None
             activation = recognition.ACTIVATIONS[found.gelu]
@@ -268,7 +245,9 @@ class Fuser(TorchFunctionMode):
 _RULES: dict[Any, Callable[..., Any]] = {
     functional.linear: Fuser._linear,
     functional.dropout: Fuser._dropout,
+    formats.FOUR_BIT_OP: Fuser._four_bit,
     torch.Tensor.to: Fuser._to,
+    torch.Tensor.clone: Fuser._clone,
     **dict.fromkeys((torch.Tensor.add, torch.Tensor.__add__), Fuser._add),
     **dict.fromkeys((torch.Tensor.mul, torch.Tensor.__mul__), Fuser._multiply),
     **dict.fromkeys(

@@ -1,19 +1,34 @@
 """Tensors that are computed only when something needs their values, so that a later op can take over their work."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from ...ops.layers import Weights
+from ...ops.linear import Adapter, Layer
 from ...ops.norms import Norm
 
 
 class Product(NamedTuple):
     """A linear layer."""
 
-    inputs: torch.Tensor
-    layer: Weights
+    source: torch.Tensor  # what the model gave it, before any cast
+    inputs: torch.Tensor  # its values, as the kernel takes them
+    layer: Layer
+    # The model's op, where it multiplies several rows in float32. The kernel may stand in once the result is narrowed.
+    own: Callable[[], torch.Tensor] | None = None
+
+
+class Update(NamedTuple):
+    """Two linear layers in a row with few values between them, times a number: an adapter, if a product takes it."""
+
+    source: torch.Tensor
+    adapter: Adapter
+
+
+class Cast(NamedTuple):
+    source: torch.Tensor
 
 
 class Sum(NamedTuple):
@@ -51,7 +66,7 @@ class Slot(NamedTuple):
 class Lazy(torch.Tensor):
     """It passes through the model's code as a tensor. Any op that has no rule for it gets its values."""
 
-    form: Product | Sum | Activated | Dressed | Parts | Slot | None  # what it is, until it has been computed
+    form: Product | Update | Cast | Sum | Activated | Dressed | Parts | Slot | None  # until it has been computed
     make: Callable[[], torch.Tensor] | None
     value: torch.Tensor
 
@@ -67,6 +82,24 @@ class Lazy(torch.Tensor):
 
     def settle(self, value: torch.Tensor) -> None:
         self.value, self.form, self.make = value, None, None
+
+
+class Maker:
+    """Makes the lazy tensors of one step, and knows those that the model still holds."""
+
+    def __init__(self) -> None:
+        self._made: list[weakref.ref[Lazy]] = []
+
+    def lazy(self, like: torch.Tensor, make: Callable[[], Any], form: Any = None, **changes: Any) -> Lazy:
+        lazy = Lazy(changes.get("shape", like.shape), changes.get("dtype", like.dtype), like.device)
+        lazy.make, lazy.form = make, form
+        self._made.append(weakref.ref(lazy))
+        return lazy
+
+    def pending(self) -> list[Lazy]:
+        pending = [each for each in (made() for made in self._made) if each is not None and is_pending(each)]
+        self._made = list(map(weakref.ref, pending))
+        return pending
 
 
 def is_pending(value: Any) -> bool:

@@ -21,6 +21,11 @@ class Activation(NamedTuple):
     gelu: bool
 
 
+class Normalisation(NamedTuple):
+    norm: Norm  # without its parameters
+    dtype: torch.dtype  # of the result, which a float32 weight may widen
+
+
 class Rotation(NamedTuple):
     head_axis: int
     dtypes: tuple[torch.dtype, ...]  # of the results
@@ -33,7 +38,9 @@ def _call(function: Callable[..., Any], module: Any, parameters: dict[str, Any],
     return function(twin, inputs.clone())
 
 
-def _as_norm(function: Callable[..., Any], module: Any, inputs: torch.Tensor, dtype: torch.dtype) -> Norm | None:
+def _as_norm(
+    function: Callable[..., Any], module: Any, inputs: torch.Tensor, dtype: torch.dtype
+) -> Normalisation | None:
     size, names = inputs.shape[-1], [name for name, each in module._parameters.items() if each is not None]
     parameters: dict[str, Any] = {name: noise(size, seed=seed).to(inputs.device) for seed, name in enumerate(names, 1)}
     actual = _call(function, module, parameters, inputs)
@@ -44,15 +51,16 @@ def _as_norm(function: Callable[..., Any], module: Any, inputs: torch.Tensor, dt
     )
     if (norm := next((each for each in candidates if agree(actual, each(inputs))), None)) is None:
         return None
-    inputs, narrow = inputs[: SCALES - 2].to(dtype), {name: each.to(dtype) for name, each in parameters.items()}
-    if (actual := _call(function, module, narrow, inputs)).dtype != dtype:
-        return None
+    inputs = inputs[: SCALES - 2].to(dtype)
+    narrow = {name: each.to(module._parameters[name].dtype) for name, each in parameters.items()}
+    actual = _call(function, module, narrow, inputs)
     roundings = [norm._replace(rounds_first=each) for each in (False, True)]
-    return min(roundings, key=lambda each: int((each(inputs) != actual).sum()))._replace(weight=None, bias=None)
+    norm = min(roundings, key=lambda each: int((each(inputs) != actual.to(dtype)).sum()))
+    return Normalisation(norm._replace(weight=None, bias=None), actual.dtype)
 
 
-def leaf(function: Callable[..., Any], module: Any, like: torch.Tensor) -> Norm | Activation | None:
-    """What the forward of a module with no children does to such inputs. A norm comes without its parameters."""
+def leaf(function: Callable[..., Any], module: Any, like: torch.Tensor) -> Normalisation | Activation | None:
+    """What the forward of a module with no children does to such inputs."""
     size, parameters = like.shape[-1], {name: each for name, each in module._parameters.items() if each is not None}
     if parameters.keys() - {"weight", "bias"} or any(each.shape != (size,) for each in parameters.values()):
         return None
@@ -71,16 +79,17 @@ def leaf(function: Callable[..., Any], module: Any, like: torch.Tensor) -> Norm 
         return None
 
 
-def gated_norm(function: Callable[..., Any], module: Any, like: torch.Tensor) -> Norm | None:
+def gated_norm(function: Callable[..., Any], module: Any, like: torch.Tensor) -> Normalisation | None:
     """For a forward that multiplies the norm of its first argument by the SiLU of its second."""
     gates = (noise(SCALES, *[2] * (like.ndim - 2), like.shape[-1], seed=9) * 3).to(like.device)
 
     def ungated(module: Any, inputs: torch.Tensor) -> torch.Tensor:
         own = gates[: len(inputs)]
-        return (function(module, inputs, own.to(inputs.dtype)) / torch.nn.functional.silu(own)).to(inputs.dtype)
+        result = function(module, inputs, own.to(inputs.dtype))
+        return (result / torch.nn.functional.silu(own)).to(result.dtype)
 
     found = leaf(ungated, module, like)
-    return found if isinstance(found, Norm) else None
+    return found if isinstance(found, Normalisation) else None
 
 
 def rotation(call: Callable[..., Any], vectors: tuple[torch.Tensor, ...], cos: torch.Tensor) -> Rotation | None:

@@ -11,7 +11,7 @@ from ..reasons import Unsupported, caller
 from ..step import Step
 
 METADATA = frozenset(
-    {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.is_floating_point}
+    {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.is_floating_point}
     | {getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")}
 )
 

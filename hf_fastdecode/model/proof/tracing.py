@@ -153,6 +153,8 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, facts = kwargs or {}, _facts(op)
+        if any(hasattr(each, "__tensor_flatten__") for each in types):  # its ops on the tensors inside come back here
+            return NotImplemented
         if op is _aten.lift_fresh.default:
             return self._lift(args[0])
         if facts.is_composite:  # as in inference mode

@@ -1,0 +1,186 @@
+"""Linear layers as lazy products. A product takes in its LoRA adapters and its casts, and shares a launch with others.
+
+Each rule returns None where it does not apply.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from ...ops import projections
+from ...ops.checks import KERNEL_DTYPES
+from ...ops.linear import Adapter, Layer, fit_one_launch
+from ..patched.stand_ins import Opaque
+from ..step import Step
+from . import formats
+from .lazy import Cast, Lazy, Maker, Product, Update, forced, form_of
+
+# Beyond so many rows cuBLAS is quicker.
+_MOST_ROWS, _MOST_ROWS_IN_PARTS = 128, 64
+_HIGHEST_RANK = 256
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def _rows(tensor: torch.Tensor) -> int:
+    return tensor.numel() // tensor.shape[-1]
+
+
+def _multiplied(inputs: torch.Tensor, layer: Layer, dtype: torch.dtype) -> torch.Tensor:
+    """By PyTorch, in this dtype whatever autocast is on by now."""
+    with torch.autocast(inputs.device.type, enabled=False):
+        bias = None if layer.bias is None else layer.bias.to(dtype)
+        return functional.linear(inputs.to(dtype), layer.weight.to(dtype), bias)
+
+
+class Products:
+    def __init__(
+        self, findings: dict[Any, Any], step: Step, maker: Maker, cast: Callable[[Any, torch.dtype], torch.Tensor]
+    ) -> None:
+        """`cast` gives a tensor's values in a narrower dtype."""
+        self._findings, self._tokens, self._maker, self._cast = findings, step.tokens.shape, maker, cast
+        self.last_cast: tuple[torch.Tensor, torch.Tensor] | None = None  # a source and its values
+
+    def _lazy(self, product: Product, dtype: torch.dtype) -> Lazy:
+        inputs, shape = product.inputs, (*product.inputs.shape[:-1], product.layer.size)
+        return self._maker.lazy(inputs, lambda: self._project(product, dtype), product, shape=shape, dtype=dtype)
+
+    def _siblings(self, product: Product) -> list[Lazy]:
+        """Other products that wait on the same inputs."""
+        products = (each for each in self._maker.pending() if type(each.form) is Product and each.form is not product)
+        return [each for each in products if form_of(each).inputs is product.inputs and form_of(each).own is None]
+
+    def _project(self, product: Product, dtype: torch.dtype) -> torch.Tensor:
+        """Together with up to two siblings."""
+        if product.own is not None:
+            return product.own()
+        inputs, layers, others = product.inputs, [product.layer], []
+        for each in self._siblings(product):
+            if len(layers) < 3 and each.dtype == dtype and fit_one_launch([*layers, form_of(each).layer]):
+                layers.append(form_of(each).layer)
+                others.append(each)
+        is_ordinary = product.layer.is_bare and product.layer.weight.dtype == inputs.dtype
+        if not others and is_ordinary and _rows(inputs) > 1 and product.layer.size % 8 == 0:
+            return _multiplied(inputs, product.layer, inputs.dtype).to(dtype)
+        result, *rest = projections.project(inputs, layers, dtype)
+        for lazy, value in zip(others, rest, strict=True):
+            lazy.settle(value)
+        return result
+
+    def _product(
+        self, given: torch.Tensor, layer: Layer, dtype: torch.dtype, own: Callable[[torch.Tensor], torch.Tensor]
+    ) -> Lazy | None:
+        """`own` is the model's op, which multiplies in `dtype`."""
+        source = form_of(given).source if type(form_of(given)) is Cast else given
+        narrow = source.dtype if dtype == torch.float32 else dtype
+        narrowed = self.last_cast[1] if self.last_cast and self.last_cast[0] is source else None
+        if dtype not in KERNEL_DTYPES or _rows(given) > _MOST_ROWS:
+            return None
+        if layer.bias is not None and (type(layer.bias) not in _PLAIN or not layer.bias.is_contiguous()):
+            return None
+        if narrow == torch.float32 and _rows(given) > 1:  # It can only be the adapter of a layer that narrows them.
+            return (
+                None
+                if narrowed is None
+                else self._lazy(Product(source, source, layer, lambda: own(forced(source))), dtype)
+            )
+        if source.dtype == narrow:
+            inputs = forced(source)
+        elif narrowed is not None and narrowed.dtype == narrow:
+            inputs = narrowed
+        else:
+            self.last_cast = source, (inputs := self._cast(source, narrow))
+        exact = (lambda: own(inputs.to(dtype))) if narrow != dtype and _rows(given) > 1 else None
+        return self._lazy(Product(source, inputs, layer, exact), dtype)
+
+    def _update(self, hidden: torch.Tensor, up: torch.Tensor, dtype: torch.dtype) -> Lazy:
+        first = form_of(hidden)
+        update, shape = Update(first.source, Adapter(first.layer.weight, up)), (*hidden.shape[:-1], len(up))
+        return self._maker.lazy(
+            hidden, lambda: _multiplied(forced(hidden), Layer(up), dtype), update, shape=shape, dtype=dtype
+        )
+
+    def linear(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Lazy | None:
+        if type(input) is Opaque or not input.ndim or weight.shape[1:] != input.shape[-1:]:
+            return None
+        device, dtypes = input.device.type, {each.dtype for each in (input, weight, bias) if each is not None}
+        is_autocast = torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if is_autocast else input.dtype
+        if type(weight) not in _PLAIN:
+            layer = formats.of_torchao(weight, bias) if dtypes == {dtype} else None
+            is_exact = dtype != torch.float32 or _rows(input) == 1  # so that `own` is never needed
+            return self._product(input, layer, dtype, forced) if layer and is_exact else None
+        # A prefill goes to cuBLAS, unless that would take a cast copy of the weight.
+        if input.ndim != 3 or (input.shape[1] != 1 and weight.dtype == dtype) or not weight.is_contiguous():
+            return None
+        if not dtypes <= (set(KERNEL_DTYPES) if is_autocast else {dtype}):
+            return None
+        first = form_of(input)
+        is_low_rank = type(first) is Product and first.layer.is_bare and first.layer.size <= _HIGHEST_RANK
+        if is_low_rank and first.layer.bias is None and bias is None:
+            return self._update(input, weight, dtype)
+        layer = Layer(weight, bias)
+        return (
+            None if input.shape[2] % 8 else self._product(input, layer, dtype, lambda x: _multiplied(x, layer, dtype))
+        )
+
+    def four_bit(self, op: Callable[..., Any], inputs: torch.Tensor, *args: Any, **kwargs: Any) -> Lazy | None:
+        layer = formats.of_bitsandbytes(self._findings, *args, **kwargs)
+        if layer is None or inputs.shape[-1] != 2 * layer.weight.shape[1]:
+            return None
+
+        def own(values: torch.Tensor) -> torch.Tensor:
+            with torch.autocast(values.device.type, enabled=False):
+                return op(values, *args, **kwargs)
+
+        return self._product(inputs, layer, inputs.dtype, own)
+
+    def cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> Lazy | None:
+        form = form_of(tensor)
+        if type(tensor) is Opaque or tensor.dtype not in KERNEL_DTYPES or dtype not in KERNEL_DTYPES:
+            return None
+        if type(form) is Product and (form.own is None or dtype == form.inputs.dtype):
+            return self._lazy(form._replace(own=None), dtype)
+        if type(form) is not Update:
+            if tensor.ndim != 3 or tensor.shape[:2] != self._tokens or _rows(tensor) > _MOST_ROWS:
+                return None
+            form = Cast(tensor)
+        return self._maker.lazy(tensor, lambda: forced(tensor).to(dtype), form, dtype=dtype)
+
+    def clone(self, tensor: torch.Tensor) -> Lazy | None:
+        form = form_of(tensor)
+        return self._lazy(form._replace(), tensor.dtype) if type(form) is Product else None
+
+    def scale(self, tensor: torch.Tensor, factor: Any) -> Lazy | None:
+        update = form_of(tensor)
+        if type(update) is not Update or not isinstance(factor, int | float):
+            return None
+        adapter = update.adapter._replace(scale=update.adapter.scale * factor)
+        return self._maker.lazy(tensor, lambda: forced(tensor) * factor, update._replace(adapter=adapter))
+
+    def add(self, first: torch.Tensor, second: Any) -> Lazy | None:
+        product, update = form_of(first), form_of(second)
+        if type(product) is not Product or type(update) is not Update or product.own is not None:
+            return None
+        layer = product.layer._replace(adapters=(*product.layer.adapters, update.adapter))
+        if product.source is not update.source or first.shape != second.shape or not fit_one_launch([layer]):
+            return None
+        return self._lazy(product._replace(layer=layer), torch.promote_types(first.dtype, second.dtype))
+
+    def gated(self, gates: torch.Tensor, ups: torch.Tensor, *, gelu: bool) -> torch.Tensor | None:
+        pair = form_of(gates), form_of(ups)
+        if not all(type(each) is Product and each.own is None for each in pair) or pair[0].inputs is not pair[1].inputs:
+            return None
+        if not fit_one_launch([each.layer for each in pair]):
+            return None
+        return projections.project_gated(pair[0].inputs, pair[0].layer, pair[1].layer, gates.dtype, gelu=gelu)
+
+    def in_parts(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """For a norm to add up."""
+        product = form_of(tensor)
+        if type(product) is not Product or product.own is not None or self._siblings(product):
+            return None
+        if product.layer.is_bare and _rows(tensor) > _MOST_ROWS_IN_PARTS:
+            return None
+        return projections.project_in_parts(product.inputs, product.layer)
