@@ -108,7 +108,7 @@ class BorrowingForward(ReplayedForward):
         def compare() -> bool:
             self._runner.settle()
             self._runner.proof_for(self._proof.form)
-            expected, dtype = own_logits(), self._runner.guards.autocast or self.model.dtype
+            expected, dtype = own_logits(), self._runner.guards.precision
             check_logits(self._decode(tokens)[::count], expected, own_logits, dtype)
             return True
 

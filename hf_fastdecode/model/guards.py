@@ -70,6 +70,7 @@ class Guards:
         self._found: dict[str, list[nn.Module]] = {}  # by what to say about them
         self._seen: dict[int, int] = {}  # an object that is met again is noted by its place in the order of meeting
         self._classes: set[type] = set()
+        self._is_quantised = False
         self._module: nn.Module = model  # that is being visited
         self._containers: list[Any] = [*obstacles.GLOBAL_HOOKS]
         self.tensors: list[torch.Tensor] = []  # all that a step may read
@@ -100,6 +101,12 @@ class Guards:
             return f"{first} (like {others} more)" if others else first
 
         return [text.replace("{}", where(modules), 1) for text, modules in self._found.items()]
+
+    @property
+    def precision(self) -> torch.dtype:
+        """That of a step's products. In a float32 model a quantised layer may still round its inputs."""
+        dtype = self.autocast or self._model.dtype
+        return torch.bfloat16 if self._is_quantised and dtype == torch.float32 else dtype
 
     def still_hold(self) -> bool:
         """Quick while nothing was touched. Otherwise the model is looked over again."""
@@ -141,6 +148,7 @@ class Guards:
     def _quantised(self, tensor: torch.Tensor) -> Hashable:
         """Its scales and settings are attributes. So are its values, if it only wraps other tensors."""
         cls, attributes = type(tensor), vars(tensor)
+        self._is_quantised = True
         self._refuse(*obstacles.in_weight(tensor))
         self._containers.append(attributes)
         state = [(name, self._freeze(each, name)) for name, each in attributes.items() if name != quirks.OWNER]

@@ -111,8 +111,8 @@ class PagedForward(ReplayedForward):
         step = runner.step(decode_shape(kv.layers, rows, -(-rows // self._share), self._share, form, borrowed=False))
         step.bind(kv, kv.segments(1), kv.lengths)
         step.feed(kv, tokens[-1:], 0, prefilled.shape[1])
-        logits, dtype = torch.cat([prefilled, runner.run(step)[:1]]), runner.guards.autocast or self.model.dtype
-        check_logits(logits, expected, lambda: self._own_logits(tokens[None])[0], dtype)
+        logits = torch.cat([prefilled, runner.run(step)[:1]])
+        check_logits(logits, expected, lambda: self._own_logits(tokens[None])[0], runner.guards.precision)
 
         config = self.model.config.get_text_config(decoder=True)
         inner = int(np.max(getattr(config, "intermediate_size", None) or 4 * config.hidden_size))

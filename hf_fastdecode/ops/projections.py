@@ -37,9 +37,9 @@ def _blocks(inputs: torch.Tensor, layer: Layer, *, wide: bool) -> _Blocks:
         # The assembler would space the loads out to save registers. Allowed so many, it issues them together.
         return _Blocks(2 if whole >= 2048 else 4, min(whole, 2048), 1, 96)
     if rows == 1:
-        return _Blocks(8, min(whole, 2048), 1)
-    if layer.format != Format.PLAIN:
-        return _Blocks(64, 128, 4 if rows <= 64 else 2)
+        return _Blocks(4 if layer.format == Format.FP8 else 8, min(whole, 2048), 1)
+    if layer.format != Format.PLAIN:  # Dequantising is arithmetic, so a multiprocessor needs more programs.
+        return _Blocks(64, 64, 4, resident=2) if rows > 64 else _Blocks(64, 128, 3, resident=4, parts=8)
     stride = 256 // layer.weight.itemsize
     if rows > 64:
         return _Blocks(64, stride // 2, 4)

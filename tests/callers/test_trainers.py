@@ -22,7 +22,7 @@ def assert_replayed(runs, count):
     assert all(each.cuda_graph and not any("eagerly" in reason for reason in each.reasons) for each in runs), runs[-1]
 
 
-def train(tmp_path, kind="GRPO", lora=None, **settings):
+def train(tmp_path, kind="GRPO", lora=None, quantisation=None, **settings):
     """Returns the completions that were rewarded."""
     import peft
 
@@ -40,6 +40,7 @@ def train(tmp_path, kind="GRPO", lora=None, **settings):
         args=getattr(trl, f"{kind}Config")(tmp_path / "run", **QUIET, **sizes, **settings),
         train_dataset=datasets.Dataset.from_dict({"prompt": TEXTS}),
         processing_class=tokenizer(),
+        quantization_config=quantisation,
         peft_config=None if lora is None else peft.LoraConfig(task_type="CAUSAL_LM", **lora),
     ).train()
     return seen
@@ -58,6 +59,14 @@ def test_in_float32_the_rollouts_are_stock_s_as_the_weights_change(tmp_path, run
     assert_replayed(runs, 3)
     fd.unpatch()
     assert ours == train(tmp_path, lora=lora, bf16=False, beta=0.1) and len(captures) == 2
+
+
+def test_qlora(tmp_path, runs, captures):
+    pytest.importorskip("bitsandbytes")
+    config = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
+    train(tmp_path, lora={"target_modules": "all-linear"}, quantisation=config)
+    assert_replayed(runs, 3)
+    assert len(captures) == 2
 
 
 def test_lora_dropout_is_named_with_a_remedy_that_works(tmp_path, runs, caplog):

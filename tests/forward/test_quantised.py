@@ -11,7 +11,7 @@ import transformers as hf
 import hf_fastdecode as fd
 
 from ..helpers import DEVICE, ON_GPU
-from ..models import prompts, run
+from ..models import prompts, rows_of, run
 from .helpers import (
     DETAILS,
     LLAMA_S_LAYER,
@@ -63,9 +63,10 @@ def load(config, dtype=torch.float32, name="qwen2", *, repacks=False):
     return model
 
 
-def assert_close_to_stock(model, rows=3, tolerance=0.05):
+def assert_close_to_stock(model, tolerance):
     """Where rounding decides tokens, the logits are compared on the same ones."""
-    ours, stock = (logits_along_a_path(each, fd.patch(model), prompts(rows), 3) for each in (run, run_stock))
+    inputs = rows_of(prompts(4), 0, 2, 3)  # with no padding, whose zeros torchao's FP8 would turn into NaN
+    ours, stock = (logits_along_a_path(each, fd.patch(model), inputs, 3) for each in (run, run_stock))
     assert_fast(model)
     assert (ours - stock).norm() < tolerance * stock.norm()
 
@@ -100,9 +101,10 @@ def test_other_adapters_run_their_own_code_beside_the_kernels(step_of, format, s
     assert "project_gated" in step_of(model)[0]
 
 
-def test_dora_on_four_bits_runs_eagerly_and_says_so():
+def test_dora_on_four_bits():
+    """On a CPU, PEFT swaps the weight in every forward."""
     model = with_lora(load(four_bit("nf4")), target_modules=["v_proj"], use_dora=True)
-    compare(model, "of a Linear4bit", **prompts(), **steps(3))
+    compare(model, None if ON_GPU else "of a Linear4bit", **prompts(), **steps(3))
 
 
 def for_training(model):

@@ -151,7 +151,7 @@ def _adapt(
         if results.shape[0] == 1:
             results += tl.sum(up.to(tl.float32) * hidden, 1)[None, :]
         else:
-            results = tl.dot(hidden, tl.trans(up.to(tl.float32)), results, input_precision="tf32")
+            results = tl.dot(hidden, tl.trans(up.to(tl.float32)), results, input_precision="tf32x3")
     return results
 
 

@@ -27,6 +27,10 @@ def _rows(tensor: torch.Tensor) -> int:
     return tensor.numel() // tensor.shape[-1]
 
 
+def _source_of(tensor: torch.Tensor) -> torch.Tensor:
+    return form_of(tensor).source if type(form_of(tensor)) is Cast else tensor
+
+
 def _multiplied(inputs: torch.Tensor, layer: Layer, dtype: torch.dtype) -> torch.Tensor:
     """By PyTorch, in this dtype whatever autocast is on by now."""
     with torch.autocast(inputs.device.type, enabled=False):
@@ -68,31 +72,34 @@ class Products:
             lazy.settle(value)
         return result
 
+    def _is_multiplied(self, given: torch.Tensor) -> bool:
+        """Whether a product waits on these inputs, so that another layer on them may be its adapter."""
+        source = _source_of(given)
+        return any(type(each.form) is Product and each.form.source is source for each in self._maker.pending())
+
+    def _narrowed(self, source: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if source.dtype == dtype:
+            return forced(source)
+        if not self.last_cast or self.last_cast[0] is not source or self.last_cast[1].dtype != dtype:
+            self.last_cast = source, self._cast(source, dtype)
+        return self.last_cast[1]
+
     def _product(
         self, given: torch.Tensor, layer: Layer, dtype: torch.dtype, own: Callable[[torch.Tensor], torch.Tensor]
     ) -> Lazy | None:
         """`own` is the model's op, which multiplies in `dtype`."""
-        source = form_of(given).source if type(form_of(given)) is Cast else given
-        narrow = source.dtype if dtype == torch.float32 else dtype
-        narrowed = self.last_cast[1] if self.last_cast and self.last_cast[0] is source else None
-        if dtype not in KERNEL_DTYPES or _rows(given) > _MOST_ROWS:
+        source, rows, bias = _source_of(given), _rows(given), layer.bias
+        if dtype not in KERNEL_DTYPES or rows > _MOST_ROWS:
             return None
-        if layer.bias is not None and (type(layer.bias) not in _PLAIN or not layer.bias.is_contiguous()):
+        if bias is not None and (type(bias) not in _PLAIN or not bias.is_contiguous()):
             return None
-        if narrow == torch.float32 and _rows(given) > 1:  # It can only be the adapter of a layer that narrows them.
-            return (
-                None
-                if narrowed is None
-                else self._lazy(Product(source, source, layer, lambda: own(forced(source))), dtype)
-            )
-        if source.dtype == narrow:
-            inputs = forced(source)
-        elif narrowed is not None and narrowed.dtype == narrow:
-            inputs = narrowed
-        else:
-            self.last_cast = source, (inputs := self._cast(source, narrow))
-        exact = (lambda: own(inputs.to(dtype))) if narrow != dtype and _rows(given) > 1 else None
-        return self._lazy(Product(source, inputs, layer, exact), dtype)
+        if dtype != torch.float32 or rows == 1:
+            inputs = self._narrowed(source, source.dtype if dtype == torch.float32 else dtype)
+            return self._lazy(Product(source, inputs, layer), dtype)
+        if source.dtype == torch.float32 and not self._is_multiplied(given):
+            return None
+        inputs = source if source.dtype == torch.float32 else forced(source)
+        return self._lazy(Product(source, inputs, layer, lambda: own(forced(inputs).to(dtype))), dtype)
 
     def _update(self, hidden: torch.Tensor, up: torch.Tensor, dtype: torch.dtype) -> Lazy:
         first = form_of(hidden)
@@ -111,19 +118,16 @@ class Products:
             layer = formats.of_torchao(weight, bias) if dtypes == {dtype} else None
             is_exact = dtype != torch.float32 or _rows(input) == 1  # so that `own` is never needed
             return self._product(input, layer, dtype, forced) if layer and is_exact else None
-        # A prefill goes to cuBLAS, unless that would take a cast copy of the weight.
-        if input.ndim != 3 or (input.shape[1] != 1 and weight.dtype == dtype) or not weight.is_contiguous():
+        if input.ndim != 3 or not weight.is_contiguous() or not dtypes <= {*(KERNEL_DTYPES * is_autocast), dtype}:
             return None
-        if not dtypes <= (set(KERNEL_DTYPES) if is_autocast else {dtype}):
-            return None
-        first = form_of(input)
+        first, layer = form_of(input), Layer(weight, bias)
         is_low_rank = type(first) is Product and first.layer.is_bare and first.layer.size <= _HIGHEST_RANK
         if is_low_rank and first.layer.bias is None and bias is None:
             return self._update(input, weight, dtype)
-        layer = Layer(weight, bias)
-        return (
-            None if input.shape[2] % 8 else self._product(input, layer, dtype, lambda x: _multiplied(x, layer, dtype))
-        )
+        # A prefill goes to cuBLAS, unless that would take a cast copy of the weight.
+        if input.shape[2] % 8 or (input.shape[1] > 1 and weight.dtype == dtype and not self._is_multiplied(input)):
+            return None
+        return self._product(input, layer, dtype, lambda values: _multiplied(values, layer, dtype))
 
     def four_bit(self, op: Callable[..., Any], inputs: torch.Tensor, *args: Any, **kwargs: Any) -> Lazy | None:
         layer = formats.of_bitsandbytes(self._findings, *args, **kwargs)

@@ -12,8 +12,15 @@ from ..reasons import Unsupported, caller
 from .variants import unobserved
 
 
+class _Unprinted(TorchFunctionMode):
+    """torchao looks for a class's name in the `repr` of a tensor, which would read its values."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return type(args[0]).__name__ if function is torch.Tensor.__repr__ else function(*args, **kwargs or {})
+
+
 class Capturable(TorchFunctionMode):
-    """Spares a step two trips between host and device: for constants, and for the bounds of its positions."""
+    """Spares a step trips between host and device: for constants, the bounds of its positions, and a `repr`."""
 
     def __init__(self, tokens: torch.Tensor, *, checks: bool) -> None:
         super().__init__()
@@ -36,6 +43,9 @@ class Capturable(TorchFunctionMode):
             return to_device(args[0], target.device, target.dtype)
         if function is torch.arange and len(args) == 2 and all(isinstance(each, torch.Tensor) for each in args):
             return self._positions(*args, **kwargs)
+        if function is torch.nn.functional.linear and len(args) > 1 and hasattr(args[1], "__tensor_flatten__"):
+            with _Unprinted():  # No mode that is active now would see the ops of the weight's own handler.
+                return type(args[1]).__torch_function__(function, (type(args[1]),), args, kwargs)
         return function(*args, **kwargs)
 
 
