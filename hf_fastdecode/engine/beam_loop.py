@@ -70,12 +70,12 @@ class _Loop:
             self._request.stopping.warn_of_length(step.ids)
             last = search.steps == search.limits.steps
             forward.reorder(search.last_parents() if last else parents)
-            statuses = Readback(search.status)
 
             ahead = not self._request.calls_back and not last and forward.can_run_ahead()
             if ahead:
+                statuses = Readback(search.status)
                 logits = self._next_logits(step.ids)
-            status = statuses.wait().tolist()
+            status = (statuses.wait() if ahead else search.status).tolist()
             done = last or is_done(status)
             self._note(status, search, rows, done=done)
             if done or not len(forward.running):
