@@ -89,6 +89,7 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+@functools.lru_cache
 def extent(value: int) -> int:
     """Wraps a row's length or stride so that the compiler learns whether it is aligned."""
     return Long(value) if value % 8 else Aligned(value)
@@ -98,10 +99,6 @@ _SCALARS = {int: "i32", float: "fp32", Long: "i64", Aligned: "i64"}
 _KNOWN_BY_TYPE = {*_SCALARS, type(None)}
 _compiled: dict[Hashable, dict[Hashable, "_Code"]] = {}  # by the variant of the trailing arguments, then the leading
 _compiling = threading.Lock()
-
-
-def _is_aligned(tensor: torch.Tensor) -> bool:
-    return tensor.ndim > 1 and tensor.data_ptr() % 16 == 0
 
 
 def _lower(args: tuple[Any, ...], variant: list[Hashable]) -> tuple[Any, ...]:
@@ -114,8 +111,9 @@ def _lower(args: tuple[Any, ...], variant: list[Hashable]) -> tuple[Any, ...]:
         elif isinstance(arg, tuple):
             arg = _lower(arg, variant)
         elif isinstance(arg, torch.Tensor):
-            kind = (arg.dtype, _is_aligned(arg))
-            arg = arg.data_ptr() if arg.is_cuda else arg  # Triton then refuses one that is elsewhere
+            address = arg.data_ptr()
+            kind = (arg.dtype, not address % 16 and arg.ndim > 1)
+            arg = address if arg.is_cuda else arg  # Triton then refuses one that is elsewhere
         else:
             kind = repr(arg)
         variant.append(kind)
@@ -153,7 +151,7 @@ def compile_kernel(kernel: Any, args: tuple[Any, ...], size: Size, target: Any =
         if isinstance(arg, tuple):
             return _like(arg, (declare(field, (*path, index)) for index, field in enumerate(arg)))
         if isinstance(arg, torch.Tensor):
-            if _is_aligned(arg):
+            if not arg.data_ptr() % 16 and arg.ndim > 1:
                 hints[path] = [["tt.divisibility", 16]]
             return "*" + _POINTEES[arg.dtype]
         if type(arg) is Aligned:
