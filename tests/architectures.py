@@ -1,6 +1,7 @@
 """A tiny random model of every type that transformers can generate with, made by shrinking its default config."""
 
 import contextlib
+import importlib.util
 import inspect
 
 import torch
@@ -253,11 +254,12 @@ def build(model_type):
                 weight.normal_(std=0.25)
             else:
                 weight += 0.1 * torch.randn_like(weight)
-    model.eval()
-    found, inputs = "text", _on("cpu", prompts())
+    trial = DEVICE if importlib.util.find_spec("fla") else "cpu"  # transformers 5.17 hands it any device's tensors
+    model.eval().to(trial)
+    found, inputs = "text", _on(trial, prompts())
     with contextlib.suppress(AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
         if kind != "text":
-            model.generate(**(media := _with_media(model, kind)), max_new_tokens=1)
+            model.generate(**(media := _on(trial, _with_media(model, kind))), max_new_tokens=1)
             found, inputs = kind, media
     # On the CPU a bad index only raises. Some models also rebuild a layer in their first call.
     model.generate(**inputs, max_new_tokens=2)

@@ -1,6 +1,7 @@
 """Turns a processor list into as few passes over the scores as its order allows, and runs them."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -32,10 +33,8 @@ class Link:
         self.scoring: Any = None
         self._selected: Stage | None = None  # the stage for some rows
         self._phrases: Phrases | None = None
-        self._state = self._read_state()
-
-    def _read_state(self) -> list[Any]:
-        return [value for each in self.processors for value in watched(each)] if self.stage is not None else []
+        self._watched = [] if stage is None else list(map(watched, processors))
+        self._state = list(itertools.chain(*self._watched))
 
     def bind(self, backend: Backend, scores: torch.Tensor, ids: torch.Tensor) -> Any:
         """The stage bound to such scores, or None if the processors must run themselves.
@@ -43,7 +42,7 @@ class Link:
         They must once somebody assigns to their attributes in mid-call, as a temperature schedule does, and when the
         scores are not one row per sequence, as before some models' guidance.
         """
-        state = self._read_state()
+        state = list(itertools.chain(*self._watched))
         unchanged = len(state) == len(self._state) and all(map(operator.is_, state, self._state))
         if self.stage is None or not unchanged or scores.ndim != 2 or scores.shape[0] != ids.shape[0]:
             self.stage = self.scoring = None

@@ -1,4 +1,4 @@
-"""Launches the projection kernels. They take at most 128 rows, or one row of float32."""
+"""Launches the projection kernels. They take at most 128 rows."""
 
 import math
 from collections.abc import Sequence
@@ -38,6 +38,8 @@ def _blocks(inputs: torch.Tensor, layer: Layer, *, wide: bool) -> _Blocks:
         return _Blocks(2 if whole >= 2048 else 4, min(whole, 2048), 1, 96)
     if rows == 1:
         return _Blocks(4 if layer.format == Format.FP8 else 8, min(whole, 2048), 1)
+    if inputs.dtype == torch.float32:
+        return _Blocks(32, 32, 3, resident=2, parts=8)
     if layer.format != Format.PLAIN:  # Dequantising is arithmetic, so a multiprocessor needs more programs.
         return _Blocks(64, 64, 4, resident=2) if rows > 64 else _Blocks(64, 128, 3, resident=4, parts=8)
     stride = 256 // layer.weight.itemsize
@@ -70,7 +72,7 @@ def _storage(layer: Layer, tile: kernels.Tile) -> Storage:
     if layer.quantisation is None:
         return Storage(Format.PLAIN.value, False, 0, 1, False)
     format, scales, block, _, nested = layer.quantisation
-    group = 16 if format != Format.FOUR_BIT else math.gcd(block, tile.depth, 32 if tile.rows == 1 else 64)
+    group = 16 if format != Format.FOUR_BIT else math.gcd(block, tile.depth, tile.stride, 32 if tile.rows == 1 else 64)
     return Storage(format.value, len(scales) == 1, block, group, nested is not None)
 
 

@@ -42,7 +42,7 @@ def label_of(processor: Any) -> str:
 
 
 def watched(processor: Any) -> Iterable[Any]:
-    """Objects that stay the same for as long as `stage_of(processor)` does."""
+    """A live view of objects that stay the same for as long as `stage_of(processor)` does."""
     return vars(processor._whole if isinstance(processor, PartOfFused) else processor).values()
 
 

@@ -7,8 +7,10 @@ import functools
 import pytest
 import torch
 import transformers as hf
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import hf_fastdecode as fd
+from hf_fastdecode.model.proof.tracing import Trace
 
 from ..helpers import DEVICE, ON_GPU
 from ..models import prompts, rows_of, run
@@ -107,6 +109,19 @@ def test_dora_on_four_bits():
     compare(model, None if ON_GPU else "of a Linear4bit", **prompts(), **steps(3))
 
 
+def test_several_rows_of_float32_take_the_kernels_for_adapters_and_large_weights(step_of):
+    model = with_lora(fresh("llama", layers=1, intermediate_size=2**13), target_modules=["q_proj", "v_proj"])
+    launches, ops = step_of(model, prompts(2))
+    assert (launches.count("project"), launches.count("project_gated"), ops["aten::linear"] > 0) == (3, 1, True)
+
+
+def test_a_trace_keeps_no_dequantised_weights():
+    layer = load(IN_PLACE["fp8"]()).model.layers[0].mlp.up_proj
+    with Trace([layer.weight.qdata, layer.weight.scale]).watching():
+        memory = StorageWeakRef(layer.weight.dequantize().untyped_storage())
+        assert memory.expired()
+
+
 def for_training(model):
     return with_lora(peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False))
 
@@ -134,8 +149,8 @@ def test_several_rows_in_half_precision_take_the_kernels(step_of, case):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("format", ["nf4", "fp8"])
 def test_the_library_s_own_kernels_are_replayed(format, mode):
-    """Ours take no more than one row of float32."""
-    compare(load(IN_PLACE[format]()), **prompts(), **steps(4), **MODES[mode], **DETAILS)
+    """On a GPU they take the prompts, which are too long for ours."""
+    compare(load(IN_PLACE[format]()), **prompts(2, 70), **steps(4), **MODES[mode], **DETAILS)
 
 
 def on_gpu(make, id):

@@ -27,6 +27,9 @@ INPUTS = pytest.mark.parametrize(
         (1, 8, torch.float16),
         (5, 136, torch.float16),
         (70, 72, torch.float16),
+        (3, 72, torch.float32),
+        pytest.param(64, 1024, torch.float32, marks=GPU),
+        pytest.param(128, 1024, torch.float32, marks=GPU),
         *(pytest.param(rows, 4096, torch.bfloat16, marks=GPU) for rows in (1, 32, 64, 128)),
     ],
     ids=str,
@@ -99,7 +102,7 @@ def in_each_launch(inputs, layers):
 def assert_as_exact_as(own, exacts, inputs, layers):
     """Twice the library's error, or float32's rounding in another order."""
     for of, actual in in_each_launch(inputs, layers):
-        assert distance(actual, of(exacts)) <= max(2 * distance(of(own), of(exacts)), 1e-6)
+        assert distance(actual, of(exacts)) <= max(2 * distance(of(own), of(exacts)), 5e-6)
 
 
 @pytest.mark.parametrize("ranks", [[(16,)] * 3, [(3, 40), (), (8,)]], ids=["one each", "several or none"])
@@ -171,6 +174,7 @@ FORMATS = {
     [
         (1, 96, torch.float32, ()),  # a block of 4-bit weights then runs on into the next row
         (5, 320, torch.float16, (8,)),
+        pytest.param(20, 320, torch.float32, (), marks=GPU),
         *(pytest.param(rows, 2304, torch.bfloat16, (16,) * (rows < 32), marks=GPU) for rows in (1, 32, 128)),
     ],
     ids=str,

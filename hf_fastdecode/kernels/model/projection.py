@@ -3,7 +3,8 @@
     out = inputs @ dequantise(weight).T + bias + sum(hidden @ up.T * scale for each adapter)
 
 With few rows a linear layer is one read of its weight. For a small weight cuBLAS takes longer to start than to read
-it, and it is slow where the outputs are not a multiple of 8, as in most older vocabularies.
+it, and it is slow where the outputs are not a multiple of 8, as in most older vocabularies. On float32
+it uses no tensor cores, where three products of TF32 halves are as exact.
 """
 
 from typing import NamedTuple
@@ -120,9 +121,9 @@ def _multiply(
                 right = tl.reshape(right, [tile.outputs, groups, storage.group]) * sizes[:, :, None]
                 right = tl.reshape(right, [tile.outputs, tile.stride])
             if tile.outputs >= 64:
-                sums = tl.dot(right.to(left.dtype), tl.trans(left), sums)
+                sums = tl.dot(right.to(left.dtype), tl.trans(left), sums, input_precision="tf32x3")
             else:
-                sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums)
+                sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="tf32x3")
     admit_next(tile.overlaps)
     if tile.rows == 1:
         sums = tl.sum(sums, 1)[None, :]

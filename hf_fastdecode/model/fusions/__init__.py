@@ -91,7 +91,7 @@ class Fuser(TorchFunctionMode):
     def _linear(self, _: Any, *args: Any, **kwargs: Any) -> Any:
         return self._products.linear(*args, **kwargs)
 
-    def _four_bit(self, *args: Any, **kwargs: Any) -> Any:
+    def _four_bit(self, _: Any, *args: Any, **kwargs: Any) -> Any:
         return self._products.four_bit(*args, **kwargs)
 
     def _clone(self, _: Any, tensor: torch.Tensor, **options: Any) -> Any:

@@ -14,10 +14,9 @@ class Product(NamedTuple):
     """A linear layer."""
 
     source: torch.Tensor  # what the model gave it, before any cast
-    inputs: torch.Tensor  # its values, as the kernel takes them
+    inputs: torch.Tensor  # its values, narrowed if the layer does that
     layer: Layer
-    # The model's op, where it multiplies several rows in float32. The kernel may stand in once the result is narrowed.
-    own: Callable[[], torch.Tensor] | None = None
+    dtype: torch.dtype  # that it multiplies in
 
 
 class Update(NamedTuple):

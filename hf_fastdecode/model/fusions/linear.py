@@ -19,7 +19,7 @@ from .lazy import Cast, Lazy, Maker, Product, Update, forced, form_of
 
 # Beyond so many rows cuBLAS is quicker.
 _MOST_ROWS, _MOST_ROWS_IN_PARTS = 128, 64
-_HIGHEST_RANK = 256
+_HIGHEST_RANK, _FEWEST_FLOAT32 = 256, 2**18
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -29,6 +29,21 @@ def _rows(tensor: torch.Tensor) -> int:
 
 def _source_of(tensor: torch.Tensor) -> torch.Tensor:
     return form_of(tensor).source if type(form_of(tensor)) is Cast else tensor
+
+
+def _share_inputs(first: Product, second: Product) -> bool:
+    return first.inputs is second.inputs and first.dtype == second.dtype
+
+
+def _inputs_of(product: Product) -> torch.Tensor:
+    """The kernel multiplies several rows in their own dtype, and one row in float32."""
+    return product.inputs.to(product.dtype) if _rows(product.inputs) > 1 else product.inputs
+
+
+def _is_not_worth_compiling(product: Product) -> bool:
+    """On several rows of float32 the kernel gains by using tensor cores, which counts only for a large weight."""
+    is_small = product.layer.is_bare and product.layer.weight.numel() < _FEWEST_FLOAT32
+    return is_small and product.dtype == torch.float32 and _rows(product.inputs) > 1
 
 
 def _multiplied(inputs: torch.Tensor, layer: Layer, dtype: torch.dtype) -> torch.Tensor:
@@ -53,19 +68,19 @@ class Products:
     def _siblings(self, product: Product) -> list[Lazy]:
         """Other products that wait on the same inputs."""
         products = (each for each in self._maker.pending() if type(each.form) is Product and each.form is not product)
-        return [each for each in products if form_of(each).inputs is product.inputs and form_of(each).own is None]
+        return [each for each in products if _share_inputs(form_of(each), product)]
 
     def _project(self, product: Product, dtype: torch.dtype) -> torch.Tensor:
         """Together with up to two siblings."""
-        if product.own is not None:
-            return product.own()
-        inputs, layers, others = product.inputs, [product.layer], []
+        inputs, layers, others = _inputs_of(product), [product.layer], []
+        if _is_not_worth_compiling(product):
+            return _multiplied(inputs, product.layer, inputs.dtype).to(dtype)
         for each in self._siblings(product):
             if len(layers) < 3 and each.dtype == dtype and fit_one_launch([*layers, form_of(each).layer]):
                 layers.append(form_of(each).layer)
                 others.append(each)
-        is_ordinary = product.layer.is_bare and product.layer.weight.dtype == inputs.dtype
-        if not others and is_ordinary and _rows(inputs) > 1 and product.layer.size % 8 == 0:
+        is_half = product.layer.is_bare and product.layer.weight.dtype == inputs.dtype != torch.float32
+        if not others and is_half and _rows(inputs) > 1 and product.layer.size % 8 == 0:
             return _multiplied(inputs, product.layer, inputs.dtype).to(dtype)
         result, *rest = projections.project(inputs, layers, dtype)
         for lazy, value in zip(others, rest, strict=True):
@@ -78,28 +93,19 @@ class Products:
         return any(type(each.form) is Product and each.form.source is source for each in self._maker.pending())
 
     def _narrowed(self, source: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        if source.dtype == dtype:
+        if dtype in (source.dtype, torch.float32):
             return forced(source)
         if not self.last_cast or self.last_cast[0] is not source or self.last_cast[1].dtype != dtype:
             self.last_cast = source, self._cast(source, dtype)
         return self.last_cast[1]
 
-    def _product(
-        self, given: torch.Tensor, layer: Layer, dtype: torch.dtype, own: Callable[[torch.Tensor], torch.Tensor]
-    ) -> Lazy | None:
-        """`own` is the model's op, which multiplies in `dtype`."""
-        source, rows, bias = _source_of(given), _rows(given), layer.bias
-        if dtype not in KERNEL_DTYPES or rows > _MOST_ROWS:
+    def _product(self, given: torch.Tensor, layer: Layer | None, dtype: torch.dtype) -> Lazy | None:
+        if layer is None or dtype not in KERNEL_DTYPES or _rows(given) > _MOST_ROWS:
             return None
-        if bias is not None and (type(bias) not in _PLAIN or not bias.is_contiguous()):
+        if layer.bias is not None and (type(layer.bias) not in _PLAIN or not layer.bias.is_contiguous()):
             return None
-        if dtype != torch.float32 or rows == 1:
-            inputs = self._narrowed(source, source.dtype if dtype == torch.float32 else dtype)
-            return self._lazy(Product(source, inputs, layer), dtype)
-        if source.dtype == torch.float32 and not self._is_multiplied(given):
-            return None
-        inputs = source if source.dtype == torch.float32 else forced(source)
-        return self._lazy(Product(source, inputs, layer, lambda: own(forced(inputs).to(dtype))), dtype)
+        source = _source_of(given)
+        return self._lazy(Product(source, self._narrowed(source, dtype), layer, dtype), dtype)
 
     def _update(self, hidden: torch.Tensor, up: torch.Tensor, dtype: torch.dtype) -> Lazy:
         first = form_of(hidden)
@@ -115,37 +121,29 @@ class Products:
         is_autocast = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if is_autocast else input.dtype
         if type(weight) not in _PLAIN:
-            layer = formats.of_torchao(weight, bias) if dtypes == {dtype} else None
-            is_exact = dtype != torch.float32 or _rows(input) == 1  # so that `own` is never needed
-            return self._product(input, layer, dtype, forced) if layer and is_exact else None
+            return self._product(input, formats.of_torchao(weight, bias), dtype) if dtypes == {dtype} else None
         if input.ndim != 3 or not weight.is_contiguous() or not dtypes <= {*(KERNEL_DTYPES * is_autocast), dtype}:
             return None
-        first, layer = form_of(input), Layer(weight, bias)
+        first = form_of(input)
         is_low_rank = type(first) is Product and first.layer.is_bare and first.layer.size <= _HIGHEST_RANK
         if is_low_rank and first.layer.bias is None and bias is None:
             return self._update(input, weight, dtype)
         # A prefill goes to cuBLAS, unless that would take a cast copy of the weight.
         if input.shape[2] % 8 or (input.shape[1] > 1 and weight.dtype == dtype and not self._is_multiplied(input)):
             return None
-        return self._product(input, layer, dtype, lambda values: _multiplied(values, layer, dtype))
+        return self._product(input, Layer(weight, bias), dtype)
 
-    def four_bit(self, op: Callable[..., Any], inputs: torch.Tensor, *args: Any, **kwargs: Any) -> Lazy | None:
+    def four_bit(self, inputs: torch.Tensor, *args: Any, **kwargs: Any) -> Lazy | None:
         layer = formats.of_bitsandbytes(self._findings, *args, **kwargs)
-        if layer is None or inputs.shape[-1] != 2 * layer.weight.shape[1]:
-            return None
-
-        def own(values: torch.Tensor) -> torch.Tensor:
-            with torch.autocast(values.device.type, enabled=False):
-                return op(values, *args, **kwargs)
-
-        return self._product(inputs, layer, inputs.dtype, own)
+        fits = layer is not None and inputs.shape[-1] == 2 * layer.weight.shape[1]
+        return self._product(inputs, layer, inputs.dtype) if fits else None
 
     def cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> Lazy | None:
         form = form_of(tensor)
         if type(tensor) is Opaque or tensor.dtype not in KERNEL_DTYPES or dtype not in KERNEL_DTYPES:
             return None
-        if type(form) is Product and (form.own is None or dtype == form.inputs.dtype):
-            return self._lazy(form._replace(own=None), dtype)
+        if type(form) is Product:  # Inputs that were only widened need not be, if the result is narrowed again.
+            return self._lazy(form._replace(dtype=dtype if dtype == form.inputs.dtype else form.dtype), dtype)
         if type(form) is not Update:
             if tensor.ndim != 3 or tensor.shape[:2] != self._tokens or _rows(tensor) > _MOST_ROWS:
                 return None
@@ -165,7 +163,7 @@ class Products:
 
     def add(self, first: torch.Tensor, second: Any) -> Lazy | None:
         product, update = form_of(first), form_of(second)
-        if type(product) is not Product or type(update) is not Update or product.own is not None:
+        if type(product) is not Product or type(update) is not Update:
             return None
         layer = product.layer._replace(adapters=(*product.layer.adapters, update.adapter))
         if product.source is not update.source or first.shape != second.shape or not fit_one_launch([layer]):
@@ -173,18 +171,22 @@ class Products:
         return self._lazy(product._replace(layer=layer), torch.promote_types(first.dtype, second.dtype))
 
     def gated(self, gates: torch.Tensor, ups: torch.Tensor, *, gelu: bool) -> torch.Tensor | None:
-        pair = form_of(gates), form_of(ups)
-        if not all(type(each) is Product and each.own is None for each in pair) or pair[0].inputs is not pair[1].inputs:
+        first, second = form_of(gates), form_of(ups)
+        if type(first) is not Product or type(second) is not Product or not _share_inputs(first, second):
             return None
-        if not fit_one_launch([each.layer for each in pair]):
+        if not fit_one_launch([first.layer, second.layer]) or all(map(_is_not_worth_compiling, (first, second))):
             return None
-        return projections.project_gated(pair[0].inputs, pair[0].layer, pair[1].layer, gates.dtype, gelu=gelu)
+        return projections.project_gated(_inputs_of(first), first.layer, second.layer, gates.dtype, gelu=gelu)
 
     def in_parts(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """For a norm to add up."""
         product = form_of(tensor)
-        if type(product) is not Product or product.own is not None or self._siblings(product):
+        if type(product) is not Product or _is_not_worth_compiling(product) or self._siblings(product):
             return None
-        if product.layer.is_bare and _rows(tensor) > _MOST_ROWS_IN_PARTS:
+        if (
+            product.layer.is_bare
+            and product.layer.weight.dtype != torch.float32
+            and _rows(tensor) > _MOST_ROWS_IN_PARTS
+        ):
             return None
-        return projections.project_in_parts(product.inputs, product.layer)
+        return projections.project_in_parts(_inputs_of(product), product.layer)

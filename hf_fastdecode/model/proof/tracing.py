@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -96,7 +97,8 @@ class Trace(TorchDispatchMode):
         super().__init__()
         self._nodes = {_memory(each): Node(index, frozenset({WEIGHTS})) for index, each in enumerate(weights)}
         self._given = set(self._nodes)
-        self._alive: list[Any] = []  # so that no memory is mistaken for another
+        # They keep a memory from being mistaken for a later one, and still let its values be freed.
+        self._known: list[StorageWeakRef] = []
         self.escaped: list[Node] = []
         self.room: dict[str, int] = {}  # by input: how much it could rise, and one more, until it leaves some table
 
@@ -130,7 +132,7 @@ class Trace(TorchDispatchMode):
     def note(self, results: Iterable[torch.Tensor], node: Node) -> None:
         for index, tensor in enumerate(results):
             self._nodes[_memory(tensor)] = node._replace(digest=hash((node.digest, index)))
-            self._alive.append(tensor.untyped_storage())
+            self._known.append(StorageWeakRef(tensor.untyped_storage()))
 
     def read_on_host(self, node: Node) -> None:
         if node.sources:
