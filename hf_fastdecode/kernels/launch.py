@@ -108,6 +108,8 @@ def _lower(args: tuple[Any, ...], variant: list[Hashable]) -> tuple[Any, ...]:
         kind: Any = type(arg)
         if kind in _KNOWN_BY_TYPE:
             pass
+        elif kind is Shared:
+            kind, arg = arg.variant, arg.lowered
         elif isinstance(arg, tuple):
             arg = _lower(arg, variant)
         elif isinstance(arg, torch.Tensor):
@@ -119,6 +121,18 @@ def _lower(args: tuple[Any, ...], variant: list[Hashable]) -> tuple[Any, ...]:
         variant.append(kind)
         lowered.append(arg)
     return tuple(lowered)
+
+
+class Shared:
+    """A struct that several launches take, and that is looked at once."""
+
+    def __init__(self, struct: tuple[Any, ...]) -> None:
+        variant: list[Hashable] = [type(struct)]
+        self.struct, self.lowered, self.variant = struct, _lower(struct, variant), tuple(variant)
+
+
+def _structs(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(arg.struct if type(arg) is Shared else arg for arg in args)
 
 
 def _like(struct: tuple[Any, ...], fields: Iterable[Any]) -> tuple[Any, ...]:
@@ -161,7 +175,7 @@ def compile_kernel(kernel: Any, args: tuple[Any, ...], size: Size, target: Any =
         constants[path] = arg.value if isinstance(arg, tl.constexpr) else arg
         return "constexpr"
 
-    named = enumerate(zip(kernel.arg_names, args, strict=True))
+    named = enumerate(zip(kernel.arg_names, _structs(args), strict=True))
     signature = {name: declare(arg, (index,)) for index, (name, arg) in named}
     options = {"num_warps": size.warps, "maxnreg": size.registers, "launch_pdl": size.overlaps}
     options["enable_fp_fusion"] = size.fuses
@@ -221,7 +235,7 @@ class Launch:
             return
         if INTERPRETED:
             with np.errstate(all="ignore"):  # masked lanes hold infinities, as they do on a GPU
-                self.kernel[self.grid](*(_map_leaves(_for_interpreter, arg) for arg in args + self.fixed))
+                self.kernel[self.grid](*(_map_leaves(_for_interpreter, arg) for arg in _structs(args + self.fixed)))
         elif _has_one_gpu() or self.device.index == torch.cuda.current_device():
             self._run(args)
         else:

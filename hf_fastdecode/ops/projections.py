@@ -25,7 +25,6 @@ class _Blocks(NamedTuple):
     stride: int
     stages: int
     registers: int | None = None
-    warps: int = 4
     resident: int = 1  # programs that a multiprocessor needs to be busy
     parts: int = 4  # the most
 
@@ -39,7 +38,9 @@ def _blocks(inputs: torch.Tensor, layer: Layer, *, wide: bool) -> _Blocks:
     if rows == 1:
         return _Blocks(4 if layer.format == Format.FP8 else 8, min(whole, 2048), 1)
     if inputs.dtype == torch.float32:
-        return _Blocks(32, 32, 3, resident=2, parts=8)
+        return (
+            _Blocks(64, 64, 3, parts=8) if rows <= 32 else _Blocks(32, 64 if rows <= 64 else 32, 3, resident=2, parts=8)
+        )
     if layer.format != Format.PLAIN:  # Dequantising is arithmetic, so a multiprocessor needs more programs.
         return _Blocks(64, 64, 4, resident=2) if rows > 64 else _Blocks(64, 128, 3, resident=4, parts=8)
     stride = 256 // layer.weight.itemsize
@@ -123,7 +124,7 @@ def _launch(
     sizes = [2 * first.size] if kernel is kernels.project_gated else [each.size for each in layers]
     grid = (sum(ceil_div(size, tile.outputs) for size in sizes), ceil_div(tile.depth, tile.span))
     constants = (type(each)(*map(tl.constexpr, each)) for each in (_storage(first, tile), ranks, tile))
-    launch = Launch(kernel, rows.device, grid, size=Size(blocks.warps, blocks.registers, tile.overlaps, fuses=True))
+    launch = Launch(kernel, rows.device, grid, size=Size(4, blocks.registers, tile.overlaps, fuses=True))
     launch(rows, len(rows), linears, updates, first.quantisation and first.quantisation.codebook, *more, *constants)
 
 

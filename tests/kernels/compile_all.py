@@ -87,6 +87,7 @@ def exercise_the_forward():
     attend(Query(wide, None, None, 1.0), borrowed=True)
     attend(Query(wide, wide, wide, 1.0, window=2, chunked=True), share=128, causal=True)
     attend(Query(widest, widest, widest, 1.0))
+    attend(Query(*[Vectors(wide.values.float())] * 3, 1.0))
     attend(Query(widest, widest, widest, 1.0), share=128, causal=True)
     rules = {"window": 2, "softcap": 2.0, "bias": angles.float(), "sinks": angles[0], "record": 0}
     attend(Query(new, new, new, 1.0, **rules), borrowed=True)
@@ -98,6 +99,7 @@ def exercise_the_forward():
     states.convolve(0, angles, half.new_zeros(64, 4), angles[0], silu=True)
     adapted = Layer(angles, angles[0], adapters=(Adapter(angles.float(), angles.float()),) * 2)
     projections.project(angles[:1], [adapted, Layer(angles)], torch.float32)
+    projections.project(torch.zeros(32, 256), [Layer(torch.zeros(64, 256))], torch.float32)
     projections.project_gated(angles, adapted, adapted, half.dtype, gelu=True)
 
 

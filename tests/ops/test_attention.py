@@ -194,6 +194,7 @@ CASES = {
     "chunks": Case(window=7, chunked=True, length=20, padded=True, steps=16, every=3, copies=2, beams=True),
     "sinks, split along the sequence": Case(items=1, heads=1, group=2, length=400, sinks=True, records=True),
     "norms before a partial rotation": Case(group=2, dim=20, turned=12, normed=True, spare_items=1),
+    "heads of 128": Case(heads=1, group=2, dim=128, turned=128, length=150, copies=3, beams=True, normed=True),
     "heads of 512": Case(items=1, heads=1, group=2, dim=512, turned=512, length=40, normed=True),
     "scores of beams in a window": Case(window=12, copies=2, beams=True, padded=True, steps=9, every=2, records=True),
     "scores of cross-attention": Case(cross=True, copies=2, length=150, padded=True, records=True),

@@ -142,14 +142,14 @@ def _absorb(
     else:  # From Triton 3.8 on, an address plus a constant loses its alignment, where a pointer keeps it.
         values_at = stored_at(key_address, shape) + shape.heads * shape.page * shape.dim
         values = tl.load(values_at, mask=mask, other=0.0).to(queries.dtype)
-    products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+    products = tl.dot(queries, tl.trans(keys), input_precision=shape.precision)
     if shape.tail > 0:
-        products = tl.dot(query_tails, tl.trans(tails), products, input_precision="ieee")
+        products = tl.dot(query_tails, tl.trans(tails), products, input_precision=shape.precision)
     scores = tl.where(seen, _score(products, query_head[:, None], distance, rule), float("-inf"))
     higher = tl.maximum(top, tl.max(scores, 1))
     fade = tl.exp2(top - higher)
     weights = tl.exp2(scores - higher[:, None])
-    mixed = tl.dot(weights.to(queries.dtype), values, mixed * fade[:, None], input_precision="ieee")
+    mixed = tl.dot(weights.to(queries.dtype), values, mixed * fade[:, None], input_precision=shape.precision)
     return higher, mass * fade + tl.sum(weights, 1), mixed, scores
 
 

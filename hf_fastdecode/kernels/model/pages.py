@@ -49,6 +49,7 @@ class Shape(NamedTuple):
     beams: Scalar  # the most rows that a tile touches
     block: Scalar  # keys
     stages: Scalar  # blocks that are loaded at a time
+    precision: Scalar  # of float32 products
     resident: Scalar  # programs that the chip holds; 0 for no splitting
     merged: Scalar  # parts added up at a time
     page: Scalar

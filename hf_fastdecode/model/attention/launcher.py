@@ -27,10 +27,13 @@ class _Tiling(NamedTuple):
     stages: int
     warps: int
     resident: int  # programs on one multiprocessor
+    precision: str = "ieee"
 
 
 def _tiling(queries: int, width: int, stored: torch.Tensor, heads: int, *, half: bool) -> _Tiling:
     """Tiles as large as the registers and 96 KiB of shared memory hold. `heads` are those of all segments."""
+    if not half and width == 128:  # three products of TF32 halves, on tensor cores
+        return _Tiling(16, 64, 1, 4, 2, "tf32x3")
     if not half:  # these products use no tensor cores, and need many more registers
         return _Tiling(16, max(min(2048 // width, 64), 16), 1, 4 if width <= 256 else 8, 4 if width <= 64 else 2)
     tile = max(min(queries, 64, 8192 // width), 16)
@@ -162,6 +165,7 @@ class Attention:
             beams=1 if geometry.causal else min(touched, geometry.share),
             block=tiling.keys,
             stages=tiling.stages,
+            precision=tiling.precision,
             resident=tiling.resident * multiprocessors(self._device),
             merged=max(min(4096 // (used * width), 8), 1),
             page=PAGE,

@@ -114,6 +114,7 @@ def _knows_layout(device: torch.device, in_pieces: bool) -> bool:
     return all(_matches(rows, vocab, np.arange(rows), device) for rows, vocab in sizes)
 
 
+@functools.lru_cache
 def can_recompute(elements: int, device: torch.device) -> bool:
     """Whether the kernels can work out the noise of single tokens in a draw of this size."""
     if INTERPRETED or not elements or not _knows_layout(device, False):

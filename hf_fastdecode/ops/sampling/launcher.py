@@ -2,7 +2,7 @@
 
 import torch
 
-from ...kernels.launch import Long, ceil_div
+from ...kernels.launch import Long, Shared, ceil_div
 from ...kernels.sampling import sample as kernels
 from ...kernels.sampling.scan import Summary
 from ..noise.launcher import next_noise
@@ -48,7 +48,7 @@ class Sampler:
         self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None
     ) -> None:
         scoring = self.scoring
-        current = scoring.begin(logits, ids)
+        current = Shared(scoring.begin(logits, ids))
         self._scan(current)
         noise = next_noise(self.draw, step, scoring.rows, scoring.vocab, scoring.device) if self._random else None
         logprobs_stride = None if logprobs is None else Long(logprobs.stride(0))
