@@ -33,7 +33,7 @@ def step_of(kernels, launches, monkeypatch):
             compare(model, "", **inputs or inputs_for(model, rows=1), **steps(3), **DETAILS)
         else:
             call(model)
-        assert fd.last_run(model).cuda_graph
+        assert fd.last_run(model).cuda_graph and "failed" not in str(fd.last_run(model))
         return seen["launches"], seen["ops"]
 
     monkeypatch.setattr(StepGraph, "compute", noting)

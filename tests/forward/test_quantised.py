@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import hf_fastdecode as fd
 from hf_fastdecode.model.proof.tracing import Trace
 
+from .. import architectures
 from ..helpers import DEVICE, ON_GPU
 from ..models import prompts, rows_of, run
 from .helpers import (
@@ -54,15 +55,18 @@ IN_PLACE = {
 }
 
 
-def load(config, dtype=torch.float32, name="qwen2", *, repacks=False):
+def quantised(model, config, dtype=torch.float32, *, repacks=False):
     """On some CPUs bitsandbytes `repacks` its weights for a kernel of its own."""
-    model = fresh(name, layers=1)
     given = {"config": model.config, "state_dict": model.state_dict(), "dtype": dtype, "device_map": DEVICE}
     model = type(model).from_pretrained(None, **given, quantization_config=config)
     for module in model.modules():
         if isinstance(module, bnb.nn.Linear4bit):
             module.support_avx512bf16_for_cpu &= repacks
     return model
+
+
+def load(config, dtype=torch.float32, name="qwen2", **options):
+    return quantised(fresh(name, layers=1), config, dtype, **options)
 
 
 def assert_close_to_stock(model, tolerance):
@@ -171,6 +175,21 @@ def on_gpu(make, id):
 )
 def test_other_formats_are_replayed(config):
     assert_close_to_stock(load(config(), torch.bfloat16, "qwen3", repacks=True), tolerance=0.25)
+
+
+@pytest.mark.parametrize("format", ["nf4", "int8"])
+def test_latents_with_a_quantised_expansion(format):
+    model, _, inputs = architectures.build("deepseek_v3")
+    compare(quantised(model, IN_PLACE[format]()), **inputs, **steps(3), **DETAILS)
+
+
+def test_quantised_experts_run_eagerly_and_say_so():
+    model, _, inputs = architectures.build("qwen3_moe")
+    fp8 = IN_PLACE["fp8"]().quant_type
+    names = {name: fp8 for name, _ in model.named_parameters() if ".experts." in name}
+    torchao.quantize_(model, torchao.FqnToConfig(names), filter_fn=None)
+    model.set_experts_implementation("eager")
+    compare(model, "the experts' weights are quantised", **inputs, **steps(3))
 
 
 def test_eight_bit_outliers_run_eagerly_and_say_so():

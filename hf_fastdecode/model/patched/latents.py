@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ... import compat
+from .. import quirks
 from ..reasons import Unsupported
 from .stand_ins import Opaque, Stored, meaning_of
 from .variants import agree, noise, recall
@@ -29,12 +30,13 @@ def _expands_as_usual(module: Any, rank: int, turned: int) -> tuple[int, int] | 
 
 
 def _matrix(projection: Any, like: torch.Tensor) -> torch.Tensor:
-    """With an adapter, it is what the layer makes of the identity."""
+    """With an adapter or a quantised weight, it is what the layer makes of the identity."""
     if any("bias" in name for name, _ in projection.named_parameters()):
         raise Unsupported("the latent attention's expansion has a bias")
-    if type(projection) is nn.Linear:
+    if type(projection) is nn.Linear and type(projection.weight) is nn.Parameter:
         return projection.weight
-    if not type(projection).__module__.startswith("peft."):
+    library = type(projection).__module__.partition(".")[0]
+    if type(projection) is not nn.Linear and library not in ("peft", *quirks.QUANTISING_LIBRARIES):
         raise Unsupported(f"the latent attention is expanded by a {type(projection).__name__}")
     return projection(torch.eye(like.shape[3], dtype=like.dtype, device=like.device)[None])[0].T
 

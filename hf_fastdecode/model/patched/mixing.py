@@ -51,6 +51,8 @@ def mix(
     """The forward of a layer of experts. `key` tells the layers apart, and `add_up` sums over a first dimension."""
     if (function := compat.experts_function(module)) and (culprit := foreign_author(function)):
         raise Unsupported(f"the experts' implementation is `{culprit}` (use transformers' own)")
+    if any(type(each) not in (torch.nn.Parameter, torch.Tensor) for each in module.parameters(recurse=False)):
+        raise Unsupported("the experts' weights are quantised, and their kernel reads only plain ones")
     layer = compat.expert_layer(module)
     tokens, dtype, gate = len(hidden_states), layer.up[0].dtype, recall(findings, key, lambda: _gate_of(layer, module))
     if tokens != len(step.live) or not top_k_index.shape == top_k_weights.shape == (tokens, top_k_index.shape[-1]):
