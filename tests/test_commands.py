@@ -180,9 +180,10 @@ def test_a_bad_path_gets_one_line(capsys, options):
 @pytest.mark.hub
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_an_example_runs_on_the_fast_path(graphs, capsys, caplog, monkeypatch, tmp_path, path):
-    monkeypatch.setattr("sys.argv", [str(path), str(tmp_path)])
-    if "[MODEL]" in path.read_text():  # Its default would train for minutes on a CPU.
-        build("qwen3").save_pretrained(tmp_path), tokenizer().save_pretrained(tmp_path)
+    arguments = [str(tmp_path)] * ("[MODEL]" in path.read_text())  # whose default would train for minutes on a CPU
+    for each in (build("qwen3"), tokenizer()) if arguments else ():
+        each.save_pretrained(tmp_path)
+    monkeypatch.setattr("sys.argv", [str(path), *arguments])
     caplog.set_level(logging.DEBUG, "hf_fastdecode")
     runpy.run_path(str(path))
     AcceleratorState._reset_state(reset_partial_state=True)
