@@ -22,6 +22,7 @@ EXPECTED = {name: (kind, "replayed") for kind, names in REPLAYED.items() for nam
 EXPECTED |= dict.fromkeys(EAGER.split(), ("text", "eager"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(compat.too_old_to_replay()), reason="the tiny configs are those of transformers 5")
 @pytest.mark.parametrize("model_type", EXPECTED)
 def test_results_are_stock_s(model_type, monkeypatch):

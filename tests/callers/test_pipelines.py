@@ -39,10 +39,10 @@ def test_text_generation(inputs, settings):
     ("seconds", "settings"),
     [
         (2, {}),
-        (2, {"return_timestamps": True}),
+        pytest.param(2, {"return_timestamps": True}, marks=pytest.mark.slow),
         (2, {"return_timestamps": "word"}),
-        (35, {"return_timestamps": True}),
-        (9, {"chunk_length_s": 5}),
+        pytest.param(35, {"return_timestamps": True}, marks=pytest.mark.slow),
+        pytest.param(9, {"chunk_length_s": 5}, marks=pytest.mark.slow),
     ],
     ids=["defaults", "timestamps", "word timestamps", "long form", "chunks"],
 )

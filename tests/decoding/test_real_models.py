@@ -13,7 +13,7 @@ from ..forward.helpers import DETAILS, compare
 from ..helpers import DEVICE, ON_GPU
 from ..models import assert_as_stock
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 PYTHIA, GPT2, T5, WHISPER = (
     "EleutherAI/pythia-14m",

@@ -36,12 +36,14 @@ def launch_on_two_cpus(script):
 
 @pytest.mark.hub
 @pytest.mark.skipif(ON_GPU, reason="compares with one process on the CPU")
+@pytest.mark.slow
 def test_prompts_split_across_processes_give_one_process_s_texts(capsys):
     runpy.run_path(str(ROOT / "examples/split_prompts.py"))
     alone = capsys.readouterr().out.splitlines()
     assert len(set(alone)) == 5 and launch_on_two_cpus("examples/split_prompts.py") == alone
 
 
+@pytest.mark.slow
 def test_synced_ranks_that_finish_at_different_steps():
     printed = launch_on_two_cpus("tests/deployment/synced_ranks.py")
     assert sorted(printed) == ["rank 0 of 2 made 3 tokens", "rank 1 of 2 made 7 tokens"]

@@ -159,6 +159,9 @@ def main(capability):
     built = []
 
     def compile_only(self, *args):
+        is_tiled = ".model." in self.kernel.__module__  # The others' variants differ in no way that an older GPU minds.
+        if capability < 90 and not is_tiled and any(each["name"] == self.kernel.__name__ for each in built):
+            return
         compiled = launch.compile_kernel(self.kernel, args + self.fixed, self.size, GPUTarget("cuda", capability, 32))
         ptx, sizes = compiled.asm["ptx"], {"bytes": len(compiled.asm["cubin"]), "shared": compiled.metadata.shared}
         facts = {"loads": loads(ptx), "waits": "griddepcontrol.wait" in ptx}
