@@ -37,10 +37,10 @@ def _blocks(inputs: torch.Tensor, layer: Layer, *, wide: bool) -> _Blocks:
         return _Blocks(2 if whole >= 2048 else 4, min(whole, 2048), 1, 96)
     if rows == 1:
         return _Blocks(4 if layer.format == Format.FP8 else 8, min(whole, 2048), 1)
+    if inputs.dtype == torch.float32 and rows <= 32:
+        return _Blocks(64, 64, 3, parts=8)
     if inputs.dtype == torch.float32:
-        return (
-            _Blocks(64, 64, 3, parts=8) if rows <= 32 else _Blocks(32, 64 if rows <= 64 else 32, 3, resident=2, parts=8)
-        )
+        return _Blocks(32, 64 if rows <= 64 else 32, 3, resident=2, parts=8)
     if layer.format != Format.PLAIN:  # Dequantising is arithmetic, so a multiprocessor needs more programs.
         return _Blocks(64, 64, 4, resident=2) if rows > 64 else _Blocks(64, 128, 3, resident=4, parts=8)
     stride = 256 // layer.weight.itemsize
@@ -157,9 +157,8 @@ def project_in_parts(inputs: torch.Tensor, layer: Layer) -> torch.Tensor:
     """The float32 result is to be added up along a new first dimension, which gives few outputs more programs."""
     rows = _rows(inputs)
     blocks = _blocks(rows, layer, wide=True)
-    parts = max(
-        min(round(blocks.resident * multiprocessors(rows.device) * blocks.outputs / layer.size), blocks.parts), 1
-    )
+    room = blocks.resident * multiprocessors(rows.device)
+    parts = max(min(round(room * blocks.outputs / layer.size), blocks.parts), 1)
     (out,) = _in_parts(rows, [layer], _tile(rows, [layer], blocks, parts, wide=True), blocks)
     return out.view(-1, *inputs.shape[:-1], layer.size)
 

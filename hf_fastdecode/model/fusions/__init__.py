@@ -188,9 +188,8 @@ class Fuser(TorchFunctionMode):
                 norm, dtype = found.norm._replace(**parameters), found.dtype
                 if len(args) == 2:
                     return launch.normalise(forced(inputs)[None], None, norm, inputs.dtype, forced(args[1]), dtype)[0]
-                return self._lazy(
-                    inputs, lambda: self._normalise(inputs, norm, dtype), Dressed(inputs, norm), dtype=dtype
-                )
+                form = Dressed(inputs, norm)
+                return self._lazy(inputs, lambda: self._normalise(inputs, norm, dtype), form, dtype=dtype)
             if found is None or vars(module).get("inplace"):
                 return None
             activation = recognition.ACTIVATIONS[found.gelu]
