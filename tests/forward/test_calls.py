@@ -119,7 +119,8 @@ def test_the_host_waits_for_nothing_but_its_readbacks(mode, monkeypatch, recwarn
     warnings.simplefilter("always")
     count_waits(5)
     (short, _), (long, lagging) = count_waits(10), count_waits(101)
-    assert 0 < short == long and lagging == 101  # each of these with the next forward already queued
+    # Each of the latter has the next forward already queued. A search reads its last status directly.
+    assert 0 < short == long and lagging == 101 - (mode == "beams")
 
 
 class Watcher(hf.StoppingCriteria):

@@ -58,7 +58,7 @@ IN_PLACE = {
 def quantised(model, config, dtype=torch.float32, *, repacks=False):
     """On some CPUs bitsandbytes `repacks` its weights for a kernel of its own."""
     given = {"config": model.config, "state_dict": model.state_dict(), "dtype": dtype, "device_map": DEVICE}
-    model = type(model).from_pretrained(None, **given, quantization_config=config)
+    model = type(model).from_pretrained(None, **given, quantization_config=config, use_kernels=False)
     for module in model.modules():
         if isinstance(module, bnb.nn.Linear4bit):
             module.support_avx512bf16_for_cpu &= repacks

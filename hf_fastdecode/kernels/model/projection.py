@@ -150,7 +150,8 @@ def _adapt(
             hidden += tl.load(cells, mask=(row < rows) & inside, other=0.0)
         hidden *= update.scale
         if results.shape[0] == 1:
-            results += tl.sum(up.to(tl.float32) * hidden, 1)[None, :]
+            # Rounded on their own. Fused into the sum, they would leave each thread of a warp with other last bits.
+            results += tl.sum(tl.fma(up.to(tl.float32), hidden, 0.0), 1)[None, :]
         else:
             results = tl.dot(hidden, tl.trans(up.to(tl.float32)), results, input_precision="tf32x3")
     return results
