@@ -101,6 +101,10 @@ _compiled: dict[Hashable, dict[Hashable, "_Code"]] = {}  # by the variant of the
 _compiling = threading.Lock()
 
 
+def _is_aligned(tensor: torch.Tensor, address: int) -> bool:
+    return not address % 16 and tensor.ndim > 1
+
+
 def _lower(args: tuple[Any, ...], variant: list[Hashable]) -> tuple[Any, ...]:
     """Replaces CUDA tensors by their addresses, and adds to `variant` all that the compiled code depends on."""
     lowered = []
@@ -114,7 +118,7 @@ def _lower(args: tuple[Any, ...], variant: list[Hashable]) -> tuple[Any, ...]:
             arg = _lower(arg, variant)
         elif isinstance(arg, torch.Tensor):
             address = arg.data_ptr()
-            kind = (arg.dtype, not address % 16 and arg.ndim > 1)
+            kind = (arg.dtype, _is_aligned(arg, address))
             arg = address if arg.is_cuda else arg  # Triton then refuses one that is elsewhere
         else:
             kind = repr(arg)
@@ -165,7 +169,7 @@ def compile_kernel(kernel: Any, args: tuple[Any, ...], size: Size, target: Any =
         if isinstance(arg, tuple):
             return _like(arg, (declare(field, (*path, index)) for index, field in enumerate(arg)))
         if isinstance(arg, torch.Tensor):
-            if not arg.data_ptr() % 16 and arg.ndim > 1:
+            if _is_aligned(arg, arg.data_ptr()):
                 hints[path] = [["tt.divisibility", 16]]
             return "*" + _POINTEES[arg.dtype]
         if type(arg) is Aligned:
