@@ -139,11 +139,12 @@ import sys, torch
 import hf_fastdecode as fd
 fd.ops.sample(torch.zeros(1, 4)), fd.FusedBeamScorer(2)
 assert not {"transformers", "triton"} & set(sys.modules)
-from transformers import GenerationMixin, PreTrainedModel  # with torchao installed, the latter initialises CUDA
-before = dict(vars(GenerationMixin)), torch.cuda.is_initialized()
+sys.modules["torchao"] = None  # which transformers would import, and which initialises CUDA
+from transformers import GenerationMixin
+before = dict(vars(GenerationMixin))
 for name in fd.__all__:
     getattr(fd, name)
-assert (dict(vars(GenerationMixin)), torch.cuda.is_initialized()) == before
+assert dict(vars(GenerationMixin)) == before and not torch.cuda.is_initialized()
 assert "hf_fastdecode.kernels" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
