@@ -81,9 +81,12 @@ def clean_state(monkeypatch):
     monkeypatch.delenv("HF_FASTDECODE_BACKEND", raising=False)
     torch.manual_seed(0)
     yield
+    from accelerate.state import AcceleratorState
+
     import hf_fastdecode
 
     hf_fastdecode.unpatch()
+    AcceleratorState._reset_state(reset_partial_state=True)  # which a trainer leaves set for the process
 
 
 @pytest.fixture

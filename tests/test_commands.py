@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 from safetensors.torch import save_file
 
 from hf_fastdecode import __main__ as demo
@@ -135,7 +134,6 @@ def test_the_benchmark_of_grpo(graphs, capsys, monkeypatch):
     pytest.importorskip("trl")
     monkeypatch.setitem(workloads.ARCHITECTURES, "qwen3-0.6b", lambda: build("qwen3").config)
     assert bench.main(["grpo", "--kind", "lora", "--batch", "1", "--new-tokens", "3", "--rounds", "1", "--json"]) == 0
-    AcceleratorState._reset_state(reset_partial_state=True)
     (row,) = json.loads(capsys.readouterr().out)["results"]
     assert row["forward"] == "replayed" and 0 < row["our_gap_millinats"] < 100
     assert row["our_rollout_s"] < row["our_step_s"] and row["stock_rollout_s"] < row["stock_step_s"]
@@ -186,7 +184,6 @@ def test_an_example_runs_on_the_fast_path(graphs, capsys, caplog, monkeypatch, t
     monkeypatch.setattr("sys.argv", [str(path), *arguments])
     caplog.set_level(logging.DEBUG, "hf_fastdecode")
     runpy.run_path(str(path))
-    AcceleratorState._reset_state(reset_partial_state=True)
     assert capsys.readouterr().out.strip()
     logged = [each.getMessage() for each in caplog.records if each.name == "hf_fastdecode"]
     assert bool(logged) == ("fd.patch(" in path.read_text())

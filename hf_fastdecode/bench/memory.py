@@ -11,11 +11,14 @@ def _graph_pools(field: str) -> int:
     return sum(segment[field] for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"]))
 
 
-def _over_weights(allocated: int, model: Any, *, with_graphs: bool) -> float:
+def _held(allocated: int, *, with_graphs: bool) -> float:
     """The allocator does not count what a graph uses in passing, so its pools are counted whole, or not at all."""
+    return (allocated + (_graph_pools("total_size") if with_graphs else 0) - _graph_pools("allocated_size")) / 2**20
+
+
+def _over_weights(allocated: int, model: Any, *, with_graphs: bool) -> float:
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    pools = (_graph_pools("total_size") if with_graphs else 0) - _graph_pools("allocated_size")
-    return (allocated - weights + pools) / 2**20
+    return _held(allocated - weights, with_graphs=with_graphs)
 
 
 def release(device: torch.device) -> None:
@@ -43,14 +46,10 @@ def kept(model: Any) -> float | None:
 
 def freed_by(work: Callable[[], object], device: torch.device) -> float | None:
     """Runs the work, on any device. It counts all of the graphs' pools, of which cuBLAS's workspace would stay."""
-
-    def outside_pools() -> int:
-        return torch.cuda.memory_allocated() - _graph_pools("allocated_size")
-
     release(device)
-    before = outside_pools() + _graph_pools("total_size") if device.type == "cuda" else None
+    before = _held(torch.cuda.memory_allocated(), with_graphs=True) if device.type == "cuda" else None
     work()
-    return None if before is None else (before - outside_pools()) / 2**20
+    return None if before is None else before - _held(torch.cuda.memory_allocated(), with_graphs=False)
 
 
 @contextlib.contextmanager

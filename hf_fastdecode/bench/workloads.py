@@ -116,9 +116,8 @@ def _quantised(model: Any, format: str) -> Any:
         )
     else:
         torchao = optional("torchao.quantization")
-        config = hf.TorchAoConfig(
-            torchao.Int8WeightOnlyConfig() if format == "int8" else torchao.Float8WeightOnlyConfig()
-        )
+        kind = torchao.Int8WeightOnlyConfig if format == "int8" else torchao.Float8WeightOnlyConfig
+        config = hf.TorchAoConfig(kind(set_inductor_config=False))  # which would switch TF32 on for later jobs
     given = {"config": model.config, "state_dict": model.state_dict(), "dtype": model.dtype, "device_map": model.device}
     return type(model).from_pretrained(None, **given, quantization_config=config)
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 
-class Format(enum.IntEnum):
-    """How a weight is stored."""
+class Format(enum.Enum):
+    """How a weight is stored. The kernels know it by its name."""
 
-    PLAIN = 0
-    INT8 = 1  # with a scale for each output, or one for all
-    FP8 = 2  # E4M3, viewed as int8, with such scales
-    FOUR_BIT = 3  # two indices into a codebook in each byte, the first in its upper half, with a scale for each block
+    PLAIN = enum.auto()
+    INT8 = enum.auto()  # with a scale for each output, or one for all
+    FP8 = enum.auto()  # E4M3, viewed as int8, with such scales
+    FOUR_BIT = enum.auto()  # two indices into a codebook a byte, the first in its upper half, with a scale a block
 
 
 class Nested(NamedTuple):

@@ -71,10 +71,10 @@ def _tile(inputs: torch.Tensor, layers: Sequence[Layer], blocks: _Blocks, parts:
 
 def _storage(layer: Layer, tile: kernels.Tile) -> Storage:
     if layer.quantisation is None:
-        return Storage(Format.PLAIN.value, False, 0, 1, False)
+        return Storage(Format.PLAIN.name, False, 0, 1, False)
     format, scales, block, _, nested = layer.quantisation
     group = 16 if format != Format.FOUR_BIT else math.gcd(block, tile.depth, tile.stride, 32 if tile.rows == 1 else 64)
-    return Storage(format.value, len(scales) == 1, block, group, nested is not None)
+    return Storage(format.name, len(scales) == 1, block, group, nested is not None)
 
 
 def _linears(layers: Sequence[Layer], outs: Sequence[torch.Tensor]) -> tuple[kernels.Linear, ...]:

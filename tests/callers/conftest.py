@@ -1,6 +1,5 @@
 import pytest
 import transformers as hf
-from accelerate.state import AcceleratorState
 
 import hf_fastdecode as fd
 from hf_fastdecode.generation.call import Call
@@ -10,8 +9,7 @@ from .hub_kernels import LAYERS
 
 @pytest.fixture(autouse=True)
 def captures(graphs):
-    yield graphs
-    AcceleratorState._reset_state(reset_partial_state=True)
+    return graphs
 
 
 @pytest.fixture

@@ -337,8 +337,10 @@ def test_a_deleted_model_is_freed_at_once(no_garbage_collection):
 @pytest.mark.parametrize("how", ["unpatch", "del"])
 def test_graphs_and_buffers_are_freed(how, no_garbage_collection):
     def held():
+        """Bytes in tensors, and in graphs' pools. One small tensor can keep 2 MiB of the common pool reserved."""
         torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved()
+        pools = sum(each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
+        return torch.tensor([torch.cuda.memory_allocated(), pools])
 
     def use(model):
         run(fd.patch(model), **prompts(32), **steps(3))
@@ -349,11 +351,11 @@ def test_graphs_and_buffers_are_freed(how, no_garbage_collection):
     fd.unpatch(use(kept))
     before = held()
     model = use(kept if how == "unpatch" else fresh("llama", vocab_size=2**18))
-    assert held() > before + 2**24
+    assert (held() > before + 2**24).all()
     if how == "unpatch":
         fd.unpatch(model)
     del model
-    assert held() <= before + 2**21
+    assert (held() <= before + 2**16).all()
 
 
 ALLOCATOR = """

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..launch import INTERPRETED, Pointer, Scalar
 
-PLAIN, INT8, FP8, FOUR_BIT = map(tl.constexpr, range(4))
+INT8, FP8, FOUR_BIT = map(tl.constexpr, ("INT8", "FP8", "FOUR_BIT"))
 NESTED_BLOCK = tl.constexpr(256)
 _HAS_PTX = tl.constexpr(not INTERPRETED)
 

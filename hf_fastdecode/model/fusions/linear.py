@@ -73,14 +73,13 @@ class Products:
     def _project(self, product: Product, dtype: torch.dtype) -> torch.Tensor:
         """Together with up to two siblings."""
         inputs, layers, others = _inputs_of(product), [product.layer], []
-        if _is_not_worth_compiling(product):
-            return _multiplied(inputs, product.layer, inputs.dtype).to(dtype)
-        for each in self._siblings(product):
+        is_small = _is_not_worth_compiling(product)
+        for each in () if is_small else self._siblings(product):
             if len(layers) < 3 and each.dtype == dtype and fit_one_launch([*layers, form_of(each).layer]):
                 layers.append(form_of(each).layer)
                 others.append(each)
         is_half = product.layer.is_bare and product.layer.weight.dtype == inputs.dtype != torch.float32
-        if not others and is_half and _rows(inputs) > 1 and product.layer.size % 8 == 0:
+        if is_small or (not others and is_half and _rows(inputs) > 1 and product.layer.size % 8 == 0):
             return _multiplied(inputs, product.layer, inputs.dtype).to(dtype)
         result, *rest = projections.project(inputs, layers, dtype)
         for lazy, value in zip(others, rest, strict=True):
