@@ -333,6 +333,16 @@ def test_a_deleted_model_is_freed_at_once(no_garbage_collection):
     assert len(output.scores) == 3
 
 
+def test_a_fused_step_leaves_none_of_its_tensors_to_a_garbage_collection(kernels, no_garbage_collection, monkeypatch):
+    given, compute = [], StepGraph.compute
+    monkeypatch.setattr(
+        StepGraph, "compute", lambda *args: given.append(weakref.ref(args[0].attention)) or compute(*args)
+    )
+    with fd.patched(fresh("llama", 1)) as model:
+        run(model, **prompts(1), **steps(2))
+    assert given and not any(each() for each in given)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("how", ["unpatch", "del"])
 def test_graphs_and_buffers_are_freed(how, no_garbage_collection):

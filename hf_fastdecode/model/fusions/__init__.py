@@ -6,6 +6,7 @@ is made of, and takes a kernel that does all of that at once. No rule knows a mo
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -63,7 +64,8 @@ class Fuser(TorchFunctionMode):
         maker = Maker()
         self._findings, self._lazy, self._pending = findings, maker.lazy, maker.pending
         self.recurrent = Recurrent(findings, step, lambda: forced(maker.pending()))
-        self._products = Products(findings, step, maker, self._narrowed)
+        # A cycle would keep the step's tensors, and so its graph's pool, until a garbage collection.
+        self._products = Products(findings, step, maker, functools.partial(Fuser._narrowed, weakref.proxy(self)))
         self._doubled: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # angles, by their `id`
 
     def _readers_of(self, target: Any) -> list[Lazy]:
