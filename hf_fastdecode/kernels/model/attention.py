@@ -269,8 +269,9 @@ def attend(
     if rule.window is not None:
         earliest = _earliest(length + oldest_query, origin, rule)
         begin, own_begin = tl.maximum(begin, earliest), tl.maximum(earliest - length, 0)
+    rows = tl.minimum(count - first_member, shape.beams) if shape.beams > 1 else 1  # Samples end one by one.
     shared_blocks = tl.cdiv(tl.maximum(end - begin, 0), shape.block)
-    blocks = shared_blocks + tl.cdiv(tl.maximum(own_end - own_begin, 0) * shape.beams, shape.block)
+    blocks = shared_blocks + tl.cdiv(tl.maximum(own_end - own_begin, 0) * rows, shape.block)
     splits = tl.where(blocks > 2, tl.minimum(blocks, most_splits), 1)
     if (split >= splits) | (first_member >= count):
         return
@@ -320,8 +321,8 @@ def attend(
                 owner = tl.where(tl.load(unmasked + slot, mask=exists, other=0) != 0, EVERYONE, NO_ONE)
             if grows:
                 index = (block - shared_blocks) * shape.block + lane
-                writer, when = first_member + index % shape.beams, own_begin + index // shape.beams
-                own = (index >= 0) & (when < own_end) & (writer < count)
+                writer, when = first_member + index % rows, own_begin + index // rows
+                own = (index >= 0) & (when < own_end)
                 holder = tl.where(own, writer, 0)
                 if shape.share > 1:
                     moved = own & (when < capacity)
