@@ -53,6 +53,17 @@ _REPLACED = {
     ),
 }
 
+OTHER_DRAFTERS = ("assistant_early_exit", "use_mtp")  # of stock's assisted decoding
+# Its other options, with the values that stock fills in.
+ASSISTANT_OPTIONS = {
+    "num_assistant_tokens": 20,
+    "num_assistant_tokens_schedule": "constant",
+    "assistant_confidence_threshold": 0.4,
+    "assistant_lookbehind": 10,
+    "target_lookbehind": 10,
+    **dict.fromkeys(("max_matching_ngram_size", "assistant_ensemble_weight", "speculation_type")),
+}
+
 REPEAT = "_expand_inputs_for_generation"
 # What a stock step calls on the model besides its forward, and what has repeated the inputs for the beams.
 STEP_METHODS = (

@@ -206,7 +206,7 @@ class KVCache:
         self.has_changed = True
         self._release_unseen()
         room = self._columns * PAGE - self.slots(np.s_[:], self.lengths)
-        rows = np.flatnonzero(room < max(tokens, _SOON))
+        rows = np.flatnonzero(room < max(2 * tokens, _SOON))
         self._reserve(len(rows))
         self._fit_tables(self._columns.max() + 1)
         for pool, table in zip(self.pools, self.tables, strict=True):
@@ -219,9 +219,9 @@ class KVCache:
             own = torch.arange(len(self), device=self.device) % self.beams
             self.indirection = torch.cat([self.indirection, own[:, None].expand(-1, PAGE)], 1)
 
-    def advance(self, tokens: int = 1) -> None:
+    def advance(self, tokens: int | np.ndarray = 1) -> None:
         self.lengths += tokens
-        self._steps_with_room -= tokens
+        self._steps_with_room -= tokens if isinstance(tokens, int) else int(tokens.max(initial=0))
         if self.states is not None:
             self.states.advance()
 
@@ -240,6 +240,11 @@ class KVCache:
         first = np.flatnonzero((rows - np.maximum.accumulate(rows * begins_run)) % most == 0)
         counts = np.diff(first, append=len(self))
         return np.stack([first, counts, first, self.prompts[first], self.prompt_lengths[first], self.lengths[first]], 1)
+
+    def runs(self, tokens: int, positions: np.ndarray) -> np.ndarray:
+        """The `Segment`s of so many new tokens in each row, from these positions on."""
+        rows = np.arange(len(self))
+        return np.stack([rows * tokens, rows * 0 + tokens, rows, self.prompts, self.prompt_lengths, positions], 1)
 
     def write(self, layer: int, rows: np.ndarray, positions: np.ndarray, vectors: torch.Tensor) -> None:
         """Stores (token, plane, head, dim)."""

@@ -22,11 +22,14 @@ class Admission:
         self.forward, self._request, self._budget, self._together = forward, request, budget, together
         self.waiting = collections.deque(range(0, len(request.prompts), together))  # the first row of each run
         self._most_running = 0
+        self.width = 1  # the most tokens of a row in a step
 
     def _set_limit(self, rows: int) -> None:
         """Pages may take what the steps leave. A lone run may take all, however many free pages are of other kinds."""
         forward, most = self.forward, max(self._most_running, rows)
-        working = forward.working_bytes(most) + most * forward.sizes.vocab * self._request.plan.bytes_per_score
+        working = (
+            forward.working_bytes(most * self.width) + most * forward.sizes.vocab * self._request.plan.bytes_per_score
+        )
         forward.kv.limit = self._budget - working if rows > self._together else self._budget + forward.kv.free_bytes
 
     def _refuse(self, row: int, rows: int, error: Exception | None) -> None:
@@ -69,15 +72,15 @@ class Admission:
             self.waiting.popleft()
         return rows > before
 
-    def make_room(self, idle: np.ndarray) -> bool:
-        """For one more token in each running row. Returns whether some had to go for that, the `idle` ones first."""
+    def make_room(self, idle: np.ndarray, tokens: int = 1) -> bool:
+        """For more tokens in each running row. Returns whether some had to go for that, the `idle` ones first."""
         forward, before = self.forward, len(self.forward.running)
         while True:
             rows = forward.running
             leaving = idle[rows]
             self._set_limit(len(rows))
             try:
-                forward.kv.make_room()
+                forward.kv.make_room(tokens)
                 return len(rows) < before
             except torch.OutOfMemoryError as error:
                 if not leaving.any():
@@ -87,16 +90,6 @@ class Admission:
             forward.keep(~leaving)
 
 
-def _noise_can_wait(forward: PagedForward, request: Request) -> bool:
-    """Otherwise each step of each row would have to draw for the whole call."""
-    draw, device = request.draw, request.prompts.device
-    if device.type != "cuda" or draw.greedy is True or draw.seeds is not None:
-        return True
-    from ..ops.noise.launcher import can_recompute  # which imports Triton
-
-    return can_recompute(len(request.prompts) * forward.sizes.vocab, device)
-
-
 def admission_for(forward: Forward, request: Request, together: int = 1) -> Admission | None:
     """None where all rows must start at once: somebody could tell if they did not, or memory has no known limit."""
     if not isinstance(forward, PagedForward) or forward.needs_all_rows or len(request.prompts) == together:
@@ -104,7 +97,7 @@ def admission_for(forward: Forward, request: Request, together: int = 1) -> Admi
     stops_unpadded = request.stopping.others and not request.stopping.pads_finished
     if request.shows_ended_rows or request.streamer is not None or stops_unpadded:
         return None
-    if not _noise_can_wait(forward, request):
+    if not request.noise_can_wait(forward.sizes.vocab):
         return None
     budget = MEMORY_SHARE * free_memory(request.prompts.device)
     return Admission(forward, request, budget, together) if budget < math.inf else None

@@ -33,6 +33,7 @@ class Link:
         self.scoring: Any = None
         self._selected: Stage | None = None  # the stage for some rows
         self._phrases: Phrases | None = None
+        self._lengths: torch.Tensor | None = None
         self._watched = [] if stage is None else list(map(watched, processors))
         self._state = list(itertools.chain(*self._watched))
 
@@ -49,17 +50,19 @@ class Link:
         elif self.scoring is None or self.scoring.vocab != scores.shape[1]:
             rows, vocab = scores.shape
             stage = self._selected or self.stage
-            self.scoring = backend.ops.Scoring(stage, rows, vocab, scores.device, phrases=self._phrases)
+            self.scoring = backend.ops.Scoring(
+                stage, rows, vocab, scores.device, phrases=self._phrases, lengths=self._lengths
+            )
         return self.scoring
 
-    def select(self, rows: np.ndarray, lags: np.ndarray, device: torch.device) -> None:
+    def select(self, rows: np.ndarray, lags: np.ndarray, device: torch.device, lengths: torch.Tensor | None) -> None:
         assert self.stage is not None
         if (bias := self.stage.logit_bias) is not None and bias.dense is not None and self._selected is None:
             dense = to_device(bias.dense, device, torch.float32)
             self.stage = replace(self.stage, logit_bias=replace(bias, dense=dense))
         if self.scoring is not None and self.scoring.bias is not None:
             self._phrases = self.scoring.bias.phrases
-        self._selected, self.scoring = stage_for(self.stage, rows, lags), None
+        self._selected, self._lengths, self.scoring = stage_for(self.stage, rows, lags), lengths, None
 
 
 def _link(processors: Iterable[Any]) -> list[Link]:
@@ -111,10 +114,15 @@ class Plan:
         )
         return 1 + tables + 8 * (len(stages) > 1)
 
-    def select(self, rows: np.ndarray, lags: np.ndarray, device: torch.device) -> None:
-        """From now on the scores are of these rows, whose ids stand `lags` columns to the right. Nothing is unfused."""
+    def select(
+        self, rows: np.ndarray, lags: np.ndarray, device: torch.device, lengths: torch.Tensor | None = None
+    ) -> None:
+        """From now on the scores are of these rows, whose ids stand `lags` columns to the right. Nothing is unfused.
+
+        With `lengths`, each row's ids end at its own.
+        """
         for link in (*self.links, self._nothing):
-            link.select(rows, lags, device)
+            link.select(rows, lags, device, lengths)
 
     def names(self, fused: bool) -> tuple[str, ...]:
         """The class names of the processors that run inside kernels, or of the others."""
@@ -132,6 +140,10 @@ class Plan:
         if len(self.links) > 1 or link.stage is None or not takes(link.stage):
             return None
         return link.bind(self.backend, logits, ids)
+
+    def last_pass(self, logits: torch.Tensor, ids: torch.Tensor) -> Any:
+        """The last stage, bound. Nothing is unfused."""
+        return (self.links[-1] if self.links else self._nothing).bind(self.backend, logits, ids)
 
     def run(
         self, scores: torch.Tensor, ids: torch.Tensor, takes: Callable[[Stage], bool], *, owned: bool

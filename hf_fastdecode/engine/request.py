@@ -40,6 +40,15 @@ class Request:
         limits = np.full(rows, max(self.stopping.max_length - length, 1))
         return limits if self.limits is None else np.minimum(limits, self.limits)
 
+    def noise_can_wait(self, vocab: int) -> bool:
+        """Whether rows may stand at different steps. Otherwise each of their steps would draw for the whole call."""
+        draw, device = self.draw, self.prompts.device
+        if device.type != "cuda" or draw.greedy is True or draw.seeds is not None:
+            return True
+        from ..ops.noise.launcher import can_recompute  # which imports Triton
+
+        return can_recompute(len(self.prompts) * vocab, device)
+
     def note(self, reason: str) -> None:
         if reason not in self.reasons:
             self.reasons.append(reason)

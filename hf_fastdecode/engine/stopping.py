@@ -43,6 +43,11 @@ class Stopping:
         is_list = type(self.others) is StoppingCriteriaList
         return not is_list or any(type(each) is not StopStringCriteria for each in self.others)
 
+    @property
+    def longest_string(self) -> int:
+        """In ids at most, unless it `calls_back`."""
+        return max(each.maximum_token_len for each in self.others)
+
     def check_strings(self, ids: torch.Tensor) -> torch.Tensor:
         """Unless it `calls_back`. Stock takes any id past its tables for no text, as a negative one here must be."""
         return self.others(ids.where(ids >= 0, 2**31), None)

@@ -29,7 +29,12 @@ class _AsGiven(torch_backend.Scoring):
         return logits
 
 
-def _logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+def draw_takes(draw: Draw, stage: Stage) -> bool:
+    """Whether a stage can run inside the draw. Filters can move an argmax among ties, and finite fills count."""
+    return not stage.filters or (draw.greedy is not True and stage.filter_value == -math.inf)
+
+
+def logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     if len(logits) != len(tokens):
         raise ValueError('`output_logprobs=True` needs one row of logits per sequence. This model takes "processed".')
     columns = tokens.clamp(0, logits.shape[1] - 1)[:, None]
@@ -60,9 +65,7 @@ class TokenStep:
         return self._logprobs[:, : self.steps].contiguous() if self.draw.logprobs else None
 
     def _takes(self, stage: Stage) -> bool:
-        """Whether a stage can run inside the draw. Filters can move an argmax among ties, and finite fills count."""
-        drawable = self.draw.greedy is not True and stage.filter_value == -math.inf
-        return self.record.scores is None and (drawable or not stage.filters)
+        return self.record.scores is None and draw_takes(self.draw, stage)
 
     def _make_room(self) -> None:
         more = (0, max(self.steps, 256))
@@ -104,7 +107,7 @@ class TokenStep:
         self._sampler(scores, self.ids, self.steps, tokens, None if apart else logprobs)
         if logprobs is not None and ended is not None:
             if apart:
-                logprobs.copy_(_logprobs_of(logits, tokens))
+                logprobs.copy_(logprobs_of(logits, tokens))
             logprobs.masked_fill_(ended, 0.0)
         self.ids, self.steps = self._buffer.narrow(1, 0, length + 1), self.steps + 1
         return tokens

@@ -13,20 +13,22 @@ from transformers import Cache
 from .. import compat
 from ..engine.plan import Plan
 from ..engine.request import Request
+from ..engine.speculation.loop import Speculation, Tally
 from ..model import graphs
 from ..model.choice import device_obstacle, open_forward
 from ..model.eager import Forward
 from ..model.graph_cache import GraphCache
-from ..model.reasons import because
+from ..model.reasons import Unsupported, because
 from ..model.setup import Setup
 from ..ops import backend
-from . import report
+from . import assisted, report
 from .decoding import Decoding
-from .keywords import NEW, Keywords, take_keywords
+from .keywords import NEW, Arguments, Keywords, take_keywords
 from .outputs import without_cache
 from .processor_list import Layout, build_processors
 from .refusals import check_fit, check_mode
 from .report import Run
+from .speculating import Speculator
 
 _warned: set[Callable[..., Any]] = set()
 
@@ -57,6 +59,8 @@ class Call:
         self._assistant: Any = None
         self._cache_was_passed = True
         self._given: dict[str, Any] = {}
+        self._speculator: Speculator | None = None
+        self._may_decline = False  # whether it was moved from stock's assisted decoding, and can still go back
 
     def take(self, kwargs: dict[str, Any], defaults: Any) -> dict[str, Any]:
         """Keeps this package's keywords, and returns those for stock."""
@@ -85,24 +89,75 @@ class Call:
             kwargs = self.take(kwargs, defaults)
             self._assistant, self._given = kwargs.get("assistant_model"), kwargs
             self._cache_was_passed = any(isinstance(value, Cache) for value in kwargs.values())
+            if (output := self._as_speculation(stock, args, kwargs)) is not None:
+                return output
+        return self._enter(stock, args, kwargs)
+
+    def _enter(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (wish := self.keywords.speculate) is not None:
+            self._speculator = Speculator(wish, stock, kwargs | self._main_input(args, kwargs))
         output = stock(self.model, *args, **kwargs)
         return output if self.keywords.return_cache else without_cache(output)
+
+    def _main_input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
+        """Under its own name, however it was passed."""
+        name = self.model.main_input_name
+        given = (*args, kwargs.get("inputs"), kwargs.get(name))
+        return next(({name: each} for each in given if isinstance(each, torch.Tensor)), {})
+
+    def _as_speculation(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The output of a call that asks for stock's assisted decoding, or None if it does not move."""
+        if not (names := assisted.asked_for(Arguments(kwargs, self.model.generation_config))):
+            return None
+        if self.keywords.speculate is not None:
+            raise ValueError(f"`speculate` and `{names[0]}` both name a source of drafts. Give one of them.")
+        rows = next(map(len, self._main_input(args, kwargs).values()), None)
+        if not self.options.fast_forward or self._device_obstacle(self.model.device):
+            return None
+        if (moved := assisted.moved(self.model, kwargs, rows)) is None:
+            return None
+        before = self.keywords, self._assistant
+        self.keywords, self._assistant, self._may_decline = replace(self.keywords, speculate=moved[0]), None, True
+        try:
+            return self._enter(stock, args, moved[1])
+        except assisted.Declined:
+            (self.keywords, self._assistant), self._may_decline, self._speculator, self.run = before, False, None, None
+            return None
+
+    def _device_obstacle(self, device: torch.device) -> str | None:
+        return device_obstacle(self.model, device)
+
+    def _decline(self) -> None:
+        if self._may_decline:
+            raise assisted.Declined
+
+    def _decodes_plainly(self, cause: str) -> str:
+        """For a call that asked to speculate. Returns the reason."""
+        self._decline()
+        reason = f"`speculate` drafted nothing, because {cause}."
+        self._warn(cause, reason, "does not speculate")
+        return reason
+
+    def _warn(self, cause: str, reason: str, *verdict: str) -> None:
+        report.warn_once(self.model, cause, reason, *verdict)
 
     def _backend(self, device: torch.device) -> backend.Backend:
         return backend.choose(device)
 
     def _is_slow(self, cause: str, reason: str, device: torch.device) -> None:
         """The forward is about to run eagerly, in either loop."""
+        self._decline()
         if self.options.require_graph:
             raise RuntimeError(
                 f"The model was patched with require_graph=True, and the forward would run eagerly because {cause}."
             )
         could_be_fast = "cuda" in (device.type, self.model.device.type) or os.environ.get(backend.VARIABLE)
         if self.options.fast_forward and could_be_fast:
-            report.warn_once(self.model, cause, reason)
+            self._warn(cause, reason)
 
     def fall_back(self, cause: str, device: torch.device, needing: list[str] | None = None) -> None:
         """Notes that the stock loop is about to run, or raises if it may not."""
+        self._decline()
         needing = self.keywords.needing_the_fused_loop() if needing is None else needing
         if needing:
             raise ValueError(f"`{needing[0]}` as given needs the fused loop, which cannot run because {cause}.")
@@ -112,7 +167,8 @@ class Call:
             )
         reason = f"The stock loop ran, because {cause}."
         self._is_slow(cause, reason, device)
-        self.run = Run("stock", self._backend(device).name, reasons=(reason,))
+        plainly = [self._decodes_plainly("the stock loop ran")] if self.keywords.speculate else []
+        self.run = Run("stock", self._backend(device).name, reasons=(reason, *plainly))
 
     def processors(self, built: Any, given: dict[str, Any]) -> Any:
         """Completes the list that stock has `built` from the arguments `given`."""
@@ -131,7 +187,7 @@ class Call:
         device = torch.device(given.get("device") or self.model.device)
         if self.run is None and loop is None:
             mode = config.get_generation_mode(self._assistant).value.replace("_", " ")
-            remedy = " (plain decoding is replayed, and often quicker)" * mode.startswith("assisted")
+            remedy = " (use `speculate=`, or plain decoding, which are replayed)" * mode.startswith("assisted")
             self.fall_back(f"{mode} has a loop of its own{remedy}", device)
         elif self.run is None and loop is not None and compat.overrides(self.model, loop):
             self.fall_back(f"{type(self.model).__name__} has a loop of its own", device)
@@ -192,17 +248,34 @@ class Call:
         )
         return self._run_fused(decoding, request, inputs, setup)
 
+    def _speculation(
+        self, forward: Forward, request: Request, setup: Setup, stack: contextlib.ExitStack
+    ) -> Speculation | None:
+        if self.keywords.speculate is None or not setup.steps:
+            self._decline()
+            return None
+        try:
+            if self._speculator is None:
+                raise Unsupported(f"{type(self.model).__name__} does not pass through transformers' own `generate`")
+            speculation = self._speculator.open(forward, request, setup, stack)
+        except Unsupported as cause:
+            request.note(self._decodes_plainly(str(cause)))
+            return None
+        self._may_decline = False
+        return speculation
+
     def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
         model, config, ids = self.model, decoding.config, request.prompts
         opening: contextlib.AbstractContextManager[Forward]
         if self.options.fast_forward:
-            opening = open_forward(model, config, inputs, ids, setup, device_obstacle(model, ids.device))
+            opening = open_forward(model, config, inputs, ids, setup, self._device_obstacle(ids.device))
         else:
             opening = contextlib.nullcontext(Forward(model, config, inputs, sampling=not setup.beams))
-        with opening as forward:
+        with opening as forward, contextlib.ExitStack() as stack:
             try:
-                return decoding.run(forward, request)
+                return decoding.run(forward, request, self._speculation(forward, request, setup, stack))
             finally:
+                tally = self._speculator.tally if self._speculator else Tally()
                 run = Run(
                     "fused",
                     request.plan.backend.name,
@@ -211,6 +284,7 @@ class Call:
                     reasons=(*forward.reasons, *request.reasons),
                     prefill_tokens=forward.prefill_tokens,
                     decode_tokens=forward.decode_tokens,
+                    **vars(tally),
                 )
                 self._report(request.plan, run)
 

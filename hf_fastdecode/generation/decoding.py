@@ -13,6 +13,7 @@ from ..engine.hypotheses import Hypotheses
 from ..engine.plan import Plan
 from ..engine.request import Record, Request
 from ..engine.sample_loop import sample
+from ..engine.speculation.loop import Speculation
 from ..engine.stopping import Stopping, whole_length
 from ..model.details import asks_of
 from ..model.eager import Forward
@@ -102,8 +103,11 @@ class Decoding:
         result = beam_search(forward, request, search, Hypotheses(int(config.num_return_sequences), fill))
         return result if config.output_scores else result._replace(beams=result.beams | {"sequences_scores": None})
 
-    def run(self, forward: Forward, request: Request) -> Any:
-        result = self._search(forward, request) if self.searches else sample(forward, request)
+    def run(self, forward: Forward, request: Request, speculation: Speculation | None) -> Any:
+        if speculation is not None:
+            result = speculation.run()
+        else:
+            result = self._search(forward, request) if self.searches else sample(forward, request)
         if not self.config.return_dict_in_generate and result.logprobs is None:
             return result.sequences
         cache = compat.returned_cache(forward.cache, forward.inputs) if self.cache_is_returned else None

@@ -2,15 +2,18 @@
 
 import copy
 import numbers
+import reprlib
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from transformers import GenerationMixin
 
 from ..beams import FusedBeamScorer
 from ..beams.settings import stopping_modes
+from ..engine.speculation.batch import WIDEST
 from ..ops import checks
 from ..ops.stage import Bias, Value, unless
 
@@ -26,6 +29,8 @@ NEW = (
     "diversity_rate",
     "return_cache",
     "progress_bar",
+    "speculate",
+    "speculate_tokens",
 )
 
 # Stock keywords that may be one value per prompt: the range, and a stand-in that makes stock build the processor in
@@ -51,6 +56,19 @@ _FOR_BEAMS = {
 }
 
 
+@dataclass(frozen=True)
+class Wish:
+    """How a call wants to speculate."""
+
+    model: Any = None  # that drafts. None for n-grams.
+    tokens: int | None = None  # in each draft
+    most: int | None = None  # where their number is left to the rule
+
+
+def vocabulary_of(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+
+
 @dataclass(frozen=True, eq=False)
 class Keywords:
     """Checked settings. Tensors hold one value per prompt. Anything that is None or empty was not asked for."""
@@ -66,6 +84,7 @@ class Keywords:
     max_new_tokens: torch.Tensor | None = None
     return_cache: bool = True
     progress_bar: bool = False
+    speculate: Wish | None = None
     stock: dict[str, torch.Tensor] = field(default_factory=dict)  # those of PER_PROMPT
     beams: dict[str, Any] = field(default_factory=dict)  # arguments for the scorer, beyond what the config holds
 
@@ -161,6 +180,20 @@ def _take_limits(arguments: Arguments) -> torch.Tensor | None:
     return limits
 
 
+def _take_wish(arguments: Arguments) -> Wish | None:
+    is_switched_off = "speculate" in arguments.kwargs and "speculate_tokens" not in arguments.kwargs  # a config's pair
+    value, tokens = arguments.take("speculate"), arguments.take("speculate_tokens")
+    tokens = None if tokens is None else checks.count("speculate_tokens", tokens, WIDEST - 1)
+    modules = value.modules() if isinstance(value, torch.nn.Module) else ()
+    if (draft := next((each for each in modules if isinstance(each, GenerationMixin)), None)) is not None:
+        return Wish(draft, tokens)
+    if value is not None and not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`speculate` must be True, False or a loaded draft model, but is {reprlib.repr(value)}.")
+    if not value and tokens is not None and not is_switched_off:
+        raise ValueError("`speculate_tokens` needs `speculate=True` or a draft model.")
+    return Wish(None, tokens) if value else None
+
+
 def _take_stock(arguments: Arguments) -> dict[str, torch.Tensor]:
     taken = {}
     for name, (allowed, stand_in) in PER_PROMPT.items():
@@ -240,6 +273,7 @@ def take_keywords(kwargs: dict[str, Any], defaults: Any) -> tuple[Keywords, dict
         max_new_tokens=_take_limits(arguments),
         return_cache=_take_flag(arguments, "return_cache", True),
         progress_bar=_take_flag(arguments, "progress_bar", False),
+        speculate=_take_wish(arguments),
         stock=_take_stock(arguments),
         beams=beams,
     )

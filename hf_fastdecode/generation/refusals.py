@@ -5,7 +5,7 @@ from typing import Any
 from .. import compat
 from ..beams.settings import SearchSettings
 from ..ops import checks
-from .keywords import FOR_SAMPLING, Keywords
+from .keywords import FOR_SAMPLING, Keywords, vocabulary_of
 
 
 def check_mode(keywords: Keywords, config: Any, *, may_sample_later: bool) -> None:
@@ -19,6 +19,8 @@ def check_mode(keywords: Keywords, config: Any, *, may_sample_later: bool) -> No
         if keywords.beams:
             raise ValueError(f"`{next(iter(keywords.beams))}` as given is for beam search, but `num_beams` is 1.")
         return
+    if keywords.speculate is not None:
+        raise ValueError("`speculate` is for greedy decoding and sampling, and cannot be honoured by beam search.")
     search = SearchSettings.of(keywords.scorer(config))
     if config.num_return_sequences > search.beams:
         raise ValueError(f"`num_return_sequences` must be from 1 to the number of beams, {search.beams}.")
@@ -29,12 +31,24 @@ def check_mode(keywords: Keywords, config: Any, *, may_sample_later: bool) -> No
         raise ValueError("`temperature` must be above 0 for every prompt in beam sampling.")
 
 
+def draft_misfit(draft: Any, model: Any) -> str | None:
+    if vocabulary_of(draft) != vocabulary_of(model):
+        return f"of the same vocabulary, but it has {vocabulary_of(draft)} ids, and the model {vocabulary_of(model)}"
+    if bool(draft.config.is_encoder_decoder) != bool(model.config.is_encoder_decoder):
+        return "that has an encoder if the model has one, and not otherwise"
+    return None
+
+
 def check_fit(keywords: Keywords, model: Any, prompts: int | None) -> None:
     """Against the batch and the vocabulary."""
     for name, value in keywords.per_prompt().items():
         checks.check_length(name, value, prompts or 0, "prompt")
+    if (draft := keywords.speculate and keywords.speculate.model) is not None and (
+        misfit := draft_misfit(draft, model)
+    ):
+        raise ValueError(f"`speculate` needs a draft model {misfit}.")
     if keywords.logit_bias is not None:
         # Where these two differ, only the first logits can tell the vocabulary, and the bias is checked then.
-        vocab = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+        vocab = vocabulary_of(model)
         if vocab is not None and vocab == getattr(model.get_output_embeddings(), "out_features", None):
             checks.check_bias_fits(keywords.logit_bias, vocab)

@@ -1,5 +1,6 @@
 """A call that takes every decision that it would take on an NVIDIA GPU, and then stops."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,8 @@ import torch
 from ..beams.settings import SearchSettings
 from ..engine.request import Request
 from ..model import reasons
-from ..model.choice import device_obstacle, open_forward
+from ..model.choice import open_forward
+from ..model.eager import Forward
 from ..model.graph_cache import GraphCache
 from ..model.replay import ReplayedForward
 from ..model.setup import Setup
@@ -54,7 +56,13 @@ class Rehearsal(Call):
         return backend.choose(device) if device.type == "cuda" else backend.load("torch")._replace(name="triton")
 
     def _is_slow(self, cause: str, reason: str, device: torch.device) -> None:
+        self._decline()
+
+    def _warn(self, cause: str, reason: str, *verdict: str) -> None:
         pass
+
+    def _device_obstacle(self, device: torch.device) -> str | None:
+        return super()._device_obstacle(device) if "cuda" in (device.type, self.model.device.type) else None
 
     def fall_back(self, cause: str, device: torch.device, needing: list[str] | None = None) -> None:
         super().fall_back(cause, device, needing)
@@ -72,17 +80,24 @@ class Rehearsal(Call):
         try:
             if self.options.fast_forward:
                 setup = setup._replace(backend=backend.load("torch"), captures=False, on_eager=_stop_before_eager)
-                run = self._try_forward(run, ids, decoding.config, inputs, setup)
+                run = self._try_forward(run, request, decoding.config, inputs, setup)
         except _Eager as reason:
             run = replace(run, reasons=(str(reason),))
+        if not run.shared_cache:
+            with contextlib.ExitStack() as stack:
+                self._speculation(Forward(self.model, decoding.config, inputs, sampling=False), request, setup, stack)
+        run = replace(run, reasons=(*run.reasons, *request.reasons))
         self._report(plan, run)
         raise Decided
 
-    def _try_forward(self, run: Run, ids: torch.Tensor, config: Any, inputs: dict[str, Any], setup: Setup) -> Run:
-        on_gpu = "cuda" in (ids.device.type, self.model.device.type)
-        obstacle = device_obstacle(self.model, ids.device) if on_gpu else None
-        with open_forward(self.model, config, inputs, ids, setup, obstacle) as forward:
+    def _try_forward(self, run: Run, request: Request, config: Any, inputs: dict[str, Any], setup: Setup) -> Run:
+        ids = request.prompts
+        with contextlib.ExitStack() as stack:
+            forward = stack.enter_context(
+                open_forward(self.model, config, inputs, ids, setup, self._device_obstacle(ids.device))
+            )
             assert isinstance(forward, ReplayedForward)
+            self._speculation(forward, request, setup, stack)
             logits, later = forward.prefill(ids), []
             if setup.steps:
                 forward.step(torch.cat([ids, logits.argmax(1, keepdim=True)], 1))

@@ -12,10 +12,10 @@ logger = logging.getLogger("hf_fastdecode")
 _warned: "weakref.WeakKeyDictionary[Any, dict[str, object]]" = weakref.WeakKeyDictionary()
 
 
-def warn_once(model: Any, cause: str, reason: str) -> None:
+def warn_once(model: Any, cause: str, reason: str, verdict: str = "is not on the fast path") -> None:
     mine = object()
     if _warned.setdefault(model, {}).setdefault(cause, mine) is mine:
-        logger.warning("hf_fastdecode: %s.generate() is not on the fast path. %s", type(model).__name__, reason)
+        logger.warning("hf_fastdecode: %s.generate() %s. %s", type(model).__name__, verdict, reason)
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Run:
     # Token positions that went through the model, filler aside. None for the stock loop.
     prefill_tokens: int | None = field(default=None, compare=False)
     decode_tokens: int | None = field(default=None, compare=False)
+    drafted: int = field(default=0, compare=False)  # tokens that `speculate` proposed
+    accepted: int = field(default=0, compare=False)  # and those of them that were kept
 
     def _verdict(self) -> str:
         if self.loop == "stock":
@@ -53,6 +55,7 @@ class Run:
             "cuda_graph": self.cuda_graph,
             "shared_cache": self.shared_cache,
             "tokens": f"{self.prefill_tokens} prefilled, {self.decode_tokens} decoded" if counted else "not counted",
+            **({"drafts": f"{self.accepted} of {self.drafted} accepted"} if self.drafted else {}),
             "fused": ", ".join(self.fused) or "none",
             "unfused": ", ".join(self.unfused) or "none",
             "reasons": f"\n{'':14}".join(self.reasons) or "none",

@@ -3,12 +3,14 @@
 import itertools
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import compat
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
 from ..ops.checks import KERNEL_DTYPES
+from ..ops.drafts import Window
 from .checks import check_borrowed, check_logits
 from .details import Recorder, asks_of, repeated
 from .eager import Forward
@@ -34,7 +36,8 @@ class BorrowingForward(ReplayedForward):
     ) -> None:
         """With no `proof`, it makes one after the prefill."""
         super().__init__(config, inputs, len(ids), runner)
-        self._early_proof = proof
+        self._early_proof, self._is_checked = proof, False
+        self._early_logits: list[torch.Tensor] = []  # of a prefill that has been made before it was asked for
         self._names, self._slow = names_of(self.model, inputs), reasons
         check_encoder_mask(encoder_mask(inputs, proof and proof.encoder_mask), len(ids))
         count, thinned = compat.rows_per_prompt(config), None
@@ -52,6 +55,8 @@ class BorrowingForward(ReplayedForward):
         self._share = count if self._setup.beams else min(count, MOST_SHARED)
 
     def prefill(self, ids: torch.Tensor) -> torch.Tensor:
+        if self._early_logits:
+            return self._early_logits.pop()
         names, count = self._names, self._rows_per_prompt
         own = Forward(self.model, self.config, self._own_inputs, sampling=False)
         given = own.cache
@@ -87,6 +92,8 @@ class BorrowingForward(ReplayedForward):
         return proof
 
     def _before_first_step(self, ids: torch.Tensor, tokens: torch.Tensor) -> None:
+        if self._is_checked:
+            return
         if self._early_proof is None:
             self._early_proof = self._prove(ids[:, :-1])
             if self._early_proof.is_latent:
@@ -114,3 +121,35 @@ class BorrowingForward(ReplayedForward):
 
         self._runner.verdict((kinds_in(prepared), self._proof.form, self.kv.layers), compare)
         stock_caches.put_states(self._prefilled, self._states, itertools.repeat(None))  # so that they can be freed
+        self._is_checked = True
+
+    def _compare_paced(self, tokens: torch.Tensor) -> bool:
+        """No trace has seen a step whose tokens are told different lengths. Two plain steps must give its logits."""
+        self.kv.make_room(2)
+        steps = torch.arange(2, device=tokens.device).repeat(len(tokens), 1)
+        window = Window(tokens[:, None].repeat(1, 2), steps)
+        try:
+            ours = self._decode_paced(window, np.zeros(len(tokens), np.int64), capture=False).flatten(0, 1).clone()
+            first = self._decode(tokens).clone()
+            assert self._step is not None
+            self._step.feed(self.kv, tokens, 1, self._vocab)
+            expected = torch.stack([first, self._runner.run(self._step)[: len(tokens)]], 1).flatten(0, 1)
+        finally:
+            self._step = None
+        check_logits(ours, expected, lambda: expected, self._runner.guards.precision)
+        return True
+
+    def begin_paced(self, ids: torch.Tensor) -> None:
+        """Only its first step shows whether it is replayed, so it prefills at once, and tries the likeliest tokens."""
+        if self._early_proof is None:
+            raise Unsupported("the model has recurrent layers, whose state cannot be taken back")
+        self._early_logits.append(self.prefill(ids))
+        tokens = self._early_logits[0].argmax(1)
+        try:
+            self._before_first_step(torch.cat([ids, tokens[:, None]], 1), tokens)
+        except Unsupported as error:
+            self._hand_over(str(error))
+            raise Unsupported("the forward is not replayed") from None
+        super().begin_paced(ids)
+        if self._proof.reads_length:
+            self._runner.verdict(("paced", self._proof.form), lambda: self._compare_paced(tokens))

@@ -9,6 +9,7 @@ import torch
 from .. import compat
 from ..cache import stock_caches
 from .details import Details, asks_of, fields_for
+from .reasons import Unsupported
 
 
 class Forward:
@@ -52,6 +53,10 @@ class Forward:
         """`ids` are the whole sequences, the newest token included. The logits are valid until the next step."""
         self.decode_tokens += len(ids) if self.inputs.get("use_cache") else ids.numel()
         return self._logits(self._call(**compat.next_inputs(self.model, ids, self.inputs), return_dict=True), ids)
+
+    def begin_paced(self, ids: torch.Tensor) -> None:
+        """Before `prefill`. Raises `Unsupported` unless rows can move at their own pace, by several tokens a step."""
+        raise Unsupported("the forward is not replayed")
 
     def sampling_steps(self) -> contextlib.AbstractContextManager[None]:
         """Around the sampling loop's steps."""

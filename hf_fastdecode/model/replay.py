@@ -12,16 +12,18 @@ from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
 from ..cache.states import State
 from ..ops.devices import upload
+from ..ops.drafts import Window
 from . import quirks, reasons, rotations
 from .details import Recorder
 from .eager import Forward
 from .proof import Proof
 from .reasons import Inconclusive, Unsupported
 from .runner import CHANGED, NO_MEMORY, Runner
-from .step_graph import StepGraph, decode_shape
+from .step_graph import StepGraph, decode_shape, paced_shape
 
 MOST_SHARED = 16  # samples of a prompt that read it together
 _FEWEST_ROWS = 16  # A smaller graph is hardly quicker, unless it has one row.
+_FEWEST_PACED = 32  # tokens
 
 
 class _Subset:
@@ -115,7 +117,7 @@ class ReplayedForward(Forward):
                 self.kv.states.make_room()
         except torch.OutOfMemoryError:  # Stock needs half as much.
             raise Inconclusive(NO_MEMORY) from None
-        if self._step is None or self.kv.has_changed:
+        if self._step is None or self.kv.has_changed or self._step.shape.geometry.paced:
             self._step = self._bind()
         self._step.feed(self.kv, tokens, self._steps - self._bound_at, self._vocab)
         if ended is not None:
@@ -155,6 +157,51 @@ class ReplayedForward(Forward):
             self.can_drop_rows = True
             self._note_step(has_graph=True)
         return logits if subset is None else logits.index_select(0, subset.nearest)  # nobody sees a dropped row's
+
+    def begin_paced(self, ids: torch.Tensor) -> None:
+        if self.most_steps < sys.maxsize:
+            raise Unsupported(
+                f"it may hand over to the model's own forward, once {self._limit} (lower the call's limit)"
+            )
+
+    def _bind_paced(self, width: int, cached: np.ndarray) -> StepGraph:
+        kv, firsts, proof = self.kv, self._first_positions, self._proof
+        self._most_rows = max(self._most_rows, len(kv))
+        rows = 1 if len(kv) == 1 else max(len(kv), min(self._most_rows, _FEWEST_PACED // width))
+        kinds = {"borrowed": self._prefilled is not None, "reads_length": proof.reads_length}
+        step, origins = self._runner.step(paced_shape(kv.layers, rows, width, proof.form, **kinds)), kv.lengths - cached
+        positions = origins if firsts is None else origins + firsts[..., self.running]
+        step.bind(kv, kv.runs(width, origins), positions.repeat(width, -1), length=self._prompt_length)
+        kv.has_changed = False
+        return step
+
+    def _decode_paced(self, window: Window, cached: np.ndarray, *, capture: bool = True) -> torch.Tensor:
+        (rows, width), step = window.tokens.shape, self._step
+        if step is None or self.kv.has_changed or not step.shape.geometry.paced or step.shape.geometry.share != width:
+            step = self._step = self._bind_paced(width, cached)
+        step.feed_paced(window, self._vocab)
+        if self._proof.expert_bytes:
+            step.mute(window.tokens.view(-1) < 0)
+        return self._runner.run(step, capture=capture)[: rows * width].unflatten(0, (rows, width))
+
+    def step_paced(self, window: Window, cached: np.ndarray) -> torch.Tensor:
+        """The logits of (row, token). `kv` must have room, and counts `cached` generated tokens of each running row.
+
+        It does not advance `kv`: only the draws tell how many of the tokens stay.
+        """
+        logits = self._decode_paced(window, cached)
+        self.decode_tokens += window.tokens.numel()
+        self._note_step(has_graph=True)
+        return logits
+
+    def finish_paced(self, cached: int) -> None:
+        """Once every row that is left has so many generated tokens in `kv`."""
+        self._steps = cached
+        self.finish(ran_ahead=False)
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self._proof.expert_bytes)
 
     def step(self, ids: torch.Tensor) -> torch.Tensor:
         if not self._is_eager:

@@ -9,9 +9,11 @@ import torch
 
 from ..cache.kv_cache import KVCache, Layer
 from ..ops.devices import upload
+from ..ops.drafts import Window
 from ..ops.experts import experts_for
 from .attention import Geometry, attention_for
 from .graphs import Graph
+from .patched.lengths import Lengths
 from .recurrence import states_for
 from .step import Form, Outputs, Step
 
@@ -29,6 +31,7 @@ class Shape(NamedTuple):
     tokens: int
     form: Form
     picks: int = 0  # tokens whose logits a causal step returns. A decode step returns all.
+    own_lengths: bool = False  # whether each token of a paced step is told another length of stock's cache
 
 
 def decode_shape(
@@ -36,6 +39,14 @@ def decode_shape(
 ) -> Shape:
     geometry = Geometry(layers, min(bucket(segments), bucket(rows)), share, causal=False, borrowed=borrowed)
     return Shape(geometry, bucket(rows), form)
+
+
+def paced_shape(
+    layers: tuple[Layer, ...], rows: int, width: int, form: Form, *, borrowed: bool, reads_length: bool
+) -> Shape:
+    """The model sees a decode step with a row for each token. Only the attention knows that they follow one another."""
+    geometry = Geometry(layers, bucket(rows), width, causal=False, borrowed=borrowed, paced=True)
+    return Shape(geometry, bucket(rows) * width, form, own_lengths=reads_length)
 
 
 class StepGraph:
@@ -47,7 +58,7 @@ class StepGraph:
             self.attention = attention_for(backend, shape.geometry, device)
             self._states = recurrence and states_for(backend, recurrence.states, shape.tokens, device)
             # The starts are each token's position, on each axis, and last the length that stock's cache would have.
-            sizes = [shape.tokens, math.prod(shape.form.axes or ()) * shape.tokens + 1, shape.picks, shape.tokens]
+            sizes = [shape.tokens, (math.prod(shape.form.axes or ()) + 1) * shape.tokens, shape.picks, shape.tokens]
             self._inputs = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
             self._tokens, self._starts, self._picks, self._live = self._inputs.split(sizes)
         self.hidden: torch.Tensor | None = None  # the hidden states that the form asks for, one after another
@@ -65,11 +76,14 @@ class StepGraph:
     ) -> None:
         self.attention.bind(kv, segments)
         inputs, size = np.zeros(len(self._inputs), np.int64), self.shape.tokens
-        last = size + len(self._starts) - 1
-        inputs[: len(tokens)], inputs[last : last + 1 + len(picks)] = tokens, [length, *picks]
-        inputs[size:last].reshape(-1, size)[:, : positions.shape[-1]] = positions
+        end = size + len(self._starts)
+        inputs[: len(tokens)], inputs[end : end + len(picks)] = tokens, picks
+        starts = inputs[size:end].reshape(-1, size)
+        starts[:-1, : positions.shape[-1]], starts[-1] = positions, length
         inputs[-size:][: positions.shape[-1]] = 1
         self._inputs.copy_(upload(inputs, self._inputs.device))
+        if self.shape.geometry.paced:  # for the filler
+            self.attention.clock.zero_()
 
     def unbind(self) -> None:
         self.attention.unbind()
@@ -88,6 +102,11 @@ class StepGraph:
         torch.clamp(tokens, 0, vocab - 1, out=self._tokens.narrow(0, 0, len(tokens)))
         self.attention.clock.fill_(clock)
 
+    def feed_paced(self, window: Window, vocab: int) -> None:
+        count = window.tokens.numel()
+        torch.clamp(window.tokens.view(-1), 0, vocab - 1, out=self._tokens.narrow(0, 0, count))
+        self.attention.clock.narrow(0, 0, count).copy_(window.steps.view(-1))
+
     def _keep_hidden(self, states: list[torch.Tensor]) -> None:
         flat = torch.cat([each.flatten() for each in states])
         with torch.inference_mode(False):
@@ -96,13 +115,15 @@ class StepGraph:
 
     def compute(self, model: Callable[[Step], Outputs]) -> torch.Tensor:
         """The step's logits. Running it again writes the same keys, values and states again."""
-        form, geometry, now = self.shape.form, self.shape.geometry, self._starts + self.attention.clock
+        form, geometry = self.shape.form, self.shape.geometry
+        now = self._starts.view(-1, self.shape.tokens) + self.attention.clock
+        length = Lengths(now[-1]) if self.shape.own_lengths else now[-1, 0]
         tokens = self._tokens.unsqueeze(0 if geometry.causal else 1)
         positions = None if form.axes is None else now[:-1].view(*form.axes, *tokens.shape)
         encoded = form.encoded and now.new_empty(len(tokens), 1, form.encoded.width, dtype=form.encoded.dtype)
         picks = self._picks if geometry.causal else None
         parts = (self.attention, self._experts, self._states, geometry.layers)
-        outputs = model(Step(form, *parts, tokens, self._live, positions, now[-1], picks, encoded))
+        outputs = model(Step(form, *parts, tokens, self._live, positions, length, picks, encoded))
         if states := outputs.hidden_states:
             self._keep_hidden(states)
         return outputs.logits

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
+from .drafts import Drafts
 from .scoring import BaseScoring
 from .state import Candidates, Contest, Draw, Pool, Progress
 
@@ -13,7 +14,14 @@ class Sampler(Protocol):
     def __call__(
         self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None
     ) -> None:
-        """Draws one token for each row, into `tokens`."""
+        """Draws one token for each row, into `tokens`.
+
+        If the scoring has `lengths`, then `tokens` and `logprobs` are the first columns of rows as wide as `ids`, and
+        each result goes to the column of its row's length.
+        """
+
+    def give_back(self, steps: int) -> None:
+        """Ends a call whose rows moved at their own pace. The generator is left as after so many draws."""
 
 
 class Selector(Protocol):
@@ -47,5 +55,8 @@ class Ops(Protocol):
 
     @property
     def Updater(self) -> _MakesUpdater: ...
+
+    @property
+    def drafts(self) -> Drafts: ...
 
     def trace_back(self, trail: Candidates, endings: torch.Tensor, steps: int) -> torch.Tensor: ...

@@ -36,6 +36,9 @@ class Progress:
     finished: torch.Tensor | None = None
     failed: torch.Tensor | None = None  # set for a row that cannot be sampled
     lengths: torch.Tensor | None = None
+    limits: torch.Tensor | None = (
+        None  # of `lengths`. With them, `skip` is set there, and where a token is not its draft.
+    )
     logprob_sums: torch.Tensor | None = None
     end_ids: torch.Tensor | None = None  # (rows or 1, ids)
     pad: int | None = None  # the token of a skipped or finished row; None to write nothing

@@ -2,7 +2,8 @@
 
 from .beams.reference import Selector, Updater, trace_back
 from .counts.reference import History
+from .drafts import reference as drafts
 from .sampling.reference import Sampler
 from .scoring.reference import Scoring
 
-__all__ = ["History", "Sampler", "Scoring", "Selector", "Updater", "trace_back"]
+__all__ = ["History", "Sampler", "Scoring", "Selector", "Updater", "drafts", "trace_back"]

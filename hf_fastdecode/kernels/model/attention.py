@@ -3,7 +3,8 @@
     out = softmax(cap(rotate(norm(q)) . k * scale) + bias, sink) . v
 
 A step is a list of segments, each of tokens that read one prompt. In decoding they are one token each of the prompt's
-beams or samples. In a `causal` step, such as a prefill, they are consecutive tokens of one row.
+beams or samples. In a `causal` step, such as a prefill, they are consecutive tokens of one row. So they are in a
+`paced` step, which decodes a row's newest token and its drafts.
 
 A program takes one key-value head of one segment, and a tile of the queries that read it: all its query heads, for as
 many tokens as fit. So a block of the prompt is read once for all of them. Each row's generated positions follow, found
@@ -52,12 +53,14 @@ from .pages import (
     stored_at,
     stored_tails,
 )
+from .store import store_vectors
 from .vectors import Vectors, load_tails, load_vectors
 
 EVERYONE, NO_ONE = tl.constexpr(-1), tl.constexpr(-2)  # in place of the row that may see a position
 LOWEST = tl.constexpr(-1e30)  # below every score, and finite so that differences are
 LOG2_E = tl.constexpr(1.4426950408889634)
 MOST_SPLITS = tl.constexpr(32)
+MOST_PACED = tl.constexpr(16)  # tokens of a row
 
 
 class Scores(NamedTuple):
@@ -213,14 +216,15 @@ def attend(
 ) -> None:
     """The grid is (split x segment x head x tile), for the live segments. `tickets` are zero between launches.
 
-    `clock` holds the positions that every row has gained since the table was written. In decoding, a layer that `grows`
-    writes the new key and value to their page, and attends them from registers. A causal step has stored them before.
+    `clock` is added to the table's positions. In decoding, a layer that `grows` writes the new key and value to their
+    page, and attends them from registers. Drafts are written and read back. A causal step has stored its tokens before.
     """
     heads: tl.constexpr = shape.heads
     tiles: tl.constexpr = (shape.share * shape.group + shape.tile - 1) // shape.tile
     vector_bytes: tl.constexpr = shape.vector_bytes
     plane: tl.constexpr = heads * shape.page * vector_bytes  # from a key to its value
     causal: tl.constexpr = shape.causal
+    drafts: tl.constexpr = shape.paced and shape.share > 1
     tl.static_assert(not (causal and shape.borrowed))
     work = tl.load(entry + LIVE).to(tl.int32) * (heads * tiles)
     most_splits = tl.maximum(tl.minimum(tl.minimum(tl.num_programs(0), shape.resident) // work, MOST_SPLITS), 1)
@@ -247,6 +251,8 @@ def attend(
         origin = (tl.load(spans) - (total - length)).to(tl.int32)
         end = (tl.load(spans + 1) - (total - length)).to(tl.int32)
     begin = tl.maximum(origin, 0)
+    if shape.paced:
+        clock += first
     await_previous(shape.overlaps)
 
     query = tile * shape.tile + tl.arange(0, shape.tile)
@@ -266,6 +272,8 @@ def attend(
     if causal:
         oldest_query = step + first_member
         end = length + step + tl.minimum((tile * shape.tile + shape.tile - 1) // shape.group + 1, count)
+    if drafts and grows:
+        own_end += count
     if rule.window is not None:
         earliest = _earliest(length + oldest_query, origin, rule)
         begin, own_begin = tl.maximum(begin, earliest), tl.maximum(earliest - length, 0)
@@ -280,7 +288,12 @@ def attend(
     top = tl.full([shape.tile], LOWEST, tl.float32)
     mass = tl.zeros([shape.tile], tl.float32)
     mixed = tl.zeros([shape.tile, shape.width], tl.float32)
-    if grows and not causal:
+    if drafts and grows:  # Each program that may read them writes the same bits.
+        new = tl.arange(0, MOST_PACED)
+        homes = address_of(pages, own_start + step + new, new < count, shape) + in_page
+        store_vectors(new_keys, new_values, first + new, head, new < count, homes, shape)
+        tl.debug_barrier()
+    elif grows and not causal:
         if split == splits - 1:
             cells = real[:, None] & (dims < shape.dim)[None, :]
             key = load_vectors(new_keys, token, head + 0 * token, real, shape).to(shape.stored.dtype.element_ty)
@@ -324,7 +337,9 @@ def attend(
                 writer, when = first_member + index % rows, own_begin + index // rows
                 own = (index >= 0) & (when < own_end)
                 holder = tl.where(own, writer, 0)
-                if shape.share > 1:
+                if drafts:
+                    holder, writer = 0 * index, 0 * index + EVERYONE
+                elif shape.share > 1:
                     moved = own & (when < capacity)
                     wrote = tl.load(indirection + writer * capacity + when, mask=moved, other=0)
                     holder = tl.where(moved, wrote, holder)
@@ -338,6 +353,12 @@ def attend(
                 distance = tl.where(own, step - when, distance)
             distances = distance[None, :]
             seen = (owner == EVERYONE)[None, :] | (owner[None, :] == member[:, None])
+            if drafts and grows:
+                distances = distances + member[:, None]
+                seen &= distances >= 0
+                if rule.window is not None:
+                    own_place = length + step + member
+                    seen &= distances <= (own_place - _earliest(own_place, origin, rule))[:, None]
         top, mass, mixed, scores = _absorb(
             top, mass, mixed, queries, tails, query_head, address, address + gap, exists, seen, distances, rule, shape
         )

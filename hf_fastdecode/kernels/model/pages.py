@@ -37,6 +37,7 @@ class Shape(NamedTuple):
 
     share: Scalar  # the most tokens in a segment
     causal: Scalar
+    paced: Scalar
     borrowed: Scalar
     heads: Scalar  # of keys and values
     group: Scalar  # query heads for each key-value head

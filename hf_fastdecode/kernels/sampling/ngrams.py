@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .scores import CELL
+from .scores import CELL, length_of
 
 BLOCK = tl.constexpr(1024)
 
@@ -29,7 +29,7 @@ def ban_repeats(
         start += BLOCK
     tl.debug_barrier()
 
-    windows = length - size + 1  # also where the row's last `size - 1` ids begin
+    windows = length_of(length, row) - size + 1  # also where the row's last `size - 1` ids begin
     start = 0
     while start < windows:
         window = (start + tl.arange(0, BLOCK)).to(tl.int64)

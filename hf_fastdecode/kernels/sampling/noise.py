@@ -22,7 +22,7 @@ class Noise(NamedTuple):
 
     given: Pointer = None  # (row, id)
     seeds: Pointer = None  # (row, 2) int64: the seed, and which of its streams
-    steps: Pointer = None  # per row, added to `counter`
+    steps: Pointer = None  # per row. With `seeds` it is added to `counter`. Otherwise each moves `places` on by that.
     seed: Scalar = None
     counter: Scalar = None  # the step, or a quarter of the generator's offset
     threads: Scalar = None  # of PyTorch's kernel
@@ -73,17 +73,18 @@ def noise_at(
         place, placed = noise.places + 4 * row, noise.placed != 0
         start = tl.load(place, mask=placed, other=row * vocab.to(tl.int64)).to(tl.int32)
         counter = tl.load(place + 1, mask=placed, other=noise.counter.to(tl.int64))
+        moved = 0 if noise.steps is None else tl.load(noise.steps + row) * noise.counter
         start = start + tl.maximum(cells, 0) * CELL
         threads = noise.threads.to(tl.int32)
         thread = start % threads + lanes
         turn = start // threads + (thread >= threads).to(tl.int32)
         thread = tl.where(thread >= threads, thread - threads, thread)
-        call = counter + (turn >> 2)
+        call = counter + moved + (turn >> 2)
         if noise.in_pieces is not None:
             edge = tl.load(place + 2).to(tl.int32)
             past = ids >= edge
             thread, turn = tl.where(past, (ids - edge) % threads, thread), tl.where(past, (ids - edge) // threads, turn)
-            call = tl.where(past, tl.load(place + 3) + (turn >> 2), call)
+            call = tl.where(past, tl.load(place + 3) + moved + (turn >> 2), call)
         w0, w1, w2, w3 = _philox(noise.seed.to(tl.int64), call, call >> 32, thread)
         odd = (turn & 1) != 0
         u = _uniform(tl.where((turn & 2) != 0, tl.where(odd, w3, w2), tl.where(odd, w1, w0)))

@@ -19,7 +19,7 @@ from .keys import NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .lists import scatter
 from .noise import Noise, noise_at, over_noise
 from .scan import Summary, row_mass
-from .scores import CELL, GREEDY, INF, Rules, Step, load_unscaled, setting, weight_of
+from .scores import CELL, GREEDY, INF, Rules, Step, length_of, load_unscaled, setting, weight_of
 from .selection import SWEEP, Field, gather, list_live, load_rows, reaches, weigh
 
 HEAT = tl.constexpr(128)  # cells that race at a time
@@ -43,6 +43,7 @@ class Progress(NamedTuple):
     finished: Pointer
     failed: Pointer
     lengths: Pointer
+    limits: Pointer
     logprob_sums: Pointer
     end_ids: Pointer
     end_stride: Scalar
@@ -180,17 +181,25 @@ def _draw_listed(
 def _finish(
     field: Field, out: Outputs, progress: Progress, token: tl.tensor, logprob: tl.tensor, record: tl.constexpr
 ) -> None:
+    """Where rows have lengths of their own, the outputs are whole rows, and the token takes the place of its draft."""
     row = field.first.to(tl.int64)
+    length = length_of(field.step.length, row)
+    column = length if field.step.length.dtype.is_ptr() else 0
+    if progress.limits is not None:
+        stops = tl.load(out.tokens + row * out.tokens_stride + column) != token
+        stops |= (token < 0) | (length + 1 >= tl.load(progress.limits + row))
     tl.debug_barrier()
-    tl.store(out.tokens + row * out.tokens_stride, token)
+    tl.store(out.tokens + row * out.tokens_stride + column, token)
     if out.logprobs is not None:
-        tl.store(out.logprobs + row * out.logprobs_stride, tl.where(token < 0, float("nan"), logprob))
+        tl.store(out.logprobs + row * out.logprobs_stride + column, tl.where(token < 0, float("nan"), logprob))
+    if progress.limits is not None:
+        tl.store(progress.skip + row, stops)
     if token < 0:
         if progress.failed is not None:
             tl.store(progress.failed + row, True)
     else:
         if record:
-            record_token(field.rules, row, token, field.step.length)
+            record_token(field.rules, row, token, length)
         if progress.lengths is not None:
             tl.store(progress.lengths + row, tl.load(progress.lengths + row) + 1)
         if progress.logprob_sums is not None:
@@ -297,7 +306,7 @@ def sample(
         if tl.program_id(1) == 0:
             if progress.pad is not None:
                 tl.store(out.tokens + row * out.tokens_stride, progress.pad)
-            if out.logprobs is not None:
+            if out.logprobs is not None and progress.limits is None:
                 tl.store(out.logprobs + row * out.logprobs_stride, 0.0)
     else:
         last, token, peak, mass = _choose(field, lists, noise, summary, races, min_keep, random, processed)

@@ -32,7 +32,7 @@ class Step(NamedTuple):
     row_stride: Scalar
     column_stride: Scalar  # None for 1
     vocab: Scalar
-    length: Scalar  # ids in each row so far
+    length: Scalar  # ids in each row so far, or a pointer to each row's own
     banned: Pointer  # one bit plane for all rows, or one for each phase
     forced: Scalar  # the bits of a phase in which tokens that are not banned score 0; without `phases`, 0 or 1
     phases: Pointer = None  # per row
@@ -109,6 +109,15 @@ def setting(settings: Settings, slot: tl.tensor, column: tl.constexpr) -> tl.ten
     else:
         value = tl.load(settings.table + slot * COLUMNS + column)
     return value
+
+
+@triton.jit
+def length_of(length: tl.tensor, row: tl.tensor) -> tl.tensor:
+    if length.dtype.is_ptr():
+        own = tl.load(length + row).to(tl.int32)
+    else:
+        own = length
+    return own
 
 
 @triton.jit
@@ -190,7 +199,7 @@ def _load_bans(
     """A word of bits for each cell. A forced token overrides the bans that come before it in transformers' order."""
     banned = tl.zeros_like(cells)
     if rules.early_banned is not None:
-        early = tl.where(step.length < setting(rules.settings, slot, MIN_LENGTH), -1, 0)
+        early = tl.where(length_of(step.length, row) < setting(rules.settings, slot, MIN_LENGTH), -1, 0)
         banned |= tl.load(rules.early_banned + cells, mask=live, other=0) & early
     if rules.row_banned is not None:
         banned |= tl.load(rules.row_banned + row.to(tl.int64) * rules.quads * 4 + cells, mask=live, other=0)

@@ -56,10 +56,14 @@ class Geometry(NamedTuple):
     share: int  # the most tokens in one
     causal: bool  # whether a segment's tokens follow one another in one row, or are one each of several rows
     borrowed: bool  # A causal step borrows nothing.
+    paced: bool = False  # whether it decodes `share` tokens of each row, up to 16, and each token has its own clock
+
+    def new_clock(self, device: torch.device) -> torch.Tensor:
+        return torch.zeros((self.segments * self.share,) if self.paced else (), dtype=torch.int64, device=device)
 
 
 class Attention(Protocol):
-    clock: torch.Tensor  # the positions that every row has gained since `bind`. The caller sets it before each step.
+    clock: torch.Tensor  # what is added to the positions that `bind` was given. The caller sets it before each step.
 
     def bind(self, kv: KVCache, segments: np.ndarray) -> None:
         """Takes the steps' `Segment`s. Call it again whenever the cache has changed, and before setting `clock`."""

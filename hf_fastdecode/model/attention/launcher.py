@@ -85,7 +85,7 @@ class Attention:
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self._geometry, self._device = geometry, device
         self._stored = torch.empty(1, dtype=next((each.dtype for each in geometry.layers), None), device=device)
-        self.clock = torch.zeros((), dtype=torch.int64, device=device)
+        self.clock = geometry.new_clock(device)
         self._table = self.clock.new_zeros(len(geometry.layers), len(pages.Entry._fields))
         self._tickets = torch.zeros(_MOST_RESIDENT * multiprocessors(device), dtype=torch.int32, device=device)
         self._records = self.clock.new_empty(0, 2)
@@ -153,6 +153,7 @@ class Attention:
         return pages.Shape(
             share=geometry.share,
             causal=geometry.causal,
+            paced=geometry.paced,
             borrowed=geometry.borrowed,
             heads=heads,
             group=group,
@@ -162,7 +163,7 @@ class Attention:
             tail_width=max(triton.next_power_of_2(whole - dim), 16),
             tile=tiling.queries,
             used=used,
-            beams=1 if geometry.causal else min(touched, geometry.share),
+            beams=1 if geometry.causal or geometry.paced else min(touched, geometry.share),
             block=tiling.keys,
             stages=tiling.stages,
             precision=tiling.precision,

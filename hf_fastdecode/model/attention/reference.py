@@ -45,7 +45,7 @@ def _scores(queries: torch.Tensor, keys: torch.Tensor, live: torch.Tensor, origi
 
 class Attention:
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
-        self.clock, self._causal = torch.zeros((), dtype=torch.int64, device=device), geometry.causal
+        self.clock, self._follow = geometry.new_clock(device), geometry.causal or geometry.paced
 
     def bind(self, kv: KVCache, segments: np.ndarray) -> None:
         self._kv, self._segments = kv, [Segment(*each) for each in segments.tolist()]
@@ -59,8 +59,8 @@ class Attention:
 
     def _places(self, segment: Segment) -> list[np.ndarray]:
         """The row and the position of each of its tokens."""
-        members, position = np.arange(segment.tokens), segment.position + int(self.clock)
-        return [segment.row + members * (not self._causal), position + members * self._causal]
+        members, clock = np.arange(segment.tokens), self.clock[segment.first] if self.clock.ndim else self.clock
+        return [segment.row + members * (not self._follow), segment.position + int(clock) + members * self._follow]
 
     def _read(self, layer: int, segment: Segment) -> tuple[torch.Tensor, torch.Tensor]:
         """All that it attends, as (plane, row, head, position, dim), and which positions are not padding."""

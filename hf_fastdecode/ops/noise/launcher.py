@@ -9,11 +9,11 @@ from ...kernels.launch import INTERPRETED, Aligned, Launch, Long, ceil_div
 from ...kernels.sampling.noise import Noise, write_noise
 from ..devices import capturing, generator_lock, global_generator, upload
 from ..state import Draw
-from . import Placement
-from .reference import placed_noise
+from . import Placement, reference
 
 # PyTorch fills a tensor of more float32 elements than this in several launches, each with its own offset.
 _MOST_IN_ONE_LAUNCH = 2**29
+_ALL_STEPS = 2**25  # more than the kernels take ids in a row
 
 
 @functools.cache
@@ -67,10 +67,13 @@ def _no_places(device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=torch.int64, device=device)
 
 
-def _claim(generator: torch.Generator, elements: int, device: torch.device) -> tuple[int, int]:
+def _advance(elements: int, device: torch.device) -> int:
+    return _layout(elements, device)[1] if elements <= _MOST_IN_ONE_LAUNCH else int(_pieces(elements, device)[1][-1])
+
+
+def _claim(generator: torch.Generator, elements: int, device: torch.device, steps: int = 1) -> tuple[int, int]:
     """Takes from the generator the numbers that `exponential_` would use, and returns its seed and their offset."""
-    is_one_launch = elements <= _MOST_IN_ONE_LAUNCH
-    advance = _layout(elements, device)[1] if is_one_launch else int(_pieces(elements, device)[1][-1])
+    advance = steps * _advance(elements, device)
     with generator_lock:
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset(offset + advance)
@@ -91,6 +94,31 @@ def _for_some(generator: torch.Generator, placement: Placement, step: int, vocab
     offsets = np.array([*(claims[own][1] for own in steps), 0])[indices]
     places = _places(placement.rows, offsets, placement.total, vocab, device)
     return _at(claims[steps[-1]][0] if steps else 0, 0, _layout(elements, device)[0], places, elements)
+
+
+def _for_paced(generator: torch.Generator, placement: Placement, step: int, vocab: int, device: torch.device) -> Noise:
+    """The host does not know which steps the rows have reached, so one claim takes all that there can be."""
+    if step not in placement.kept:
+        elements, claims = placement.total * vocab, placement.claims
+        seed, offset = claims[0] = claims.get(0) or _claim(generator, elements, device, _ALL_STEPS)
+        advance = _advance(elements, device)
+        places = _places(placement.rows, offset + step * advance, placement.total, vocab, device)
+        noise = _at(seed, advance, _layout(elements, device)[0], places, elements)
+        placement.kept[step] = noise._replace(steps=placement.first_steps)
+    return placement.kept[step]
+
+
+def give_back(draw: Draw, steps: int, vocab: int, device: torch.device) -> None:
+    """Of a paced call's claims, those from this step on, unless somebody else has drawn meanwhile."""
+    if (placement := draw.placement) is None or not placement.claims:
+        return
+    if not can_recompute(elements := placement.total * vocab, device):
+        return reference.give_back(placement, draw.generator, steps, vocab, device)
+    generator, (seed, offset) = draw.generator or global_generator(device), placement.claims[0]
+    advance = _advance(elements, device)
+    with generator_lock:
+        if (generator.initial_seed(), generator.get_offset()) == (seed, offset + _ALL_STEPS * advance):
+            generator.set_offset(offset + steps * advance)
 
 
 def _matches(rows: int, vocab: int, compared: np.ndarray, device: torch.device) -> bool:
@@ -137,7 +165,8 @@ def next_noise(draw: Draw, step: int, rows: int, vocab: int, device: torch.devic
         generator = draw.generator or global_generator(device)
         if placement is None:
             return _for_all(generator, rows, vocab, device)
-        return _for_some(generator, placement, step, vocab, device)
+        is_paced = isinstance(placement.first_steps, torch.Tensor)
+        return (_for_paced if is_paced else _for_some)(generator, placement, step, vocab, device)
     if placement is not None:
-        return Noise(placed_noise(placement, draw.generator, step, vocab, device))
+        return Noise(reference.placed_noise(placement, draw.generator, step, vocab, device))
     return Noise(torch.empty(rows, vocab, dtype=torch.float32, device=device).exponential_(generator=draw.generator))

@@ -28,6 +28,21 @@ def placed_noise(
     return noise
 
 
+def give_back(
+    placement: Placement | None, generator: torch.Generator | None, steps: int, vocab: int, device: torch.device
+) -> None:
+    """Undoes the claims from this step on, unless somebody else has drawn since the first of them."""
+    if placement is None or steps not in placement.claims:
+        return
+    generator = generator or global_generator(device)
+    alone = torch.Generator(device).set_state(placement.claims[steps])
+    for _ in range(steps, len(placement.claims)):
+        torch.empty(placement.total, vocab, dtype=torch.float32, device=device).exponential_(generator=alone)
+    with generator_lock:
+        if torch.equal(generator.get_state(), alone.get_state()):
+            generator.set_state(placement.claims[steps])
+
+
 def _multiply(constant: int, words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     product = words * constant  # wraps past 2**63, which leaves all 64 bits right
     return (product >> 32) & _WORD, product & _WORD

@@ -5,7 +5,7 @@ import torch
 from ...kernels.launch import Long, Shared, ceil_div
 from ...kernels.sampling import sample as kernels
 from ...kernels.sampling.scan import Summary
-from ..noise.launcher import next_noise
+from ..noise.launcher import give_back, next_noise
 from ..scoring.launcher import Scoring
 from ..scoring.packing import pack_settings
 from ..state import Draw, Progress
@@ -33,6 +33,7 @@ class Sampler:
             progress.finished,
             progress.failed,
             progress.lengths,
+            progress.limits,
             progress.logprob_sums,
             end_ids=None if ends is None else ends.flatten(),
             end_stride=0 if ends is None or len(ends) == 1 else ends.shape[1],
@@ -54,3 +55,6 @@ class Sampler:
         logprobs_stride = None if logprobs is None else Long(logprobs.stride(0))
         self._sample(current, noise, kernels.Outputs(tokens, Long(tokens.stride(0)), logprobs, logprobs_stride))
         scoring.recorded += 1  # by the kernel
+
+    def give_back(self, steps: int) -> None:
+        give_back(self.draw, steps, self.scoring.vocab, self.scoring.device)

@@ -3,7 +3,7 @@
 import torch
 
 from ..devices import to_device
-from ..noise.reference import placed_noise, seeded_race
+from ..noise.reference import give_back, placed_noise, seeded_race
 from ..scoring.reference import Scoring
 from ..state import Draw, Progress
 
@@ -40,12 +40,33 @@ class Sampler:
     def __call__(
         self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None
     ) -> None:
+        if (lengths := self.scoring.lengths) is None:
+            return self._draw(logits, ids, step, tokens, logprobs)
+        progress, columns = self.progress, lengths[:, None].clone()
+        wholes = [each.as_strided(ids.shape, (each.stride(0), 1)) for each in (tokens, logprobs) if each is not None]
+        new = [each.gather(1, columns)[:, 0] for each in wholes]
+        drafts, idle = new[0].clone(), self._idle(logits)
+        self._draw(logits, ids, step, new[0], None if logprobs is None else new[1])
+        for whole, each in zip(wholes, new, strict=True):
+            whole.scatter_(1, columns, each[:, None])
+        if progress.limits is not None and progress.skip is not None:
+            progress.skip.logical_or_(~idle & ((new[0] != drafts) | (new[0] < 0) | (lengths >= progress.limits)))
+
+    def give_back(self, steps: int) -> None:
+        give_back(self.draw.placement, self.draw.generator, steps, self.scoring.vocab, self.scoring.device)
+
+    def _idle(self, logits: torch.Tensor) -> torch.Tensor:
+        idle = logits.new_zeros(len(logits), dtype=torch.bool)
+        for flags in (self.progress.skip, self.progress.finished):
+            idle = idle if flags is None else idle | flags
+        return idle
+
+    def _draw(
+        self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None
+    ) -> None:
         progress = self.progress
         scores = self.scoring.scores(logits, ids)
-        chosen = self._choose(scores, step)
-        idle = torch.zeros_like(chosen, dtype=torch.bool) if progress.skip is None else progress.skip
-        if progress.finished is not None:
-            idle = idle | progress.finished
+        chosen, idle = self._choose(scores, step), self._idle(logits)
         tokens.copy_(torch.where(idle, tokens if progress.pad is None else progress.pad, chosen))
         moved = (chosen >= 0) & ~idle
         if logprobs is not None:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from ..checks import check_ids, check_length
-from ..stage import Bias, Stage
+from ..devices import upload
+from ..stage import ABSENT, Bias, Stage
 from .bias import BiasTable, Phrases
 
 _FORCED_BOS, _FORCED_EOS, _BEGINNING = 1, 2, 4  # the bits of a phase
@@ -19,6 +20,12 @@ def check_fits(stage: Stage, rows: int, unit: str = "row") -> None:
             check_length(name, value, rows, unit)
 
 
+def last_ids(ids: torch.Tensor, ends: torch.Tensor, count: int) -> torch.Tensor:
+    """The `count` ids before each of (row, n) `ends`, as (row, n, count), with `ABSENT` before a row's first."""
+    columns = ends[..., None] + torch.arange(-count, 0, device=ids.device)
+    return ids.gather(1, columns.clamp(min=0).flatten(1)).view_as(columns).masked_fill_(columns < 0, ABSENT)
+
+
 class BaseScoring:
     """Applies a stage to one batch, step after step.
 
@@ -27,6 +34,9 @@ class BaseScoring:
     uses entry `slots[r]` of the settings and the history, or is left as it is where that is negative. If
     `finite_in` is a half-precision type, finite scores are held within its range. `phrases` are those of an earlier
     binding of the stage, which take long to lay out.
+
+    With `lengths`, row `r` holds only its first `lengths[r]` ids. The ids then keep their width, and the draws move
+    the lengths on.
     """
 
     def __init__(
@@ -42,9 +52,11 @@ class BaseScoring:
         from_probabilities: bool = False,
         finite_in: torch.dtype | None = None,
         phrases: Phrases | None = None,
+        lengths: torch.Tensor | None = None,
     ) -> None:
         self.stage, self.rows, self.vocab, self.device = stage, rows, vocab, device
         self.history, self.slots, self.from_probabilities = history, slots, from_probabilities
+        self.lengths = lengths
         self.slot_count = rows if slot_count is None else slot_count
         self.largest = torch.finfo(finite_in).max if finite_in in (torch.float16, torch.bfloat16) else None
         check_fits(stage, self.slot_count)
@@ -56,13 +68,30 @@ class BaseScoring:
             self.bias = BiasTable(stage.logit_bias, phrases or Phrases(stage, vocab, device), self.slot_count, vocab)
         timed = {_FORCED_BOS: stage.forced_bos, _FORCED_EOS: stage.forced_eos, _BEGINNING: stage.begin_suppress}
         self._timed = {bit: rule for bit, rule in timed.items() if rule is not None}
+        self._times: dict[int, Any] = {bit: rule.length for bit, rule in self._timed.items()}
+        if lengths is not None:
+            self._times = {bit: upload(np.array(each), device) for bit, each in self._times.items()}
 
     def known(self, ids: tuple[int, ...]) -> list[int]:
         return [token for token in ids if 0 <= token < self.vocab]
 
-    def phase_at(self, length: int) -> int | np.ndarray:
-        """A bit for each rule that holds at this length. It is per row if a rule's length is."""
-        return sum(bit * (rule.length == length) for bit, rule in self._timed.items())
+    def held(self, ids: torch.Tensor) -> torch.Tensor:
+        """With `ABSENT` past each row's length."""
+        if self.lengths is None:
+            return ids
+        return ids.where(torch.arange(ids.shape[1], device=ids.device) < self.lengths[:, None], ABSENT)
+
+    def endings(self, ids: torch.Tensor, count: int) -> torch.Tensor:
+        """At least each row's last `count` ids, aligned on the right."""
+        return ids if self.lengths is None else last_ids(ids, self.lengths[:, None], count)[:, 0]
+
+    def follow_phrases(self, ids: torch.Tensor) -> None:
+        if self.bias is not None and self.bias.phrases.groups:
+            self.bias.follow(self.endings(ids, self.bias.phrases.longest))
+
+    def phase_at(self, length: int | torch.Tensor) -> int | np.ndarray | torch.Tensor:
+        """A bit for each rule that holds at this length. It is per row if this length or a rule's is."""
+        return sum(bit * (time == length) for bit, time in self._times.items())
 
     def forced_in(self, phase: int) -> tuple[int, ...] | None:
         return next((self._timed[bit].ids for bit in (_FORCED_EOS, _FORCED_BOS) if phase & bit), None)

@@ -53,6 +53,7 @@ class Phrases:
             )
             for (length, min_length), group in by_length.items()
         ]
+        self.longest = max((each.min_length for each in self.groups), default=0)  # of the endings that are looked at
 
 
 class BiasTable:
@@ -80,8 +81,6 @@ class BiasTable:
 
     def follow(self, ids: torch.Tensor) -> None:
         """Brings the entries that depend on how each row ends up to date."""
-        if not self.phrases.groups:
-            return
         totals = self._base.clone()
         for prefixes, columns, amounts, min_length in self.phrases.groups:
             if ids.shape[1] >= min_length:

@@ -109,13 +109,15 @@ class Scoring(BaseScoring):
         possible = sum(self._timed)
         return torch.cat([self._plane_of(phase & possible) for phase in range(possible + 1)])
 
-    def _bans(self, length: int) -> tuple[torch.Tensor | None, int, torch.Tensor | None]:
+    def _bans(self, length: int | torch.Tensor) -> tuple[torch.Tensor | None, int, torch.Tensor | None]:
         """The last three fields of a `Step`."""
         if not self._timed and not self.stage.suppress:
             return None, 0, None
         phase = self.phase_at(length)
         if isinstance(phase, np.ndarray):
-            return self._all_planes, FORCING, upload(phase, self.device)
+            phase = upload(phase, self.device)
+        if isinstance(phase, torch.Tensor):
+            return self._all_planes, FORCING, phase
         return self._plane_of(phase), int(bool(phase & FORCING)), None
 
     def _bias_cells(self) -> torch.Tensor | None:
@@ -136,14 +138,15 @@ class Scoring(BaseScoring):
 
     def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> Step:
         """Brings the tables up to date with `ids`, and returns the kernels' per-step argument."""
-        length = ids.shape[1]
-        if self.keeps_history and length > self.recorded:
-            self._record(*id_arguments(ids), self.recorded, length)
-            self.recorded = length
+        width = ids.shape[1]
+        length = width if self.lengths is None else self.lengths
+        if self.keeps_history and width > self.recorded:
+            self._record(*id_arguments(self.held(ids)), self.recorded, width)
+            self.recorded = width
         if self.rules.row_banned is not None:
             self._ban_repeats(*id_arguments(ids), length)
         if self.bias is not None:
-            self.bias.follow(ids)
+            self.follow_phrases(ids)
         if logits.dtype not in KERNEL_DTYPES:
             logits = logits.float()
         row_stride, column_stride = logits.stride()
@@ -177,6 +180,8 @@ class Scoring(BaseScoring):
         if out.dtype not in KERNEL_DTYPES or out.stride(1) != 1:
             dtype = out.dtype if out.dtype in KERNEL_DTYPES else torch.float32
             return out.copy_(self.write(logits, ids, self.empty(*out.shape, dtype=dtype)))
+        if self.lengths is not None:  # Only a draw keeps such rows' history up to date.
+            self.forget()
         step, width = self.begin(logits, ids), out.shape[1]
         if width not in self._writes:
             self._writes[width] = self._plan_write(width)

@@ -48,7 +48,7 @@ class Scoring(BaseScoring):
 
     def _add_bias(self, scores: torch.Tensor, ids: torch.Tensor) -> None:
         assert self.bias is not None
-        self.bias.follow(ids)
+        self.follow_phrases(ids)
         values = self.bias.values
         if self._of_row is not None and len(values) > 1:
             values = values[self._of_row // self.bias.share]
@@ -87,16 +87,18 @@ class Scoring(BaseScoring):
             scores.masked_fill_(tally(ids[:, size - 1 :], same, self.vocab) > 0, -math.inf)
 
     def _ban(self, scores: torch.Tensor, ids: torch.Tensor) -> None:
-        stage, length = self.stage, ids.shape[1]
+        stage, length = self.stage, ids.shape[1] if self.lengths is None else self.lengths
         if stage.no_repeat_ngram_size:
-            self._ban_ngrams(scores, ids, stage.no_repeat_ngram_size)
+            self._ban_ngrams(scores, self.endings(ids, ids.shape[1]), stage.no_repeat_ngram_size)
         if stage.min_length is not None:
-            ends, short = self._ids(stage.eos_token_id), length < self._values["min_length"]
+            column = length if isinstance(length, int) else length[:, None]
+            ends, short = self._ids(stage.eos_token_id), column < self._values["min_length"]
             if isinstance(short, torch.Tensor):
                 scores[:, ends] = scores[:, ends].masked_fill(short, -math.inf)
             elif short:
                 scores.index_fill_(1, ends, -math.inf)
         phases = self.phase_at(length)
+        phases = phases.cpu().numpy() if isinstance(phases, torch.Tensor) else phases
         if not isinstance(phases, np.ndarray):
             self._force_and_suppress(scores, phases)
             return
@@ -133,7 +135,7 @@ class Scoring(BaseScoring):
         if self.bias is not None:
             self._add_bias(scores, ids)
         if self.history is None and ids.shape[1]:
-            ids = self._by_row(ids).long()
+            ids = self.held(self._by_row(ids).long())
         elif self.history is None:
             ids = ids.new_empty(self.rows, 0, dtype=torch.int64)
         if stage.repetition_penalty is not None:

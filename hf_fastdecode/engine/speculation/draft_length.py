@@ -1,0 +1,38 @@
+"""How many drafts a step checks. The rule reads counts and never a clock, so a call repeats."""
+
+MOST_TOKENS = 128  # in a step. Past them the projections are bound by arithmetic, and drafts gain nothing.
+_CHOICES = (0, 1, 3, 7)  # few, since each is a graph
+
+# What a step takes besides a plain one, as shares of the time to read the weights.
+_TOKEN, _TOKEN_OF_EXPERTS, _DRAW = 1 / 160, 1 / 8, 0.04
+_ANY_DRAFT, _LEAVING_ONE_ROW = 0.1, 0.15  # the second for the kernels that only a lone token takes
+
+# Evidence fades with each step. With none, a draft is taken to be right more often than not.
+_FADE, _FADE_AT_REST = 0.7, 0.95
+_PRIOR_HITS, _PRIOR_TRIALS = 0.06, 0.1
+
+
+class DraftLength:
+    """Chooses the most tokens for the time, supposing that drafts are right as often as recent ones were."""
+
+    def __init__(self, fixed: int | None, most: int | None, draft_cost: float, *, has_experts: bool) -> None:
+        self._fixed, self._choices = fixed, sorted({min(each, most or each) for each in _CHOICES})
+        self._draft_cost, self._token_cost = _DRAW + draft_cost, _TOKEN_OF_EXPERTS if has_experts else _TOKEN
+        self._hits, self._trials = 1.4, 2.0
+
+    def note(self, hits: float, trials: float) -> None:
+        """Of a mean row in one step."""
+        fade = _FADE if trials else _FADE_AT_REST
+        self._hits, self._trials = fade * self._hits + hits, fade * self._trials + trials
+
+    def choose(self, rows: int, tokens_left: int) -> int:
+        if self._fixed is not None:
+            return self._fixed
+        chance = (self._hits + _PRIOR_HITS) / (self._trials + _PRIOR_TRIALS)
+
+        def speed(drafts: int) -> float:
+            time = 1 + rows * (drafts + 1) * self._token_cost + drafts * self._draft_cost
+            time += (_ANY_DRAFT + _LEAVING_ONE_ROW * (rows == 1)) * (drafts > 0)
+            return sum(chance**kept for kept in range(min(drafts + 1, tokens_left))) / time
+
+        return max((each for each in self._choices if not each or rows * (each + 1) <= MOST_TOKENS), key=speed)

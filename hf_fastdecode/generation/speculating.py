@@ -1,0 +1,120 @@
+"""Decides whether a call that asks for `speculate` can, and opens its drafter."""
+
+import contextlib
+import contextvars
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers as hf
+
+from .. import compat
+from ..engine.request import Request
+from ..engine.speculation.draft_length import DraftLength
+from ..engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
+from ..engine.speculation.loop import Speculation, Tally
+from ..model.choice import open_forward
+from ..model.eager import Forward
+from ..model.reasons import Unsupported
+from ..model.replay import ReplayedForward
+from ..model.setup import Setup
+from ..ops.checks import past_limits
+from .keywords import Wish, vocabulary_of
+
+_DEAREST_DRAFT = 0.25  # of a plain step. A draft model that was asked for is tried, however large it is.
+_SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
+
+
+def _obstacles(forward: Forward, request: Request) -> Iterator[str]:
+    plan, stopping, rows = request.plan, request.stopping, len(request.prompts)
+    if plan.unfused:
+        yield f"{', '.join(plan.names(fused=False)) or 'a processor'} must see every step"
+    if stopping.calls_back:
+        yield "a stopping criterion must see every step"
+    elif request.calls_back:
+        yield f"the streamer, a {type(request.streamer).__name__}, must see every step (use one of transformers' own)"
+    if request.record.scores is not None or request.record.logits is not None or forward.fields:
+        yield "the output holds every step's scores, logits, hidden states or attentions (`output_logprobs` does not)"
+    if request.shows_ended_rows and stopping.others and not stopping.pads_finished and rows > 1:
+        yield "the cache takes rows that run on past their stop strings (set `eos_token_id`)"
+    if not request.noise_can_wait(vocabulary_of(forward.model) or 1):
+        yield "this release of PyTorch draws its noise in a way that the kernels do not know"
+    if past_limits(rows, vocabulary_of(forward.model) or 1, request.prompts.shape[1]):
+        yield "the call is larger than the kernels take"
+
+
+def _size(model: Any) -> int:
+    return sum(each.nbytes for each in model.get_decoder().parameters())
+
+
+class Speculator:
+    """For one call. `generate` is stock's, and `given` are the model's inputs as the caller passed them."""
+
+    def __init__(self, wish: Wish, generate: Callable[..., Any], given: dict[str, Any]) -> None:
+        self._wish, self._generate, self._given = wish, generate, given
+        self.tally = Tally()
+
+    def _prepared(self, forward: Forward, request: Request) -> tuple[torch.Tensor, Any, dict[str, Any], dict[str, Any]]:
+        """The ids, config and inputs that stock's loop would get in the draft model's own call, and its keywords."""
+        draft, count, prefix = self._wish.model, compat.rows_per_prompt(forward.config), ""
+        taken = inspect.signature(draft.forward).parameters.keys() - {"inputs_embeds", "decoder_inputs_embeds"}
+        given = {name: each for name, each in self._given.items() if name in taken and isinstance(each, torch.Tensor)}
+        if draft.config.is_encoder_decoder:
+            prefix = "decoder_"
+            if draft.main_input_name not in given:
+                raise Unsupported(f"the draft model needs `{draft.main_input_name}`")
+        if not request.prompts.shape[1]:
+            raise Unsupported("the draft model needs `input_ids`")
+        given[f"{prefix}input_ids"] = request.prompts[::count]
+        for name in {"attention_mask", f"{prefix}attention_mask"}:
+            if (mask := forward.inputs.get(name)) is not None:
+                given[name] = mask[::count]
+        given = {name: each.to(draft.dtype) if each.is_floating_point() else each for name, each in given.items()}
+        special = {name: getattr(forward.config, name) for name in _SPECIAL_IDS}
+        plain = {"num_beams": 1, "use_cache": True, "max_length": request.prompts.shape[1] + 2}
+        config = hf.GenerationConfig(do_sample=True, num_return_sequences=count, **plain, **special)
+
+        def stop(
+            model: Any,
+            input_ids: Any,
+            logits_processor: Any,
+            stopping_criteria: Any,
+            generation_config: Any,
+            **inputs: Any,
+        ) -> Any:
+            return input_ids, generation_config, inputs, given
+
+        # In a context of its own it is no part of this call, even if a model drafts for itself.
+        return contextvars.Context().run(self._generate, draft, generation_config=config, custom_generate=stop, **given)
+
+    def _model_drafter(self, forward: Forward, request: Request, setup: Setup, stack: contextlib.ExitStack) -> Drafter:
+        draft = self._wish.model
+        if draft.device != forward.model.device:
+            raise Unsupported(f"the draft model is on {draft.device}, and the model on {forward.model.device}")
+        ids, config, inputs, given = self._prepared(forward, request)
+        causes: list[str] = []
+        own: dict[str, Any] = {"cache_was_passed": False, "cache_is_returned": False, "given": given}
+        setup = setup._replace(**own, on_eager=lambda cause, reason: causes.append(cause))
+        try:
+            drafting = stack.enter_context(open_forward(draft, config, inputs, ids, setup, None))
+            drafting.begin_paced(ids)
+            drafting.prefill(ids)
+        except (Unsupported, torch.OutOfMemoryError) as error:
+            raise Unsupported(f"the draft model cannot be replayed: {next(iter(causes), error)}") from None
+        assert isinstance(drafting, ReplayedForward)
+        return ModelDrafter(request, drafting, min(_size(draft) / _size(forward.model), _DEAREST_DRAFT))
+
+    def open(self, forward: Forward, request: Request, setup: Setup, stack: contextlib.ExitStack) -> Speculation:
+        """Raises `Unsupported` if the call must decode plainly, which the forward then still can."""
+        if obstacles := list(_obstacles(forward, request)):
+            raise Unsupported(*obstacles)
+        forward.begin_paced(request.prompts)
+        assert isinstance(forward, ReplayedForward)
+        if self._wish.model is not None:
+            drafter = self._model_drafter(forward, request, setup, stack)
+        else:
+            sources = self._given.get("input_ids") if forward.model.config.is_encoder_decoder else None
+            drafter = NgramDrafter(request, sources if sources is not None and sources.numel() else None)
+        length = DraftLength(self._wish.tokens, self._wish.most, drafter.cost, has_experts=forward.has_experts)
+        return Speculation(forward, request, drafter, length, self.tally)

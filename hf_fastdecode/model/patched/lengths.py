@@ -1,0 +1,51 @@
+"""The length of stock's cache, for a step whose rows stand at different lengths.
+
+Models such as BART work their positions out from that one number. Here it is a number for each row, and whatever the
+model computes from it is mapped over those. Once a result has the step's rows, each row keeps its own length's.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..reasons import Unsupported, caller
+from .stand_ins import METADATA
+
+
+def _has_rows(shape: torch.Size, dtype: torch.dtype, rows: int) -> bool:
+    """Whether these are a step's ids or positions, or its vectors."""
+    return shape[:2] == (rows, 1) and len(shape) == (3 if dtype.is_floating_point else 2)
+
+
+class Lengths(torch.Tensor):
+    """It passes for one of `each`."""
+
+    each: torch.Tensor
+
+    @staticmethod
+    def __new__(cls: type, each: torch.Tensor) -> "Lengths":
+        self: Any = torch.Tensor._make_wrapper_subclass(cls, each.shape[1:], dtype=each.dtype, device=each.device)
+        self.each = each
+        return self
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs or {})
+        mapped = [each for each in tree_leaves((args, kwargs)) if type(each) is cls]
+
+        def for_one(*values: torch.Tensor) -> Any:
+            given = iter(values)
+            own_args, own_kwargs = tree_map_only(cls, lambda _: next(given), (args, kwargs or {}))
+            return function(*own_args, **own_kwargs)
+
+        results = torch.vmap(for_one)(*(each.each for each in mapped))
+        if _has_rows(results.shape[1:], results.dtype, len(results)):
+            return results.diagonal().movedim(-1, 0).contiguous()
+        return cls(results)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise Unsupported(f"{caller()} takes all rows to be of one length")

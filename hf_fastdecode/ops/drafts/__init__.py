@@ -1,0 +1,44 @@
+"""Drafts, for rows that move at their own pace. A row's drafts stand in its ids, past its length. -1 is none."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+
+LONGEST_MATCH = 8  # ids of a row's ending that are looked for
+
+
+class Window(NamedTuple):
+    """What a step is fed, as (row, token)."""
+
+    tokens: torch.Tensor  # negative where nobody will see the result
+    steps: torch.Tensor  # each one's index among its row's generated tokens
+
+
+class Span(NamedTuple):
+    """Where a window lies in the ids."""
+
+    start: int  # the column of the first generated token
+    back: int  # how many of a row's own tokens it begins with
+    width: int
+    last: int  # the furthest step that the model may be given. A row that is past it is fed that one again.
+
+
+class Running(NamedTuple):
+    """Per row. A step opens with `skip` set for those that draw no more, and adds its drafts to `drafted`."""
+
+    limits: torch.Tensor
+    drafted: torch.Tensor
+    finished: torch.Tensor
+    failed: torch.Tensor
+    skip: torch.Tensor
+
+
+class Drafts(Protocol):
+    def look_up(self, ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | None, count: int) -> None:
+        """Writes `count` drafts: what followed the longest ending of the row, where that last occurred before.
+
+        The row's `sources` count as coming before its ids. Drafts that reach the row's end go on into themselves.
+        """
+
+    def window(self, ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None = None) -> Window:
+        """With `running`, it opens a step whose tokens are to be drawn."""

@@ -1,0 +1,57 @@
+import contextlib
+import functools
+from unittest import mock
+
+import torch
+
+import hf_fastdecode as fd
+from hf_fastdecode.engine.speculation.drafters import NgramDrafter
+
+from ..forward.helpers import assert_alike, assert_fast, fresh, run_stock
+from ..helpers import randn, random_state
+from ..models import VOCAB, run
+
+
+@functools.cache
+def nearly(name):
+    """A draft model that is often right about `small(name)`, and often not."""
+    model = fresh(name)
+    with torch.no_grad():
+        for seed, parameter in enumerate(model.parameters()):
+            parameter += randn(*parameter.shape, scale=0.01, seed=seed)
+    return model
+
+
+@contextlib.contextmanager
+def knowing(sequences, wrong_every=None):
+    """`speculate=True` drafts these sequences, with another id in one column of so many."""
+    known = torch.nn.functional.pad(sequences, (0, 32))
+    if wrong_every:
+        known[:, ::wrong_every] = (known[:, ::wrong_every] + 1) % VOCAB
+
+    def write(self, batch, count, in_flight):
+        columns = batch.lengths[:, None] + torch.arange(count + self.spare, device=known.device)
+        batch.ids.scatter_(1, columns, known[batch.rows.tolist()].gather(1, columns.clamp(max=known.shape[1] - 1)))
+        return True
+
+    with mock.patch.object(NgramDrafter, "write", write):
+        yield
+
+
+def assert_speculated(model):
+    assert_fast(model)
+    used = fd.last_run(model)
+    assert not any("speculate" in each for each in used.reasons), used
+    assert 0 <= used.accepted <= used.drafted
+    return used
+
+
+def speculate(model, ours=None, seed=0, **call):
+    """Compares a speculating call with stock's plain one, and returns its `Run`. It drafts from stock's own output."""
+    expected, state = run_stock(model, global_seed=seed, **call), random_state()
+    ours, mask = {"speculate": True} | (ours or {}), call.get("attention_mask")
+    with knowing(getattr(expected, "sequences", expected), ours.pop("wrong_every", 5)):
+        actual = run(fd.patch(model), seed, **call | ours)
+    assert_alike(actual, expected, 0 if mask is None else int((mask == 0).sum(-1).max()))
+    assert torch.equal(random_state(), state)
+    return assert_speculated(model)
