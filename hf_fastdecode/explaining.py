@@ -1,7 +1,6 @@
 """`explain`."""
 
 import copy
-import types
 from typing import Any
 
 import torch
@@ -9,13 +8,12 @@ from transformers import Cache
 
 from .generation.call import Options
 from .generation.keywords import take_keywords
-from .generation.rehearsal import Rehearsal
+from .generation.rehearsal import Muted, Rehearsal
 from .generation.report import Run
 from .ops.stage import Bias
 from .patching import generators, intercepting
 
 _INPUTS = ("inputs", "input_ids", "inputs_embeds", "encoder_outputs")
-_DEAF = types.SimpleNamespace(put=lambda tokens: None, end=lambda: None)
 
 
 def _some_prompts(model: Any, kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -38,7 +36,7 @@ def explain(model: Any, **generate_kwargs: Any) -> Run:
     inner = generators(model)[0]
     kwargs = {name: copy.deepcopy(each) if isinstance(each, Cache) else each for name, each in generate_kwargs.items()}
     if kwargs.get("streamer") is not None:
-        kwargs["streamer"] = _DEAF
+        kwargs["streamer"] = Muted(kwargs["streamer"])
     if all(kwargs.get(name) is None for name in (*_INPUTS, inner.main_input_name)):
         kwargs |= _some_prompts(inner, kwargs)
 

@@ -25,6 +25,7 @@ from hf_fastdecode.cache.kv_cache import PAGE
 from .architectures import CATALOGUE, build
 from .helpers import ON_GPU, random_state
 from .models import VOCAB, run
+from .speculation.helpers import knowing
 
 MODES = {"greedy": {"do_sample": False}, "sampling": {"do_sample": True, "top_p": 0.9}, "beams": {"num_beams": 3}}
 PAGE_OF_MODELS = Path(__file__).parents[1] / "docs" / "models.md"
@@ -102,6 +103,17 @@ def compare(model, results):
     return list(dict.fromkeys(reasons))
 
 
+def why_no_drafts(model, results):
+    """Repeats the last call with drafts of which some are wrong. None if it speculated."""
+    call, expected, state = list(results.values())[-1]
+    with fd.patched(model), knowing(getattr(expected, "sequences", expected), 5):
+        assert_same(model, run(model, **call, speculate=True, speculate_tokens=3), expected, "speculation")
+    assert torch.equal(random_state(), state), "speculation"
+    return next(
+        (each.partition("because ")[2][:-1] for each in fd.last_run(model).reasons if "`speculate`" in each), None
+    )
+
+
 def outcome(model_type, tokens=PAGE + 4):
     try:
         model, kind, inputs = build(model_type)
@@ -110,11 +122,13 @@ def outcome(model_type, tokens=PAGE + 4):
         return {"type": model_type, "forward": "not built", "reasons": [f"{type(error).__name__}: {error}"[:200]]}
     try:
         reasons = compare(model, results)
+        plain = None if reasons else why_no_drafts(model, results)
     except Exception:
         return {"type": model_type, "kind": kind, "forward": "wrong", "reasons": [traceback.format_exc(limit=-3)]}
     finally:
         fd.unpatch(model)
-    return {"type": model_type, "kind": kind, "forward": "eager" if reasons else "replayed", "reasons": reasons}
+    forward = "eager" if reasons else "replayed"
+    return {"type": model_type, "kind": kind, "forward": forward, "reasons": reasons, "no drafts": plain}
 
 
 def _listed(types):
@@ -136,6 +150,11 @@ def tables(outcomes):
     lines += [f"| {kind} | {len(replayed[kind])} | {_listed(replayed[kind])} |" for kind in ("text", "images", "sound")]
     lines += ["", "| Eager, because | `config.model_type` |", "|---|---|"]
     lines += [f"| {reason} | {_listed(types)} |" for reason, types in sorted(eager.items())]
+    plain = collections.defaultdict(list)
+    for each in filter(lambda each: each.get("no drafts"), outcomes):
+        plain[each["no drafts"]].append(each["type"])
+    lines += ["", "| Replayed, but `speculate` drafts nothing, because | `config.model_type` |", "|---|---|"]
+    lines += [f"| {reason} | {_listed(types)} |" for reason, types in sorted(plain.items())]
     unbuilt = _listed(each["type"] for each in outcomes if each["forward"] == "not built")
     return "\n".join([*lines, "", f"The sweep could make no working tiny model of these: {unbuilt}."])
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,16 @@ class Decided(Exception):
 
 class _Eager(Exception):
     """Carries the reason why the forward would run eagerly."""
+
+
+@dataclass
+class Muted:
+    """Takes a streamer's place while stock would hand it the prompt."""
+
+    streamer: Any
+
+    def put(self, tokens: torch.Tensor) -> None:
+        pass
 
 
 def _stop_before_eager(cause: str, reason: str) -> None:
@@ -67,6 +77,11 @@ class Rehearsal(Call):
     def fall_back(self, cause: str, device: torch.device, needing: list[str] | None = None) -> None:
         super().fall_back(cause, device, needing)
         raise Decided
+
+    def decode(self, *args: Any, **inputs: Any) -> Any:
+        if isinstance(muted := inputs.get("streamer"), Muted):
+            inputs["streamer"] = muted.streamer
+        return super().decode(*args, **inputs)
 
     def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
         plan, ids = request.plan, request.prompts

@@ -20,6 +20,7 @@ from hf_fastdecode.model.attention import Geometry, Query, Vectors
 from hf_fastdecode.model.attention import launcher as attention
 from hf_fastdecode.model.recurrence import launcher as recurrence
 from hf_fastdecode.ops import backend, layers, projections
+from hf_fastdecode.ops.drafts import Running, Span
 from hf_fastdecode.ops.experts import Bank, Gate
 from hf_fastdecode.ops.experts import launcher as experts
 from hf_fastdecode.ops.linear import Adapter, Format, Layer, Nested, Quantisation
@@ -51,6 +52,14 @@ def exercise(kernels):
     kernels.Sampler(scoring, Draw(greedy=True), progress)(logits, ids, 0, ids[:, 0], None)
     scoring.reorder(ids[:, 0], 2)
     ops.sample(logits.float(), logprobs="processed")
+    lengths = ids[:, 0].clone()
+    paced = Progress(flags, flags, flags, lengths, lengths, end_ids=ids[:1])
+    sampler = kernels.Sampler(
+        kernels.Scoring(everything, 4, 1024, CPU, lengths=lengths), Draw(steps=lengths, logprobs="raw"), paced
+    )
+    sampler(logits, ids, 0, ids[:, 0], logits[:, 0].float())
+    kernels.drafts.look_up(ids, lengths, ids, 2)
+    kernels.drafts.window(ids, lengths, Span(0, 1, 2, 5), Running(lengths, lengths, flags, flags, flags))
 
     ops.sample(logits.half().t(), top_p=0.9, seed=1, step=0, logprobs="processed", from_probabilities=True)
     ops.filter_logits(logits.float()[:, 1:], top_p=0.9, min_tokens_to_keep=2)
@@ -67,10 +76,10 @@ def exercise(kernels):
     launch.Launch(write_noise, CPU, (1, 1))(TORCH_NOISE, logits.float(), launch.Long(1024))
 
 
-def attend(query, *, share=4, causal=False, borrowed=False):
+def attend(query, *, share=4, causal=False, borrowed=False, paced=False):
     stored = (query.keys or query.queries).values
     layer = kv_cache.Layer(1 if query.keys is None else stored.shape[1], stored.shape[2], stored.dtype)
-    launcher = attention.Attention(Geometry((layer,), 1, share, causal, borrowed), CPU)
+    launcher = attention.Attention(Geometry((layer,), 1, share, causal, borrowed, paced), CPU)
     launcher.record([torch.zeros(1, 1, 2)])
     launcher(0, query)
 
@@ -91,6 +100,7 @@ def exercise_the_forward():
     attend(Query(widest, widest, widest, 1.0), share=128, causal=True)
     rules = {"window": 2, "softcap": 2.0, "bias": angles.float(), "sinks": angles[0], "record": 0}
     attend(Query(new, new, new, 1.0, **rules), borrowed=True)
+    attend(Query(wide, wide, wide, 1.0, window=2), share=16, borrowed=True, paced=True)
     layers.normalise(half, None, Norm(1e-6, angles[0], angles[1], centred=True, around_one=True), half.dtype)
     layers.gate(half, half, gelu=True)
     layers.normalise(half, None, Norm(1e-6), half.dtype, half[0])
@@ -115,6 +125,7 @@ def stream_aligned_halves(kernels):
     new, angles = cached[0].transpose(0, 1), cached[0, 0]
     turned = Vectors(new, Norm(1e-6, angles[0]), angles, angles)
     attend(Query(turned, turned, Vectors(new), 1.0))
+    attend(Query(turned, turned, Vectors(new), 1.0), share=8, paced=True)
     attend(Query(turned, turned, Vectors(new), 1.0), share=128, causal=True)
 
     gates, ups = (Layer(logits.new_zeros(2048, 2048)) for _ in range(2))
@@ -173,7 +184,9 @@ def main(capability):
     torch.empty = torch.zeros  # no kernel runs, and their outputs are used as indices
     backend.choose = lambda device: backend.load("triton")
     own_noise = sampling.next_noise
-    sampling.next_noise = lambda draw, *args: TORCH_NOISE if draw.seeds is None else own_noise(draw, *args)
+    sampling.next_noise = lambda draw, *args: (
+        TORCH_NOISE._replace(steps=draw.steps) if draw.seeds is None else own_noise(draw, *args)
+    )
     stream_aligned_halves(backend.load("triton").ops)
     aligned = len(built)
     exercise(backend.load("triton").ops)

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from hf_fastdecode import ops
+from hf_fastdecode.ops.noise import Placement
 from hf_fastdecode.ops.noise.reference import seeded_noise
 
 from ..helpers import DEVICE, INF, randn, tensor
@@ -51,6 +52,18 @@ def test_placed_rows_get_their_noise_in_the_whole_draw_also_across_pieces(monkey
     for row, offset, values in zip(rows, offsets.tolist(), actual, strict=True):
         pieces = [written(noise._at(5, offset + each, 256, tensor([], torch.int64)), 1, 1750) for each in (16, 24)]
         assert torch.equal(values, torch.cat(pieces).view(5, 700)[row])
+
+
+def test_rows_at_their_own_pace_get_the_noise_of_their_own_steps(monkeypatch):
+    monkeypatch.setattr(noise, "_pieces", lambda elements, device: (np.array([0, 1750, 3500]), np.array([16, 24, 32])))
+    monkeypatch.setattr(noise, "_MOST_IN_ONE_LAUNCH", 2000)
+    monkeypatch.setattr(noise, "_resident_threads", lambda device: 256)
+    monkeypatch.setattr(noise, "_layout", noise._layout.__wrapped__)
+    rows, steps, idle = np.array([4, 2, 0]), np.array([0, 7, 3]), np.zeros(5, bool)
+    claims = {step: (5, 40 + 32 * step) for step in range(8)}
+    expected = written(noise._for_some(None, Placement(5, rows, steps, idle, claims), 0, 700, DEVICE), 3, 700)
+    paced = Placement(5, rows, tensor(steps + 9), idle, {0: claims[0]})
+    assert torch.equal(written(noise._for_paced(None, paced, -9, 700, DEVICE), 3, 700), expected)
 
 
 @pytest.mark.parametrize("extreme", [2.0**-24, 23.0])

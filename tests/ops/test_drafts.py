@@ -1,0 +1,45 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hf_fastdecode.ops.backend import choose
+from hf_fastdecode.ops.drafts import LONGEST_MATCH, Running, Span
+
+from ..helpers import DEVICE, randint, tensor
+
+
+def drafts_for(row, source, count):
+    """The longest ending wins, then the row's own text, then the latest place."""
+    for size in range(min(LONGEST_MATCH, len(row)), 0, -1):
+        for text in (row, source):
+            for end in range(len(text) - 1, size - 1, -1):
+                if text[end - size : end] == row[-size:]:
+                    return (text[end:] * count if text is row else text[end:] + [-1] * count)[:count]
+    return [-1] * count
+
+
+@given(
+    lengths=st.lists(st.integers(0, 40) | st.integers(1020, 1100), min_size=1, max_size=3),
+    source=st.sampled_from([0, 1, 30, 1500]),
+    vocab=st.sampled_from([2, 9, 500]),
+    count=st.integers(1, 16),
+    seed=st.integers(0, 99),
+)
+def test_drafts_follow_the_best_match(backend, lengths, source, vocab, count, seed):
+    ids, sources = randint(vocab, len(lengths), 1120, seed=seed), randint(vocab, len(lengths), source, seed=seed + 1)
+    expected = ids.tolist()
+    for row, text, length in zip(expected, sources.tolist(), lengths, strict=True):
+        row[length : length + count] = drafts_for(row[:length], text, count)
+    choose(DEVICE).ops.drafts.look_up(ids, tensor(lengths), sources if source else None, count)
+    assert ids.tolist() == expected
+
+
+def test_a_step_is_fed_no_draft_that_could_not_be_kept_and_no_step_past_the_last(backend):
+    ids = torch.arange(10, 22, device=DEVICE).repeat(5, 1)
+    ids[0, 5] = -1
+    finished, failed = tensor([False, False, True, False, False]), tensor([False, False, False, True, False])
+    running = Running(tensor([9, 6, 9, 9, 9]), tensor([1] * 5), finished, failed, tensor([True] + [False] * 4))
+    window = choose(DEVICE).ops.drafts.window(ids, tensor([4, 4, 4, 4, 9]), Span(2, 1, 3, 5), running)
+    assert window.tokens.tolist() == [[13, 14, -1], [13, 14, -1], [13, -1, -1], [13, -1, -1], [17, -1, -1]]
+    assert window.steps.tolist() == [[1, 2, 3]] * 4 + [[5, 5, 5]]
+    assert running.drafted.tolist() == [2, 2, 1, 1, 1] and running.skip.tolist() == [False, False, True, True, True]
