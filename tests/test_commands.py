@@ -89,6 +89,17 @@ def test_the_benchmark_of_random_calls(capsys, monkeypatch):
     assert row["replayed"] == 4 * torch.cuda.is_available()
 
 
+def test_the_benchmark_of_speculation(graphs, capsys, monkeypatch, tmp_path):
+    monkeypatch.setitem(workloads.ARCHITECTURES, "llama-3.1-8b", lambda: tiny("llama").config)
+    for each in (build("llama"), tokenizer()):
+        each.save_pretrained(tmp_path)
+    options = ["--model", str(tmp_path), "--batch", "1", "--new-tokens", "9", "--drafts", "3", "--rounds", "1"]
+    assert bench.main(["speculate", "--task", "chat", "step", "--draft", str(tmp_path), *options, "--json"]) == 0
+    chat, step = json.loads(capsys.readouterr().out)["results"]
+    assert chat["accepted"] > 0 and step["task"] == "step"
+    assert chat["speedup"] == pytest.approx(chat["plain_ms"] / chat["our_ms"])
+
+
 @pytest.fixture
 def tiny_jobs(graphs, monkeypatch, tmp_path):
     """Runs some jobs on tiny models with their real vocabulary's range, for three tokens. Returns their rows."""
@@ -118,7 +129,7 @@ def tiny_jobs(graphs, monkeypatch, tmp_path):
 
 def test_the_jobs_say_which_forward_ran(tiny_jobs):
     rows = tiny_jobs(*(f"llama-1b/{name}" for name in ("chat-1", "str", "own", "prompt-lookup", "trie", "lora")))
-    assert [row["forward"] for row in rows] == ["replayed"] * 3 + ["stock loop"] + ["replayed"] * 3
+    assert [row["forward"] for row in rows] == ["replayed"] * 7
     assert all(row["speedup"] == pytest.approx(row["stock_ms"] / row["our_ms"]) for row in rows)
     assert tiny_jobs("llama-1b/chat-1", "--no-stock")[0]["stock_ms"] is None
     assert list(tiny_jobs("llama-1b/chat-1", "--warm")[0]) == ["job", "first_call_s"]

@@ -11,7 +11,7 @@ import transformers
 from tqdm import tqdm
 
 from ..commands import CommandError, best_device, positive_int
-from . import beam, calls, controls, generate, grpo, jobs, mask, rivals, step
+from . import beam, calls, controls, generate, grpo, jobs, mask, rivals, speculate, step
 from .report import Row, environment, table
 
 SUITES = {
@@ -23,6 +23,7 @@ SUITES = {
     "calls": calls,
     "jobs": jobs,
     "grpo": grpo,
+    "speculate": speculate,
 }
 
 

@@ -53,6 +53,15 @@ def test_every_rollout_is_replayed_from_the_first_one_s_graphs(tmp_path, runs, c
     assert len(captures) == 2  # a prefill and a step
 
 
+def test_rollouts_that_speculate_are_stock_s(tmp_path, runs):
+    settings = {"bf16": False, "repetition_penalty": 0.1}  # under which n-grams repeat
+    ours = train(tmp_path, generation_kwargs={"speculate": True}, **settings)
+    assert_replayed(runs, 3)
+    assert all(each.accepted for each in runs)
+    fd.unpatch()
+    assert ours == train(tmp_path, **settings)
+
+
 @pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
 def test_in_float32_the_rollouts_are_stock_s_as_the_weights_change(tmp_path, runs, captures, lora):
     ours = train(tmp_path, lora=lora, bf16=False, beta=0.1)

@@ -40,6 +40,6 @@ def test_a_step_is_fed_no_draft_that_could_not_be_kept_and_no_step_past_the_last
     finished, failed = tensor([False, False, True, False, False]), tensor([False, False, False, True, False])
     running = Running(tensor([9, 6, 9, 9, 9]), tensor([1] * 5), finished, failed, tensor([True] + [False] * 4))
     window = choose(DEVICE).ops.drafts.window(ids, tensor([4, 4, 4, 4, 9]), Span(2, 1, 3, 5), running)
-    assert window.tokens.tolist() == [[13, 14, -1], [13, 14, -1], [13, -1, -1], [13, -1, -1], [17, -1, -1]]
+    assert window.tokens.tolist() == [[13, 14, -1], [13, 14, -1], [-1, -1, -1], [-1, -1, -1], [17, -1, -1]]
     assert window.steps.tolist() == [[1, 2, 3]] * 4 + [[5, 5, 5]]
     assert running.drafted.tolist() == [2, 2, 1, 1, 1] and running.skip.tolist() == [False, False, True, True, True]

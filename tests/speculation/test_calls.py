@@ -88,8 +88,8 @@ def test_families(name):
         assert speculate(model, **call, eos_token_id=[2, 3]).accepted
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_moe", "deepseek_v3", "m2m_100"])
-def test_images_experts_latents_and_positions_that_follow_the_ids(model_type):
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_moe", "deepseek_v3", "m2m_100", "moonshine"])
+def test_images_experts_latents_and_positions_that_follow_the_length(model_type):
     model, _, inputs = architectures.build(model_type)
     assert speculate(model, THREE, **inputs, **SAMPLE, max_new_tokens=14, eos_token_id=[2, 3]).accepted
 

@@ -57,12 +57,13 @@ def lay_out(own: Text, lengths: tl.tensor, span: tl.tuple, running: tl.tuple, ou
     """`out` is (2, row, token): the tokens, and their steps."""
     row, offset = tl.program_id(0).to(tl.int64), tl.arange(0, WIDEST)
     length, inside = tl.load(lengths + row), offset < span.width
-    steps = tl.minimum(tl.maximum(length - span.start - span.back, 0), span.last) + offset
+    first = length - span.start - span.back
+    steps = tl.minimum(tl.maximum(first, 0), span.last) + offset
     tokens = tl.load(own.ids + row * own.width + span.start + steps, mask=inside, other=-1)
     if running is not None:
         limit = tl.load(running.limits + row)
         skip = (tl.load(running.finished + row) != 0) | (tl.load(running.failed + row) != 0) | (length >= limit)
-        tokens = tl.where((offset == 0) | (length + offset < tl.where(skip, 0, limit)), tokens, -1)
+        tokens = tl.where((steps < first) | (length + offset < tl.where(skip, 0, limit)), tokens, -1)
         drafted = tl.sum(((offset > 0) & (tokens >= 0)).to(tl.int64), 0)
         tl.store(running.drafted + row, tl.load(running.drafted + row) + drafted)
         tl.store(running.skip + row, skip)

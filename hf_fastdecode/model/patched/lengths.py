@@ -13,9 +13,17 @@ from ..reasons import Unsupported, caller
 from .stand_ins import METADATA
 
 
-def _has_rows(shape: torch.Size, dtype: torch.dtype, rows: int) -> bool:
-    """Whether these are a step's ids or positions, or its vectors."""
-    return shape[:2] == (rows, 1) and len(shape) == (3 if dtype.is_floating_point else 2)
+def _one_length() -> Unsupported:
+    return Unsupported(f"{caller()} takes all rows to be of one length")
+
+
+def _by_row(results: torch.Tensor) -> torch.Tensor | None:
+    """If each is a step's positions or vectors, or a vector for all its rows, then each row's own length's."""
+    rows, shape = len(results), results.shape[1:]
+    is_vectors = results.is_floating_point() and len(shape) > 2
+    if shape[:2] == (rows, 1) and (is_vectors or (len(shape) == 2 and not results.is_floating_point())):
+        return results.diagonal().movedim(-1, 0).contiguous()
+    return results[:, 0] if is_vectors and shape[:2] == (1, 1) else None
 
 
 class Lengths(torch.Tensor):
@@ -41,11 +49,14 @@ class Lengths(torch.Tensor):
             own_args, own_kwargs = tree_map_only(cls, lambda _: next(given), (args, kwargs or {}))
             return function(*own_args, **own_kwargs)
 
-        results = torch.vmap(for_one)(*(each.each for each in mapped))
-        if _has_rows(results.shape[1:], results.dtype, len(results)):
-            return results.diagonal().movedim(-1, 0).contiguous()
-        return cls(results)
+        try:
+            results = torch.vmap(for_one)(*(each.each for each in mapped))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise _one_length() from error
+        return cls(results) if (by_row := _by_row(results)) is None else by_row
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise Unsupported(f"{caller()} takes all rows to be of one length")
+        raise _one_length()

@@ -31,11 +31,12 @@ def look_up(ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | No
 
 def window(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None = None) -> Window:
     offsets = torch.arange(span.width, device=ids.device)
-    steps = (lengths[:, None] - span.start - span.back).clamp(0, span.last) + offsets
+    first = lengths[:, None] - span.start - span.back
+    steps = first.clamp(0, span.last) + offsets
     tokens = ids.gather(1, span.start + steps)
     if running is not None:
         running.skip.copy_(running.finished | running.failed | (lengths >= running.limits))
         counts = ~running.skip[:, None] & (lengths[:, None] + offsets < running.limits[:, None])
-        tokens[:, 1:].masked_fill_(~counts[:, 1:], -1)
+        tokens.masked_fill_(~counts & (steps >= first), -1)
         running.drafted.add_((tokens[:, 1:] >= 0).sum(1))
     return Window(tokens, steps.clamp(max=span.last))
