@@ -55,10 +55,10 @@ def test_patched_puts_back_the_state_that_it_found():
         raise KeyError
     with fd.patched(a), fd.patched():
         assert is_patched(b)
-        run(a, **prompts(1), prompt_lookup_num_tokens=2)
+        run(a, **prompts(1), prompt_lookup_num_tokens=2, do_sample=True)
     assert not is_patched(b)
     with pytest.raises(RuntimeError, match="strict=True"):
-        run(a, **prompts(1), prompt_lookup_num_tokens=2)
+        run(a, **prompts(1), prompt_lookup_num_tokens=2, do_sample=True)
 
 
 def test_copies_and_saved_files_carry_no_trace(tmp_path):

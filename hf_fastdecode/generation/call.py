@@ -23,12 +23,12 @@ from ..model.setup import Setup
 from ..ops import backend
 from . import assisted, report
 from .decoding import Decoding
-from .keywords import NEW, Arguments, Keywords, take_keywords
+from .keywords import NEW, Keywords, take_keywords
 from .outputs import without_cache
 from .processor_list import Layout, build_processors
 from .refusals import check_fit, check_mode
 from .report import Run
-from .speculating import Speculator
+from .speculating import Speculator, main_input
 
 _warned: set[Callable[..., Any]] = set()
 
@@ -95,26 +95,14 @@ class Call:
 
     def _enter(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (wish := self.keywords.speculate) is not None:
-            self._speculator = Speculator(wish, stock, kwargs | self._main_input(args, kwargs))
+            self._speculator = Speculator(wish, stock, kwargs | main_input(self.model, args, kwargs))
         output = stock(self.model, *args, **kwargs)
         return output if self.keywords.return_cache else without_cache(output)
 
-    def _main_input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
-        """Under its own name, however it was passed."""
-        name = self.model.main_input_name
-        given = (*args, kwargs.get("inputs"), kwargs.get(name))
-        return next(({name: each} for each in given if isinstance(each, torch.Tensor)), {})
-
     def _as_speculation(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The output of a call that asks for stock's assisted decoding, or None if it does not move."""
-        if not (names := assisted.asked_for(Arguments(kwargs, self.model.generation_config))):
-            return None
-        if self.keywords.speculate is not None:
-            raise ValueError(f"`speculate` and `{names[0]}` both name a source of drafts. Give one of them.")
-        rows = next(map(len, self._main_input(args, kwargs).values()), None)
-        if not self.options.fast_forward or self._device_obstacle(self.model.device):
-            return None
-        if (moved := assisted.moved(self.model, kwargs, rows)) is None:
+        moved = assisted.moved(self.model, self.keywords, args, kwargs)
+        if moved is None or not self.options.fast_forward or self._device_obstacle(self.model.device):
             return None
         before = self.keywords, self._assistant
         self.keywords, self._assistant, self._may_decline = replace(self.keywords, speculate=moved[0]), None, True

@@ -186,6 +186,8 @@ def _take_wish(arguments: Arguments) -> Wish | None:
     tokens = None if tokens is None else checks.count("speculate_tokens", tokens, WIDEST - 1)
     modules = value.modules() if isinstance(value, torch.nn.Module) else ()
     if (draft := next((each for each in modules if isinstance(each, GenerationMixin)), None)) is not None:
+        if getattr(arguments.kwargs.get("generation_config"), "speculate", None) is value:
+            arguments.set("speculate", None)  # Stock would copy the config, weights and all.
         return Wish(draft, tokens)
     if value is not None and not isinstance(value, bool | np.bool_):
         raise TypeError(f"`speculate` must be True, False or a loaded draft model, but is {reprlib.repr(value)}.")

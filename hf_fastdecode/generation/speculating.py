@@ -26,6 +26,12 @@ _DEAREST_DRAFT = 0.25  # of a plain step. A draft model that was asked for is tr
 _SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
 
 
+def main_input(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Under its own name, however `generate()` was given it."""
+    given = (*args, kwargs.get("inputs"), kwargs.get(model.main_input_name))
+    return next(({model.main_input_name: each} for each in given if isinstance(each, torch.Tensor)), {})
+
+
 def _obstacles(forward: Forward, request: Request) -> Iterator[str]:
     plan, stopping, rows = request.plan, request.stopping, len(request.prompts)
     if plan.unfused:
@@ -62,6 +68,8 @@ class Speculator:
         given = {name: each for name, each in self._given.items() if name in taken and isinstance(each, torch.Tensor)}
         if draft.config.is_encoder_decoder:
             prefix = "decoder_"
+            if draft.training:  # Its encoder is about to run, and dropout would move the generator on.
+                raise Unsupported("the draft model is in training mode (call its `eval()`)")
             if draft.main_input_name not in given:
                 raise Unsupported(f"the draft model needs `{draft.main_input_name}`")
         if not request.prompts.shape[1]:

@@ -56,7 +56,7 @@ def test_an_assisted_call_honours_the_presence_penalty():
     expected = run_patched(model, **inputs)
     assert not torch.equal(expected, run(model, **prompts(1), suppress_tokens=[EOS]))
     fd.patch()
-    assert_same_output(run(model, **inputs, assistant_model=build("llama")), expected)
+    assert_same_output(run(model, **inputs, assistant_model=build("llama"), num_assistant_tokens=3), expected)
     assert fd.last_run(model).loop == "stock"
 
 

@@ -62,8 +62,14 @@ def test_a_row_leaves_at_once_and_its_log_probs_are_zero_from_there(form):
         ({"max_new_tokens": [3, 0]}, r"`max_new_tokens\[1\]` must be a whole number, 1 or above"),
         ({"max_new_tokens": [3, None]}, r"`max_new_tokens\[1\]` must be"),
         ({"max_new_tokens": [3, 4], "eos_token_id": None, "pad_token_id": None}, "need a `pad_token_id`"),
-        ({"max_new_tokens": [3, 4], "prompt_lookup_num_tokens": 2}, "needs the fused loop"),
-        ({"progress_bar": True, "prompt_lookup_num_tokens": 2}, "`progress_bar` as given"),
+        (
+            {"max_new_tokens": [3, 4], "prompt_lookup_num_tokens": 2, "max_matching_ngram_size": 1},
+            "needs the fused loop",
+        ),
+        (
+            {"progress_bar": True, "prompt_lookup_num_tokens": 2, "max_matching_ngram_size": 1},
+            "`progress_bar` as given",
+        ),
         ({"progress_bar": "yes"}, "`progress_bar` must be True or False"),
         ({"return_cache": 0}, "`return_cache` must be True or False"),
     ],

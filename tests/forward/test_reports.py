@@ -16,7 +16,7 @@ from ..helpers import DEVICE, ON_GPU, random_state
 from ..models import FAMILIES, Spy, in_the_stock_loop, prompts, run, tokenizer
 from .helpers import CACHE, DETAILS, assert_alike, assert_fast, fresh, inputs_for, small, steps, with_lora
 
-STOCK_LOOP = {"prompt_lookup_num_tokens": 2}
+STOCK_LOOP = {"prompt_lookup_num_tokens": 2, "max_matching_ngram_size": 1}
 
 
 @pytest.fixture
@@ -126,7 +126,11 @@ def test_require_graph_lets_a_fast_call_run(name, count, line, warned):
     [
         (lambda: hooked(fresh("llama")), lambda model: {}, "has a hook"),
         (lambda: in_the_stock_loop(fresh("llama")), lambda model: {}, "overrides"),
-        (lambda: fresh("llama"), lambda model: {"prompt_lookup_num_tokens": 2}, "assisted generation"),
+        (
+            lambda: fresh("llama"),
+            lambda model: {"prompt_lookup_num_tokens": 2, "max_matching_ngram_size": 1},
+            "assisted generation",
+        ),
         (lambda: fresh("llama", head_dim=520), lambda model: {}, "up to 512"),
         (lambda: fresh("llama"), lambda model: hooking_at(7, model), "changed the model during the call"),
     ],

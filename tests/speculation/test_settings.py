@@ -58,6 +58,14 @@ def test_a_saved_config_speculates_until_a_call_switches_that_off(tmp_path):
         assert bool(assert_speculated(model).accepted) == (not settings)
 
 
+def test_a_draft_model_in_a_config_is_not_copied(monkeypatch):
+    model, draft = fd.patch(small("llama")), nearly("llama")
+    config = hf.GenerationConfig(speculate=draft, max_new_tokens=8)
+    monkeypatch.setattr(type(draft), "__deepcopy__", lambda *args: pytest.fail("it was copied"), raising=False)
+    model.generate(**prompts(), generation_config=config)
+    assert assert_speculated(model).accepted and config.speculate is draft
+
+
 @pytest.mark.parametrize("draft", [False, True], ids=["n-grams", "a model"])
 def test_through_a_pipeline(draft):
     pipeline = hf.pipeline("text-generation", fresh("llama"), tokenizer=tokenizer(), device=DEVICE)
