@@ -91,10 +91,11 @@ def _whole_call(arguments: argparse.Namespace, device: torch.device, task: str, 
 
 
 def _step(arguments: argparse.Namespace, device: torch.device, batch: int) -> Row:
-    """The time that further steps add to a call. Random weights say nothing about how many drafts are kept."""
+    """The time that further steps add to a call. A bias makes every draft right, so that every token is drawn."""
     model, drafts = patch(build_model(arguments.step_model, device)), arguments.drafts or _DRAFTS
     ids = history(batch, 128, model.config.vocab_size, device)
     call = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "pad_token_id": 0, "seed": 0, **CHAT}
+    call["logit_bias"] = {3: 100.0}
     calls = [
         call | drafting | {"min_new_tokens": tokens, "max_new_tokens": tokens}
         for drafting in ({}, {"speculate": True, "speculate_tokens": drafts})

@@ -149,9 +149,11 @@ def test_a_streamer_gets_each_token_once_and_none_past_the_end(monkeypatch):
     seen = []
     monkeypatch.setattr(hf.TextStreamer, "put", lambda self, ids: seen.append(ids.tolist()))
     monkeypatch.setattr(hf.TextStreamer, "end", lambda self: seen.append("end"))
-    call = prompts(1) | SAMPLE | {"stop_strings": ["a", "b"], "tokenizer": tokenizer(), "max_new_tokens": 60}
-    assert speculate(small("llama"), **call, min_new_tokens=60, streamer=hf.TextStreamer(tokenizer())).accepted
-    assert seen[: len(seen) // 2] == seen[len(seen) // 2 :] and 6 < len(seen) < 2 * 60
+    model, call = small("llama"), prompts(1) | steps(30) | {"no_repeat_ngram_size": 1, "suppress_tokens": [0, 1, 3]}
+    thirteenth = tokenizer().decode(run_stock(model, **call)[0, 5 + 12])
+    call |= {"stop_strings": [thirteenth], "tokenizer": tokenizer(), "streamer": hf.TextStreamer(tokenizer())}
+    assert speculate(model, {"speculate_tokens": 7, "wrong_every": None}, **call).accepted == 10
+    assert seen[:15] == seen[15:] and seen[14] == "end"
 
 
 def test_a_passed_cache_continues():

@@ -2,6 +2,8 @@
 
 import contextlib
 
+import hypothesis
+import pytest
 import torch
 from hypothesis import event, given
 from hypothesis import strategies as st
@@ -10,7 +12,7 @@ import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE
 
 from ..engine.helpers import ending_often, ragged, stopping_at
-from ..engine.test_random_calls import LENGTHS, NAMES, PROCESSORS, SAMPLING, scheduled
+from ..engine.test_random_calls import LENGTHS, PROCESSORS, SAMPLING, scheduled
 from ..forward.helpers import CACHE, assert_alike, run_stock, small
 from ..helpers import random_state
 from ..models import run
@@ -62,8 +64,9 @@ def check(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed)
     event(f"rows waited: {any('waited' in each for each in used.reasons)}")
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2", "bart", "t5"])
+@hypothesis.settings(max_examples=max(hypothesis.settings().max_examples // 3, 1))
 @given(
-    name=NAMES | st.sampled_from(["bart", "t5"]),
     rows=st.lists(st.tuples(LENGTHS, st.integers(1, 2 * PAGE)), min_size=1, max_size=5),
     ends=st.integers(1, 4),
     per_prompt=st.booleans(),
