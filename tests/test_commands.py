@@ -127,6 +127,7 @@ def tiny_jobs(graphs, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_jobs_say_which_forward_ran(tiny_jobs):
     rows = tiny_jobs(*(f"llama-1b/{name}" for name in ("chat-1", "str", "own", "prompt-lookup", "trie", "lora")))
     assert [row["forward"] for row in rows] == ["replayed"] * 7
@@ -135,12 +136,14 @@ def test_the_jobs_say_which_forward_ran(tiny_jobs):
     assert list(tiny_jobs("llama-1b/chat-1", "--warm")[0]) == ["job", "first_call_s"]
 
 
+@pytest.mark.slow
 def test_the_jobs_on_quantised_weights(tiny_jobs):
     pytest.importorskip("bitsandbytes"), pytest.importorskip("torchao")
     rows = tiny_jobs("llama-8b/nf4-lora", "llama-8b/int8", "llama-8b/fp8", "--no-stock")
     assert [row["forward"] for row in rows] == ["replayed"] * 3
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_grpo(graphs, capsys, monkeypatch):
     pytest.importorskip("trl")
     monkeypatch.setitem(workloads.ARCHITECTURES, "qwen3-0.6b", lambda: build("qwen3").config)
@@ -151,6 +154,7 @@ def test_the_benchmark_of_grpo(graphs, capsys, monkeypatch):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_jobs_with_real_tokenizers(tiny_jobs):
     rows = tiny_jobs("whisper", "--whisper", "openai/whisper-tiny")
     assert [row["forward"] for row in rows] == ["replayed"] * 2
@@ -186,6 +190,7 @@ def test_a_bad_path_gets_one_line(capsys, options):
     assert options[1] in line
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_an_example_runs_on_the_fast_path(graphs, capsys, caplog, monkeypatch, tmp_path, path):

@@ -24,7 +24,8 @@ def python(*arguments):
     return result.stdout.splitlines()[-1]
 
 
-@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, pytest.param(90, marks=pytest.mark.every_triton)])
 def test_every_kernel_compiles_with_no_gpu(capability):
     built = json.loads(python("-m", "tests.kernels.compile_all", str(capability)))
     assert {kernel["name"] for kernel in built} == KERNELS
