@@ -5,7 +5,6 @@ away in the call's sequences, and a new group is taken from those. Its rows may 
 are aligned on the right.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ import torch
 from ..ops.devices import id_tensor, upload
 from ..ops.noise import Placement
 from ..ops.stage import ABSENT
-from ..ops.state import Draw
 from .request import Request, Result
 from .rows import moved_right
 from .token_step import Ends, TokenStep
@@ -60,15 +58,6 @@ class Batch:
         if (logprobs := step.logprobs) is not None:
             self._logprobs[rows, columns] = logprobs
 
-    def _draw_for(self, rows: np.ndarray, on_device: torch.Tensor) -> Draw:
-        """Each row keeps the noise that it has in stock's draws of the whole rectangle."""
-        draw, steps = self._request.draw, self.steps[rows]
-        if isinstance(draw.greedy, torch.Tensor):
-            draw = replace(draw, greedy=draw.greedy[torch.from_numpy(rows)])
-        if draw.seeds is not None:
-            return replace(draw, seeds=draw.seeds[on_device], steps=upload(steps, self._device))
-        return replace(draw, placement=Placement(len(self.steps), rows, steps, self.idle, self._claims))
-
     def regroup(self, rows: np.ndarray) -> None:
         if np.array_equal(rows, self.rows):
             return
@@ -78,7 +67,8 @@ class Batch:
         if lags.any():
             ids = moved_right(ids, lags, ABSENT)
         plan.select(rows, lags, self._device)
-        self.step = TokenStep(plan, ids, self._draw_for(rows, on_device), self._request.record, self.ends)
+        draw = self._request.draw_for(Placement(len(self.steps), rows, steps, self.idle, self._claims), on_device)
+        self.step = TokenStep(plan, ids, draw, self._request.record, self.ends)
         torch.index_select(self._flags, 1, on_device, out=self.step.flags)
         self.rows, self._first_steps, self._is_whole = rows, steps, False
 

@@ -1,11 +1,13 @@
 """What a loop is asked for, and what it gives back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ..ops.devices import upload
+from ..ops.noise import Placement
 from ..ops.state import Draw
 from .plan import Plan
 from .stopping import Stopping
@@ -39,6 +41,16 @@ class Request:
         rows, length = self.prompts.shape
         limits = np.full(rows, max(self.stopping.max_length - length, 1))
         return limits if self.limits is None else np.minimum(limits, self.limits)
+
+    def draw_for(self, placement: Placement, on_device: torch.Tensor) -> Draw:
+        """For some rows, given `on_device` too. Each keeps the noise that it has in stock's draws of all rows."""
+        draw, steps = self.draw, placement.first_steps
+        if isinstance(draw.greedy, torch.Tensor):
+            draw = replace(draw, greedy=draw.greedy[torch.from_numpy(placement.rows)])
+        if draw.seeds is None:
+            return replace(draw, placement=placement)
+        steps = upload(steps, on_device.device) if isinstance(steps, np.ndarray) else steps
+        return replace(draw, seeds=draw.seeds[on_device], steps=steps)
 
     def noise_can_wait(self, vocab: int) -> bool:
         """Whether rows may stand at different steps. Otherwise each of their steps would draw for the whole call."""

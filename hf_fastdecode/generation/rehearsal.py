@@ -19,6 +19,7 @@ from ..ops import backend
 from ..ops.beams import backend_for_search
 from .call import Call, Options
 from .decoding import Decoding
+from .keywords import vocabulary_of
 from .report import Run
 
 
@@ -85,7 +86,7 @@ class Rehearsal(Call):
 
     def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
         plan, ids = request.plan, request.prompts
-        vocab = getattr(self.model.config.get_text_config(decoder=True), "vocab_size", 1)
+        vocab = vocabulary_of(self.model) or 1
         plan.fit(ids.new_empty(0, vocab), ids)
         if setup.beams:
             search = SearchSettings.of(self.keywords.scorer(decoding.config))

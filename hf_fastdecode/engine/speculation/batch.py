@@ -88,13 +88,9 @@ class PacedBatch:
         self._request.plan.select(rows, 0 * rows, device, self.lengths)
 
     def draw_at(self, lengths: torch.Tensor) -> Draw:
-        """For the group at these lengths, and `-start` as the step. Each token gets the noise that it has in stock."""
-        draw = self._request.draw
-        if isinstance(draw.greedy, torch.Tensor):
-            draw = replace(draw, greedy=draw.greedy[torch.from_numpy(self.rows)])
-        if draw.seeds is not None:
-            return replace(draw, seeds=draw.seeds[self._indices], steps=lengths)
-        return replace(draw, placement=Placement(len(self.steps), self.rows, lengths, self.idle, self._claims))
+        """For the group at these lengths, and `-start` as the step."""
+        placement = Placement(len(self.steps), self.rows, lengths, self.idle, self._claims)
+        return self._request.draw_for(placement, self._indices)
 
     def window(self, lengths: torch.Tensor, back: int, width: int) -> Window:
         drafts = self._request.plan.backend.ops.drafts

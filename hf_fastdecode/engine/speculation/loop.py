@@ -29,13 +29,8 @@ class Speculation:
     def __init__(
         self, forward: ReplayedForward, request: Request, drafter: Drafter, length: DraftLength, tally: Tally
     ) -> None:
-        self._forward, self._request, self._drafter, self._length, self._tally = (
-            forward,
-            request,
-            drafter,
-            length,
-            tally,
-        )
+        self._forward, self._request = forward, request
+        self._drafter, self._length, self._tally = drafter, length, tally
         self._batch, self._admission = PacedBatch(request), admission_for(forward, request)
         rows = len(request.prompts)
         self._follower, self._drafted = Follower(forward, rows), np.zeros(rows, np.int64)
@@ -126,10 +121,8 @@ class Speculation:
                 self._read(report)
                 return None
         left = int((batch.limits - batch.steps)[forward.running].max(initial=0))
-        count, in_flight = (
-            self._length.choose(len(forward.running), left),
-            self._in_flight.width if self._in_flight else 0,
-        )
+        count = self._length.choose(len(forward.running), left)
+        in_flight = self._in_flight.width if self._in_flight else 0
         self._follower.advance_to(batch.steps - 1)
         if admission is None:
             forward.kv.make_room(in_flight + count + 1)
