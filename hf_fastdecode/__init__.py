@@ -14,14 +14,18 @@ if TYPE_CHECKING:
     from . import ops
     from .beams import BeamSearch, FusedBeamScorer, Hypothesis
     from .explaining import explain
+    from .ops.trie import TokenTrie
     from .patching import last_run, patch, patched, unpatch
     from .processors import (
+        FastEpsilonLogitsWarper,
+        FastEtaLogitsWarper,
         FastMinPLogitsWarper,
         FastNoRepeatNGramLogitsProcessor,
         FastRepetitionPenaltyLogitsProcessor,
         FastTemperatureLogitsWarper,
         FastTopKLogitsWarper,
         FastTopPLogitsWarper,
+        FastTypicalLogitsWarper,
         FusedPenaltyLogitsProcessor,
         FusedSamplingLogitsWarper,
         generate_kwargs,
@@ -31,16 +35,20 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BeamSearch",
+    "FastEpsilonLogitsWarper",
+    "FastEtaLogitsWarper",
     "FastMinPLogitsWarper",
     "FastNoRepeatNGramLogitsProcessor",
     "FastRepetitionPenaltyLogitsProcessor",
     "FastTemperatureLogitsWarper",
     "FastTopKLogitsWarper",
     "FastTopPLogitsWarper",
+    "FastTypicalLogitsWarper",
     "FusedBeamScorer",
     "FusedPenaltyLogitsProcessor",
     "FusedSamplingLogitsWarper",
     "Hypothesis",
+    "TokenTrie",
     "explain",
     "generate_kwargs",
     "last_run",
@@ -54,6 +62,7 @@ _HOMES = {
     **dict.fromkeys(("BeamSearch", "FusedBeamScorer", "Hypothesis"), "beams"),
     **dict.fromkeys(("last_run", "patch", "patched", "unpatch"), "patching"),
     "explain": "explaining",
+    "TokenTrie": "ops.trie",
 }
 
 

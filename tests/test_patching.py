@@ -116,10 +116,10 @@ def test_a_generate_bound_before_patching_still_runs_fused():
 def test_last_run_prints_readably():
     model = fd.patch(build("llama"))
     assert fd.last_run(model) is None
-    run(model, **prompts(), do_sample=True, typical_p=0.5)
+    run(model, **prompts(), do_sample=True, prefix_allowed_tokens_fn=lambda row, ids: [3])
     lines = [line.split(None, 1) for line in str(fd.last_run(model)).splitlines()]
     assert lines[0][0] == "fast" and lines[1:3] == [["loop:", "fused"], ["backend:", "triton" if ON_GPU else "torch"]]
-    assert ["fused:", "TopKLogitsWarper"] in lines and ["unfused:", "TypicalLogitsWarper"] in lines
+    assert ["fused:", "TopKLogitsWarper"] in lines and ["unfused:", "PrefixConstrainedLogitsProcessor"] in lines
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,19 @@ def test_processors(stored):
         assert_same_bits(old(ids, scores), new(ids, scores))
 
 
+def test_a_processor_takes_the_settings_that_were_added_since(stored):
+    ids, scores = randint(2, 2, 7), randn(2, 64)
+    for old, new, name in zip(
+        stored["processors"], write.processors(), ("dry_multiplier", "top_n_sigma"), strict=False
+    ):
+        before = old(ids, scores)
+        assert getattr(old, name) == 0
+        for each in (old, new):
+            setattr(each, name, 0.1)
+        assert_same_bits(old(ids, scores), new(ids, scores))
+        assert not old(ids, scores).equal(before)
+
+
 def test_a_scorer(stored):
     old, new = (
         run_patched(tiny("llama"), **prompts(), beam_scorer=each) for each in (stored["scorer"], write.scorer())

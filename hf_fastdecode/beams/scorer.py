@@ -24,9 +24,13 @@ class FusedBeamScorer:
         diversity_rate: a candidate is ranked as if it had `diversity_rate * rank of its parent beam` more log-prob.
         num_beam_groups: splits the beams into this many searches, whose hypotheses are pooled at the end.
         diversity_penalty: lowers a token's log-prob once for each beam of an earlier group that chose it in this step.
+        patience: None, or at least 1. It replaces `early_stopping`: a search ends once `round(patience * num_beams)`
+            hypotheses have finished, and keeps the best `num_beams`.
 
     All but `num_beams` and `num_beam_groups` may be one value per item of the batch.
     """
+
+    patience: PerRow | None = None  # for a scorer that an earlier release pickled
 
     def __init__(
         self,
@@ -37,6 +41,7 @@ class FusedBeamScorer:
         diversity_rate: PerRow = 0.0,
         num_beam_groups: int = 1,
         diversity_penalty: PerRow = 0.0,
+        patience: PerRow | None = None,
     ) -> None:
         self.num_beams = num_beams
         self.length_penalty = length_penalty
@@ -44,6 +49,7 @@ class FusedBeamScorer:
         self.diversity_rate = diversity_rate
         self.num_beam_groups = num_beam_groups
         self.diversity_penalty = diversity_penalty
+        self.patience = patience
         SearchSettings.of(self)
 
     def __repr__(self) -> str:

@@ -37,6 +37,7 @@ class SearchSettings:
     early_stopping: bool | str | list[bool | str]
     diversity_rate: Value | None
     diversity_penalty: Value | None
+    patience: Value | None = None
 
     @classmethod
     def of(cls, scorer: Any) -> "SearchSettings":
@@ -47,6 +48,9 @@ class SearchSettings:
             early_stopping=stopping_modes(scorer.early_stopping),
             diversity_rate=unless(0, checks.setting("diversity_rate", scorer.diversity_rate, checks.FINITE)),
             diversity_penalty=unless(0, checks.setting("diversity_penalty", scorer.diversity_penalty, _NOT_NEGATIVE)),
+            patience=None
+            if scorer.patience is None
+            else checks.setting("patience", scorer.patience, checks.AT_LEAST_ONE),
         )
         if settings.beams % settings.groups:
             raise ValueError(f"`num_beam_groups` must divide `num_beams`, {settings.beams}, but is {settings.groups}.")
@@ -55,7 +59,7 @@ class SearchSettings:
         return settings
 
     def check_fits(self, items: int) -> None:
-        for name in ("length_penalty", "early_stopping", "diversity_rate", "diversity_penalty"):
+        for name in ("length_penalty", "early_stopping", "diversity_rate", "diversity_penalty", "patience"):
             checks.check_length(name, getattr(self, name), items, "prompt")
 
     def of_prompts(self, prompts: np.ndarray) -> "SearchSettings":

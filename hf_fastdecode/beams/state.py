@@ -107,12 +107,17 @@ class SearchState:
         running = torch.zeros(rows, dtype=torch.float32, device=device).masked_fill_(rank > 0, DEAD)
         count = width * min(max(2, 1 + self.limits.end_count), vocab)
         self.contest = Contest(items, width, count, settings.groups, running, bonus, chosen, penalty)
+        missing = None
+        if settings.patience is not None:
+            wanted = (per_row(settings.patience, items, torch.device("cpu"), torch.float64) * width).round()
+            missing = to_device(wanted.clamp(max=2**30).repeat_interleave(settings.groups), device, torch.int32)
         self._pool = Pool(
             scores=torch.full_like(running, DEAD),
             endings=torch.full_like(rank, -1),
             status=torch.zeros(items * settings.groups, dtype=torch.int32, device=device),
             early=to_device(settings.stopping_is(True, items), device, torch.bool),
             end_ids=to_device(self.limits.end_ids, device, torch.int64).expand(items, -1).contiguous(),
+            missing=missing,
         )
         self.vocab = vocab
         self._bind(backend, with_ids=with_ids)

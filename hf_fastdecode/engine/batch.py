@@ -13,6 +13,7 @@ import torch
 from ..ops.devices import id_tensor, upload
 from ..ops.noise import Placement
 from ..ops.stage import ABSENT
+from ..ops.state import Draw
 from .request import Request, Result
 from .rows import moved_right
 from .token_step import Ends, TokenStep
@@ -30,13 +31,28 @@ class Batch:
         self.idle = np.zeros(rows, bool)  # whether it is padded from here on
 
         self.rows = np.arange(rows)  # of the group
-        self.step = TokenStep(request.plan, request.prompts, request.draw, request.record, self.ends)
+        self.step, self._top = self._step_for(request.prompts, request.draw), request.top_table()
         self._first_steps = self.steps.copy()  # of the group's rows, when it was formed
         self._is_whole = True
         self._sequences = request.prompts.long()
         self._logprobs = request.prompts.new_zeros(rows, 0, dtype=torch.float32)
         self._flags = self.step.flags
         self._claims: dict[int, Any] = {}
+
+    def _step_for(self, ids: torch.Tensor, draw: Draw) -> TokenStep:
+        request = self._request
+        return TokenStep(request.plan, ids, draw, request.record, self.ends, writes_scores=request.writes_scores)
+
+    def _note_top(self, logits: torch.Tensor, scores: torch.Tensor) -> None:
+        assert self._top is not None
+        step, steps = self.step, self._first_steps + self.step.steps
+        self._top.make_room(int(steps.max()) + 1)
+        places = upload(np.stack([self.rows, steps]), self._device).unbind()
+        self._top.note(logits, scores, places, step.finished | step.at_limit)
+
+    def draw(self, logits: torch.Tensor) -> torch.Tensor:
+        """The group's next tokens."""
+        return self.step(logits, self._top and self._note_top)
 
     def _put_away(self) -> None:
         step, pad = self.step, torch.nn.functional.pad
@@ -68,7 +84,7 @@ class Batch:
             ids = moved_right(ids, lags, ABSENT)
         plan.select(rows, lags, self._device)
         draw = self._request.draw_for(Placement(len(self.steps), rows, steps, self.idle, self._claims), on_device)
-        self.step = TokenStep(plan, ids, draw, self._request.record, self.ends)
+        self.step = self._step_for(ids, draw)
         torch.index_select(self._flags, 1, on_device, out=self.step.flags)
         self.rows, self._first_steps, self._is_whole = rows, steps, False
 
@@ -81,4 +97,5 @@ class Batch:
         self._put_away()
         steps = int(self.steps.max())
         sequences = self._sequences[:, : self._start + steps].clone(memory_format=torch.contiguous_format)
-        return Result(sequences, self._logprobs[:, :steps].contiguous() if self.step.draw.logprobs else None, {})
+        logprobs = self._logprobs[:, :steps].contiguous() if self.step.draw.logprobs else None
+        return Result(sequences, logprobs, {}, self._top and self._top.first(steps))

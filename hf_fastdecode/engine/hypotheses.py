@@ -6,6 +6,7 @@ import torch
 from ..ops.devices import upload
 from .request import Result
 from .search_step import SearchStep
+from .top_logprobs import Top
 
 _NO_BEAM = -1
 
@@ -16,7 +17,7 @@ class Hypotheses:
     def __init__(self, count: int, fill: int) -> None:
         self._count, self._fill = count, fill
         self._places: list[np.ndarray] = []  # in the output, for each batch of searches
-        self._parts: list[list[torch.Tensor]] = []  # sequences, log-probs and beam indices
+        self._parts: list[list[torch.Tensor]] = []  # sequences, log-probs, beam indices, and any top log-probs
         self._scores: list[torch.Tensor] = []
 
     def add(self, step: SearchStep, prompts: torch.Tensor, rows: np.ndarray) -> None:
@@ -35,6 +36,10 @@ class Hypotheses:
         indices = upload(np.append(rows, _NO_BEAM), device)[parents].int()
         self._places.append((rows[::beams, None] // beams * self._count + np.arange(self._count)).ravel())
         self._parts.append([sequences, steps.logprobs.where(real, 0.0), indices])
+        if step.tops:
+            places = torch.arange(real.shape[1], device=device), parents.clamp(min=0)
+            top = Top(*(torch.stack(each)[places] for each in zip(*step.tops, strict=True)))
+            self._parts[-1] += top.blanked(~real, self._fill)
         self._scores.append(scores.to(step.dtype))
         self._with_logprobs = bool(step.draw.logprobs)
 
@@ -42,15 +47,17 @@ class Hypotheses:
         places, device = np.concatenate(self._places), self._scores[0].device
         latest = upload(len(places) - 1 - np.unique(places[::-1], return_index=True)[1], device)
         merged = []
-        for parts, fill in zip(zip(*self._parts, strict=True), (self._fill, 0, _NO_BEAM), strict=True):
-            width = max(each.shape[1] for each in parts)
-            padded = [torch.nn.functional.pad(each, (0, width - each.shape[1]), value=fill) for each in parts]
+        for parts, fill in zip(zip(*self._parts, strict=True), (self._fill, 0, _NO_BEAM, self._fill, 0), strict=False):
+            width, before = max(each.shape[1] for each in parts), (0,) * (2 * parts[0].ndim - 3)
+            padded = [torch.nn.functional.pad(each, (*before, width - each.shape[1]), value=fill) for each in parts]
             merged.append(torch.cat(padded)[latest])
         unused = int((merged[2] == _NO_BEAM).all(0).sum())  # which only a replaced attempt had reached
         return [*(each[:, : each.shape[1] - unused].contiguous() for each in merged), torch.cat(self._scores)[latest]]
 
     def result(self) -> Result:
         is_one_batch = len(self._parts) == 1
-        sequences, logprobs, indices, scores = [*self._parts[0], *self._scores] if is_one_batch else self._merged()
+        sequences, logprobs, indices, *top, scores = (
+            [*self._parts[0], *self._scores] if is_one_batch else self._merged()
+        )
         fields: dict[str, torch.Tensor | None] = {"sequences_scores": scores, "beam_indices": indices}
-        return Result(sequences, logprobs if self._with_logprobs else None, fields)
+        return Result(sequences, logprobs if self._with_logprobs else None, fields, Top(*top) if top else None)

@@ -9,20 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import LogitsProcessorList, WhisperTimeStampLogitsProcessor
+from transformers import LogitsProcessorList
+from transformers.generation.logits_process import WhisperNoSpeechDetection
 
 from ..ops.backend import Backend, reference_because
 from ..ops.checks import past_limits
 from ..ops.devices import to_device
-from ..ops.scoring import check_fits
+from ..ops.scoring import check_fits, coin_seeds
 from ..ops.scoring.bias import Phrases
 from ..ops.stage import NOTHING, Stage, fuse
 from ..processors.fast import FastProcessor
 from ..processors.fused import StageProcessor
-from ..processors.timestamps import TimestampRules
 from ..processors.twins import label_of, stage_of, watched
 from .edits import lend
 from .rows import stage_for
+
+_BIASES = ("logit_bias", "sequence_bias", "bad_words")
 
 
 class Link:
@@ -55,14 +57,14 @@ class Link:
             )
         return self.scoring
 
-    def select(self, rows: np.ndarray, lags: np.ndarray, device: torch.device, lengths: torch.Tensor | None) -> None:
+    def select(self, pick: Callable[[Stage], Stage], device: torch.device, lengths: torch.Tensor | None) -> None:
         assert self.stage is not None
         if (bias := self.stage.logit_bias) is not None and bias.dense is not None and self._selected is None:
             dense = to_device(bias.dense, device, torch.float32)
             self.stage = replace(self.stage, logit_bias=replace(bias, dense=dense))
         if self.scoring is not None and self.scoring.bias is not None:
             self._phrases = self.scoring.bias.phrases
-        self._selected, self._lengths, self.scoring = stage_for(self.stage, rows, lags), lengths, None
+        self._selected, self._lengths, self.scoring = pick(self.stage), lengths, None
 
 
 def _link(processors: Iterable[Any]) -> list[Link]:
@@ -70,8 +72,7 @@ def _link(processors: Iterable[Any]) -> list[Link]:
     for processor in processors:
         stage = stage_of(processor)
         if stage is None or len(stage.passes()) > 1:
-            is_whisper_s = type(processor) is WhisperTimeStampLogitsProcessor
-            links.append(Link([TimestampRules(processor) if is_whisper_s else processor], None))
+            links.append(Link([processor], None))
             continue
         before = links[-1].stage if links else None
         merged = [] if before is None else fuse([before, stage])
@@ -82,18 +83,41 @@ def _link(processors: Iterable[Any]) -> list[Link]:
     return links
 
 
+def _first_step_only(processors: list[Any], length: int | None) -> int | None:
+    """The place of Whisper's no-speech detection, which only looks at the scores, and only at this length."""
+    for place, processor in enumerate(processors):
+        if type(processor) is WhisperNoSpeechDetection and processor.begin_index == length:
+            return place if all(stage_of(each) is not None for each in processors[:place]) else None
+    return None
+
+
 class Plan:
     """The processors of one call. Those that are not known keep their place, and see what they would see in stock."""
 
-    def __init__(self, processors: Any, rows: int, backend: Backend) -> None:
-        self.backend = backend
-        self.links = (
-            _link(processors) if type(processors) in (list, LogitsProcessorList) else [Link([processors], None)]
-        )
+    def __init__(self, processors: Any, rows: int, backend: Backend, length: int | None = None) -> None:
+        """`length` is that of the prompts, if all rows are to take their first step together."""
+        self.backend, self._rows, self._length = backend, rows, length
+        self._opening: list[Any] = []  # are shown a copy of the first step's scores, for the last one's sake
+        if type(processors) in (list, LogitsProcessorList):
+            if (place := _first_step_only(processors, length)) is not None:
+                self._opening, processors = processors[: place + 1], [*processors[:place], *processors[place + 1 :]]
+            self.links = _link(processors)
+        else:
+            self.links = [Link([processors], None)]
+        self._is_opening = bool(self._opening)
         for link in self.links:
             check_fits(link.stage or NOTHING, rows)
         self._nothing = Link([], NOTHING)
         self.edits = 0  # how often a callback has written into the ids
+
+    def seed_coins(self, seed: int | torch.Tensor | None, prompts: torch.Tensor) -> None:
+        """With a seed for each prompt, XTC's steps are counted from its end, so that its padding does not matter."""
+        for link in self.links:
+            if link.stage is not None and link.stage.xtc_probability is not None:
+                start = float(prompts.shape[1]) * isinstance(seed, torch.Tensor)
+                link.stage = replace(
+                    link.stage, coin_seeds=coin_seeds(seed, self._rows, prompts.device), coins_from=start
+                )
 
     def fit(self, scores: torch.Tensor, ids: torch.Tensor) -> None:
         """Turns to the references if the kernels do not take these sizes."""
@@ -109,9 +133,7 @@ class Plan:
     def bytes_per_score(self) -> int:
         """Roughly what a step allocates for each row and id: tallies, tables of biases, and scores between passes."""
         stages = [link.stage or NOTHING for link in self.links]
-        tables = sum(
-            5 * each.counts + 4 * bool(each.logit_bias or each.sequence_bias or each.bad_words) for each in stages
-        )
+        tables = sum(5 * each.counts + 4 * each.has(_BIASES) + 4 * each.has(["dry_multiplier"]) for each in stages)
         return 1 + tables + 8 * (len(stages) > 1)
 
     def select(
@@ -122,7 +144,7 @@ class Plan:
         With `lengths`, each row's ids end at its own.
         """
         for link in (*self.links, self._nothing):
-            link.select(rows, lags, device, lengths)
+            link.select(lambda stage: stage_for(stage, rows, lags, self._rows), device, lengths)
 
     def names(self, fused: bool) -> tuple[str, ...]:
         """The class names of the processors that run inside kernels, or of the others."""
@@ -132,18 +154,19 @@ class Plan:
             for each in link.processors
             if (link.stage is not None or isinstance(each, StageProcessor | FastProcessor)) == fused
         ]
-        return tuple(dict.fromkeys(inside))
+        return tuple(dict.fromkeys([*map(label_of, self._opening[-1:] * fused), *inside]))
 
-    def tail(self, logits: torch.Tensor, ids: torch.Tensor, takes: Callable[[Stage], bool]) -> Any:
-        """The whole plan as one bound stage, if it is one and the caller `takes` that."""
-        link = self.links[0] if self.links else self._nothing
-        if len(self.links) > 1 or link.stage is None or not takes(link.stage):
-            return None
-        return link.bind(self.backend, logits, ids)
+    @property
+    def _last(self) -> Link:
+        return self.links[-1] if self.links else self._nothing
+
+    @property
+    def only_stage(self) -> Stage | None:
+        """The whole of the next step's work, if that is one pass."""
+        return None if len(self.links) > 1 or self._is_opening else self._last.stage
 
     def last_pass(self, logits: torch.Tensor, ids: torch.Tensor) -> Any:
-        """The last stage, bound. Nothing is unfused."""
-        return (self.links[-1] if self.links else self._nothing).bind(self.backend, logits, ids)
+        return self._last.bind(self.backend, logits, ids)
 
     def run(
         self, scores: torch.Tensor, ids: torch.Tensor, takes: Callable[[Stage], bool], *, owned: bool
@@ -153,6 +176,9 @@ class Plan:
         Unless the scores are `owned`, unknown processors get a float32 copy, which they may write into. If they return
         another dtype, the later processors work in it, as in stock.
         """
+        if self._is_opening:
+            LogitsProcessorList(self._opening)(ids[:, : self._length], scores.to(torch.float32, copy=True))
+            self._is_opening = False
         for link in self.links:
             if owned and scores.dtype != torch.float32:
                 link.stage = None

@@ -11,6 +11,7 @@ from ..ops.noise import Placement
 from ..ops.state import Draw
 from .plan import Plan
 from .stopping import Stopping
+from .top_logprobs import Top, TopFinder, TopTable
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Request:
     calls_back: bool = False  # whether a criterion or a streamer must run between a draw and the next forward
     shows_ended_rows: str | None = None  # why no row may leave the batch
     progress_bar: bool = False
+    top: TopFinder | None = None
     reasons: list[str] = field(default_factory=list)  # which the loop adds to
 
     def most_tokens(self) -> np.ndarray:
@@ -41,6 +43,14 @@ class Request:
         rows, length = self.prompts.shape
         limits = np.full(rows, max(self.stopping.max_length - length, 1))
         return limits if self.limits is None else np.minimum(limits, self.limits)
+
+    def top_table(self) -> TopTable | None:
+        return self.top and TopTable(self.top, self.prompts, self.pad)
+
+    @property
+    def writes_scores(self) -> bool:
+        """Whether somebody reads each step's processed scores."""
+        return self.record.scores is not None or (self.top is not None and self.top.processed)
 
     def draw_for(self, placement: Placement, on_device: torch.Tensor) -> Draw:
         """For some rows, given `on_device` too. Each keeps the noise that it has in stock's draws of all rows."""
@@ -73,3 +83,4 @@ class Result(NamedTuple):
     sequences: torch.Tensor
     logprobs: torch.Tensor | None
     beams: dict[str, torch.Tensor | None]  # the fields that only a search's output has
+    top: Top | None = None

@@ -30,7 +30,7 @@ def sample(forward: Forward, request: Request) -> Result:
         stack.enter_context(forward.sampling_steps())
         while True:
             step, rows = batch.step, batch.rows
-            tokens = step(logits)
+            tokens = batch.draw(logits)
             del logits
             scheduler.count_draw()
             streamed = None if streamer is None else Readback(tokens)

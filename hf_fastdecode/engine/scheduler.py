@@ -12,12 +12,32 @@ from .request import Request
 PERIOD = 4  # steps at least from one departure of finished rows to the next, since each costs the host a new group
 
 
+class Departures:
+    def __init__(self, forward: Forward) -> None:
+        self._forward, self._since = forward, PERIOD
+
+    def count_step(self) -> None:
+        self._since += 1
+
+    def hasten(self) -> None:
+        self._since = PERIOD
+
+    def drop(self, idle: np.ndarray) -> bool:
+        """Takes a mask of the call's rows. Returns whether any have left."""
+        idle = idle[self._forward.running]
+        if not idle.any() or (self._since < PERIOD and not idle.all()):
+            return False
+        self._forward.keep(~idle)
+        self._since = 0
+        return True
+
+
 class Scheduler:
     def __init__(self, forward: Forward, batch: Batch, request: Request) -> None:
         self._forward, self._batch, self._request = forward, batch, request
         self._limits, self._admission = request.most_tokens(), admission_for(forward, request)
         self.ended = np.zeros(len(self._limits), bool)  # rows that the call need not go on for
-        self._since_departure = PERIOD
+        self._departures = Departures(forward)
 
     @property
     def is_done(self) -> bool:
@@ -36,11 +56,11 @@ class Scheduler:
         batch = self._batch
         batch.steps[batch.rows] += ~batch.idle[batch.rows]
         at_limit = batch.steps >= self._limits
-        self._since_departure += 1
+        self._departures.count_step()
         if (at_limit & ~batch.idle).any():
             batch.idle |= at_limit
             self.ended |= at_limit
-            self._since_departure = PERIOD
+            self._departures.hasten()
             if batch.ends.has_limits:
                 batch.step.at_limit.copy_(upload(at_limit[batch.rows], batch.step.at_limit.device))
 
@@ -49,18 +69,13 @@ class Scheduler:
         self._batch.idle[rows] |= self._batch.ends.pads_finished
 
     def _drop_idle_rows(self) -> bool:
-        forward = self._forward
-        idle = self._batch.idle[forward.running]
-        if not forward.can_drop_rows or not idle.any():
+        if not self._forward.can_drop_rows:
             return False
-        if self._request.shows_ended_rows:
+        if not self._request.shows_ended_rows:
+            return self._departures.drop(self._batch.idle)
+        if self._batch.idle[self._forward.running].any():
             self._request.note_ended_rows()
-            return False
-        if self._since_departure < PERIOD and not idle.all():
-            return False
-        forward.keep(~idle)
-        self._since_departure = 0
-        return True
+        return False
 
     def _step_and_prefill(self, admission: Admission) -> torch.Tensor:
         """The running rows' logits, and then those of the rows that have been admitted."""

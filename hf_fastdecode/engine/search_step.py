@@ -15,6 +15,7 @@ from ..ops.state import CLOSED, SATISFIED, Candidates
 from .edits import BeamEdit
 from .request import Request
 from .stopping import cannot_sample
+from .top_logprobs import Top
 
 
 class SearchStep:
@@ -33,9 +34,11 @@ class SearchStep:
         self.dtype = torch.float32  # of stock's running scores, which a processor can widen
         self._selector: Any = None
         self._from_logits = True
+        self._writes_scores, self._top = request.writes_scores, request.top
+        self.tops: list[Top] = []  # for each step, by the row that is continued
 
     def _takes(self, stage: Stage) -> bool:
-        return self.record.scores is None and self.draw.greedy is True and not stage.filters
+        return not self._writes_scores and self.draw.greedy is True and not stage.filters
 
     def _select(self, scoring: Any, from_logits: bool) -> Any:
         if self._selector is None or self._selector.scoring is not scoring or self._from_logits != from_logits:
@@ -58,6 +61,12 @@ class SearchStep:
             columns = columns.gather(1, totals.gather(1, columns).sort(descending=True).indices)
         return candidates_at(columns, totals.float(), scores.float(), contest, 0)
 
+    def _note_top(self, top: Top, group: int = 0) -> None:
+        if not group:
+            return self.tops.append(Top(top.ids.clone(), top.logprobs.clone()))
+        for kept, new in zip(self.tops[-1], top, strict=True):
+            of_group(kept, self.search.contest, group).copy_(of_group(new, self.search.contest, group))
+
     def _from_scores(self, logits: torch.Tensor, group: int) -> Candidates:
         contest, record = self.search.contest, self.record
         raw = logits.log_softmax(-1, dtype=torch.float32)
@@ -72,6 +81,8 @@ class SearchStep:
             record.scores += (scores.clone(),)
         elif record.scores is not None:
             of_group(record.scores[-1], contest, group).copy_(of_group(scores, contest, group))
+        if self._top is not None and self._top.processed:
+            self._note_top(self._top(scores, log_softmax=False), group)
         if self.draw.greedy is True:
             select = self._select(scoring, from_logits=False)
             select.begin(scores, ids)
@@ -113,7 +124,10 @@ class SearchStep:
             self.plan.backend = self.search.backend
         if self.record.logits is not None:
             self.record.logits += (logits.to(torch.float32, copy=True),)
-        scoring = self.plan.tail(logits, self.ids, self._takes)
+        if self._top is not None and not self._top.processed:
+            self._note_top(self._top(logits))
+        stage = self.plan.only_stage
+        scoring = self.plan.last_pass(logits, self.ids) if stage is not None and self._takes(stage) else None
         if scoring is None:
             select: Any = lambda group: self._from_scores(logits, group)  # noqa: E731
         else:

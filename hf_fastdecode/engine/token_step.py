@@ -1,6 +1,7 @@
 """One step of greedy decoding or sampling: from logits to tokens."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -44,8 +45,10 @@ def logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
 class TokenStep:
     """Appends the next token of each row to `ids`. It never waits for the device."""
 
-    def __init__(self, plan: Plan, ids: torch.Tensor, draw: Draw, record: Record, ends: Ends) -> None:
-        self.plan, self.draw, self.record = plan, draw, record
+    def __init__(
+        self, plan: Plan, ids: torch.Tensor, draw: Draw, record: Record, ends: Ends, *, writes_scores: bool = False
+    ) -> None:
+        self.plan, self.draw, self.record, self._writes_scores = plan, draw, record, writes_scores
         self.ids, self.steps = ids, 0
         self._buffer = ids.long()
         self._logprobs = ids.new_empty(len(ids), 0, dtype=torch.float32)
@@ -65,7 +68,7 @@ class TokenStep:
         return self._logprobs[:, : self.steps].contiguous() if self.draw.logprobs else None
 
     def _takes(self, stage: Stage) -> bool:
-        return self.record.scores is None and draw_takes(self.draw, stage)
+        return not self._writes_scores and draw_takes(self.draw, stage)
 
     def _make_room(self) -> None:
         more = (0, max(self.steps, 256))
@@ -85,13 +88,16 @@ class TokenStep:
             record.scores += (logits.to(torch.float32, copy=True) if scores is logits else scores,)
         return scores, scoring
 
-    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+    def __call__(self, logits: torch.Tensor, observe: Callable[..., None] | None = None) -> torch.Tensor:
+        """`observe` is shown the logits and the scores so far."""
         length = self.ids.shape[1]
         if not self.steps:
             self.plan.fit(logits, self.ids)
         if length == self._buffer.shape[1]:
             self._make_room()
         scores, scoring = self._scores(logits)
+        if observe is not None:
+            observe(logits, scores)
 
         # Raw log-probs come out of the draw only when it reads the model's own logits.
         apart = self.draw.logprobs == "raw" and scores is not logits

@@ -26,7 +26,7 @@ from .decoding import Decoding
 from .keywords import NEW, Keywords, take_keywords
 from .outputs import without_cache
 from .processor_list import Layout, build_processors
-from .refusals import check_fit, check_mode
+from .refusals import check_fit, check_mode, check_plan
 from .report import Run
 from .speculating import Speculator, main_input
 
@@ -65,8 +65,9 @@ class Call:
     def take(self, kwargs: dict[str, Any], defaults: Any) -> dict[str, Any]:
         """Keeps this package's keywords, and returns those for stock."""
         self.keywords, kwargs = take_keywords(kwargs, defaults)
-        if self._wrapper and self.keywords.output_logprobs:
-            raise ValueError(f"`output_logprobs` cannot be honoured, because {self._wrapper}.generate would drop it.")
+        for name in ("output_logprobs", "top_logprobs"):
+            if self._wrapper and getattr(self.keywords, name):
+                raise ValueError(f"`{name}` cannot be honoured, because {self._wrapper}.generate would drop it.")
         if self._wrapper and (names := list(self.keywords.per_prompt())):
             raise ValueError(f"`{names[0]}` must be one value, because {self._wrapper}.generate may regroup the batch.")
         return kwargs
@@ -204,8 +205,10 @@ class Call:
     ) -> Any:
         """Takes the arguments of stock's loops."""
         ids, config = input_ids, generation_config
-        plan = Plan(logits_processor, len(ids), self._backend(ids.device))
-        if obstacles := list(self._obstacles(loop, ids, config, inputs.get("synced_gpus", False))):
+        obstacles = list(self._obstacles(loop, ids, config, inputs.get("synced_gpus", False)))
+        length = ids.shape[1] if self.model.config.is_encoder_decoder and not obstacles else None
+        plan = Plan(logits_processor, len(ids), self._backend(ids.device), length)
+        if obstacles:
             processors = plan.for_stock_loop()
             try:
                 self.fall_back(because(obstacles), ids.device)
@@ -214,6 +217,7 @@ class Call:
                 if self.run is not None:
                     self._report(plan, self.run)
 
+        check_plan(plan, self.model, ids.shape[1])
         inputs.pop("synced_gpus", None)
         searching = loop == compat.BEAM_SEARCH or self.keywords.beam_scorer is not None
         streamer = inputs.pop("streamer", None) if loop == compat.SAMPLE else None

@@ -15,6 +15,7 @@ from ..engine.request import Record, Request
 from ..engine.sample_loop import sample
 from ..engine.speculation.loop import Speculation
 from ..engine.stopping import Stopping, whole_length
+from ..engine.top_logprobs import TopFinder
 from ..model.details import asks_of
 from ..model.eager import Forward
 from ..model.reasons import because
@@ -76,6 +77,10 @@ class Decoding:
         limits = None
         if (given := keywords.max_new_tokens) is not None:
             limits = np.repeat(given.long().numpy(), len(ids) // len(given))
+        plan.seed_coins(keywords.seed, ids)
+        top = None
+        if keywords.top_logprobs is not None:
+            top = TopFinder(plan, keywords.top_logprobs, processed=keywords.output_logprobs == "processed")
         return Request(
             prompts=ids,
             plan=plan,
@@ -88,6 +93,7 @@ class Decoding:
             calls_back=stopping.calls_back or (streamer is not None and not _is_plain(streamer)),
             shows_ended_rows=self._shows_ended_rows(plan, record),
             progress_bar=keywords.progress_bar,
+            top=top,
         )
 
     def _search(self, forward: Forward, request: Request) -> Any:
@@ -108,7 +114,7 @@ class Decoding:
             result = speculation.run()
         else:
             result = self._search(forward, request) if self.searches else sample(forward, request)
-        if not self.config.return_dict_in_generate and result.logprobs is None:
+        if not self.config.return_dict_in_generate and result.logprobs is None and result.top is None:
             return result.sequences
         cache = compat.returned_cache(forward.cache, forward.inputs) if self.cache_is_returned else None
         return build_output(forward, result, request.record, cache)

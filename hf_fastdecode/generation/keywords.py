@@ -13,9 +13,10 @@ from transformers import GenerationMixin
 
 from ..beams import FusedBeamScorer
 from ..beams.settings import stopping_modes
-from ..engine.speculation.batch import WIDEST
 from ..ops import checks
-from ..ops.stage import Bias, Value, unless
+from ..ops.drafts import WIDEST
+from ..ops.settings import EXTRAS, read_extra
+from ..ops.stage import SAMPLING, Bias, Value, unless
 
 NEW = (
     "presence_penalty",
@@ -31,7 +32,12 @@ NEW = (
     "progress_bar",
     "speculate",
     "speculate_tokens",
+    "top_logprobs",
+    "penalty_exempt_ids",
+    "patience",
+    *EXTRAS,
 )
+_MOST_TOP_LOGPROBS = 20
 
 # Stock keywords that may be one value per prompt: the range, and a stand-in that makes stock build the processor in
 # its usual place, where `build_processors` finds and replaces it.
@@ -42,15 +48,19 @@ PER_PROMPT: dict[str, tuple[checks.Range, float]] = {
     "top_k": (checks.COUNT, 1),
     "top_p": (checks.FRACTION, 0.5),
     "min_p": (checks.FRACTION, 0.5),
+    "typical_p": (checks.FRACTION, 0.5),
+    "epsilon_cutoff": (checks.FRACTION, 0.5),
+    "eta_cutoff": (checks.FRACTION, 0.5),
 }
 
 
 # Settings that only one kind of decoding uses, each with the value that switches it off.
-FOR_SAMPLING = {"seed": None, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+FOR_SAMPLING = {"seed": None, **SAMPLING, "top_k": 0, "xtc_threshold": None}
 _FOR_BEAMS = {
     "length_penalty": 1.0,
     "early_stopping": False,
     "diversity_rate": None,
+    "patience": None,
     "num_beam_groups": 1,
     "diversity_penalty": 0.0,
 }
@@ -85,17 +95,20 @@ class Keywords:
     return_cache: bool = True
     progress_bar: bool = False
     speculate: Wish | None = None
+    top_logprobs: int | None = None
+    penalty_exempt_ids: tuple[int, ...] | None = None
+    extras: dict[str, Any] = field(default_factory=dict)  # those of EXTRAS
     stock: dict[str, torch.Tensor] = field(default_factory=dict)  # those of PER_PROMPT
     beams: dict[str, Any] = field(default_factory=dict)  # arguments for the scorer, beyond what the config holds
 
     def given(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*NEW, "max_new_tokens") if hasattr(self, name)}
         changed = {name: value for name, value in own.items() if value is not getattr(Keywords, name)}
-        return changed | self.stock | self.beams
+        return changed | self.extras | self.stock | self.beams
 
     def per_prompt(self) -> dict[str, Any]:
         def listed(value: Any) -> bool:
-            return value.rows is not None if isinstance(value, Bias) else checks.is_per_row(value)
+            return value.rows is not None if isinstance(value, Bias) else isinstance(value, torch.Tensor | list)
 
         return {name: value for name, value in self.given().items() if listed(value)}
 
@@ -113,7 +126,15 @@ class Keywords:
 
     def needing_the_fused_loop(self) -> list[str]:
         """Those that no processor can honour."""
-        needing = ("seed", "output_logprobs", "beam_scorer", "max_new_tokens", "progress_bar", *self.beams)
+        needing = (
+            "seed",
+            "output_logprobs",
+            "top_logprobs",
+            "beam_scorer",
+            "max_new_tokens",
+            "progress_bar",
+            *self.beams,
+        )
         names = [name for name in self.given() if name in needing]
         return names if self.greedy is None else [*names, "temperature"]
 
@@ -196,6 +217,23 @@ def _take_wish(arguments: Arguments) -> Wish | None:
     return Wish(None, tokens) if value else None
 
 
+def _take_top(arguments: Arguments) -> int | None:
+    value = arguments.take("top_logprobs")
+    is_off = value is None or not checks.number("top_logprobs", value, checks.COUNT)
+    return None if is_off else checks.count("top_logprobs", value, _MOST_TOP_LOGPROBS)
+
+
+def _take_extras(arguments: Arguments) -> dict[str, Any]:
+    """A sampler's other settings go with it where it is switched off."""
+    given = {name: read_extra(name, value) for name in EXTRAS if (value := arguments.take(name)) is not None}
+    for switch, family in (("dry_multiplier", "dry_"), ("xtc_probability", "xtc_")):
+        if given.get(switch) is None and (unused := [name for name in given if name.startswith(family)]):
+            if switch not in given:
+                warnings.warn(f"`{unused[0]}` is unused, because the call has no `{switch}`.", stacklevel=2)
+            given |= dict.fromkeys(unused)
+    return {name: value for name, value in given.items() if value is not None}
+
+
 def _take_stock(arguments: Arguments) -> dict[str, torch.Tensor]:
     taken = {}
     for name, (allowed, stand_in) in PER_PROMPT.items():
@@ -218,6 +256,8 @@ def _take_beams(arguments: Arguments) -> dict[str, Any]:
         arguments.set("early_stopping", False)
     if (rate := _optional("diversity_rate", arguments.take("diversity_rate"), checks.FINITE)) is not None:
         taken["diversity_rate"] = rate
+    if (patience := arguments.take("patience")) is not None:
+        taken["patience"] = checks.setting("patience", patience, checks.AT_LEAST_ONE)
 
     groups, spread = arguments.get("num_beam_groups"), arguments.get("diversity_penalty")
     groups = 1 if groups is None else checks.number("num_beam_groups", groups, checks.POSITIVE_COUNT)
@@ -276,9 +316,12 @@ def take_keywords(kwargs: dict[str, Any], defaults: Any) -> tuple[Keywords, dict
         return_cache=_take_flag(arguments, "return_cache", True),
         progress_bar=_take_flag(arguments, "progress_bar", False),
         speculate=_take_wish(arguments),
+        top_logprobs=_take_top(arguments),
+        penalty_exempt_ids=checks.token_ids("penalty_exempt_ids", arguments.take("penalty_exempt_ids")) or None,
+        extras=_take_extras(arguments),
         stock=_take_stock(arguments),
         beams=beams,
     )
-    if keywords.output_logprobs:
+    if keywords.output_logprobs or keywords.top_logprobs:
         arguments.set("return_dict_in_generate", True)
     return keywords, arguments.kwargs

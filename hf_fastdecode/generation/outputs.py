@@ -15,21 +15,29 @@ from ..model.eager import Forward
 @dataclass
 class DecoderOnlyOutputWithLogprobs(generation.GenerateDecoderOnlyOutput):
     logprobs: torch.Tensor | None = None
+    top_logprob_ids: torch.Tensor | None = None
+    top_logprobs: torch.Tensor | None = None
 
 
 @dataclass
 class EncoderDecoderOutputWithLogprobs(generation.GenerateEncoderDecoderOutput):
     logprobs: torch.Tensor | None = None
+    top_logprob_ids: torch.Tensor | None = None
+    top_logprobs: torch.Tensor | None = None
 
 
 @dataclass
 class BeamDecoderOnlyOutputWithLogprobs(generation.GenerateBeamDecoderOnlyOutput):
     logprobs: torch.Tensor | None = None
+    top_logprob_ids: torch.Tensor | None = None
+    top_logprobs: torch.Tensor | None = None
 
 
 @dataclass
 class BeamEncoderDecoderOutputWithLogprobs(generation.GenerateBeamEncoderDecoderOutput):
     logprobs: torch.Tensor | None = None
+    top_logprob_ids: torch.Tensor | None = None
+    top_logprobs: torch.Tensor | None = None
 
 
 _TYPES: dict[tuple[bool, bool], Any] = {  # by (beams, encoder-decoder)
@@ -52,6 +60,8 @@ def build_output(forward: Forward, result: Result, record: Record, cache: Any) -
     fields = {"sequences": result.sequences, **vars(record), **result.beams, compat.cache_field(): cache}
     fields |= _details(forward)
     cls = _TYPES[bool(result.beams), bool(forward.model.config.is_encoder_decoder)]
+    if result.top is not None:
+        return cls(**fields, logprobs=result.logprobs, top_logprob_ids=result.top.ids, top_logprobs=result.top.logprobs)
     return cls.__base__(**fields) if result.logprobs is None else cls(**fields, logprobs=result.logprobs)
 
 

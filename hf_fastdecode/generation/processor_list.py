@@ -12,16 +12,24 @@ import transformers as hf
 
 from .. import compat
 from ..ops.settings import at_least, spare_rows
-from ..ops.stage import RANKS, Stage, larger
-from ..processors.fused import FusedPenaltyLogitsProcessor, FusedProcessor, PartOfFused, StageProcessor
+from ..ops.stage import PENALTIES, RANKS, SAMPLING, Stage, larger
+from ..processors.fused import (
+    FusedPenaltyLogitsProcessor,
+    FusedProcessor,
+    FusedSamplingLogitsWarper,
+    PartOfFused,
+    StageProcessor,
+)
 from ..processors.twins import TWINS, label_of, stage_of, steps_set_by
 from .keywords import Keywords
 
 _PENALTIES = FusedPenaltyLogitsProcessor.__name__
 _BEFORE_BIAS = (hf.UnbatchedClassifierFreeGuidanceLogitsProcessor,)
 _BEFORE_COUNTS = (*_BEFORE_BIAS, hf.SequenceBiasLogitsProcessor, hf.EncoderRepetitionPenaltyLogitsProcessor)
-_OTHER_WARPERS = compat.processor_classes(
-    "TopHLogitsWarper", "TypicalLogitsWarper", "EpsilonLogitsWarper", "EtaLogitsWarper"
+_WARPER = FusedSamplingLogitsWarper.__name__
+_OTHER_WARPERS = compat.processor_classes("TopHLogitsWarper")
+_AFTER_FILTERS = compat.processor_classes(
+    "WatermarkLogitsProcessor", "SynthIDTextWatermarkLogitsProcessor", "LogitNormalization"
 )
 
 
@@ -30,6 +38,10 @@ class Layout:
     rows_per_prompt: int
     prompt_length: int
     mask: torch.Tensor | None  # per row; its last columns cover the prompt
+
+    @property
+    def padding(self) -> torch.Tensor | None:
+        return self.mask[:, -self.prompt_length :] == 0 if self.mask is not None and self.prompt_length else None
 
     def expand(self, value: Any) -> Any:
         return value.repeat_interleave(self.rows_per_prompt) if isinstance(value, torch.Tensor) else value
@@ -115,7 +127,7 @@ def _spare_greedy(processor: Any, greedy: torch.Tensor) -> Any:
     stage = stage_of(processor)
     if stage is None:
         return _UnlessGreedy(processor, greedy) if type(processor) in _OTHER_WARPERS else processor
-    return StageProcessor(spare_rows(stage, greedy), label_of(processor))
+    return StageProcessor(spare_rows(stage, greedy), label_of(processor)) if stage.has(SAMPLING) else processor
 
 
 def _ignore_prompt(processor: Any, length: Any) -> Any:
@@ -136,23 +148,69 @@ def _after_leading(processors: list[Any], classes: tuple[type, ...]) -> int:
     return next((index for index, each in enumerate(processors) if type(each) not in classes), len(processors))
 
 
-def _add_counts(processors: list[Any], keywords: Keywords, layout: Layout) -> None:
-    padding = None
-    if keywords.penalize_prompt and layout.mask is not None and layout.prompt_length:
-        padding = layout.mask[:, -layout.prompt_length :] == 0
-    stage = Stage(
+def _penalises(processor: Any) -> bool:
+    if isinstance(processor, StageProcessor):
+        return processor._stage.has(PENALTIES)
+    return isinstance(processor, hf.RepetitionPenaltyLogitsProcessor | hf.EncoderRepetitionPenaltyLogitsProcessor)
+
+
+def _split_at(processors: list[Any], place: int, step: str, new: Any, *, after: bool = False) -> None:
+    """Puts a step before or after a processor, or inside a fused one that has steps on both sides of it."""
+    whole = processors[place] if place < len(processors) else None
+    later = [each for each in RANKS if RANKS[each] > RANKS[step]]
+    earlier = [each for each in RANKS if each not in later]
+    stage = stage_of(whole) if isinstance(whole, FusedProcessor | PartOfFused) else None
+    if whole is not None and stage is not None and stage.has(earlier) and stage.has(later):
+        processors[place : place + 1] = PartOfFused(whole, earlier), new, PartOfFused(whole, later)
+    else:
+        processors.insert(place + after, new)
+
+
+def _add_penalty(processors: list[Any], stage: Stage) -> None:
+    """After the repetition penalty, and after any other that a keyword has added."""
+    new = StageProcessor(stage, _PENALTIES)
+    places = [
+        i for i, each in enumerate(processors) if _repeats(each) or (type(each) is type(new) and _penalises(each))
+    ]
+    if places:
+        _split_at(processors, places[-1], stage.steps[-1], new, after=True)
+    else:
+        processors.insert(_after_leading(processors, _BEFORE_COUNTS), new)
+
+
+def _counts(keywords: Keywords, layout: Layout) -> Stage:
+    return Stage(
         presence_penalty=layout.expand(keywords.presence_penalty),
         frequency_penalty=layout.expand(keywords.frequency_penalty),
         count_from=0.0 if keywords.penalize_prompt else float(layout.prompt_length),
-        uncounted=padding,
+        uncounted=layout.padding if keywords.penalize_prompt else None,
     )
-    place = max((index + 1 for index, each in enumerate(processors) if _repeats(each)), default=0)
-    if place and isinstance(whole := processors[place - 1], FusedProcessor | PartOfFused):
-        later = [step for step in RANKS if RANKS[step] > RANKS["frequency_penalty"]]
-        if any(getattr(stage_of(whole), step, None) is not None for step in later):  # such as its temperature
-            earlier = [step for step in RANKS if step not in later]
-            processors[place - 1 : place] = PartOfFused(whole, earlier), PartOfFused(whole, later)
-    processors.insert(place or _after_leading(processors, _BEFORE_COUNTS), StageProcessor(stage, _PENALTIES))
+
+
+def _sampling_starts(processor: Any) -> bool:
+    return type(processor) in _OTHER_WARPERS + _AFTER_FILTERS or (stage_of(processor) or Stage()).has(SAMPLING)
+
+
+def _add_extras(processors: list[Any], extras: dict[str, Any], layout: Layout) -> None:
+    """Top-n-sigma comes before the first warper, and XTC after the last."""
+    whole = Stage(**{name: layout.expand(value) for name, value in extras.items()})
+    if whole.dry_multiplier is not None:
+        _add_penalty(processors, replace(whole.only(["dry_multiplier"]), dry_padding=layout.padding))
+    if whole.top_n_sigma is not None:
+        place = next((index for index, each in enumerate(processors) if _sampling_starts(each)), len(processors))
+        _split_at(processors, place, "top_n_sigma", StageProcessor(whole.only(["top_n_sigma"]), _WARPER))
+    if whole.xtc_probability is not None:
+        place = len(processors) - _after_leading(processors[::-1], _AFTER_FILTERS)
+        processors.insert(place, StageProcessor(whole.only(["xtc_probability"]), _WARPER))
+
+
+def _exempt(processor: Any, ids: tuple[int, ...]) -> Any:
+    if not _penalises(processor):
+        return processor
+    if (stage := stage_of(processor)) is None:
+        raise ValueError(f"`penalty_exempt_ids` cannot be applied to {label_of(processor)}, which runs its own code.")
+    exempt = tuple(sorted({*ids, *stage.penalty_exempt_ids}))
+    return StageProcessor(replace(stage, penalty_exempt_ids=exempt), label_of(processor))
 
 
 def _warn_unused(name: str, needed: str) -> None:
@@ -172,9 +230,14 @@ def build_processors(processors: list[Any], own: list[Any], keywords: Keywords, 
             _warn_unused("prompt_ignore_length", "`repetition_penalty`")
         processors = [_ignore_prompt(each, layout.expand(keywords.prompt_ignore_length)) for each in processors]
     if keywords.presence_penalty is not None or keywords.frequency_penalty is not None:
-        _add_counts(processors, keywords, layout)
+        _add_penalty(processors, _counts(keywords, layout))
     elif keywords.penalize_prompt:
         _warn_unused("penalize_prompt", "`presence_penalty` or `frequency_penalty` keyword")
+    _add_extras(processors, keywords.extras, layout)
+    if keywords.penalty_exempt_ids is not None:
+        if not any(map(_penalises, processors)):
+            _warn_unused("penalty_exempt_ids", "penalty")
+        processors = [_exempt(each, keywords.penalty_exempt_ids) for each in processors]
     if (bias := keywords.logit_bias) is not None:
         bias = bias if bias.rows is None else replace(bias, rows=bias.rows * layout.rows_per_prompt)
         processors.insert(_after_leading(processors, _BEFORE_BIAS), StageProcessor(Stage(logit_bias=bias), _PENALTIES))

@@ -4,7 +4,9 @@ from typing import Any
 
 from .. import compat
 from ..beams.settings import SearchSettings
+from ..engine.plan import Plan
 from ..ops import checks
+from ..ops.scoring import check_ids_fit
 from .keywords import FOR_SAMPLING, Keywords, vocabulary_of
 
 
@@ -39,6 +41,12 @@ def draft_misfit(draft: Any, model: Any) -> str | None:
     return None
 
 
+def _sure_vocabulary(model: Any) -> int | None:
+    """Where the config and the head differ, only the first logits can tell it, and settings are checked then."""
+    vocab = vocabulary_of(model)
+    return vocab if vocab == getattr(model.get_output_embeddings(), "out_features", None) else None
+
+
 def check_fit(keywords: Keywords, model: Any, prompts: int | None) -> None:
     """Against the batch and the vocabulary."""
     for name, value in keywords.per_prompt().items():
@@ -47,8 +55,17 @@ def check_fit(keywords: Keywords, model: Any, prompts: int | None) -> None:
         misfit := draft_misfit(draft, model)
     ):
         raise ValueError(f"`speculate` needs a draft model {misfit}.")
-    if keywords.logit_bias is not None:
-        # Where these two differ, only the first logits can tell the vocabulary, and the bias is checked then.
-        vocab = vocabulary_of(model)
-        if vocab is not None and vocab == getattr(model.get_output_embeddings(), "out_features", None):
+    if (vocab := _sure_vocabulary(model)) is not None:
+        if keywords.logit_bias is not None:
             checks.check_bias_fits(keywords.logit_bias, vocab)
+        if keywords.top_logprobs is not None:
+            checks.count("top_logprobs", keywords.top_logprobs, vocab)
+
+
+def check_plan(plan: Plan, model: Any, length: int) -> None:
+    """Against the vocabulary and the prompts' length."""
+    for stage in (link.stage for link in plan.links if link.stage is not None):
+        if stage.trie is not None:
+            stage.trie.trie._check_length(length)
+        if (vocab := _sure_vocabulary(model)) is not None:
+            check_ids_fit(stage, vocab)

@@ -40,6 +40,7 @@ _POINTEES = {
     torch.bool: "u1",
     torch.int8: "i8",
     torch.uint8: "u8",
+    torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
 }

@@ -94,9 +94,12 @@ class ReplayedForward(Forward):
             self.reasons = (*self._slow, reason)
             self._setup.on_eager(failure, reason)
 
+    def _positions(self, lengths: np.ndarray) -> np.ndarray:
+        return lengths if self._first_positions is None else lengths + self._first_positions[..., self.running]
+
     def _bind(self) -> StepGraph:
         """Points the smallest graph that has room at the running rows."""
-        kv, firsts = self.kv, self._first_positions
+        kv = self.kv
         segments = kv.segments(self._share)
         self._most_rows, self._most_segments = max(self._most_rows, len(kv)), max(self._most_segments, len(segments))
         rows = 1 if len(kv) == 1 else max(len(kv), min(self._most_rows, _FEWEST_ROWS))
@@ -104,8 +107,7 @@ class ReplayedForward(Forward):
         step = self._runner.step(
             decode_shape(kv.layers, *sizes, self._proof.form, borrowed=self._prefilled is not None)
         )
-        positions = kv.lengths if firsts is None else kv.lengths + firsts[..., self.running]
-        step.bind(kv, segments, positions, length=self._prompt_length + self._steps)
+        step.bind(kv, segments, self._positions(kv.lengths), length=self._prompt_length + self._steps)
         kv.has_changed, self._bound_at = False, self._steps
         return step
 
@@ -165,13 +167,12 @@ class ReplayedForward(Forward):
             )
 
     def _bind_paced(self, width: int, cached: np.ndarray) -> StepGraph:
-        kv, firsts, proof = self.kv, self._first_positions, self._proof
+        kv, proof = self.kv, self._proof
         self._most_rows = max(self._most_rows, len(kv))
         rows = 1 if len(kv) == 1 else max(len(kv), min(self._most_rows, _FEWEST_PACED // width))
         kinds = {"borrowed": self._prefilled is not None, "reads_length": proof.reads_length}
         step, origins = self._runner.step(paced_shape(kv.layers, rows, width, proof.form, **kinds)), kv.lengths - cached
-        positions = origins if firsts is None else origins + firsts[..., self.running]
-        step.bind(kv, kv.runs(width, origins), positions.repeat(width, -1), length=self._prompt_length)
+        step.bind(kv, kv.runs(width, origins), self._positions(origins).repeat(width, -1), length=self._prompt_length)
         kv.has_changed = False
         return step
 

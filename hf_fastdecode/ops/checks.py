@@ -36,6 +36,7 @@ FINITE = Range("a finite number", lambda x: abs(x) <= _LARGEST)
 POSITIVE = Range("a finite number above 0", lambda x: (x >= 1 / _LARGEST) & (x <= _LARGEST))
 POSITIVE_OR_ZERO = Range("a finite number, 0 or above", lambda x: (x == 0) | POSITIVE.holds(x))
 FRACTION = Range("a number from 0 to 1", lambda x: (x >= 0) & (x <= 1))
+AT_LEAST_ONE = Range("a finite number, 1 or above", lambda x: (x >= 1) & (x <= _LARGEST))
 COUNT = Range("a whole number, 0 or above", lambda x: (x >= 0) & (x % 1 == 0))
 POSITIVE_COUNT = Range("a whole number, 1 or above", lambda x: (x >= 1) & (x % 1 == 0))
 
@@ -101,7 +102,7 @@ def flag(name: str, value: Any) -> bool:
 def token_ids(name: str, value: TokenIds | None) -> tuple[int, ...]:
     if value is None:
         return ()
-    entries: Any = value if is_per_row(value) else [value]
+    entries: Any = value if is_per_row(value) or isinstance(value, set | frozenset) else [value]
     return tuple(int(number(name, entry, COUNT)) for entry in entries)
 
 

@@ -1,11 +1,13 @@
 """`apply_penalties`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from . import backend, checks
+from .bindings import key_of, may_keep_counts, run_bound
 from .checks import LogitBias, PerRow, TokenIds
 from .counts import Indices, TokenCounts, checked_slots
 from .devices import per_row, to_device
@@ -51,13 +53,67 @@ def _with_counts(stage: Stage, counts: TokenCounts, logits: torch.Tensor, vocab:
 
 def _checked_out(out: torch.Tensor | None, logits: torch.Tensor) -> torch.Tensor:
     if out is None:
-        return torch.empty(logits.shape, dtype=logits.dtype, device=logits.device)
+        return torch.empty_like(logits, memory_format=torch.contiguous_format)
     checks.check_logits("out", out, (logits.ndim,))
     if out.shape != logits.shape or out.device != logits.device:
         raise ValueError(f"`out` must be {tuple(logits.shape)} on {logits.device}, like the logits.")
     if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
         raise ValueError("`out` is an expanded tensor, so its elements cannot each be written.")
     return out
+
+
+def _bind(
+    stage: Stage,
+    logits: torch.Tensor,
+    history: torch.Tensor | TokenCounts | None,
+    slots: Indices | None,
+    skip: Sequence[bool] | torch.Tensor | None,
+    vocab_size: int | None,
+    dtype: torch.dtype,
+) -> Callable[..., torch.Tensor]:
+    """A function of such logits, their ids or None, and the output."""
+    rows, width, device = len(logits), logits.shape[-1], logits.device
+    sizes = checks.Range(f"a whole number from 1 to {width}", lambda x: checks.POSITIVE_COUNT.holds(x) and x <= width)
+    vocab = width if vocab_size is None else int(checks.number("vocab_size", vocab_size, sizes))
+    checks.check_ids("eos_token_id", stage.eos_token_id, vocab)
+    for name in ("repetition_penalty", "presence_penalty", "frequency_penalty", "min_length"):
+        if history is None and getattr(stage, name) is not None:
+            raise ValueError(f"`{name}` needs a `history`.")
+
+    size = rows if slots is None else _table_size(stage, history)
+    if history is not None and len(history) != size:
+        raise ValueError(f"`history` has {len(history)} rows, but the logits have {rows}. To map them, pass `slots`.")
+    check_fits(stage, size or 0, "row" if slots is None else "slot")
+    of_row = None if slots is None else checked_slots("slots", slots, rows, size, device)
+    if of_row is None and (skip is not None or logits.ndim == 3):
+        of_row = torch.arange(rows, device=device)
+    if of_row is not None:
+        of_row = of_row.clamp(max=0) if size is None else of_row
+        if skip is not None:
+            of_row = of_row.masked_fill(row_flags("skip", skip, rows, device), -1)
+        if logits.ndim == 3:
+            of_row = of_row[:, None].expand(logits.shape[:2]).flatten().contiguous()
+
+    size = 1 if size is None else size
+    chosen, tallies, empty = backend.choose(device), None, no_ids(size, device)
+    if isinstance(history, TokenCounts):
+        stage, chosen, tallies = _with_counts(stage, history, logits, vocab), history._backend, history._history
+    scoring = chosen.ops.Scoring(
+        stage, logits.numel() // width, vocab, device, history=tallies, slots=of_row, slot_count=size, finite_in=dtype
+    )
+
+    def run(logits: torch.Tensor, ids: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
+        scoring.forget()
+        ids = empty if ids is None else ids
+        if out.ndim == 2:
+            return scoring.write(logits, ids, out)
+        flat = logits.flatten(0, 1)
+        if out.is_contiguous():
+            scoring.write(flat, ids, out.flatten(0, 1))
+            return out
+        return out.copy_(scoring.write(flat, ids, out.new_empty(flat.shape)).view(out.shape))
+
+    return run
 
 
 @torch.no_grad()
@@ -96,55 +152,28 @@ def apply_penalties(
         Scores of the logits' shape and type. A finite half-precision logit stays finite unless it is masked.
     """
     checks.check_logits("logits", logits, (2, 3))
-    stage = penalty_stage(
-        logit_bias=logit_bias,
-        repetition_penalty=repetition_penalty,
-        prompt_ignore_length=prompt_ignore_length,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        count_from=count_from,
-        min_length=min_length,
-        eos_token_id=eos_token_id,
-        temperature=temperature,
-        trust_device=True,
-    )
-    rows, width, device = len(logits), logits.shape[-1], logits.device
-    sizes = checks.Range(f"a whole number from 1 to {width}", lambda x: checks.POSITIVE_COUNT.holds(x) and x <= width)
-    vocab = width if vocab_size is None else int(checks.number("vocab_size", vocab_size, sizes))
-    checks.check_ids("eos_token_id", stage.eos_token_id, vocab)
-    out = _checked_out(out, logits)
-    if history is None:
-        for name in ("repetition_penalty", "presence_penalty", "frequency_penalty", "min_length"):
-            if getattr(stage, name) is not None:
-                raise ValueError(f"`{name}` needs a `history`.")
-    elif not isinstance(history, TokenCounts):
+    out, device = _checked_out(out, logits), logits.device
+    if history is not None and not isinstance(history, TokenCounts):
         history = to_device(checks.history("history", history), device, torch.int64)
+    settings: dict[str, Any] = {
+        "logit_bias": logit_bias,
+        "repetition_penalty": repetition_penalty,
+        "prompt_ignore_length": prompt_ignore_length,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "count_from": count_from,
+        "min_length": min_length,
+        "eos_token_id": eos_token_id,
+        "temperature": temperature,
+    }
+    ids = history if isinstance(history, torch.Tensor) else None
+    key = key_of(*settings.values(), slots, skip, vocab_size, None if ids is None else ids.shape[0])
+    is_counted = isinstance(history, TokenCounts)
+    if key and (min_length != 0 if is_counted else not may_keep_counts(logits)):  # It is bound less the lengths.
+        key = None
 
-    size = rows if slots is None else _table_size(stage, history)
-    if history is not None and len(history) != size:
-        raise ValueError(f"`history` has {len(history)} rows, but the logits have {rows}. To map them, pass `slots`.")
-    check_fits(stage, size or 0, "row" if slots is None else "slot")
-    of_row = None if slots is None else checked_slots("slots", slots, rows, size, device)
-    if of_row is None and (skip is not None or logits.ndim == 3):
-        of_row = torch.arange(rows, device=device)
-    if of_row is not None:
-        of_row = of_row.clamp(max=0) if size is None else of_row
-        if skip is not None:
-            of_row = of_row.masked_fill(row_flags("skip", skip, rows, device), -1)
-        if logits.ndim == 3:
-            of_row = of_row[:, None].expand(logits.shape[:2]).flatten().contiguous()
+    def bind() -> Callable[..., torch.Tensor]:
+        stage = penalty_stage(**settings, trust_device=True)
+        return _bind(stage, logits, history, slots, skip, vocab_size, out.dtype)
 
-    size = 1 if size is None else size
-    chosen, tallies, ids = backend.choose(device), None, no_ids(size, device)
-    if isinstance(history, TokenCounts):
-        stage, chosen, tallies = _with_counts(stage, history, logits, vocab), history._backend, history._history
-    elif history is not None:
-        ids = history
-    flat = logits.flatten(0, -2)
-    scoring = chosen.ops.Scoring(
-        stage, len(flat), vocab, device, history=tallies, slots=of_row, slot_count=size, finite_in=out.dtype
-    )
-    if out.ndim == 2 or out.is_contiguous():
-        scoring.write(flat, ids, out.flatten(0, -2))
-        return out
-    return out.copy_(scoring.write(flat, ids, out.new_empty(flat.shape)).view(out.shape))
+    return run_bound(history if is_counted else apply_penalties, key and (key, out.dtype), bind, logits, ids, out)

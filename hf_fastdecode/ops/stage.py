@@ -4,10 +4,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+
+if TYPE_CHECKING:
+    from .trie import TokenTrie
 
 Value = float | torch.Tensor  # for all rows, or one per row
 ABSENT = -(2**62)  # fills up the ids of a row that is shorter than the others, on the left
@@ -33,6 +36,39 @@ class AtLength(NamedTuple):
     ids: tuple[int, ...]
 
 
+class Source(NamedTuple):
+    """Something of each prompt's encoder input. Negative ids are none."""
+
+    table: torch.Tensor  # (prompts, ids), or (prompts, n-grams, n)
+    shared: bool = True  # whether the rows are shared out among the prompts, or only the first ones have any
+
+    def for_rows(self, rows: int) -> torch.Tensor:
+        table = self.table.repeat_interleave(max(rows // len(self.table), 1) if self.shared else 1, 0)[:rows]
+        return torch.cat([table, table.new_full((rows - len(table), *table.shape[1:]), -1)])
+
+
+class Constraint(NamedTuple):
+    trie: "TokenTrie"
+    together: int | None  # rows that get the trie's tokens back, at score 0, if none of them has any other left
+
+
+class Decay(NamedTuple):
+    """`abs(score) * (factor ** n - 1)` is added to these ids, where a row is `n` longer than `decay_from`."""
+
+    factor: float
+    ids: tuple[int, ...]
+    spares_infinity: bool
+
+
+class Timestamps(NamedTuple):
+    """Whisper's rules, for the ids from `times_from` on."""
+
+    first_time: int  # the id of time 0. The one before it is never allowed.
+    first_special: int  # the ids under it are words
+    latest_opening: int  # the highest id that may come first
+    weighs: bool  # whether times shut text out where together they are likelier than any of it
+
+
 def _at(rank: int) -> Any:
     """A step that is off unless given. Steps run in order of rank, and those of one rank commute."""
     return field(default=None, metadata={"rank": rank})
@@ -42,25 +78,50 @@ def _at(rank: int) -> Any:
 class Stage:
     logit_bias: Bias | None = _at(0)
     sequence_bias: tuple[Phrase, ...] | None = _at(0)
-    repetition_penalty: Value | None = _at(1)
-    presence_penalty: Value | None = _at(2)
-    frequency_penalty: Value | None = _at(2)
-    no_repeat_ngram_size: int | None = _at(3)
-    bad_words: tuple[Phrase, ...] | None = _at(3)
-    min_length: Value | None = _at(3)
-    forced_bos: AtLength | None = _at(4)
-    forced_eos: AtLength | None = _at(5)
-    suppress: tuple[int, ...] | None = _at(6)
-    begin_suppress: AtLength | None = _at(6)
-    temperature: Value | None = _at(7)
-    top_k: Value | None = _at(8)
-    top_p: Value | None = _at(9)
-    min_p: Value | None = _at(10)
+    encoder_repetition_penalty: float | None = _at(1)
+    repetition_penalty: Value | None = _at(2)
+    presence_penalty: Value | None = _at(3)
+    frequency_penalty: Value | None = _at(3)
+    dry_multiplier: Value | None = _at(4)
+    no_repeat_ngram_size: int | None = _at(5)
+    encoder_ngrams: Source | None = _at(5)
+    bad_words: tuple[Phrase, ...] | None = _at(5)
+    min_length: Value | None = _at(5)
+    trie: Constraint | None = _at(6)
+    forced_bos: AtLength | None = _at(7)
+    forced_eos: AtLength | None = _at(8)
+    remove_invalid: bool | None = _at(9)
+    length_decay: Decay | None = _at(10)
+    suppress: tuple[int, ...] | None = _at(11)
+    begin_suppress: AtLength | None = _at(11)
+    timestamps: Timestamps | None = _at(12)
+    top_n_sigma: Value | None = _at(13)
+    temperature: Value | None = _at(14)
+    top_k: Value | None = _at(15)
+    top_p: Value | None = _at(16)
+    min_p: Value | None = _at(17)
+    typical_p: Value | None = _at(18)
+    epsilon_cutoff: Value | None = _at(19)
+    eta_cutoff: Value | None = _at(20)
+    xtc_probability: Value | None = _at(21)
+    renormalise: bool | None = _at(22)
 
+    encoder_ids: Source | None = None
     prompt_ignore_length: Value = 0.0
     count_from: Value = 0.0
     uncounted: torch.Tensor | None = None  # (rows, prompt length): padding, which presence and frequency skip
+    dry_base: Value = 1.75
+    dry_allowed_length: Value = 2.0
+    dry_sequence_breakers: tuple[int, ...] = ()
+    dry_padding: torch.Tensor | None = None  # like `uncounted`
+    penalty_exempt_ids: tuple[int, ...] = ()
     eos_token_id: tuple[int, ...] = ()
+    trie_from: Value = 0.0
+    decay_from: Value = 0.0
+    times_from: Value = 0.0
+    xtc_threshold: Value = 0.1
+    coin_seeds: torch.Tensor | None = None  # (rows, 2): a seed and a stream. None for the generator's, and the row.
+    coins_from: Value = 0.0  # the length at step 0
     min_tokens_to_keep: int = 1
     filter_value: float = -math.inf
 
@@ -73,9 +134,28 @@ class Stage:
     def counts(self) -> bool:
         return self.presence_penalty is not None or self.frequency_penalty is not None
 
-    @property
+    def has(self, steps: Iterable[str]) -> bool:
+        return not set(self.steps).isdisjoint(steps)
+
+    @cached_property
     def filters(self) -> bool:
-        return self.top_k is not None or self.top_p is not None or self.min_p is not None
+        return self.has(FILTERS)
+
+    @cached_property
+    def reads_ids(self) -> bool:
+        """Whether its results depend on more of a row than its length."""
+        phrases = (self.sequence_bias or ()) + (self.bad_words or ())
+        return self.has(_READ_IDS) or any(len(each.ids) > 1 for each in phrases)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Those that are in use."""
+        return {name: value for step in self.steps for name, value in self._settings_of(step).items()}
+
+    @property
+    def columns(self) -> set[str]:
+        """The settings in use that name a column of the ids."""
+        return self.settings.keys() & _COLUMNS
 
     def passes(self) -> list["Stage"]:
         """Itself, unless a filter has to count the finite scores that an earlier one filled in."""
@@ -102,24 +182,38 @@ class Stage:
             return replace(self, min_length=larger(getattr(self, step), getattr(later, step)))
         if later.filters and self.filters and not self.filter_value == later.filter_value == -math.inf:
             return None  # the later filter would have to count the filled-in scores
-        if step == "min_p" and self.top_p is not None and self.min_tokens_to_keep != later.min_tokens_to_keep:
-            return None
-        same_span = self.count_from is later.count_from and self.uncounted is later.uncounted
-        if later.counts and self.counts and not same_span:
+        if step in ("suppress", "begin_suppress") and self.has(("remove_invalid", "length_decay")):
+            return None  # the kernels suppress tokens where they force them, which is before those
+        shared = {name for mine in self.steps for name in _DETAILS.get(mine, ())}.intersection(_DETAILS.get(step, ()))
+        if not all(_is_same(getattr(self, name), getattr(later, name)) for name in shared):
             return None
         return replace(self, **later._settings_of(step))
 
 
 RANKS: dict[str, int] = {entry.name: entry.metadata["rank"] for entry in fields(Stage) if entry.metadata}
 _DETAILS = {
-    "repetition_penalty": ("prompt_ignore_length",),
-    "presence_penalty": ("count_from", "uncounted"),
-    "frequency_penalty": ("count_from", "uncounted"),
+    "encoder_repetition_penalty": ("encoder_ids", "penalty_exempt_ids"),
+    "repetition_penalty": ("prompt_ignore_length", "penalty_exempt_ids"),
+    "presence_penalty": ("count_from", "uncounted", "penalty_exempt_ids"),
+    "frequency_penalty": ("count_from", "uncounted", "penalty_exempt_ids"),
+    "dry_multiplier": ("dry_base", "dry_allowed_length", "dry_sequence_breakers", "dry_padding", "penalty_exempt_ids"),
     "min_length": ("eos_token_id",),
+    "trie": ("trie_from",),
+    "length_decay": ("decay_from",),
+    "timestamps": ("times_from",),
     "top_k": ("filter_value",),
-    "top_p": ("min_tokens_to_keep", "filter_value"),
-    "min_p": ("min_tokens_to_keep", "filter_value"),
+    **dict.fromkeys(
+        ("top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"), ("min_tokens_to_keep", "filter_value")
+    ),
+    "xtc_probability": ("xtc_threshold", "coin_seeds", "coins_from", "filter_value"),
 }
+PENALTIES = tuple(step for step, details in _DETAILS.items() if "penalty_exempt_ids" in details)
+FILTERS = tuple(step for step, details in _DETAILS.items() if "filter_value" in details)
+BAND_FILTERS = ("typical_p", "epsilon_cutoff", "eta_cutoff", "xtc_probability")  # which weigh what the others have left
+# The steps that only sampling uses, each with the value that switches it off.
+SAMPLING = {"top_n_sigma": 0.0, "temperature": 1.0} | dict.fromkeys(FILTERS, 0.0) | {"top_p": 1.0, "typical_p": 1.0}
+_COLUMNS = {"min_length", "prompt_ignore_length", "count_from", "trie_from", "decay_from", "times_from", "coins_from"}
+_READ_IDS = (*PENALTIES, "no_repeat_ngram_size", "encoder_ngrams", "trie", "timestamps")
 NOTHING = Stage()
 
 
@@ -134,6 +228,10 @@ def fuse(stages: Iterable[Stage]) -> list[Stage]:
             else:
                 fused[-1] = merged
     return fused
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (not isinstance(a, torch.Tensor) and not isinstance(b, torch.Tensor) and a == b)
 
 
 def unless(neutral: float, value: Value) -> Value | None:

@@ -36,9 +36,8 @@ class Progress:
     finished: torch.Tensor | None = None
     failed: torch.Tensor | None = None  # set for a row that cannot be sampled
     lengths: torch.Tensor | None = None
-    limits: torch.Tensor | None = (
-        None  # of `lengths`. With them, `skip` is set there, and where a token is not its draft.
-    )
+    # With limits of the lengths, `skip` is set there, and where a token is not its draft.
+    limits: torch.Tensor | None = None
     logprob_sums: torch.Tensor | None = None
     end_ids: torch.Tensor | None = None  # (rows or 1, ids)
     pad: int | None = None  # the token of a skipped or finished row; None to write nothing
@@ -83,3 +82,4 @@ class Pool:
     status: torch.Tensor  # per search
     early: torch.Tensor  # per item
     end_ids: torch.Tensor  # (items, ids)
+    missing: torch.Tensor | None = None  # per search, under `patience`: the hypotheses that are still to finish

@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 from ..ops.checks import KERNEL_DTYPES, past_limits
-from .bindings import run_for
+from .running import run_for
 from .stock import read_as
 
 
@@ -22,9 +22,9 @@ class FastProcessor:
         plain = plain and not past_limits(scores.shape[0], scores.shape[1], length)
         if stage is not None and plain and not (scores.requires_grad and torch.is_grad_enabled()):
             if stage.filters:
-                return run_for(self, stage, scores, None, saturate=False)
+                return run_for(self, stage, scores, None, is_own=False)
             if input_ids is not None and input_ids.ndim == 2 and len(input_ids) == len(scores):
-                return run_for(self, stage, scores, input_ids.to(scores.device), saturate=False)
+                return run_for(self, stage, scores, input_ids.to(scores.device), is_own=False)
         return self.twin.__call__(self, input_ids, scores)
 
 
@@ -63,3 +63,21 @@ class FastMinPLogitsWarper(FastProcessor, hf.MinPLogitsWarper):
     """`MinPLogitsWarper`, with no softmax written out. Half-precision scores are weighed in float32."""
 
     twin = hf.MinPLogitsWarper
+
+
+class FastTypicalLogitsWarper(FastProcessor, hf.TypicalLogitsWarper):
+    """`TypicalLogitsWarper`, with no sort. Half-precision scores are weighed in float32."""
+
+    twin = hf.TypicalLogitsWarper
+
+
+class FastEpsilonLogitsWarper(FastProcessor, hf.EpsilonLogitsWarper):
+    """`EpsilonLogitsWarper`, with no softmax written out. Half-precision scores are weighed in float32."""
+
+    twin = hf.EpsilonLogitsWarper
+
+
+class FastEtaLogitsWarper(FastProcessor, hf.EtaLogitsWarper):
+    """`EtaLogitsWarper`, with no wait for the device. Half-precision scores are weighed in float32."""
+
+    twin = hf.EtaLogitsWarper

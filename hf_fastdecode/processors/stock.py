@@ -6,12 +6,14 @@ Settings come from the processor objects, never from the config, so they follow 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as hf
 
 from .. import compat
 from ..ops import checks
-from ..ops.stage import AtLength, Phrase, Stage, unless
+from ..ops.stage import AtLength, Constraint, Decay, Phrase, Source, Stage, Timestamps, unless
+from ..ops.trie import TokenTrie
 
 
 def _ids(ids: Any) -> tuple[int, ...]:
@@ -33,9 +35,9 @@ def _repetition(processor: Any) -> Stage:
     )
 
 
-def _filter(name: str, neutral: float, allowed: checks.Range) -> Callable[[Any], Stage]:
+def _filter(name: str, neutral: float, allowed: checks.Range, attribute: str | None = None) -> Callable[[Any], Stage]:
     def read(processor: Any) -> Stage:
-        value: Any = unless(neutral, checks.number(name, getattr(processor, name), allowed))
+        value: Any = unless(neutral, checks.number(name, getattr(processor, attribute or name), allowed))
         fill = checks.filter_value(processor.filter_value)
         keep = 1 if name == "top_k" else processor.min_tokens_to_keep  # top-k has raised its k to that already
         return Stage(**{name: value}, min_tokens_to_keep=keep, filter_value=fill)
@@ -47,7 +49,47 @@ def _min_length(length: int, processor: Any) -> Stage:
     return Stage(min_length=float(length), eos_token_id=_ids(processor.eos_token_id))
 
 
-READERS: dict[type, Callable[[Any], Stage]] = {
+def _encoder_repetition(processor: Any) -> Stage:
+    ids = checks.integer_tensor("encoder_input_ids", processor.encoder_input_ids, (2,))
+    penalty = checks.number("penalty", processor.penalty, checks.POSITIVE)
+    return Stage(encoder_repetition_penalty=penalty, encoder_ids=Source(ids, compat.shares_out_encoder_ids()))
+
+
+def _encoder_ngrams(processor: Any) -> Stage:
+    rows = [[(*ids, last) for ids, lasts in each.items() for last in lasts] for each in processor.generated_ngrams]
+    table = torch.full((len(rows), max(1, *map(len, rows)), processor.ngram_size), -1, device="cpu")
+    for whole, grams in zip(table, rows, strict=True):
+        if grams:
+            whole[: len(grams)] = checks.integer_tensor("encoder_input_ids", np.array(grams), (2,)).cpu()
+    return Stage(encoder_ngrams=Source(table))
+
+
+def _trie(processor: Any) -> Stage | None:
+    trie, rows = compat.constraint_of(processor)
+    if type(trie) is not TokenTrie:
+        return None
+    return Stage(
+        trie=Constraint(trie, rows if compat.rescues_constrained_rows() else None), trie_from=float(trie.start)
+    )
+
+
+def _decay(processor: Any) -> Stage | None:
+    factor = checks.number("factor", processor.regulation_factor, checks.POSITIVE)
+    decay = Decay(factor, _ids(processor.eos_token_id), compat.decay_spares_infinity())
+    start = checks.number("start", processor.regulation_start, checks.COUNT)
+    return None if factor == 1 else Stage(length_decay=decay, decay_from=start)
+
+
+def _timestamps(processor: Any) -> Stage | None:
+    first, latest = int(processor.timestamp_begin), processor.max_initial_timestamp_index
+    if first != processor.no_timestamps_token_id + 1 or not 0 <= processor.eos_token_id < first:
+        return None
+    opening = checks.MAX_VOCAB if latest is None else min(first + int(latest), checks.MAX_VOCAB)
+    rules = Timestamps(first, int(processor.eos_token_id), opening, compat.weighs_times_against_text(processor))
+    return Stage(timestamps=rules, times_from=float(processor.begin_index))
+
+
+READERS: dict[type, Callable[[Any], Stage | None]] = {
     hf.SequenceBiasLogitsProcessor: lambda p: Stage(sequence_bias=_phrases(p)),
     hf.RepetitionPenaltyLogitsProcessor: _repetition,
     hf.NoRepeatNGramLogitsProcessor: lambda p: Stage(no_repeat_ngram_size=p.ngram_size),
@@ -66,6 +108,16 @@ READERS: dict[type, Callable[[Any], Stage]] = {
     hf.TopKLogitsWarper: _filter("top_k", 0, checks.POSITIVE_COUNT),
     hf.TopPLogitsWarper: _filter("top_p", 1, checks.FRACTION),
     hf.MinPLogitsWarper: _filter("min_p", 0, checks.FRACTION),
+    hf.TypicalLogitsWarper: _filter("typical_p", 1, checks.FRACTION, "mass"),
+    hf.EpsilonLogitsWarper: _filter("epsilon_cutoff", 0, checks.FRACTION, "epsilon"),
+    hf.EtaLogitsWarper: _filter("eta_cutoff", 0, checks.FRACTION, "epsilon"),
+    hf.EncoderRepetitionPenaltyLogitsProcessor: _encoder_repetition,
+    hf.EncoderNoRepeatNGramLogitsProcessor: _encoder_ngrams,
+    hf.PrefixConstrainedLogitsProcessor: _trie,
+    hf.ExponentialDecayLengthPenalty: _decay,
+    hf.InfNanRemoveLogitsProcessor: lambda p: Stage(remove_invalid=True),
+    hf.LogitNormalization: lambda p: Stage(renormalise=True),
+    hf.WhisperTimeStampLogitsProcessor: _timestamps,
 }
 
 

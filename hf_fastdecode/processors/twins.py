@@ -23,6 +23,9 @@ TWINS: dict[str, tuple[tuple[type, ...], dict[str, Any]]] = {
     "top_k": ((hf.TopKLogitsWarper,), {"top_k": 0}),
     "top_p": ((hf.TopPLogitsWarper,), {"top_p": 1.0}),
     "min_p": ((hf.MinPLogitsWarper,), {"min_p": None}),
+    "typical_p": ((hf.TypicalLogitsWarper,), {"typical_p": 1.0}),
+    "epsilon_cutoff": ((hf.EpsilonLogitsWarper,), {"epsilon_cutoff": 0.0}),
+    "eta_cutoff": ((hf.EtaLogitsWarper,), {"eta_cutoff": 0.0}),
 }
 _EXACT = (StageProcessor, PartOfFused, FusedPenaltyLogitsProcessor, FusedSamplingLogitsWarper)
 

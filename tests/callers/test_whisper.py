@@ -1,31 +1,20 @@
 """The parts of Whisper's timestamps that a patched model computes in its own way."""
 
-import types
-
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.generation.logits_process import WhisperNoSpeechDetection
 from transformers.models.whisper import generation_whisper
 
 import hf_fastdecode as fd
 from hf_fastdecode import patching
 from hf_fastdecode.generation.alignment import warp
-from hf_fastdecode.processors.timestamps import TimestampRules
 
 from ..forward.helpers import fresh
-from ..helpers import assert_same_bits, randint, randn
-
-
-@settings(max_examples=150)
-@given(st.integers(1, 8), st.integers(1, 4), st.sampled_from([None, 0, 3]), st.booleans(), st.integers(0, 999))
-def test_the_rules_are_stock_s(length, begin, latest, weighs, seed):
-    config = types.SimpleNamespace(no_timestamps_token_id=11, eos_token_id=8, max_initial_timestamp_index=latest)
-    stock = hf.WhisperTimeStampLogitsProcessor(config, begin, weighs)
-    ids, scores = randint(20, 16, length, seed=seed), randn(16, 20, scale=3, seed=seed)
-    assert_same_bits(TimestampRules(stock)(ids, scores), stock(ids, scores))
+from ..helpers import DEVICE, randint, randn
 
 
 @settings(max_examples=150)
@@ -47,3 +36,20 @@ def test_only_a_patched_model_takes_the_quick_path(monkeypatch, is_patched):
     fd.patch(model if is_patched else fresh("llama"))
     assert torch.equal(model.generate(**call)["token_timestamps"], expected)
     assert len(calls) == 2 * is_patched
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_no_speech_detection_looks_at_the_first_step_alone(backend, launches, beams):
+    model, found = fresh("whisper"), []
+    call = {"input_features": randn(2, 8, 20), "decoder_input_ids": randint(9, 2, 1), "max_new_tokens": 4}
+    for options in ({"fast_forward": False}, None):
+        detection = WhisperNoSpeechDetection(7, begin_index=1, scores_is_logprobs=beams > 1)
+        processors = [detection, hf.SuppressTokensLogitsProcessor([7], DEVICE)]
+        fd.patch(model, **options) if options else fd.unpatch(model)
+        ids = hf.GenerationMixin.generate(
+            model, **call, logits_processor=processors, num_beams=beams, repetition_penalty=1.2
+        )
+        found.append((ids, detection.no_speech_prob))
+    torch.testing.assert_close(*found)
+    assert "WhisperNoSpeechDetection" in fd.last_run(model).fused and not fd.last_run(model).unfused
+    assert "write_scores" not in launches

@@ -8,7 +8,7 @@ import hf_fastdecode as fd
 
 from ..helpers import ON_GPU, tensor
 from ..models import VOCAB, Markov, Spy, assert_as_stock, build, prompts, run, run_patched, tiny
-from .test_sample_loop import CHECKPOINT, DETAILS, ENDS
+from .test_sample_loop import CHECKPOINT, DETAILS, ENDS, RARER
 
 FOUR_TOKENS = [[0, 0.15, 0.25, 0.6], [0.02, 0.9, 0.03, 0.05], [0.04, 0.1, 0.06, 0.8], [0.25] * 4]
 GRID = [
@@ -18,6 +18,7 @@ GRID = [
     {"num_beams": 3, "eos_token_id": ENDS, "early_stopping": "never", "length_penalty": -0.5, "min_new_tokens": 2},
     {"num_beams": 3, "eos_token_id": None, "use_cache": False},
     {"num_beams": 3, "num_return_sequences": 2, **CHECKPOINT, "forced_eos_token_id": 2},
+    {"num_beams": 3, "num_return_sequences": 2, **RARER},
 ]
 
 

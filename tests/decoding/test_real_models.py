@@ -124,7 +124,8 @@ def test_the_speech_recognition_pipeline(sound, settings, timestamps):
     fd.patch(model, strict=True)
     assert transcribe() == expected and expected["text"]
     assert "SuppressTokensLogitsProcessor" in fd.last_run(model).fused
-    assert fd.last_run(model).unfused == (("WhisperTimeStampLogitsProcessor",) if timestamps else ())
+    assert fd.last_run(model).unfused == ()
+    assert ("WhisperTimeStampLogitsProcessor" in fd.last_run(model).fused) == timestamps
 
 
 def test_whisper_takes_scalar_keywords_and_refuses_what_it_would_lose(sound):

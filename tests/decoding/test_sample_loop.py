@@ -24,6 +24,13 @@ CHECKPOINT = {
     "min_length": 8,
     "repetition_penalty": 1.2,
 }
+RARER = {
+    "encoder_repetition_penalty": 1.5,
+    "encoder_no_repeat_ngram_size": 2,
+    "exponential_decay_length_penalty": (2, 1.4),
+    "remove_invalid_values": True,
+    "renormalize_logits": True,
+}
 GRID = [
     {},
     {"repetition_penalty": 1.8, "min_new_tokens": 3, "eos_token_id": ENDS},
@@ -33,6 +40,8 @@ GRID = [
     {"do_sample": True, "top_k": 12, "top_p": 0.9, "temperature": 0.7, "repetition_penalty": 1.3},
     {"do_sample": True, "top_k": 0, "top_p": 0.8, "min_p": 0.1, "use_cache": False},
     {"do_sample": True, "top_k": 20, **CHECKPOINT},
+    RARER,
+    {"do_sample": True, "top_k": 30, "typical_p": 0.9, "epsilon_cutoff": 0.01, "eta_cutoff": 0.05, **RARER},
 ]
 
 
@@ -45,7 +54,7 @@ def test_tokens_are_stock_s(backend, launches, name, settings):
     assert "write_scores" not in launches
 
 
-@pytest.mark.parametrize("settings", [GRID[0], GRID[1], GRID[5], GRID[7]], ids=range(4))
+@pytest.mark.parametrize("settings", [GRID[0], GRID[1], GRID[5], GRID[7], GRID[9]], ids=range(5))
 @pytest.mark.parametrize("name", ["llama", "bart"])
 def test_scores_and_logits_are_stock_s(backend, name, settings):
     assert_as_stock(tiny(name), **prompts(), **settings, **DETAILS)
@@ -61,6 +70,8 @@ def test_scores_and_logits_are_stock_s(backend, name, settings):
             "top_p": st.floats(0.05, 1),
             "min_p": st.floats(0, 0.9),
             "typical_p": st.floats(0.3, 0.99),
+            "epsilon_cutoff": st.floats(1e-4, 0.3),
+            "eta_cutoff": st.floats(1e-4, 0.3),
             "repetition_penalty": st.floats(0.5, 2),
             "renormalize_logits": st.booleans(),
         },
@@ -88,12 +99,13 @@ def test_an_unknown_processor_sees_what_it_sees_in_stock(backend):
     torch.testing.assert_close(ours.seen, theirs.seen, rtol=0, atol=0)
     assert all(ids.is_contiguous() for ids, _ in ours.seen)
     report = fd.last_run(tiny("llama"))
-    assert report.unfused == ("Spy", "EpsilonLogitsWarper")
+    assert report.unfused == ("Spy",)
     assert report.fused == (
         "RepetitionPenaltyLogitsProcessor",
         "TemperatureLogitsWarper",
         "TopKLogitsWarper",
         "TopPLogitsWarper",
+        "EpsilonLogitsWarper",
     )
 
 

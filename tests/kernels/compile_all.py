@@ -11,7 +11,7 @@ import sys
 import torch
 from triton.backends.compiler import GPUTarget
 
-from hf_fastdecode import FusedBeamScorer, ops
+from hf_fastdecode import FusedBeamScorer, TokenTrie, ops
 from hf_fastdecode.cache import kv_cache
 from hf_fastdecode.cache.states import State
 from hf_fastdecode.kernels import launch
@@ -20,18 +20,40 @@ from hf_fastdecode.model.attention import Geometry, Query, Vectors
 from hf_fastdecode.model.attention import launcher as attention
 from hf_fastdecode.model.recurrence import launcher as recurrence
 from hf_fastdecode.ops import backend, layers, projections
-from hf_fastdecode.ops.drafts import Running, Span
+from hf_fastdecode.ops.drafts import Drawn, Running, Span, Window
 from hf_fastdecode.ops.experts import Bank, Gate
 from hf_fastdecode.ops.experts import launcher as experts
 from hf_fastdecode.ops.linear import Adapter, Format, Layer, Nested, Quantisation
 from hf_fastdecode.ops.norms import Norm
 from hf_fastdecode.ops.penalties import no_ids
 from hf_fastdecode.ops.sampling import launcher as sampling
-from hf_fastdecode.ops.stage import AtLength, Bias, Stage
+from hf_fastdecode.ops.stage import AtLength, Bias, Constraint, Decay, Phrase, Source, Stage, Timestamps
 from hf_fastdecode.ops.state import Draw, Progress
 
 CPU = torch.device("cpu")
 TORCH_NOISE = Noise(None, None, None, launch.Long(1), launch.Long(2), launch.Aligned(256), torch.zeros(0).long(), 0)
+
+
+def exercise_the_rarer_steps(kernels, logits, ids):
+    rules = Stage(
+        sequence_bias=(Phrase((1, 2), 1.0, 1),),
+        encoder_repetition_penalty=1.5,
+        encoder_ids=Source(ids),
+        encoder_ngrams=Source(ids[..., None]),
+        dry_multiplier=torch.ones(1),
+        dry_padding=ids == 0,
+        penalty_exempt_ids=(1,),
+        trie=Constraint(TokenTrie([[1]], start=0), 1),
+        remove_invalid=True,
+        length_decay=Decay(1.1, (1,), True),
+        timestamps=Timestamps(9, 5, 20, True),
+        top_n_sigma=1.0,
+        renormalise=True,
+    )
+    kernels.Scoring(rules, 1, 1024, CPU).write(logits, ids, logits.float())
+    bands = Stage(top_k=500.0, typical_p=0.9, eta_cutoff=0.1, xtc_probability=torch.ones(1), min_tokens_to_keep=2)
+    sampler = kernels.Sampler(kernels.Scoring(bands, 1, 1024, CPU), Draw(logprobs="processed"), Progress())
+    sampler(logits, ids, 0, ids[:, 0], logits[:, 0].float())
 
 
 def exercise(kernels):
@@ -58,8 +80,11 @@ def exercise(kernels):
         kernels.Scoring(everything, 4, 1024, CPU, lengths=lengths), Draw(steps=lengths, logprobs="raw"), paced
     )
     sampler(logits, ids, 0, ids[:, 0], logits[:, 0].float())
-    kernels.drafts.look_up(ids, lengths, ids, 2)
-    kernels.drafts.window(ids, lengths, Span(0, 1, 2, 5), Running(lengths, lengths, flags, flags, flags))
+    window, running, drawn = Window.empty(ids, 2), Running(lengths, lengths, *[flags] * 3), Drawn(ids, ids.float())
+    kernels.drafts.look_up(ids, lengths, ids, 2)()
+    kernels.drafts.lay_out(ids, lengths, Span(0, 1, 2, 5), running, window)()
+    kernels.drafts.accept(drawn, lengths, running, drawn, window, ids[:1])()
+    exercise_the_rarer_steps(kernels, logits[:1], ids[:1])
 
     ops.sample(logits.half().t(), top_p=0.9, seed=1, step=0, logprobs="processed", from_probabilities=True)
     ops.filter_logits(logits.float()[:, 1:], top_p=0.9, min_tokens_to_keep=2)
@@ -67,7 +92,7 @@ def exercise(kernels):
     ops.beam_step(logits, [0, 1, 4], 2, previous_scores=[0.0] * 4, previous_ids=[0] * 4, end_ids=1)
     search = FusedBeamScorer(4, diversity_rate=0.1, num_beam_groups=2, diversity_penalty=1.0).start(1, max_new_tokens=2)
     search.step(logits)
-    plain = FusedBeamScorer(4).start(1, max_new_tokens=2)
+    plain = FusedBeamScorer(4, patience=2).start(1, max_new_tokens=2)
     plain.step(logits)
     plain._state.allocate(1024, CPU, backend.load("triton"), with_ids=True)
     plain._state.advance(plain._selectors[True], None, ids)

@@ -10,8 +10,8 @@ pytest.importorskip("triton")
 
 OF_THE_FORWARD = {"attend", "normalise", "gate", "project", "project_gated", "project_experts", "delta_rule"}
 STREAMING = {"scan", "sample", "store_cuts", "write_scores", "select_candidates", "copy_state", *OF_THE_FORWARD}
-KERNELS = {"_probe", "write_noise", "record_ids", "inherit", "ban_repeats", "update_beams", "trace_back", *STREAMING}
-KERNELS |= {"store_tokens", "route", "convolve", "look_up", "lay_out"}
+KERNELS = {"_probe", "write_noise", "record_ids", "inherit", "follow", "update_beams", "trace_back", *STREAMING}
+KERNELS |= {"store_tokens", "route", "convolve", "look_up", "lay_out", "accept", "judge"}
 OVERLAPPING = {"route", "convolve", *OF_THE_FORWARD}
 
 

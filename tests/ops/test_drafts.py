@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_fastdecode.ops.backend import choose
-from hf_fastdecode.ops.drafts import LONGEST_MATCH, Running, Span
+from hf_fastdecode.ops.drafts import LONGEST_MATCH, Running, Span, Window
 
 from ..helpers import DEVICE, randint, tensor
 
@@ -30,7 +30,7 @@ def test_drafts_follow_the_best_match(backend, lengths, source, vocab, count, se
     expected = ids.tolist()
     for row, text, length in zip(expected, sources.tolist(), lengths, strict=True):
         row[length : length + count] = drafts_for(row[:length], text, count)
-    choose(DEVICE).ops.drafts.look_up(ids, tensor(lengths), sources if source else None, count)
+    choose(DEVICE).ops.drafts.look_up(ids, tensor(lengths), sources if source else None, count)()
     assert ids.tolist() == expected
 
 
@@ -39,7 +39,8 @@ def test_a_step_is_fed_no_draft_that_could_not_be_kept_and_no_step_past_the_last
     ids[0, 5] = -1
     finished, failed = tensor([False, False, True, False, False]), tensor([False, False, False, True, False])
     running = Running(tensor([9, 6, 9, 9, 9]), tensor([1] * 5), finished, failed, tensor([True] + [False] * 4))
-    window = choose(DEVICE).ops.drafts.window(ids, tensor([4, 4, 4, 4, 9]), Span(2, 1, 3, 5), running)
+    window = Window.empty(ids, 3)
+    choose(DEVICE).ops.drafts.lay_out(ids, tensor([4, 4, 4, 4, 9]), Span(2, 1, 3, 5), running, window)()
     assert window.tokens.tolist() == [[13, 14, -1], [13, 14, -1], [-1, -1, -1], [-1, -1, -1], [17, -1, -1]]
-    assert window.steps.tolist() == [[1, 2, 3]] * 4 + [[5, 5, 5]]
+    assert window.steps.tolist() == [[1, 2, 3]] * 4 + [[5, 5, 5]] and torch.equal(window.lengths, window.steps + 3)
     assert running.drafted.tolist() == [2, 2, 1, 1, 1] and running.skip.tolist() == [False, False, True, True, True]

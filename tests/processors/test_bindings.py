@@ -9,9 +9,9 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode.processors import bindings
+from hf_fastdecode.ops import bindings
 
-from ..helpers import assert_filtered_as_stock, assert_same_bits, randint, randn
+from ..helpers import DEVICE, assert_filtered_as_stock, assert_same_bits, randint, randn, slow_penalties, tensor
 
 
 def test_a_binding_is_reused_until_the_shape_or_a_setting_changes(kernels):
@@ -45,6 +45,36 @@ def test_a_binding_is_not_pickled_and_goes_with_its_processor(kernels):
     assert pickle.dumps(warper) == before and len(bindings._kept) == count + 1
     del warper
     assert len(bindings._kept) == count
+
+
+def test_counts_are_forgotten_too(kernels):
+    processor, scores = fd.FusedPenaltyLogitsProcessor(1.5, [0.5, 0.0], 0.25), randn(2, 40)
+    for seed, length in enumerate([300, 4, 0]):
+        ids = randint(2, 2, length, seed=seed) + seed
+        expected = slow_penalties(scores[0], ids[0], 1.5, 0.5, 0.25)
+        torch.testing.assert_close(processor(ids, scores)[0], expected)
+        torch.testing.assert_close(
+            fd.ops.apply_penalties(scores, ids, repetition_penalty=1.5, presence_penalty=0.5, frequency_penalty=0.25)[
+                0
+            ],
+            expected,
+        )
+    assert bindings._kept[processor] and bindings._kept[fd.ops.apply_penalties]
+
+
+def test_the_ops_keep_their_bindings_and_follow_their_arguments(kernels):
+    counts, scores, used = fd.ops.TokenCounts(2, 40, DEVICE), randn(2, 40), []
+    states = [tensor([0, 0]), tensor([0, 0])]
+    for step, lengths in enumerate([states[0], states[0], states[1]]):
+        penalised = fd.ops.apply_penalties(scores, counts, presence_penalty=99.0)
+        tokens = fd.ops.sample(penalised, temperature=0, lengths=lengths).tokens
+        assert torch.equal(tokens, scores.argsort(descending=True)[:, step])
+        counts.update(tokens)
+        used.append([*bindings._kept[counts].values(), *bindings._kept[fd.ops.sample].values()])
+    assert used[0] == used[1] and used[1][0] is used[2][0] and [each.tolist() for each in states] == [[2, 2], [1, 1]]
+    fd.ops.sample(scores, top_k=1)
+    with pytest.raises(TypeError, match="top_k"):
+        fd.ops.sample(scores, top_k=True)
 
 
 @pytest.mark.gpu

@@ -20,6 +20,10 @@ CASES = [
     (fd.FastTopPLogitsWarper, (0.1, -50.0, 4), (0.5, 0.0, 0)),
     (fd.FastMinPLogitsWarper, (0.1,), (-0.1,)),
     (fd.FastMinPLogitsWarper, (0.99, -50.0, 4), (2,)),
+    (fd.FastTypicalLogitsWarper, (0.6,), (1.0,)),
+    (fd.FastTypicalLogitsWarper, (0.01, -50.0, 4), (0.5, 0.0, 0)),
+    (fd.FastEpsilonLogitsWarper, (0.2, -50.0, 4), (0.0,)),
+    (fd.FastEtaLogitsWarper, (0.01,), (1.0,)),
 ]
 
 

@@ -3,6 +3,7 @@
 The ids are stock's rectangle with room to spare. Nothing here waits for the device.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,15 +11,16 @@ import numpy as np
 import torch
 
 from ...ops.devices import id_tensor, upload
-from ...ops.drafts import Running, Span, Window
+from ...ops.drafts import WIDEST, Bound, Drawn, Running, Span, Window
 from ...ops.noise import Placement
 from ...ops.scoring import last_ids
+from ...ops.stage import Stage
 from ...ops.state import Draw, Progress
 from ..readback import Readback
 from ..request import Request, Result
+from ..rows import stage_for
 from ..token_step import draw_takes, logprobs_of
 
-WIDEST = 16  # tokens of a row in a step. Two steps are in flight, and the KV cache makes room a page at a time.
 _SPARE = 3 * WIDEST  # columns past the longest row that the host knows of
 
 
@@ -31,13 +33,18 @@ class _Rows(NamedTuple):
     flags: torch.Tensor  # (3, row, 1): finished, failed, and whether it draws no more in this step
 
 
+def unpack(state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The counts and the flags, which lie in one buffer so that the host reads them in one copy."""
+    rows = len(state) // 4
+    return state[: 3 * rows].view(3, rows, 1), state[3 * rows :].view(torch.bool)[: 3 * rows].view(3, rows, 1)
+
+
 class Report(NamedTuple):
     """Of one step's draws, on its way to the host."""
 
     rows: np.ndarray
     width: int
-    counts: Readback
-    flags: Readback
+    state: Readback  # for `unpack`
     stops: Readback | None  # (row, token): whether a stop string ends there
     tokens: Readback | None  # for a streamer: the generated ones from `first_token` on
     first_token: int
@@ -56,6 +63,7 @@ class PacedBatch:
         logprobs = prompts.new_zeros(total, self.start if request.draw.logprobs else 0, dtype=torch.float32)
         flags = prompts.new_zeros(3, total, 1, dtype=torch.bool)
         self._all = self._group = _Rows(prompts.long(), logprobs, upload(counts[..., None], prompts.device), flags)
+        self._top = request.top_table()
         self.rows = np.zeros(0, np.int64)
         ends = request.stopping.end_ids
         self._end_ids = id_tensor([ends], prompts.device) if ends else None
@@ -63,8 +71,8 @@ class PacedBatch:
         self._sampler: Any = None
 
     def _put_away(self) -> None:
-        if self._group is not self._all:
-            for whole, part in zip(self._all, self._group, strict=True):
+        for whole, part in zip(self._all, self._group, strict=True):
+            if part is not whole:
                 whole.index_copy_(-2, self._indices, part)
 
     def regroup(self, rows: np.ndarray) -> None:
@@ -79,32 +87,83 @@ class PacedBatch:
             logprobs = pad(self._all.logprobs, more) if self._request.draw.logprobs else self._all.logprobs
             self._all = self._all._replace(ids=pad(self._all.ids, more, value=-1).contiguous(), logprobs=logprobs)
         device = self._all.ids.device
-        self.rows, self._indices, self._group = rows, upload(rows, device), self._all
-        if not np.array_equal(rows, np.arange(len(self.steps))):
-            self._group = _Rows(*(each.index_select(-2, self._indices) for each in self._all))
+        self.rows, self._indices, self._state = rows, upload(rows, device), self._all.ids.new_empty(4 * len(rows))
+        is_whole, state = np.array_equal(rows, np.arange(len(self.steps))), unpack(self._state)
+        for whole, part in zip(self._all[2:], state, strict=True):
+            torch.index_select(whole, 1, self._indices, out=part)
+        self._group = _Rows._make([*(each if is_whole else each[self._indices] for each in self._all[:2]), *state])
+        self._windows: dict[tuple[Any, ...], tuple[Window, Bound]] = {}
+        self._draws: dict[int, Callable[[torch.Tensor], None]] = {}  # by width
+        if self._top is not None:
+            self._top.make_room(self._all.ids.shape[1] - self.start)
         self.ids, (self.lengths, limits, drafted) = self._group.ids, self._group.counts[..., 0]
+        self._places = torch.empty_like(self.lengths)
         self._running = Running(limits, drafted, *self._group.flags[..., 0])
         self._outputs = self.ids[:, 0], self._group.logprobs[:, 0] if self._request.draw.logprobs else None
         self._request.plan.select(rows, 0 * rows, device, self.lengths)
 
     def draw_at(self, lengths: torch.Tensor) -> Draw:
-        """For the group at these lengths, and `-start` as the step."""
-        placement = Placement(len(self.steps), self.rows, lengths, self.idle, self._claims)
-        return self._request.draw_for(placement, self._indices)
+        """For the group at these lengths, of which each row may have several, and `-start` as the step."""
+        width = len(lengths) // len(self.rows)
+        placement = Placement(len(self.steps), self.rows.repeat(width), lengths, self.idle, self._claims)
+        return self._request.draw_for(placement, upload(placement.rows, lengths.device) if width > 1 else self._indices)
 
-    def window(self, lengths: torch.Tensor, back: int, width: int) -> Window:
-        drafts = self._request.plan.backend.ops.drafts
-        return drafts.window(self.ids, lengths, Span(self.start, back, width, self.last))
+    def window(self, lengths: torch.Tensor, back: int, width: int, running: Running | None = None) -> Window:
+        """It is valid until the next of its kind. `lengths` must be a tensor that lives as long as the group."""
+        key = (id(lengths), Span(self.start, back, width, self.last), running is None)
+        if key not in self._windows:
+            out, drafts = Window.empty(self.ids, width), self._request.plan.backend.ops.drafts
+            self._windows[key] = out, drafts.lay_out(self.ids, lengths, key[1], running, out)
+        out, lay_out = self._windows[key]
+        lay_out()
+        return out
+
+    def window_at(self, steps: np.ndarray, width: int) -> Window:
+        """Of the ids that each row already has, from these generated ones on."""
+        return self.window(self._places.copy_(upload(self.start + steps, self.ids.device)), 0, width)
 
     def open_step(self, width: int) -> Window:
         """Each row's newest token and its drafts."""
-        drafts = self._request.plan.backend.ops.drafts
-        return drafts.window(self.ids, self.lengths, Span(self.start, 1, width, self.last), self._running)
+        self._opened = self.window(self.lengths, 1, width, self._running)
+        return self._opened
+
+    def _bind_at_once(self, stage: Stage, width: int, vocab: int) -> Callable[[torch.Tensor], None]:
+        """Draws all of a step's tokens as rows of their own."""
+        ops, lengths, rows = self._request.plan.backend.ops, self._opened.lengths.view(-1), self.rows.repeat(width)
+        stage = stage_for(stage, rows, 0 * rows, len(self.steps))
+        scoring = ops.Scoring(stage, len(rows), vocab, lengths.device, lengths=lengths)
+        sampler = ops.Sampler(scoring, self.draw_at(lengths), Progress())
+        own = Drawn(self.ids, self._group.logprobs if self._request.draw.logprobs else None)
+        drawn = Drawn._make(each if each is None else each.new_empty(len(rows), each.shape[1]) for each in own)
+        accept = ops.drafts.accept(own, self.lengths, self._running, drawn, self._opened, self._end_ids)
+        fixed = (drawn.ids, -self.start, *(each if each is None else each[:, 0] for each in drawn))
+
+        def draw(logits: torch.Tensor) -> None:
+            sampler(logits.flatten(0, 1), *fixed)
+            accept()
+
+        return draw
+
+    def _draw_all(self, logits: torch.Tensor) -> None:
+        """Token after token where each must have the history that plain decoding would have, and else at once."""
+        (_, width, vocab), stage = logits.shape, self._request.plan.only_stage
+        if width == 1 or stage is None or stage.reads_ids or self._top or not draw_takes(self._request.draw, stage):
+            for each in logits.unbind(1):
+                self._draw(each)
+            return
+        if width not in self._draws:
+            self._draws[width] = self._bind_at_once(stage, width, vocab)
+        self._draws[width](logits)
+
+    def _takes(self, stage: Stage) -> bool:
+        return not self._request.writes_scores and draw_takes(self._request.draw, stage)
 
     def _draw(self, logits: torch.Tensor) -> None:
         """One token for each row that has met no wrong draft in this step."""
         plan, draw, (tokens, logprobs) = self._request.plan, self._request.draw, self._outputs
-        scores, scoring = plan.run(logits, self.ids, lambda stage: draw_takes(draw, stage), owned=False)
+        scores, scoring = plan.run(logits, self.ids, self._takes, owned=False)
+        if self._top is not None:  # A row that draws nothing now writes this step again when it does.
+            self._top.note(logits, scores, (self._indices, self.lengths - self.start), self._running.finished)
         apart = draw.logprobs == "raw" and scores is not logits
         if self._sampler is None or self._sampler.scoring is not scoring:
             (limits, _, finished, failed, skip), own = self._running, self.draw_at(self.lengths)
@@ -116,18 +175,17 @@ class PacedBatch:
             self._group.logprobs.scatter_(1, columns, logprobs_of(logits, self.ids.gather(1, columns)[:, 0])[:, None])
 
     def draw(self, logits: torch.Tensor) -> Report:
-        """From (row, token, id). It draws token after token, each with the history that plain decoding would have."""
+        """From (row, token, id), for the step that is open."""
         stopping, width, stops, tokens = self._request.stopping, logits.shape[1], None, None
         ends = self.lengths[:, None] + torch.arange(1, width + 1, device=logits.device) if stopping.others else None
-        for each in logits.unbind(1):
-            self._draw(each)
+        self._draw_all(logits)
         if ends is not None:
             endings = last_ids(self.ids, ends, stopping.longest_string).flatten(0, 1)
             stops = Readback(stopping.check_strings(endings).view(-1, width))
         first = int(self.steps[self.rows[0]])
         if self._request.streamer is not None:
             tokens = Readback(self.ids.narrow(1, self.start + first, 2 * WIDEST))
-        return Report(self.rows, width, Readback(self._group.counts), Readback(self._group.flags), stops, tokens, first)
+        return Report(self.rows, width, Readback(self._state), stops, tokens, first)
 
     def halt(self, rows: np.ndarray) -> None:
         """Takes rows back to their `steps` for good. The device may have drawn on, since only the host knew."""
@@ -155,4 +213,5 @@ class PacedBatch:
         is_past = torch.arange(steps, device=device) >= upload(np.stack([self.steps, scored])[..., None], device)
         self.ids[generated].masked_fill_(is_past[0], self._request.pad or 0)
         logprobs = self._all.logprobs[generated].masked_fill(is_past[1], 0.0) if self._request.draw.logprobs else None
-        return Result(self.ids[:, : self.start + steps].clone(memory_format=torch.contiguous_format), logprobs, {})
+        top = self._top and self._top.first(steps).blanked(is_past[1], self._request.pad)
+        return Result(self.ids[:, : self.start + steps].clone(memory_format=torch.contiguous_format), logprobs, {}, top)

@@ -8,6 +8,7 @@ import torch
 
 from ...model.replay import ReplayedForward
 from ...ops.devices import upload
+from ...ops.drafts import Bound
 from ...ops.state import Progress
 from ..request import Request
 from .batch import PacedBatch
@@ -31,14 +32,20 @@ class NgramDrafter:
     def __init__(self, request: Request, sources: torch.Tensor | None) -> None:
         """`sources` are the encoder's ids, with a row for each prompt."""
         self._plan, self._sources = request.plan, sources
-        self._rows: np.ndarray | None = None
+        self._lengths: torch.Tensor | None = None  # of the group
         self._selected: torch.Tensor | None = None
+        self._bound: dict[int, Bound] = {}  # by the number of drafts
 
     def write(self, batch: PacedBatch, count: int, in_flight: int) -> bool:
-        if (sources := self._sources) is not None and batch.rows is not self._rows:
-            prompts = upload(batch.rows // (len(batch.steps) // len(sources)), batch.ids.device)
-            self._rows, self._selected = batch.rows, sources.to(batch.ids)[prompts].contiguous()
-        self._plan.backend.ops.drafts.look_up(batch.ids, batch.lengths, self._selected, count + self.spare)
+        if batch.lengths is not self._lengths:
+            self._lengths, self._bound = batch.lengths, {}
+            if (sources := self._sources) is not None:
+                prompts = upload(batch.rows // (len(batch.steps) // len(sources)), batch.ids.device)
+                self._selected = sources.to(batch.ids)[prompts].contiguous()
+        if count not in self._bound:
+            look_up = self._plan.backend.ops.drafts.look_up
+            self._bound[count] = look_up(batch.ids, batch.lengths, self._selected, count + self.spare)
+        self._bound[count]()
         return True
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 
 from ...model.replay import ReplayedForward
-from ...ops.devices import upload
 from ...ops.drafts import Window
 from .batch import PacedBatch
 from .draft_length import MOST_TOKENS
@@ -32,5 +31,5 @@ class Follower:
         width = next((each for each in (8, 4, 2) if each * len(running) <= MOST_TOKENS), 1)
         while (self.cached[running] < counts[running]).any():
             self.forward.kv.make_room(width)
-            self.step(batch.window(upload(batch.start + self.cached[running], batch.ids.device), 0, width))
+            self.step(batch.window_at(self.cached[running], width))
             self.advance_to(np.minimum(self.cached + width, counts))

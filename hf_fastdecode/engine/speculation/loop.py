@@ -9,9 +9,9 @@ from ...model.replay import ReplayedForward
 from ..admission import admission_for
 from ..progress import progress_bar
 from ..request import Request, Result
-from ..scheduler import PERIOD
+from ..scheduler import Departures
 from ..stopping import cannot_sample
-from .batch import PacedBatch, Report
+from .batch import PacedBatch, Report, unpack
 from .draft_length import DraftLength
 from .drafters import Drafter
 from .follower import Follower
@@ -36,7 +36,7 @@ class Speculation:
         self._follower, self._drafted = Follower(forward, rows), np.zeros(rows, np.int64)
         self._stops = np.full(rows, _NEVER)  # for each row, the step after its end id or stop string
         self._in_flight: Report | None = None
-        self._since_departure = PERIOD
+        self._departures = Departures(forward)
 
     def _end_rows(self, report: Report, steps: np.ndarray, finished: np.ndarray) -> None:
         """Lowers the limit of each row whose end has become known."""
@@ -57,7 +57,9 @@ class Speculation:
         if report is None:
             return
         batch, rows, streamer = self._batch, report.rows, self._request.streamer
-        (lengths, _, drafted), (finished, failed, missed) = (each.wait().numpy()[..., 0] for each in report[2:4])
+        (lengths, _, drafted), (finished, failed, missed) = (
+            each.numpy()[..., 0] for each in unpack(report.state.wait())
+        )
         was_live, before = ~batch.idle[rows], batch.steps[rows]
         steps = np.where(was_live, lengths - batch.start, before)
         self._end_rows(report, steps, finished)
@@ -103,13 +105,8 @@ class Speculation:
         return batch.draw(logits[:, None])
 
     def _drop_idle_rows(self) -> bool:
-        idle = self._batch.idle[self._forward.running]
-        self._since_departure += 1
-        if self._request.shows_ended_rows or not idle.any() or (self._since_departure < PERIOD and not idle.all()):
-            return False
-        self._forward.keep(~idle)
-        self._since_departure = 0
-        return True
+        self._departures.count_step()
+        return not self._request.shows_ended_rows and self._departures.drop(self._batch.idle)
 
     def _step(self) -> Report | None:
         forward, batch, admission = self._forward, self._batch, self._admission
@@ -117,7 +114,7 @@ class Speculation:
             self._replace_in_flight(None)
             if (report := self._prefill()) is not None:
                 # A row that ends with this draw must leave before the next step, which may feed it an earlier token.
-                self._since_departure = PERIOD
+                self._departures.hasten()
                 self._read(report)
                 return None
         left = int((batch.limits - batch.steps)[forward.running].max(initial=0))

@@ -13,14 +13,12 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
-from ..sampling.keys import MAX_ID, NAN_KEY, NO_KEY, flip, tie_breaker_of, to_key, to_score
+from ..sampling.keys import LOWEST_KEY, MAX_ID, NAN_KEY, NO_KEY, flip, tie_breaker_of, to_key, to_score
 from ..sampling.lists import sort
 from ..sampling.narrow import narrow
 from ..sampling.scan import TILE, Summary, row_mass, tiles_of
 from ..sampling.scores import CELL, INF, Rules, Step, accumulate, is_forced, load_unscaled, ranking_scores
-from ..sampling.selection import GATHER, SWEEP, Field, bound, collect, list_live, load_rows, locate
-
-TOPS = tl.constexpr(1024)  # read at a time
+from ..sampling.selection import Field, bound, collect, list_live, load_rows, locate
 
 
 class Candidates(NamedTuple):
@@ -41,14 +39,14 @@ class Lists(NamedTuple):
 
 
 @triton.jit
-def _store_norms(rules: Rules, masses: tl.tensor, first: tl.tensor, rows: tl.tensor) -> None:
+def _store_norms(rules: Rules, masses: tl.tensor, first: tl.tensor, rows: tl.tensor, block: tl.constexpr) -> None:
     start = 0
     while start < rows:
-        row = first + tl.minimum(start + tl.arange(0, 16), rows - 1)[:, None]
+        row = first + tl.minimum(start + tl.arange(0, block), rows - 1)[:, None]
         peak, mass = row_mass(masses, row, rules.quads)
         tl.store(rules.search.norms + 2 * row, peak)
         tl.store(rules.search.norms + 2 * row + 1, tl.log(mass))
-        start += 16
+        start += block
     tl.debug_barrier()
 
 
@@ -64,24 +62,35 @@ def _as_ranked(step: Step, rules: Rules, row: tl.tensor, keys: tl.tensor) -> tl.
 
 
 @triton.jit
-def _rank_tops(tiles: Field) -> None:
+def _rank_tops(tiles: Field, block: tl.constexpr) -> None:
     start = 0
     while start < tiles.size:
-        tile = start + tl.arange(0, TOPS)
+        tile = start + tl.arange(0, block)
         inside = tile < tiles.size
         row = tiles.first + tl.where(inside, tile, 0) // tiles_of(tiles.rules.quads)
         tops = _as_ranked(tiles.step, tiles.rules, row, tl.load(tiles.maxima + tile, mask=inside))
         tl.store(tiles.maxima + tile, tops, mask=inside)
-        start += TOPS
+        start += block
     tl.debug_barrier()
 
 
 @triton.jit
-def _copy_maxima(field: Field, maxima: tl.tensor, raw: tl.constexpr) -> None:
+def _raise_first_tops(tiles: Field, count: tl.tensor) -> None:
+    """Where candidates at -inf may be needed, they are those of the first tiles."""
+    start = 0
+    while start < count:
+        tile = start + tl.arange(0, 256)
+        tops = tl.load(tiles.maxima + tile, mask=tile < count)
+        tl.store(tiles.maxima + tile, tl.maximum(tops, LOWEST_KEY + 1), mask=tile < count)
+        start += 256
+
+
+@triton.jit
+def _copy_maxima(field: Field, maxima: tl.tensor, raw: tl.constexpr, sweep: tl.constexpr) -> None:
     row_cells = field.rules.quads * 4
     start = 0
     while start < field.size:
-        tile = start + TILE * tl.arange(0, SWEEP // TILE)[:, None]
+        tile = start + TILE * tl.arange(0, sweep // TILE)[:, None]
         within = tl.arange(0, TILE)[None, :]
         row, cells = locate(field, tl.where(tile < field.size, tile, 0))
         cells = cells // TILE * TILE + within  # which tells the compiler that the loads are aligned
@@ -89,7 +98,7 @@ def _copy_maxima(field: Field, maxima: tl.tensor, raw: tl.constexpr) -> None:
         if raw:
             keys = _as_ranked(field.step, field.rules, row, keys)
         tl.store(field.maxima + tile + within, keys, mask=tile < field.size)
-        start += SWEEP
+        start += sweep
     tl.debug_barrier()
 
 
@@ -103,8 +112,13 @@ def select_candidates(
     out: Candidates,
     raw: tl.constexpr,
     processed: tl.constexpr,
+    sweep: tl.constexpr,
+    cells_at_once: tl.constexpr,
 ) -> None:
-    """`out.logprobs` are those that went into the totals if `processed`, and else those before any penalty."""
+    """`out.logprobs` are those that went into the totals if `processed`, and else those before any penalty.
+
+    It reads `sweep` maxima at a time.
+    """
     item = tl.program_id(0)
     search = rules.search
     if search.offsets is None:
@@ -116,35 +130,36 @@ def select_candidates(
     collected = lists.packed + item.to(tl.int64) * 2 * lists.room
     ranked = collected + lists.room
     at = first.to(tl.int64) * tiles_of(rules.quads)
-    bulk = tl.arange(0, GATHER)
+    bulk = tl.arange(0, cells_at_once)
 
-    tiles = Field(step, rules, first, rows * tiles_of(rules.quads), summary.tops + at, lists.tiles + at, None, bulk)
+    tiles = Field(step, rules, first, rows * tiles_of(rules.quads), lists.tiles + at, None, bulk, summary.tops + at)
     if raw:
-        _store_norms(rules, summary.raw_masses, first, rows)
-        _rank_tops(tiles)
-    _, least_top = bound(tiles, search.candidates, TOPS)
-    size = list_live(tiles, least_top, None, None, TOPS) * TILE
-    field = Field(step, rules, first, size, lists.maxima + at * TILE, lists.live + at * (2 * TILE), tiles.live, bulk)
-    _copy_maxima(field, summary.maxima, raw)
+        _store_norms(rules, summary.raw_masses, first, rows, sweep // 256)
+        _rank_tops(tiles, sweep // 4)
+    _, least_top = bound(tiles, search.candidates, sweep // 4)
+    if least_top == LOWEST_KEY:
+        _raise_first_tops(tiles, tl.minimum(search.candidates, tiles.size))
+        least_top += 1
+    size = list_live(tiles, least_top, None, None, sweep // 4) * TILE
+    field = Field(step, rules, first, size, lists.live + at * (2 * TILE), tiles.live, bulk, lists.maxima + at * TILE)
+    _copy_maxima(field, summary.maxima, raw, sweep)
 
-    top, floor = bound(field, search.candidates)
+    top, floor = bound(field, search.candidates, sweep)
     floor = tl.maximum(floor, least_top)
-    count = list_live(field, floor)
+    count = list_live(field, floor, None, None, sweep)
     found = lists.room + 1
     if count <= lists.room:
-        found = collect(field, count, floor, None, collected, lists.room)
+        found = collect(field, count, floor, None, collected, lists.room, cells_at_once)
+    edge = tl.full((), LOWEST_KEY, tl.int32)
+    low, high = edge, edge
     if found > lists.room:
         edge, _above, count = narrow(field, floor, top, search.candidates.to(tl.float32), None)
-        # The ties at the edge go after the tokens above it, and so only the first few of them find room.
-        found = 0
-        low = edge + 1
-        high = tl.full((), NAN_KEY, tl.int32)
-        while low >= edge:
-            count = list_live(field, low)
-            found += collect(field, count, low, high, collected + found, search.candidates - found)
-            low -= 1
-            high = edge
-        found = search.candidates
+        found, low, high = 0, edge + 1, tl.full((), NAN_KEY, tl.int32)
+    # The ties at the edge go after the tokens above it, and so only the first few of them find room.
+    while (low >= edge) & (found < search.candidates):
+        count = list_live(field, low)
+        found += collect(field, count, low, high, collected + found, search.candidates - found)
+        found, low, high = tl.minimum(found, search.candidates), low - 1, edge
     sort(collected, found, ranked)
 
     start = 0

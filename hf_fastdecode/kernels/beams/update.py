@@ -51,6 +51,7 @@ class Searches(NamedTuple):
     early: Pointer  # per item: whether a full pool ends the search
     end_ids: Pointer  # (item, end_count)
     end_count: Scalar
+    missing: Pointer  # per search: the hypotheses that are still to finish; None without patience
 
 
 @triton.jit
@@ -166,9 +167,16 @@ def _advance(
     tl.store(searches.pool_endings + rows, endings, mask=inside)
 
     hope = to_score(tl.max(tl.where(inside, to_key(running), -(2**31)), 0)) / tl.load(divisors + 1)
-    closed = ((status & CLOSED) != 0) | ~(hope > tl.min(tl.where(inside, pooled, INF), 0))
-    full = tl.min(tl.where(inside, endings, 0), 0) >= 0
-    satisfied = tl.where(tl.load(searches.early + item) != 0, full, closed)
+    if searches.missing is None:
+        closed = ((status & CLOSED) != 0) | ~(hope > tl.min(tl.where(inside, pooled, INF), 0))
+        full = tl.min(tl.where(inside, endings, 0), 0) >= 0
+        satisfied = tl.where(tl.load(searches.early + item) != 0, full, closed)
+    else:
+        closed = ((status & CLOSED) != 0) | ~(hope > DEAD)
+        missing = tl.load(searches.missing + search) - tl.sum((inside & ends & ~(score <= DEAD)).to(tl.int32), 0)
+        tl.debug_barrier()
+        tl.store(searches.missing + search, missing)
+        satisfied = closed | (missing <= 0)
     status = tl.where(closed, CLOSED, 0) | tl.where(satisfied, SATISFIED, 0) | tl.where(going == 0, EXHAUSTED, 0)
     tl.store(searches.status + search, status)
 

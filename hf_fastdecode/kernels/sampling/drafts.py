@@ -1,4 +1,7 @@
-"""Finds n-gram drafts, and lays a step's tokens out. `ops/drafts` says what each does. One program per row."""
+"""Finds n-gram drafts, lays a step's tokens out, and keeps the right ones. One program per row.
+
+`ops/drafts` says what each does. `widest` is the most tokens of a row in a step.
+"""
 
 from typing import NamedTuple
 
@@ -8,7 +11,6 @@ import triton.language as tl
 from ..launch import Pointer, Scalar
 
 BLOCK = tl.constexpr(1024)
-WIDEST = tl.constexpr(16)
 
 
 class Text(NamedTuple):
@@ -37,12 +39,14 @@ def _best_match(
 
 
 @triton.jit
-def look_up(own: Text, lengths: tl.tensor, sources: Text, count: tl.tensor, longest: tl.constexpr) -> None:
-    row, offset = tl.program_id(0).to(tl.int64), tl.arange(0, WIDEST)
+def look_up(
+    own: Text, lengths: tl.tensor, sources: Text, count: tl.tensor, longest: tl.constexpr, widest: tl.constexpr
+) -> None:
+    row, offset = tl.program_id(0).to(tl.int64), tl.arange(0, widest)
     ids, length = own.ids + row * own.width, tl.load(lengths + row)
     best = _best_match(ids, length, ids, length, longest)
     matched, column = best >> 32, best & 0x7FFFFFFF
-    drafts = tl.load(ids + column + offset % tl.maximum(length - column, 1), mask=offset < matched * WIDEST, other=-1)
+    drafts = tl.load(ids + column + offset % tl.maximum(length - column, 1), mask=offset < matched * widest, other=-1)
     if sources.ids is not None:
         source = sources.ids + row * sources.width
         best = _best_match(source, sources.width, ids, length, longest)
@@ -53,9 +57,10 @@ def look_up(own: Text, lengths: tl.tensor, sources: Text, count: tl.tensor, long
 
 
 @triton.jit
-def lay_out(own: Text, lengths: tl.tensor, span: tl.tuple, running: tl.tuple, out: tl.tensor) -> None:
-    """`out` is (2, row, token): the tokens, and their steps."""
-    row, offset = tl.program_id(0).to(tl.int64), tl.arange(0, WIDEST)
+def lay_out(
+    own: Text, lengths: tl.tensor, span: tl.tuple, running: tl.tuple, out: tl.tuple, widest: tl.constexpr
+) -> None:
+    row, offset = tl.program_id(0).to(tl.int64), tl.arange(0, widest)
     length, inside = tl.load(lengths + row), offset < span.width
     first = length - span.start - span.back
     steps = tl.minimum(tl.maximum(first, 0), span.last) + offset
@@ -67,5 +72,44 @@ def lay_out(own: Text, lengths: tl.tensor, span: tl.tuple, running: tl.tuple, ou
         drafted = tl.sum(((offset > 0) & (tokens >= 0)).to(tl.int64), 0)
         tl.store(running.drafted + row, tl.load(running.drafted + row) + drafted)
         tl.store(running.skip + row, skip)
-    tl.store(out + row * span.width + offset, tokens, mask=inside)
-    tl.store(out + (tl.num_programs(0) + row) * span.width + offset, tl.minimum(steps, span.last), mask=inside)
+    at, steps = row * span.width + offset, tl.minimum(steps, span.last)
+    tl.store(out.tokens + at, tokens, mask=inside)
+    tl.store(out.steps + at, steps, mask=inside)
+    tl.store(out.lengths + at, span.start + steps + 1, mask=inside)
+
+
+@triton.jit
+def accept(
+    own: tl.tuple,
+    lengths: tl.tensor,
+    running: tl.tuple,
+    drawn: tl.tuple,
+    columns: tl.tensor,
+    sizes: tl.tuple,
+    end_ids: tl.tensor,
+    widest: tl.constexpr,
+) -> None:
+    row, offset = tl.program_id(0).to(tl.int64), tl.arange(0, widest)
+    stride, width, end_count = sizes
+    if tl.load(running.skip + row) == 0:
+        length, inside = tl.load(lengths + row), offset < width
+        source = (row * width + offset) * stride + tl.load(columns + row * width + offset, mask=inside, other=0)
+        target = row * stride + length + offset
+        tokens = tl.load(drawn.ids + source, mask=inside, other=-1)
+        stops = (tokens != tl.load(own.ids + target, mask=inside, other=-1)) | (tokens < 0)
+        stops |= length + offset + 1 >= tl.load(running.limits + row)
+        ends = offset < 0
+        if end_ids is not None:
+            end = 0
+            while end < end_count:
+                ends |= tokens == tl.load(end_ids + end)
+                end += 1
+        last = tl.min(tl.where(stops | ends, tl.minimum(offset, width - 1), width - 1), 0)
+        tl.debug_barrier()
+        tl.store(own.ids + target, tokens, mask=offset <= last)
+        if own.logprobs is not None:
+            tl.store(own.logprobs + target, tl.load(drawn.logprobs + source, mask=inside), mask=offset <= last)
+        tl.store(lengths + row, length + tl.sum(((offset <= last) & (tokens >= 0)).to(tl.int64), 0))
+        tl.store(running.failed + row + 0 * offset, tokens < 0, mask=offset == last)
+        tl.store(running.finished + row + 0 * offset, ends, mask=offset == last)
+        tl.store(running.skip + row + 0 * offset, stops, mask=offset == last)

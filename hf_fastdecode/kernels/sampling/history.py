@@ -14,6 +14,16 @@ REORDER_CELLS = tl.constexpr(8)
 
 
 @triton.jit
+def clear(words: tl.tensor, count: tl.tensor) -> None:
+    start = 0
+    while start < count:
+        at = start + tl.arange(0, BLOCK)
+        tl.store(words + at, 0, mask=at < count)
+        start += BLOCK
+    tl.debug_barrier()
+
+
+@triton.jit
 def record_token(rules: Rules, slot: tl.tensor, token: tl.tensor, position: tl.tensor) -> None:
     tallies = rules.tallies
     if tallies.seen is not None:
@@ -35,6 +45,7 @@ def record_ids(
     column_stride: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
+    stale: tl.tensor,
     slots: tl.tensor,
     uncounted: tl.tensor,
     uncounted_width: tl.tensor,
@@ -45,13 +56,19 @@ def record_ids(
 ) -> None:
     """Adds columns `start` to `end` of `ids`, with one program per row. A row whose slot is negative is skipped.
 
-    `uncounted` marks, among each row's first columns, those that are left out of the counts.
+    `uncounted` marks, among each row's first columns, those that are left out of the counts. `stale` tallies
+    are cleared first.
     """
     row = tl.program_id(0).to(tl.int64)
     slot = row
     if slots is not None:
         slot = tl.load(slots + row)
         end = tl.where(slot < 0, start, end)
+    if stale != 0:
+        if tallies.seen is not None:
+            clear(tallies.seen + slot * quads * 4, quads * 4)
+        if tallies.counts is not None:
+            clear((tallies.counts + slot * quads * (4 * CELL)).to(tl.pointer_type(tl.int32)), quads * CELL)
     while start < end:
         position = start + tl.arange(0, BLOCK)
         tokens = tl.load(ids + row * row_stride + position.to(tl.int64) * column_stride, mask=position < end, other=-1)

@@ -54,6 +54,13 @@ def _philox(
 
 
 @triton.jit
+def seeded_uniform(seeds: tl.tensor, row: tl.tensor, ids: tl.tensor, step: tl.tensor) -> tl.tensor:
+    stream, zero = tl.load(seeds + 2 * row + 1).to(tl.int32), tl.zeros_like(ids)
+    word, _1, _2, _3 = _philox(tl.load(seeds + 2 * row), ids, zero + step, zero + stream)
+    return _uniform(word)
+
+
+@triton.jit
 def noise_at(
     noise: Noise, row: tl.tensor, vocab: tl.tensor, cells: tl.tensor, lanes: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
@@ -64,10 +71,7 @@ def noise_at(
         step = noise.counter.to(tl.int32)
         if noise.steps is not None:
             step += tl.load(noise.steps + row).to(tl.int32)
-        stream = tl.load(noise.seeds + 2 * row + 1).to(tl.int32)
-        zero = tl.zeros_like(ids)
-        word, _1, _2, _3 = _philox(tl.load(noise.seeds + 2 * row), ids, zero + step, zero + stream)
-        q = tl.maximum(-tl.log(_uniform(word)), SMALLEST)
+        q = tl.maximum(-tl.log(seeded_uniform(noise.seeds, row, ids, step)), SMALLEST)
     else:
         # Element i is output `turn % 4` of call `turn // 4` in thread `i % threads`, where `turn = i // threads`.
         place, placed = noise.places + 4 * row, noise.placed != 0

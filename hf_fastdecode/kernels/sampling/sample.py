@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
-from .filters import WEIGHTLESS, Scratch, find_cut, own_memory, survey
+from .filters import WEIGHTLESS, Scratch, cut_listed, cut_wide, key_at, own_memory, survey
 from .history import record_token
 from .keys import NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .lists import scatter
@@ -223,13 +223,19 @@ def _choose(
     summary: Summary,
     races: tl.tensor,
     min_keep: tl.tensor,
+    cuts: tl.tensor,
     random: tl.constexpr,
     processed: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Returns whether this part came last and, if so, the token, the top score and (if `processed`) the kept mass."""
     row = field.first
     parts = tl.num_programs(1)
-    top, floor, total = survey(field, summary.masses, min_keep)
+    if cuts is None:
+        top, floor, total = survey(field, summary.masses, min_keep, False)
+    else:
+        top, total = key_of(field.ceiling), tl.full((), 1.0, tl.float32)
+        if processed:  # for a greedy row
+            _peak, total = row_mass(summary.masses, row, field.rules.quads)
     peak = to_score(top)
     token = -1
     mass = total
@@ -241,30 +247,36 @@ def _choose(
 
     last = tl.full((), True, tl.int1)
     if random:
-        exact: tl.constexpr = processed | (min_keep is not None)
+        exact: tl.constexpr = processed | (min_keep is not None) | (cuts is not None)
         races += row.to(tl.int64) * 2 * field.size
         spread = tl.full((), False, tl.int1)
         cut = pack(top, 0)
         untested = tl.full((), INF, tl.float32)
         if ~greedy & (tl.abs(peak) < INF):
             least: tl.constexpr = WEIGHTLESS if processed | (noise.given is not None) else HOPELESS
-            cut, untested, packed, short = find_cut(field, lists, top, floor, total, min_keep, least, exact)
-            spread = ~short
+            if cuts is None:
+                cut, untested, packed, short, wide = cut_listed(field, lists, top, floor, total, min_keep, least, exact)
+                spread = ~short
+                if spread:
+                    cut, untested = cut_wide(field, None, wide, min_keep, exact)
+                else:
+                    token = flip(tie_breaker_of(_draw_listed(field, noise, packed, cut, peak, untested, exact)))
+                    if processed:
+                        mass = tl.sum(tl.where(packed >= cut, weight_of(to_score(key_of(packed)), peak), 0.0), 0)
+            else:
+                cut = tl.maximum(tl.load(cuts + 2 * row), pack(key_at(peak, tl.full((), least, tl.float32)), 0))
+                spread = tl.full((), True, tl.int1)
             if spread:
                 count = list_live(field, cut)
                 best = _race(field, noise, races, count, tl.program_id(1), parts, cut, peak, True)
-                tl.atomic_max(summary.tickets + 2 * row + 1, best)
-            else:
-                token = flip(tie_breaker_of(_draw_listed(field, noise, packed, cut, peak, untested, exact)))
-                if processed:
-                    mass = tl.sum(tl.where(packed >= cut, weight_of(to_score(key_of(packed)), peak), 0.0), 0)
+                tl.atomic_max(summary.tickets + 4 * row + 1, best)
 
         # The step's writes change what the other parts read, so they wait for the last one.
         tl.debug_barrier()
         if parts > 1:
-            last = tl.atomic_add(summary.tickets + 2 * row, 1) == parts - 1
+            last = tl.atomic_add(summary.tickets + 4 * row, 1) == parts - 1
         if last & spread:
-            winner = tl.load(summary.tickets + 2 * row + 1, volatile=True)
+            winner = tl.load(summary.tickets + 4 * row + 1, volatile=True)
             if not exact:  # Triton 3.6 fails on a loop that it can prove is never entered
                 winner = _settle(field, noise, races, winner, peak, untested)
             token = flip(tie_breaker_of(winner))
@@ -284,6 +296,7 @@ def sample(
     races: tl.tensor,
     progress: Progress,
     min_keep: tl.tensor,
+    cuts: tl.tensor,
     random: tl.constexpr,
     processed: tl.constexpr,
     record: tl.constexpr,
@@ -292,10 +305,13 @@ def sample(
     """Unless `random`, every row is greedy. A row that cannot be sampled gets token -1.
 
     Log-probs are of the filtered scores if `processed`, else of the logits. `record` adds the token to the tallies.
+    With `cuts`, an earlier launch has done the filters' work.
     """
     maxima, live, lists = own_memory(rules.quads * 4, summary, scratch)
-    field = Field(step, rules, tl.program_id(0), rules.quads * 4, maxima, live, None, tl.arange(0, bulk))
-    row = field.first.to(tl.int64)
+    row, ceiling = tl.program_id(0).to(tl.int64), None
+    if cuts is not None:
+        ceiling = tl.load(cuts + 2 * row + 1)
+    field = Field(step, rules, tl.program_id(0), rules.quads * 4, live, None, tl.arange(0, bulk), maxima, None, ceiling)
     idle = tl.full((), False, tl.int1)
     if progress.skip is not None:
         idle |= tl.load(progress.skip + row) != 0
@@ -309,7 +325,7 @@ def sample(
             if out.logprobs is not None and progress.limits is None:
                 tl.store(out.logprobs + row * out.logprobs_stride, 0.0)
     else:
-        last, token, peak, mass = _choose(field, lists, noise, summary, races, min_keep, random, processed)
+        last, token, peak, mass = _choose(field, lists, noise, summary, races, min_keep, cuts, random, processed)
         if last:
             logprob = tl.full((), 0.0, tl.float32)
             if processed:

@@ -14,6 +14,7 @@ from .keys import NO_KEY, to_key, to_score
 from .scores import CELL, INF, TOP_K, Rules, Step, load_scores, load_unscaled, ranking_scores, setting, weight_of
 
 TILE = tl.constexpr(128)  # cells
+BINS = tl.constexpr(4096)  # of a row's histogram
 CUSTOM_REDUCTIONS = tl.constexpr(not INTERPRETED)  # the interpreter runs them one element at a time
 
 
@@ -28,7 +29,8 @@ class Summary(NamedTuple):
     tops: Pointer = None  # (row, tile): the largest key
     masses: Pointer = None  # (row, tile, 2): the largest score, and the sum of exp(score - largest); not under top-k
     raw_masses: Pointer = None  # the same for the logits
-    tickets: Pointer = None  # (row, 2) int64: zeroed for the next kernel
+    tickets: Pointer = None  # (row, 4) int64: zeroed for the next kernels
+    bins: Pointer = None  # (row, BINS) int64: the same
 
 
 @triton.jit
@@ -39,15 +41,15 @@ def _store_mass(masses: tl.tensor, row: tl.tensor, x: tl.tensor, peak: tl.tensor
 
 
 @triton.jit
-def _max_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def max_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _highest(x: tl.tensor, keep_dims: tl.constexpr) -> tl.tensor:
+def highest(x: tl.tensor, keep_dims: tl.constexpr) -> tl.tensor:
     """Along the last axis. NaN beats every number."""
     if CUSTOM_REDUCTIONS:
-        x = tl.reduce(x, -1, _max_or_nan, keep_dims=keep_dims)
+        x = tl.reduce(x, -1, max_or_nan, keep_dims=keep_dims)
     else:
         x = to_score(tl.max(to_key(x), -1, keep_dims=keep_dims))
     return x
@@ -76,10 +78,10 @@ def row_mass(masses: tl.tensor, row: tl.tensor, quads: tl.tensor) -> tuple[tl.te
             tile = tile[None, :]
         peaks = tl.load(masses + 2 * tile, mask=tile < tiles, other=-INF)
         parts = tl.load(masses + 2 * tile + 1, mask=tile < tiles, other=0.0)
-        highest = _max_or_nan(peak, _highest(peaks, column))
-        origin = tl.where(highest == -INF, 0.0, highest)
+        top = max_or_nan(peak, highest(peaks, column))
+        origin = tl.where(top == -INF, 0.0, top)
         mass = mass * tl.exp(peak - origin) + tl.sum(parts * tl.exp(peaks - origin), -1, keep_dims=column)
-        peak = highest
+        peak = top
         start += 32
     return peak, tl.where(peak == -INF, float("nan"), mass)
 
@@ -109,7 +111,7 @@ def scan(step: Step, group: tl.tensor, rules: Rules, out: Summary) -> None:
         x, valid = load_scores(step, rules, row, row, peak, log_mass, cells[:, None], lanes)
         x = ranking_scores(x, rules.search, row, ids)
         x = tl.where(valid, x, -INF)
-        maxima = tl.where(cells * CELL < step.vocab.to(tl.int32), to_key(_highest(x, False)), NO_KEY)
+        maxima = tl.where(cells * CELL < step.vocab.to(tl.int32), to_key(highest(x, False)), NO_KEY)
         tl.store(out.maxima + row.to(tl.int64) * rules.quads * 4 + cells, maxima, mask=cells < rules.quads * 4)
         if out.tops is not None:
             tl.store(out.tops + row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1), tl.max(maxima, 0))
@@ -123,4 +125,7 @@ def scan(step: Step, group: tl.tensor, rules: Rules, out: Summary) -> None:
 
     if out.tickets is not None:
         if tl.program_id(1) == 0:
-            tl.store(out.tickets + 2 * row + tl.arange(0, 2), 0)
+            tl.store(out.tickets + 4 * row + tl.arange(0, 4), 0)
+    if out.bins is not None:
+        if tl.program_id(1) == 0:
+            tl.store(out.bins + row.to(tl.int64) * BINS + tl.arange(0, BINS), 0)

@@ -14,6 +14,7 @@ from ..launch import INTERPRETED, Pointer, Scalar, ceil_div
 CELL = tl.constexpr(32)
 SATURATED = tl.constexpr(255)
 INF = tl.constexpr(float("inf"))
+LARGEST = tl.constexpr(3.4028234663852886e38)  # float32
 
 # PyTorch divides by a number on the CPU and multiplies by its reciprocal on CUDA. To get the same bits, the host
 # passes a divisor to the interpreter and a reciprocal to compiled code.
@@ -84,6 +85,31 @@ class Search(NamedTuple):
     frozen: Pointer = None  # per row, the score of an ended beam, whose one candidate is column 0; NaN for a live one
 
 
+class Extras(NamedTuple):
+    """The rarer steps, in their order. They take no `slots`."""
+
+    echoed: Pointer = None  # a bit plane per row: the encoder's ids
+    echo: Scalar = None
+    echo_divisor: Scalar = None
+    repeating: Pointer = None  # a bit plane per row: the ids that DRY penalises
+    repeat_costs: Pointer = None  # per id, the bits of a float32, and undefined for other ids
+    exempt: Pointer = None  # one bit plane
+    allowed: Pointer = None  # a bit plane per row, from the trie
+    together: Scalar = None  # rows that are rescued if the trie leaves none of them a token
+    removes_invalid: bool | None = None
+    decaying: Pointer = None  # one bit plane
+    spares_infinity: bool | None = None
+    first_time: Scalar = None
+    weighs_times: bool | None = None
+    sigmas: Scalar = None  # a number, or a pointer to one for each row
+    renormalises: bool | None = None
+    facts: Pointer = None  # (row, FACTS) float32
+
+
+# A row's facts, in the order of their use. `follow.py` works them out from its ids, and `verdicts.py` from its scores.
+RESCUED, GROWTH, TEXT_FROM, TIME_FROM, TIME_TO, TEXT_ENDS, FLOOR, PEAK, LOG_MASS, FACTS = map(tl.constexpr, range(10))
+
+
 class Rules(NamedTuple):
     """What stays the same from step to step. A stage whose table is None is compiled out."""
 
@@ -100,6 +126,18 @@ class Rules(NamedTuple):
     from_probabilities: bool
     largest: Scalar  # that a finite score may grow to; None for no limit
     search: Search
+    extras: Extras
+
+
+@triton.jit
+def value_of(value: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """From a number for all rows, or a pointer to each one's own."""
+    value = value + tl.zeros((), tl.int32)  # The interpreter is given a plain float.
+    if value.dtype.is_ptr():
+        own = tl.load(value + row)
+    else:
+        own = value
+    return own
 
 
 @triton.jit
@@ -113,11 +151,7 @@ def setting(settings: Settings, slot: tl.tensor, column: tl.constexpr) -> tl.ten
 
 @triton.jit
 def length_of(length: tl.tensor, row: tl.tensor) -> tl.tensor:
-    if length.dtype.is_ptr():
-        own = tl.load(length + row).to(tl.int32)
-    else:
-        own = length
-    return own
+    return value_of(length, row).to(tl.int32)
 
 
 @triton.jit
@@ -195,9 +229,10 @@ def is_forced(step: Step, row: tl.tensor) -> tl.tensor:
 @triton.jit
 def _load_bans(
     step: Step, rules: Rules, row: tl.tensor, slot: tl.tensor, cells: tl.tensor, live: tl.tensor
-) -> tl.tensor:
-    """A word of bits for each cell. A forced token overrides the bans that come before it in transformers' order."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Words of bits for each cell: the bans that a forced token overrides, and the others."""
     banned = tl.zeros_like(cells)
+    suppressed = banned
     if rules.early_banned is not None:
         early = tl.where(length_of(step.length, row) < setting(rules.settings, slot, MIN_LENGTH), -1, 0)
         banned |= tl.load(rules.early_banned + cells, mask=live, other=0) & early
@@ -207,8 +242,49 @@ def _load_bans(
         plane = step.banned
         if step.phases is not None:
             plane += tl.load(step.phases + row) * rules.quads * 4
-        banned = tl.where(is_forced(step, row), 0, banned) | tl.load(plane + cells, mask=live, other=0)
-    return banned
+        suppressed = tl.load(plane + cells, mask=live, other=0)
+    return banned, suppressed
+
+
+@triton.jit
+def _is_set(plane: tl.tensor, cells: tl.tensor, lanes: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return (tl.load(plane + cells, mask=live, other=0) & (1 << lanes)) != 0
+
+
+@triton.jit
+def _fact(extras: Extras, row: tl.tensor, fact: tl.constexpr) -> tl.tensor:
+    return tl.load(extras.facts + row.to(tl.int64) * FACTS + fact)
+
+
+@triton.jit
+def _apply_late(
+    x: tl.tensor,
+    extras: Extras,
+    row: tl.tensor,
+    cells: tl.tensor,
+    lanes: tl.tensor,
+    live: tl.tensor,
+    until: tl.constexpr,
+) -> tl.tensor:
+    """The steps between the forced tokens and the temperature."""
+    if extras.removes_invalid:
+        x = tl.where(x == x, tl.minimum(tl.maximum(x, -LARGEST), LARGEST), 0.0)
+    if extras.decaying is not None:
+        growth = tl.zeros_like(x) + _fact(extras, row, GROWTH)
+        grows = _is_set(extras.decaying, cells, lanes, live) & (growth != 0)
+        if extras.spares_infinity:
+            grows &= tl.abs(x) < INF
+        x = tl.where(grows, x + tl.abs(x) * growth, x)
+    if extras.first_time is not None:
+        ids, text_from = (cells * CELL + lanes).to(tl.float32), _fact(extras, row, TEXT_FROM)
+        if extras.weighs_times and until > TEXT_ENDS:
+            text_from = tl.maximum(text_from, _fact(extras, row, TEXT_ENDS))
+        is_text = (ids >= text_from) & (ids < extras.first_time - 1)
+        is_time = (ids >= _fact(extras, row, TIME_FROM)) & (ids < _fact(extras, row, TIME_TO))
+        x = tl.where(is_text | is_time, x, -INF)
+    if extras.sigmas is not None and until > FLOOR:
+        x = tl.where(x < _fact(extras, row, FLOOR), -INF, x)
+    return x
 
 
 @triton.jit
@@ -233,11 +309,12 @@ def load_scores(
     log_mass: tl.tensor,
     cells: tl.tensor,
     lanes: tl.tensor,
+    until: tl.constexpr = FACTS,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores of ids `cells * 32 + lanes`, and which of them exist. A negative cell stands for none.
 
     `row` is one row or one per cell, all in the group of beams that holds row `first`. `peak` and `log_mass` are the
-    log-softmax's two terms, or None.
+    log-softmax's two terms, or None. It stops before the step that needs the fact `until`.
     """
     ids = cells * CELL + lanes
     live, valid = existing(step, cells, lanes)
@@ -246,6 +323,8 @@ def load_scores(
         slot = tl.maximum(tl.load(rules.slots + row), 0)
     settings = rules.settings
     tallies = rules.tallies
+    extras = rules.extras
+    own = row.to(tl.int64) * rules.quads * 4  # where the row's bit planes begin
 
     # All loads come first: the compiler moves none across a barrier, and each that follows one waits on its own.
     x = load_unscaled(step, rules, row, ids, valid)
@@ -259,7 +338,7 @@ def load_scores(
         penalty = setting(settings, slot, REPETITION)
         divisor = setting(settings, slot, REPETITION_DIVISOR)
         seen = tl.load(tallies.seen + slot * rules.quads * 4 + cells, mask=live, other=0)
-    banned = _load_bans(step, rules, row, slot, cells, live)
+    banned, suppressed = _load_bans(step, rules, row, slot, cells, live)
     if rules.bias is not None:
         bias_row = (slot.to(tl.int32) // rules.bias_share).to(tl.int64)
         biased = valid
@@ -273,6 +352,11 @@ def load_scores(
         x = _lower_chosen(x, rules.search, first, ids)
     if rules.bias is not None:
         x += bias
+    unpenalised = x
+    if extras.echoed is not None:
+        x = tl.where(
+            _is_set(extras.echoed + own, cells, lanes, live), _penalise(x, extras.echo, extras.echo_divisor), x
+        )
     if tallies.seen is not None:
         x = tl.where((seen & (1 << lanes)) != 0, _hold(_penalise(x, penalty, divisor), x, rules), x)
     if tallies.counts is not None:
@@ -280,10 +364,26 @@ def load_scores(
             count = tl.maximum(count, tl.load(tallies.overflow + at, mask=count == SATURATED, other=0))
         times = count.to(tl.float32)
         x = tl.fma(tl.minimum(times, 1.0), -presence, tl.fma(times, -frequency, x))
-    if step.banned is not None:
-        x = tl.where(is_forced(step, row), 0.0, x)
-    x = tl.where((banned & (1 << lanes)) != 0, -INF, x)
-    return _hold(_divide(x, temperature), x, rules), valid
+    if extras.repeating is not None:
+        repeats = _is_set(extras.repeating + own, cells, lanes, live)
+        x -= tl.load(extras.repeat_costs + own * CELL + ids, mask=repeats, other=0).to(tl.float32, bitcast=True)
+    if extras.exempt is not None:
+        x = tl.where(_is_set(extras.exempt, cells, lanes, live), unpenalised, x)
+    if extras.allowed is not None:
+        mask = tl.where(_is_set(extras.allowed + own, cells, lanes, live), 0.0, -INF)
+        x, banned = tl.where((banned & (1 << lanes)) != 0, -INF, x) + mask, tl.zeros_like(banned)
+        if extras.together is not None and until > RESCUED:
+            x = tl.where(_fact(extras, row, RESCUED) != 0, mask, x)
+    if until > RESCUED:
+        if step.banned is not None:
+            x = tl.where(is_forced(step, row), 0.0, x)
+            banned = tl.where(is_forced(step, row), 0, banned) | suppressed
+        x = _apply_late(tl.where((banned & (1 << lanes)) != 0, -INF, x), extras, row, cells, lanes, live, until)
+    if until > FLOOR:
+        x = _hold(_divide(x, temperature), x, rules)
+    if extras.renormalises and until > PEAK:
+        x = (x - _fact(extras, row, PEAK)) - _fact(extras, row, LOG_MASS)
+    return x, valid
 
 
 @triton.jit

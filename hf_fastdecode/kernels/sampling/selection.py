@@ -19,6 +19,7 @@ from .scan import TILE, tiles_of
 from .scores import CELL, INF, Rules, Step, load_scores, ranking_scores, weight_of
 
 SHORTLIST = tl.constexpr(512)  # most tokens that are sorted
+LARGE_K = tl.constexpr(384)  # past which more tokens than that may well reach a bound
 GATHER = tl.constexpr(128)  # cells read at a time
 GROUPS = tl.constexpr(128)
 SWEEP = tl.constexpr(4096)  # maxima read at a time: 16 for each thread of 8 warps
@@ -31,10 +32,18 @@ class Field(NamedTuple):
     rules: Rules
     first: Scalar  # row
     size: Scalar  # cells
-    maxima: Pointer
     live: Pointer  # scratch for `size` cell numbers, and as many marks after them
     tiles: Pointer  # in a search, the ascending numbers of the tiles, counted from row `first`
     bulk: tl.tensor  # counts the cells read at a time where many are live: 16 ids for each thread
+    maxima: Pointer
+    # A *band* has only the tokens whose packed keys lie between these two.
+    cut: Scalar = None
+    ceiling: Scalar = None
+    centre: Scalar = None  # if given, a token's key is that of minus its score's distance from this
+
+
+# Triton cannot return a field, so one is made from another as `Field(*field[:WHOLE], cut, ceiling)`.
+WHOLE = tl.constexpr(Field._fields.index("cut"))
 
 
 @triton.jit
@@ -68,7 +77,14 @@ def gather(field: Field, at: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl
         row, cells = locate(field, cells)
         x, valid = load_rows(field, row, cells, lanes)
         x = ranking_scores(x, field.rules.search, row, cells * CELL + lanes)
-    return listed, places, tl.where(valid, x, -INF), tl.where(valid, to_key(x), NO_KEY)
+    keys = to_key(x)
+    if field.cut is not None:
+        valid &= pack(keys, places) >= field.cut
+    if field.ceiling is not None:
+        valid &= pack(keys, places) <= field.ceiling
+    if field.centre is not None:
+        keys = to_key(-tl.abs(x - field.centre))
+    return listed, places, tl.where(valid, x, -INF), tl.where(valid, keys, NO_KEY)
 
 
 @triton.jit
@@ -104,6 +120,18 @@ def bound(field: Field, k: tl.tensor, sweep: tl.constexpr = SWEEP) -> tuple[tl.t
 
 
 @triton.jit
+def loose_bound(field: Field, k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Like `bound`, and quicker for a large `k`, but several times as many tokens reach it."""
+    groups = tl.full((SWEEP // 4,), NO_KEY, tl.int32)
+    start = 0
+    while start < field.size:
+        cells = start + tl.arange(0, 4)[:, None] * (SWEEP // 4) + tl.arange(0, SWEEP // 4)[None, :]
+        groups = tl.maximum(groups, tl.max(tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY), 0))
+        start += SWEEP
+    return tl.max(groups, 0), tl.maximum(tl.where(k <= SWEEP // 4, tl.min(groups, 0), NO_KEY), LOWEST_KEY)
+
+
+@triton.jit
 def list_live(
     field: Field, floor: tl.tensor, races: tl.tensor = None, bar: tl.tensor = None, sweep: tl.constexpr = SWEEP
 ) -> tl.tensor:
@@ -111,6 +139,10 @@ def list_live(
 
     With a packed `floor`, most cells that only tie with it at lower ids are left out.
     """
+    if field.centre is not None:  # the lowest score that is so near, less any rounding
+        floor = to_key(field.centre + 1.000001 * to_score(floor) - 1e-6 * tl.abs(field.centre))
+    if field.cut is not None:
+        floor = tl.maximum(floor, key_of(field.cut))
     tl.debug_barrier()
     count = 0
     start = 0
@@ -152,7 +184,13 @@ def positions(take: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def collect(
-    field: Field, count: tl.tensor, low: tl.tensor, high: tl.tensor, out: tl.tensor, room: tl.tensor
+    field: Field,
+    count: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    out: tl.tensor,
+    room: tl.tensor,
+    size: tl.constexpr = GATHER,
 ) -> tl.tensor:
     """Writes the packed keys of the first `room` tokens within [low, high]. Returns their number, or more than `room`.
 
@@ -161,7 +199,7 @@ def collect(
     found = 0
     start = 0
     while (start < count) & (found <= room):
-        _, places, _x, keys = gather(field, start + tl.arange(0, GATHER), count)
+        _, places, _x, keys = gather(field, start + tl.arange(0, size), count)
         take = keys >= low
         if high is not None:
             take &= keys <= high
@@ -170,7 +208,7 @@ def collect(
             places = flip(places)
         scatter(out + (found + position), pack(keys, places), take & (found + position < room))
         found += taken
-        start += GATHER
+        start += size
     tl.debug_barrier()
     return found
 

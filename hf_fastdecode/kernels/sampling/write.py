@@ -21,6 +21,7 @@ def write_scores(
     maxima: tl.tensor,
     cuts: tl.tensor,
     filter_value: tl.tensor,
+    banded: tl.constexpr,
 ) -> None:
     """Columns from the vocabulary's end to `width` get -inf, and a row whose slot is negative is copied as it is."""
     row = tl.program_id(0)
@@ -30,12 +31,15 @@ def write_scores(
     live, valid = existing(step, cells, lanes)
     wanted = cells
     if cuts is not None:  # a cell that lies wholly under the cut is not read
-        cut = tl.load(cuts + row)
+        cut = tl.load(cuts + 2 * row)
         highest = tl.load(maxima + row.to(tl.int64) * rules.quads * 4 + cells, mask=live, other=NO_KEY)
         wanted = tl.where(highest >= key_of(cut), cells, -1)
     x, read = load_scores(step, rules, row, row, None, None, wanted, lanes)
     if cuts is not None:
-        x = tl.where(read & (pack(to_key(x), ids) >= cut), x, filter_value)
+        stays = read & (pack(to_key(x), ids) >= cut)
+        if banded:
+            stays &= pack(to_key(x), ids) <= tl.load(cuts + 2 * row + 1)
+        x = tl.where(stays, x, filter_value)
     x = tl.where(valid, x, -INF)
     inside = ids < width.to(tl.int32)
     if rules.slots is not None:

@@ -9,13 +9,19 @@ from ...kernels.beams import update as beam_update
 from ...kernels.launch import Launch, Long, ceil_div
 from ...kernels.sampling.scan import TILE, Summary, scan
 from ...kernels.sampling.scores import Rules, Search, Step
-from ...kernels.sampling.selection import SHORTLIST
-from ..scoring.launcher import SELECTING, Scoring
+from ...kernels.sampling.selection import GATHER, SHORTLIST, SWEEP
+from ..devices import multiprocessors
+from ..scoring.cutting import SELECTING, SWEEPING
+from ..scoring.following import judges
+from ..scoring.launcher import Scoring
 from ..state import Candidates, Contest, Pool
 
 # Steps that only ban or force tokens, and so need no log-softmax to find the best of a row.
-_KEEP_ORDER = {"no_repeat_ngram_size", "min_length", "forced_bos", "forced_eos", "suppress", "begin_suppress"}
+_KEEP_ORDER = {"no_repeat_ngram_size", "encoder_ngrams", "min_length", "forced_bos", "forced_eos"}
+_KEEP_ORDER |= {"suppress", "begin_suppress"}
 _MOST_SCRATCH = 2**15
+# A wide search waits for one read after another, so with a multiprocessor to itself it takes fewer, larger ones.
+_FEW_CANDIDATES, _WIDE = 48, (SWEEPING, tl.constexpr(4 * SWEEP.value), tl.constexpr(2 * GATHER.value))
 
 
 def _logits_only(rules: Rules) -> Rules:
@@ -46,6 +52,7 @@ class Selector:
 
         raw = log_softmax and contest.chosen is None and _KEEP_ORDER.issuperset(scoring.stage.steps)
         self._scan_all = self._scan_group = None
+        self._judges = judges(scoring, rules, masses)
         if raw:
             # With no bans the scores are the logits, whose mass then comes at less cost.
             written = summary if scoring.stage.steps else summary._replace(masses=masses, raw_masses=None)
@@ -54,8 +61,10 @@ class Selector:
             self._scan_group = Launch(scan, device, (rows // contest.groups, scoring.tile_grid[1]), rules, summary)
             if log_softmax:
                 self._scan_all = scoring.scanner(_logits_only(rules), Summary(raw_masses=masses))
-        fixed = (rules, summary, lists, beam_select.Candidates(*self._found), raw, processed)
-        self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, size=SELECTING)
+        is_wide = contest.count > _FEW_CANDIDATES and contest.items <= multiprocessors(device)
+        size, *reads = _WIDE if is_wide else (SELECTING, SWEEP, GATHER)
+        fixed = (rules, summary, lists, beam_select.Candidates(*self._found), raw, processed, *reads)
+        self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, size=size)
         self._step: Step | None = None
 
     def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
@@ -64,6 +73,8 @@ class Selector:
             self._scan_all(self._step)
 
     def __call__(self, group: int) -> Candidates:
+        for judge in self._judges:
+            judge(self._step)
         if self._scan_group is not None:
             self._scan_group(self._step, group)
         self._select(self._step, group)
@@ -82,6 +93,7 @@ class Updater:
         searches = beam_update.Searches(
             *(contest.width, contest.groups, contest.count, contest.running, contest.bonus, contest.chosen),
             *(pool.scores, pool.endings, pool.status, pool.early, pool.end_ids.flatten(), pool.end_ids.shape[1]),
+            pool.missing,
         )
         lists = torch.empty(*self._grid, 2, contest.count + contest.width, dtype=torch.int64, device=self._device)
         block = tl.constexpr(max(triton.next_power_of_2(contest.width), 64))

@@ -148,8 +148,13 @@ class Updater:
         pool_scores.copy_(scores[:, :width])
         pool_endings.copy_(endings.gather(1, sources[:, :width]))
 
-        closed = ((status & CLOSED) != 0) | ~(running.amax(1) / hope > scores[:, width - 1])
-        satisfied = torch.where(pool.early, pool_endings.amin(1) >= 0, closed)
+        worst = scores[:, width - 1] if pool.missing is None else DEAD
+        closed = ((status & CLOSED) != 0) | ~(running.amax(1) / hope > worst)
+        if pool.missing is None:
+            satisfied = torch.where(pool.early, pool_endings.amin(1) >= 0, closed)
+        else:
+            missing = pool.missing.view(contest.items, -1)[:, group]
+            satisfied = closed | (missing.sub_((~(ended <= DEAD)).sum(1)) <= 0)
         status.copy_((closed * CLOSED).add_(satisfied, alpha=SATISFIED).add_(stops.all(1), alpha=EXHAUSTED))
 
 

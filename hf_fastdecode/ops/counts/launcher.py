@@ -27,7 +27,7 @@ class History:
     def recorder(
         self, rows: int, settings: Settings, slots: torch.Tensor | None = None, uncounted: torch.Tensor | None = None
     ) -> Launch:
-        """A launch that takes `id_arguments(ids)`, the first column to add, and the end."""
+        """A launch that takes `id_arguments(ids)`, the first column to add, the end, and whether to clear first."""
         width = Long(0 if uncounted is None else uncounted.shape[1])
         padding = None if uncounted is None else uncounted.to(self.device).flatten()
         tables = (slots, padding, width, self.vocab, self.quads, settings, self.tallies)
@@ -36,7 +36,7 @@ class History:
     def add(self, ids: torch.Tensor, slots: torch.Tensor | None, counted: bool) -> None:
         stage = Stage(count_from=0.0 if counted else float("inf"))
         settings = pack_settings(stage, False, self.slots, self.vocab, self.device)
-        self.recorder(len(ids), settings, slots)(*id_arguments(ids), 0, ids.shape[1])
+        self.recorder(len(ids), settings, slots)(*id_arguments(ids), 0, ids.shape[1], 0)
 
     def reorder(self, parents: torch.Tensor, width: int) -> None:
         if width > _WIDEST_IN_PLACE:
@@ -74,4 +74,5 @@ def id_arguments(ids: torch.Tensor) -> tuple[torch.Tensor, Long, Long]:
     """The pointer and strides of a matrix of ids. The pointer is a 1-D view, so its alignment recompiles nothing."""
     if ids.dtype != torch.int64:
         ids = ids.long()
-    return ids.as_strided((0,), (1,)) if ids.numel() == 0 else ids[0], Long(ids.stride(0)), Long(ids.stride(1))
+    row_stride, column_stride = ids.stride()
+    return ids.as_strided((0,), (1,)) if ids.numel() == 0 else ids.select(0, 0), Long(row_stride), Long(column_stride)

@@ -1,9 +1,11 @@
 """Drafts, for rows that move at their own pace. A row's drafts stand in its ids, past its length. -1 is none."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
 
+WIDEST = 16  # tokens of a row in a step. Two steps are in flight, and the KV cache makes room a page at a time.
 LONGEST_MATCH = 8  # ids of a row's ending that are looked for
 
 
@@ -12,6 +14,18 @@ class Window(NamedTuple):
 
     tokens: torch.Tensor  # negative where nobody will see the result
     steps: torch.Tensor  # each one's index among its row's generated tokens
+    lengths: torch.Tensor  # of its row, up to and with it
+
+    @classmethod
+    def empty(cls, ids: torch.Tensor, width: int) -> "Window":
+        return cls(*(ids.new_empty(len(ids), width) for _ in cls._fields))
+
+
+class Drawn(NamedTuple):
+    """Rows as wide as the ids."""
+
+    ids: torch.Tensor
+    logprobs: torch.Tensor | None
 
 
 class Span(NamedTuple):
@@ -33,12 +47,30 @@ class Running(NamedTuple):
     skip: torch.Tensor
 
 
+Bound = Callable[[], object]
+
+
 class Drafts(Protocol):
-    def look_up(self, ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | None, count: int) -> None:
+    """Each binds some work to its tensors, to be done whenever the result is called."""
+
+    def look_up(self, ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | None, count: int) -> Bound:
         """Writes `count` drafts: what followed the longest ending of the row, where that last occurred before.
 
         The row's `sources` count as coming before its ids. Drafts that reach the row's end go on into themselves.
         """
 
-    def window(self, ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None = None) -> Window:
+    def lay_out(
+        self, ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None, out: Window
+    ) -> Bound:
         """With `running`, it opens a step whose tokens are to be drawn."""
+
+    def accept(
+        self,
+        own: Drawn,
+        lengths: torch.Tensor,
+        running: Running,
+        drawn: Drawn,
+        window: Window,
+        end_ids: torch.Tensor | None,
+    ) -> Bound:
+        """Does what drawing token after token would have done. `drawn` has a row for each token of the window."""

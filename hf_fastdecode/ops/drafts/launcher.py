@@ -5,20 +5,28 @@ import triton.language as tl
 
 from ...kernels.launch import Launch, Long
 from ...kernels.sampling import drafts as kernels
-from . import LONGEST_MATCH, Running, Span, Window
+from . import LONGEST_MATCH, WIDEST, Bound, Drawn, Running, Span, Window
+
+_WIDEST = tl.constexpr(WIDEST)
 
 
 def _text(ids: torch.Tensor | None) -> kernels.Text:
     return kernels.Text(None, None) if ids is None else kernels.Text(ids.view(-1), Long(ids.shape[1]))
 
 
-def look_up(ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | None, count: int) -> None:
-    launch = Launch(kernels.look_up, ids.device, (len(ids), 1), tl.constexpr(LONGEST_MATCH))
-    launch(_text(ids), lengths, _text(sources), count)
+def look_up(ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | None, count: int) -> Bound:
+    fixed = (_text(ids), lengths, _text(sources), count, tl.constexpr(LONGEST_MATCH), _WIDEST)
+    return Launch(kernels.look_up, ids.device, (len(ids), 1), *fixed)
 
 
-def window(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None = None) -> Window:
-    out = ids.new_empty(2, len(ids), span.width)
+def lay_out(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None, out: Window) -> Bound:
     span = span._replace(last=min(span.last, 2**31 - 1))
-    Launch(kernels.lay_out, ids.device, (len(ids), 1))(_text(ids), lengths, span, running, out.view(-1))
-    return Window(*out)
+    return Launch(kernels.lay_out, ids.device, (len(ids), 1), _text(ids), lengths, span, running, out, _WIDEST)
+
+
+def accept(
+    own: Drawn, lengths: torch.Tensor, running: Running, drawn: Drawn, window: Window, end_ids: torch.Tensor | None
+) -> Bound:
+    sizes = (Long(own.ids.shape[1]), window.lengths.shape[1], 0 if end_ids is None else end_ids.numel())
+    fixed = (own, lengths, running, drawn, window.lengths, sizes, end_ids, _WIDEST)
+    return Launch(kernels.accept, lengths.device, (len(lengths), 1), *fixed)

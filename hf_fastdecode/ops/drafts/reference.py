@@ -1,9 +1,20 @@
 """Drafts with PyTorch ops."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from ..scoring import last_ids
-from . import LONGEST_MATCH, Running, Span, Window
+from . import LONGEST_MATCH, Bound, Drawn, Running, Span, Window
+
+
+def _binding(work: Callable[..., None]) -> Callable[..., Bound]:
+    def bind(*args: Any) -> Bound:
+        return functools.partial(work, *args)
+
+    return bind
 
 
 def _best_match(
@@ -17,6 +28,7 @@ def _best_match(
     return best // len(columns), best % len(columns)
 
 
+@_binding
 def look_up(ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | None, count: int) -> None:
     ends, offsets = lengths[:, None], torch.arange(count, device=ids.device)
     ending = last_ids(ids, ends, LONGEST_MATCH)
@@ -29,7 +41,8 @@ def look_up(ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | No
     ids.scatter_(1, ends + offsets, drafts)
 
 
-def window(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None = None) -> Window:
+@_binding
+def lay_out(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None, out: Window) -> None:
     offsets = torch.arange(span.width, device=ids.device)
     first = lengths[:, None] - span.start - span.back
     steps = first.clamp(0, span.last) + offsets
@@ -39,4 +52,24 @@ def window(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Runnin
         counts = ~running.skip[:, None] & (lengths[:, None] + offsets < running.limits[:, None])
         tokens.masked_fill_(~counts & (steps >= first), -1)
         running.drafted.add_((tokens[:, 1:] >= 0).sum(1))
-    return Window(tokens, steps.clamp(max=span.last))
+    out.tokens.copy_(tokens)
+    out.lengths.copy_(out.steps.copy_(steps.clamp(max=span.last)) + span.start + 1)
+
+
+@_binding
+def accept(
+    own: Drawn, lengths: torch.Tensor, running: Running, drawn: Drawn, window: Window, end_ids: torch.Tensor | None
+) -> None:
+    width = window.lengths.shape[1]
+    for place, columns in enumerate(window.lengths.split(1, 1)):
+        draws, target = ~(running.skip | running.finished)[:, None], lengths[:, None].clone()
+        tokens, drafts = drawn.ids[place::width].gather(1, columns), own.ids.gather(1, target)
+        for whole, new in zip(own, drawn, strict=True):
+            if whole is not None and new is not None:
+                whole.scatter_(1, target, new[place::width].gather(1, columns).where(draws, whole.gather(1, target)))
+        lengths += (draws & (tokens >= 0))[:, 0]
+        running.failed.logical_or_((draws & (tokens < 0))[:, 0])
+        if end_ids is not None:
+            running.finished.logical_or_((draws & (tokens == end_ids)).any(1))
+        stops = (tokens != drafts) | (tokens < 0) | (lengths >= running.limits)[:, None]
+        running.skip.logical_or_((draws & stops)[:, 0])

@@ -1,13 +1,14 @@
 """`filter_logits` and `sample`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .. import backend, checks
+from ..bindings import key_of, run_bound
 from ..checks import PerRow
 from ..devices import capturing, per_row, to_device
 from ..penalties import no_ids, row_flags
@@ -24,14 +25,19 @@ class Sampled(NamedTuple):
     logprobs: torch.Tensor | None  # (rows,) float32
 
 
-def run_stage(stage: Stage, logits: torch.Tensor, ids: torch.Tensor, *, saturate: bool) -> torch.Tensor:
-    """Applies a stage to 2-D logits, keeping no state. Returns a new tensor of the same type."""
-    ops = backend.choose(logits.device).ops
-    for one_pass in stage.passes():
-        rows, vocab = logits.shape
-        scoring = ops.Scoring(one_pass, rows, vocab, logits.device, finite_in=logits.dtype if saturate else None)
-        logits = scoring.write(logits, ids, logits.new_empty(logits.shape))
-    return logits
+def bind_stage(stage: Stage, like: torch.Tensor, *, saturate: bool) -> Callable[..., torch.Tensor]:
+    """A function of such 2-D logits, and of their ids or None. It keeps no history, and returns a new tensor."""
+    (rows, vocab), device, finite_in = like.shape, like.device, like.dtype if saturate else None
+    ops, empty = backend.choose(device).ops, no_ids(rows, device)
+    passes = [ops.Scoring(each, rows, vocab, device, finite_in=finite_in) for each in stage.passes()]
+
+    def run(logits: torch.Tensor, ids: torch.Tensor | None) -> torch.Tensor:
+        for scoring in passes:
+            scoring.forget()
+            logits = scoring.write(logits, empty if ids is None else ids, logits.new_empty((rows, vocab)))
+        return logits
+
+    return run
 
 
 @torch.no_grad()
@@ -60,7 +66,7 @@ def filter_logits(
         trust_device=True,
     )
     check_fits(stage, len(logits))
-    return run_stage(stage, logits, no_ids(len(logits), logits.device), saturate=True)
+    return bind_stage(stage, logits, saturate=True)(logits, None)
 
 
 def end_id_table(name: str, ids: EndIds, rows: int, vocab: int | None, device: torch.device, unit: str) -> torch.Tensor:
@@ -97,6 +103,12 @@ def _steps(step: PerRow | None, lengths: torch.Tensor | None, rows: int, device:
     if capturing(device) and not (isinstance(steps, torch.Tensor) and steps.is_cuda):
         raise ValueError("In a CUDA graph `step` must be a tensor on the device, or every replay would draw the same.")
     return per_row(steps, rows, device, torch.int64)
+
+
+def _check_needs(*needs: tuple[str, object, str, object]) -> None:
+    for name, given, needed, present in needs:
+        if given is not None and present is None:
+            raise ValueError(f"`{name}` needs {needed}.")
 
 
 @torch.no_grad()
@@ -139,53 +151,53 @@ def sample(
     """
     checks.check_logits("logits", logits)
     (rows, vocab), device = logits.shape, logits.device
-    stage = filter_stage(
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        temperatures=checks.POSITIVE_OR_ZERO,
-        trust_device=True,
-    )
-    check_fits(stage, rows)
     kind = checks.logprob_kind("logprobs", logprobs)
     checks.check_state("finished", finished, logits, torch.bool)
     checks.check_state("lengths", lengths, logits, torch.int32, torch.int64)
     checks.check_state("logprob_sums", logprob_sums, logits, torch.float32)
     checks.check_state("out", out, logits, torch.int64)
-    for name, given, needed, present in (
-        ("end_ids", end_ids, "`finished` to write to", finished),
-        ("logprob_sums", logprob_sums, "`logprobs` to be on", kind),
-        ("step", step, "`seed`", seed),
-    ):
-        if given is not None and present is None:
-            raise ValueError(f"`{name}` needs {needed}.")
-    if generator is not None and seed is not None:
-        raise ValueError("Pass `generator` or `seed`, not both.")
-    if generator is not None and generator.device.type != device.type:
-        raise ValueError(f"`generator` is for {generator.device}, but the logits are on {device}.")
 
-    greedy = stage.temperature == 0
-    if isinstance(greedy, torch.Tensor):
-        stage = spare_rows(stage, greedy)
-    elif greedy:
-        stage = NOTHING
-    seeds = None if seed is None else _row_seeds(seed, rows, device)
-    draw = Draw(greedy, generator, seeds, None if seed is None else _steps(step, lengths, rows, device), kind)
-    progress = Progress(
-        skip=None if skip is None else row_flags("skip", skip, rows, device),
-        finished=finished,
-        lengths=lengths,
-        logprob_sums=logprob_sums,
-        end_ids=None if end_ids is None else end_id_table("end_ids", end_ids, rows, vocab, device, "row"),
-        pad=-1 if out is None else None,
-    )
+    def bind() -> Callable[..., None]:
+        filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        stage = filter_stage(**filters, temperatures=checks.POSITIVE_OR_ZERO, trust_device=True)  # type: ignore[arg-type]
+        check_fits(stage, rows)
+        _check_needs(
+            ("end_ids", end_ids, "`finished` to write to", finished),
+            ("logprob_sums", logprob_sums, "`logprobs` to be on", kind),
+            ("step", step, "`seed`", seed),
+        )
+        if generator is not None and seed is not None:
+            raise ValueError("Pass `generator` or `seed`, not both.")
+        if generator is not None and generator.device.type != device.type:
+            raise ValueError(f"`generator` is for {generator.device}, but the logits are on {device}.")
+
+        greedy = stage.temperature == 0
+        if isinstance(greedy, torch.Tensor):
+            stage = spare_rows(stage, greedy)
+        elif greedy:
+            stage = NOTHING
+        seeds = None if seed is None else _row_seeds(seed, rows, device)
+        draw = Draw(greedy, generator, seeds, None if seed is None else _steps(step, lengths, rows, device), kind)
+        progress = Progress(
+            skip=None if skip is None else row_flags("skip", skip, rows, device),
+            finished=finished,
+            lengths=lengths,
+            logprob_sums=logprob_sums,
+            end_ids=None if end_ids is None else end_id_table("end_ids", end_ids, rows, vocab, device, "row"),
+            pad=-1 if out is None else None,
+        )
+        ops, probabilities = backend.choose(device).ops, checks.flag("from_probabilities", from_probabilities)
+        sampler = ops.Sampler(ops.Scoring(stage, rows, vocab, device, from_probabilities=probabilities), draw, progress)
+        empty = no_ids(rows, device)
+        return lambda logits, tokens, logprobs: sampler(logits, empty, 0, tokens, logprobs)
+
+    key = None
+    if seed is None and skip is None:
+        key = key_of(temperature, top_k, top_p, min_p, from_probabilities, step, end_ids, kind, out is None)
+    state = [each if each is None else (each.data_ptr(), each.dtype) for each in (finished, lengths, logprob_sums)]
     result = Sampled(
-        torch.empty(rows, dtype=torch.int64, device=device) if out is None else out,
-        torch.empty(rows, dtype=torch.float32, device=device) if kind else None,
+        logits.new_empty(rows, dtype=torch.int64) if out is None else out,
+        logits.new_empty(rows, dtype=torch.float32) if kind else None,
     )
-    ops = backend.choose(device).ops
-    probabilities = checks.flag("from_probabilities", from_probabilities)
-    scoring = ops.Scoring(stage, rows, vocab, device, from_probabilities=probabilities)
-    ops.Sampler(scoring, draw, progress)(logits, no_ids(rows, device), 0, *result)
+    run_bound(sample, key and (key, generator, *state), bind, logits, *result)
     return result

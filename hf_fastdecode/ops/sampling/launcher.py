@@ -1,11 +1,13 @@
-"""A whole sampling or greedy step in two launches."""
+"""A whole sampling or greedy step, which for the usual settings is two launches."""
 
 import torch
 
-from ...kernels.launch import Long, Shared, ceil_div
+from ...kernels.launch import Long, Shared
 from ...kernels.sampling import sample as kernels
 from ...kernels.sampling.scan import Summary
 from ..noise.launcher import give_back, next_noise
+from ..scoring.cutting import Cutting
+from ..scoring.following import judges
 from ..scoring.launcher import Scoring
 from ..scoring.packing import pack_settings
 from ..state import Draw, Progress
@@ -19,14 +21,17 @@ class Sampler:
             rules = rules._replace(settings=pack_settings(scoring.stage, draw.greedy, rows, scoring.vocab, device))
         self._random = draw.greedy is not True
         processed = draw.logprobs == "processed"
-        heats = ceil_div(4 * scoring.quads, kernels.HEAT.value)
-        parts = max(min(scoring.programs_per_row, heats), 1) if self._random else 1
+        cutting, cut, cuts = Cutting(scoring), [], None
+        parts = cutting.parts(kernels.HEAT.value) if self._random else 1
         summary = Summary(
             maxima=scoring.empty(rows, 4 * scoring.quads),
             masses=scoring.masses() if self._random or processed else None,
             raw_masses=scoring.masses() if draw.logprobs == "raw" else None,
-            tickets=scoring.empty(rows, 2, dtype=torch.int64) if self._random else None,
+            tickets=scoring.empty(rows, 4, dtype=torch.int64) if self._random else None,
         )
+        if cutting.precedes_draw:
+            summary, launch, cuts = cutting.bind(rules, summary)
+            cut = [launch]
         ends = progress.end_ids
         state = kernels.Progress(
             progress.skip,
@@ -41,16 +46,17 @@ class Sampler:
             pad=None if progress.pad is None else Long(progress.pad),
         )
         races = scoring.empty(rows, 2 * 4 * scoring.quads) if self._random else None
-        fixed = (rules, summary, scoring.scratch(rows * parts), races, state, scoring.min_keep, self._random, processed)
-        self._scan = scoring.scanner(rules, summary)
-        self._sample = scoring.selector(kernels.sample, parts, *fixed, scoring.keeps_history, filters=self._random)
+        fixed = (rules, summary, cutting.scratch(parts), races, state, cutting.min_keep, cuts, self._random, processed)
+        self._before = [*judges(scoring, rules), scoring.scanner(rules, summary), *cut]
+        self._sample = cutting.selector(kernels.sample, parts, *fixed, scoring.keeps_history, filters=self._random)
 
     def __call__(
         self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None
     ) -> None:
         scoring = self.scoring
         current = Shared(scoring.begin(logits, ids))
-        self._scan(current)
+        for launch in self._before:
+            launch(current)
         noise = next_noise(self.draw, step, scoring.rows, scoring.vocab, scoring.device) if self._random else None
         logprobs_stride = None if logprobs is None else Long(logprobs.stride(0))
         self._sample(current, noise, kernels.Outputs(tokens, Long(tokens.stride(0)), logprobs, logprobs_stride))

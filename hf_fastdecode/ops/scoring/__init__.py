@@ -1,13 +1,15 @@
 """What the two backends' `Scoring` classes have in common: a stage, checked against a batch and bound to it."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
+from .. import checks
 from ..checks import check_ids, check_length
-from ..devices import upload
-from ..stage import ABSENT, Bias, Stage
+from ..devices import global_generator, to_device, upload
+from ..stage import ABSENT, Bias, Source, Stage
 from .bias import BiasTable, Phrases
 
 _FORCED_BOS, _FORCED_EOS, _BEGINNING = 1, 2, 4  # the bits of a phase
@@ -18,6 +20,23 @@ def check_fits(stage: Stage, rows: int, unit: str = "row") -> None:
     for name, value in vars(stage).items():
         if value is not None and isinstance(value, (torch.Tensor, Bias)):
             check_length(name, value, rows, unit)
+
+
+def check_ids_fit(stage: Stage, vocab: int) -> None:
+    for name, forced in (("forced_bos_token_id", stage.forced_bos), ("forced_eos_token_id", stage.forced_eos)):
+        check_ids(name, forced.ids if forced else (), vocab)
+    for name in ("penalty_exempt_ids", "dry_sequence_breakers"):
+        check_ids(name, getattr(stage, name), vocab)
+    if stage.trie is not None:
+        stage.trie.trie._check_vocabulary(vocab)
+
+
+def coin_seeds(seed: int | torch.Tensor | None, rows: int, device: torch.device) -> torch.Tensor:
+    """For XTC, on the host. Rows share out the seeds evenly. None stands for that of the device's generator."""
+    if seed is None:
+        seed = checks.seed("seed", global_generator(device).initial_seed())
+    seeds = torch.as_tensor(seed, device="cpu").view(-1)
+    return torch.cartesian_prod(seeds, torch.arange(rows // len(seeds), device="cpu"))
 
 
 def last_ids(ids: torch.Tensor, ends: torch.Tensor, count: int) -> torch.Tensor:
@@ -60,8 +79,7 @@ class BaseScoring:
         self.slot_count = rows if slot_count is None else slot_count
         self.largest = torch.finfo(finite_in).max if finite_in in (torch.float16, torch.bfloat16) else None
         check_fits(stage, self.slot_count)
-        for name, forced in (("forced_bos_token_id", stage.forced_bos), ("forced_eos_token_id", stage.forced_eos)):
-            check_ids(name, forced.ids if forced else (), vocab)
+        check_ids_fit(stage, vocab)
         biased = stage.logit_bias or stage.sequence_bias or stage.bad_words
         self.bias = None
         if biased and rows:
@@ -81,13 +99,18 @@ class BaseScoring:
             return ids
         return ids.where(torch.arange(ids.shape[1], device=ids.device) < self.lengths[:, None], ABSENT)
 
-    def endings(self, ids: torch.Tensor, count: int) -> torch.Tensor:
-        """At least each row's last `count` ids, aligned on the right."""
-        return ids if self.lengths is None else last_ids(ids, self.lengths[:, None], count)[:, 0]
+    def for_rows(self, source: Source) -> torch.Tensor:
+        return to_device(source.for_rows(self.rows), self.device, torch.int64)
 
-    def follow_phrases(self, ids: torch.Tensor) -> None:
-        if self.bias is not None and self.bias.phrases.groups:
-            self.bias.follow(self.endings(ids, self.bias.phrases.longest))
+    @cached_property
+    def coin_seeds(self) -> torch.Tensor:
+        given = self.stage.coin_seeds
+        return coin_seeds(None, self.rows, self.device) if given is None else given
+
+    @property
+    def rescued_together(self) -> int | None:
+        together = self.stage.trie and self.stage.trie.together
+        return 1 if together and self.rows % together else together
 
     def phase_at(self, length: int | torch.Tensor) -> int | np.ndarray | torch.Tensor:
         """A bit for each rule that holds at this length. It is per row if this length or a rule's is."""

@@ -13,10 +13,10 @@ from ..stage import ABSENT, Bias, Stage
 class _Group(NamedTuple):
     """Phrases of one length. A row matches at most one finite amount for each token, so their sum has no order."""
 
-    prefixes: torch.Tensor  # (phrases, length - 1)
-    columns: torch.Tensor  # of their last tokens, among the last tokens of all groups
-    amounts: torch.Tensor
+    phrases: int
+    size: int
     min_length: int
+    place: int  # of its first id
 
 
 def _floats(values: object, device: torch.device) -> torch.Tensor:
@@ -36,23 +36,18 @@ class Phrases:
                 constant[phrase.ids[0]] += phrase.value
             else:
                 by_length[len(phrase.ids), phrase.min_length].append(phrase)
-        last_tokens = {phrase.ids[-1] for group in by_length.values() for phrase in group}
-        column_of = {token: column for column, token in enumerate(last_tokens)}
-        self.device, self.singles, self.tokens = (
-            device,
-            id_tensor(list(constant), device),
-            id_tensor(list(column_of), device),
-        )
-        self.shifts, self.touched = _floats(list(constant.values()), device), last_tokens.union(constant)
-        self.groups = [
-            _Group(
-                prefixes=id_tensor([phrase.ids[:-1] for phrase in group], device),
-                columns=id_tensor([column_of[phrase.ids[-1]] for phrase in group], device),
-                amounts=_floats([phrase.value for phrase in group], device),
-                min_length=max(min_length, length - 1),
-            )
-            for (length, min_length), group in by_length.items()
-        ]
+        self.groups: list[_Group] = []
+        ids: list[int] = []
+        amounts: list[float] = []
+        for (size, min_length), group in by_length.items():
+            self.groups.append(_Group(len(group), size, max(min_length, size - 1), len(ids)))
+            ids += [token for phrase in group for token in phrase.ids]
+            amounts += [phrase.value for phrase in group]
+        last_ids = {phrase.ids[-1] for group in by_length.values() for phrase in group}
+        self.device, self.touched = device, last_ids.union(constant)
+        self.singles, self.shifts = id_tensor(list(constant), device), _floats(list(constant.values()), device)
+        self.ids, self.amounts = id_tensor(ids, device), _floats(amounts, device)
+        self.table, self.last_ids = id_tensor(self.groups, device).flatten(), id_tensor(list(last_ids), device)
         self.longest = max((each.min_length for each in self.groups), default=0)  # of the endings that are looked at
 
 
@@ -77,18 +72,18 @@ class BiasTable:
         self.share = max(slots // len(self.values), 1) if bias.rows else 2**31 - 1
         if phrases.groups:
             self.values, self.share = self.values.repeat_interleave(slots // len(self.values), 0), 1
-            self._base = self.values[:, phrases.tokens]
+            self.bases = self.values[:, phrases.last_ids]
 
     def follow(self, ids: torch.Tensor) -> None:
-        """Brings the entries that depend on how each row ends up to date."""
-        totals = self._base.clone()
-        for prefixes, columns, amounts, min_length in self.phrases.groups:
+        """Brings the entries that depend on how each row ends up to date. A kernel does the same."""
+        phrases = self.phrases
+        self.values[:, phrases.last_ids] = self.bases
+        all_amounts = phrases.amounts.split([group.phrases for group in phrases.groups])
+        for (count, size, min_length, place), amounts in zip(phrases.groups, all_amounts, strict=True):
             if ids.shape[1] >= min_length:
-                matches = (ids[:, None, -prefixes.shape[1] :] == prefixes).all(-1)
-                if min_length > prefixes.shape[1]:
-                    matches &= ids[:, -min_length, None].long() != ABSENT
-                totals.index_add_(1, columns, torch.where(matches, amounts, 0.0))
-        self.values[:, self.phrases.tokens] = totals
+                group = phrases.ids[place : place + count * size].view(count, size)
+                matches = (ids[:, None, 1 - size :] == group[:, :-1]).all(-1) & (ids[:, -min_length, None] != ABSENT)
+                self.values.index_add_(1, group[:, -1], torch.where(matches, amounts, 0.0))
 
     def touched(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Some ids, and for each row which of them may be biased; no other id is. None for a dense bias."""
@@ -96,5 +91,5 @@ class BiasTable:
             return None
         biased = self.values[:, self.sparse_ids] != 0
         if self.phrases.groups:
-            biased |= torch.isin(self.sparse_ids, self.phrases.tokens)
+            biased |= torch.isin(self.sparse_ids, self.phrases.last_ids)
         return self.sparse_ids, biased

@@ -1,9 +1,11 @@
-"""Top-k, top-p and min-p. Each function returns the tokens to remove. Settings are numbers or (rows, 1) tensors."""
+"""The filters. Each function returns the tokens to remove. Settings are numbers or (rows, 1) tensors."""
 
 import numpy as np
 import torch
 
 from ..stage import Value
+
+_AT_OR_ABOVE = 1 - 4e-6  # lets a probability that is XTC's threshold on paper reach it
 
 
 def outside_top_k(scores: torch.Tensor, k: Value) -> torch.Tensor:
@@ -45,3 +47,32 @@ def below_min_p(scores: torch.Tensor, min_p: Value, min_keep: int) -> torch.Tens
     if min_keep > 1:
         dropped.scatter_(1, probs.topk(min(min_keep, scores.shape[1])).indices, False)
     return dropped
+
+
+def atypical(scores: torch.Tensor, mass: Value, min_keep: int) -> torch.Tensor:
+    logprobs = scores.log_softmax(-1)
+    distances = (logprobs - (logprobs * logprobs.exp()).nansum(-1, keepdim=True)).abs()
+    rising, ids = distances.sort()
+    short = scores.gather(1, ids).softmax(-1).cumsum(-1) < mass
+    edge = short.sum(1, keepdim=True).clamp(min=min_keep - 1).clamp(max=scores.shape[1] - 1)
+    return (distances > rising.gather(1, edge)) & (mass < 1)
+
+
+def under_cutoff(scores: torch.Tensor, cutoff: Value, min_keep: int, *, by_entropy: bool) -> torch.Tensor:
+    probs = scores.softmax(-1)
+    if by_entropy:
+        entropy = torch.special.entr(probs).sum(-1, keepdim=True)
+        cutoff = (cutoff**0.5 * entropy.neg().exp()).clamp(max=cutoff)
+    return (probs < cutoff) & outside_top_k(scores, min_keep)
+
+
+def top_choices(scores: torch.Tensor, threshold: Value) -> torch.Tensor:
+    """Those at or above the threshold, but for the least likely. Among ties that is the lowest id."""
+    likely = (scores.softmax(-1) >= threshold * _AT_OR_ABOVE) & scores.isfinite()
+    return likely.scatter(1, scores.where(likely, torch.inf).argmin(1, keepdim=True), False)
+
+
+def under_sigmas(scores: torch.Tensor, sigmas: Value) -> torch.Tensor:
+    finite = scores.where(scores.isfinite(), torch.nan)
+    variance = (finite - finite.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True)
+    return (scores < scores.amax(-1, keepdim=True) - sigmas * variance.sqrt()) & (sigmas > 0)

@@ -14,7 +14,7 @@ def _or(value: Value | None, neutral: float) -> Value:
     return neutral if value is None else value
 
 
-def _divisor(value: Value) -> Value:
+def divisor_of(value: Value) -> Value:
     if INTERPRETED:
         return value
     return 1 / (value.double() if isinstance(value, torch.Tensor) else value)
@@ -30,10 +30,10 @@ def pack_settings(stage: Stage, greedy: bool | torch.Tensor, slots: int, vocab: 
     repetition, top_k = _or(stage.repetition_penalty, 1.0), _or(stage.top_k, 0.0)
     columns = [
         repetition,
-        _divisor(repetition),
+        divisor_of(repetition),
         _or(stage.presence_penalty, 0.0),
         _or(stage.frequency_penalty, 0.0),
-        _divisor(_or(stage.temperature, 1.0)),
+        divisor_of(_or(stage.temperature, 1.0)),
         _or(stage.min_length, 0.0),
         stage.prompt_ignore_length,
         stage.count_from,

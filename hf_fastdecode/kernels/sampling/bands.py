@@ -1,0 +1,128 @@
+"""Typical sampling, the epsilon and eta cutoffs, and XTC. Each weighs what the filters before it have left.
+
+What any of them leaves is a band of packed keys, from a cut to a ceiling. One program does it for a row.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..launch import Pointer, Scalar
+from .filters import NEGLIGIBLE, key_at, nucleus_mass
+from .keys import LOWEST_KEY, MAX_ID, key_of, pack, to_key, to_score
+from .narrow import narrow
+from .noise import seeded_uniform
+from .scores import CELL, length_of, value_of, weight_of
+from .selection import WHOLE, Field, gather, list_live, total_of
+
+AT_OR_ABOVE = tl.constexpr(1 - 4e-6)  # lets a probability that is XTC's threshold on paper reach it
+
+
+class Bands(NamedTuple):
+    """Numbers, or pointers to one for each row. A filter whose first is None is compiled out."""
+
+    typical_p: Scalar
+    epsilon: Scalar
+    eta: Scalar
+    xtc_probability: Scalar
+    xtc_threshold: Scalar
+    coin_seeds: Pointer
+    coins_from: Scalar
+
+
+@triton.jit
+def _measure(band: Field, key: tl.tensor, peak: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Of the tokens that reach `key`: their mass, their mean score less `peak`, and their extreme packed keys."""
+    count = list_live(band, key)
+    mass = tl.zeros((band.bulk.shape[0], CELL), tl.float32)
+    moment = mass
+    lowest, highest = tl.full(band.bulk.shape, 2**63 - 1, tl.int64), tl.full(band.bulk.shape, -(2**63), tl.int64)
+    start = 0
+    while start < count:
+        _, places, x, keys = gather(band, start + band.bulk, count)
+        weight, packed = tl.where(keys >= key, weight_of(x, peak), 0.0), pack(to_key(x), places)
+        mass += weight
+        moment += tl.where(weight > 0, weight * (x - peak), 0.0)
+        lowest = tl.minimum(lowest, tl.min(tl.where(keys >= key, packed, 2**63 - 1), 1))
+        highest = tl.maximum(highest, tl.max(tl.where(keys >= key, packed, -(2**63)), 1))
+        start += band.bulk.shape[0]
+    return total_of(mass), total_of(moment) / total_of(mass), tl.min(lowest, 0), tl.max(highest, 0)
+
+
+@triton.jit
+def _weigh(field: Field, cut: tl.tensor, ceiling: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A band's best score, and from that one its mass and its mean score."""
+    peak = to_score(key_of(ceiling))
+    least = key_at(peak, tl.full((), NEGLIGIBLE, tl.float32))
+    mass, mean, _lowest, _highest = _measure(Field(*field[:WHOLE], cut, ceiling), least, peak)
+    return peak, mass, mean
+
+
+@triton.jit
+def _key_of_rank(band: Field, high: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    key, _ahead, _cells = narrow(band, tl.full((), LOWEST_KEY, tl.int32), high, rank.to(tl.float32), None)
+    return key
+
+
+@triton.jit
+def _typical(
+    field: Field, cut: tl.tensor, ceiling: tl.tensor, typical_p: tl.tensor, min_keep: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A token's surprise differs from the entropy by as much as its score does from the mean score."""
+    peak, mass, mean = _weigh(field, cut, ceiling)
+    band = Field(*field[:WHOLE], cut, ceiling, peak + mean)
+    nearest, furthest = tl.full((), 0, tl.int32), to_key(tl.log(tl.full((), NEGLIGIBLE, tl.float32)))
+    edge, _above, _cells = narrow(band, furthest, nearest, nucleus_mass(typical_p, mass), peak)
+    if min_keep is not None:
+        edge = tl.minimum(edge, _key_of_rank(band, nearest, min_keep))
+    _mass, _mean, lowest, highest = _measure(band, edge, peak)
+    return lowest, highest
+
+
+@triton.jit
+def _cut_off(
+    field: Field, cut: tl.tensor, ceiling: tl.tensor, least: tl.tensor, min_keep: tl.tensor, by_entropy: tl.constexpr
+) -> tl.tensor:
+    if least > 0:
+        peak, mass, mean = _weigh(field, cut, ceiling)
+        weight = least * mass
+        if by_entropy:  # which is log(mass) - mean
+            weight = tl.minimum(weight, tl.sqrt(least) * tl.exp(mean))
+        key = key_at(peak, weight)
+        if min_keep is not None:
+            key = tl.minimum(key, _key_of_rank(Field(*field[:WHOLE], cut, ceiling), key_of(ceiling), min_keep))
+        cut = tl.maximum(cut, pack(key, 0))
+    return cut
+
+
+@triton.jit
+def _exclude_top(field: Field, cut: tl.tensor, ceiling: tl.tensor, bands: Bands) -> tl.tensor:
+    row = field.first
+    step = length_of(field.step.length, row) - value_of(bands.coins_from, row).to(tl.int32)
+    coin = seeded_uniform(bands.coin_seeds, row, tl.full((), MAX_ID, tl.int32), step)  # which is no token's noise
+    if coin <= value_of(bands.xtc_probability, row):
+        peak, mass, _mean = _weigh(field, cut, ceiling)
+        weight = value_of(bands.xtc_threshold, row) * mass * AT_OR_ABOVE
+        if weight <= 1:
+            key = tl.maximum(key_at(peak, weight), LOWEST_KEY + 1)
+            _mass, _centre, ceiling, _highest = _measure(Field(*field[:WHOLE], cut, ceiling), key, peak)
+    return ceiling
+
+
+@triton.jit
+def narrow_band(
+    field: Field, cut: tl.tensor, ceiling: tl.tensor, bands: Bands, min_keep: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """For a row whose best score is finite. The ceiling's key stays that of the best token left."""
+    row = field.first
+    if bands.typical_p is not None:
+        if value_of(bands.typical_p, row) < 1:
+            cut, ceiling = _typical(field, cut, ceiling, value_of(bands.typical_p, row), min_keep)
+    if bands.epsilon is not None:
+        cut = _cut_off(field, cut, ceiling, value_of(bands.epsilon, row), min_keep, False)
+    if bands.eta is not None:
+        cut = _cut_off(field, cut, ceiling, value_of(bands.eta, row), min_keep, True)
+    if bands.xtc_probability is not None:
+        ceiling = _exclude_top(field, cut, ceiling, bands)
+    return cut, ceiling

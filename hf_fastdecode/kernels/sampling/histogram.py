@@ -1,0 +1,104 @@
+"""Spreads the search for a cut over a row's programs, where many tokens may survive.
+
+They count and weigh the tokens in bins of 1/64 under the best score, with integer atomics, whose order does not matter.
+The last program to finish then knows the bin of any cut, and `narrow` has only that bin's cells to read.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..launch import Pointer
+from .keys import NO_KEY, to_key, to_score
+from .scan import BINS
+from .scores import CELL, INF, weight_of
+from .selection import GATHER, Field, load_rows
+
+FINENESS = tl.constexpr(64.0)  # bins in a unit of score. A power of two makes their edges exact.
+LAST = tl.constexpr(BINS.value - 1)  # the bin of all that is lower, which is not counted
+# A bin holds its count above these bits, and in them how much more its tokens weigh than its lower edge would.
+EXCESS_BITS = tl.constexpr(39)
+EXCESS_UNITS = tl.constexpr(2.0**21)
+
+
+class Histogram(NamedTuple):
+    """For each row, or inside a kernel for one."""
+
+    bins: Pointer
+    codes: Pointer  # int16 per id: its bin
+    near: Pointer  # scratch for a key per cell
+
+
+@triton.jit
+def _origin(top: tl.tensor) -> tl.tensor:
+    """The lower edge of bin 0. It is NaN, which sends every token to the last bin, where edges would be inexact."""
+    peak = to_score(top)
+    return tl.where(tl.abs(peak) < 2.0**17, tl.floor(peak * FINENESS), float("nan"))
+
+
+@triton.jit
+def _bin_of(x: tl.tensor, origin: tl.tensor) -> tl.tensor:
+    below = origin - tl.floor(x * FINENESS)
+    return tl.where(below < LAST, below, LAST).to(tl.int32)
+
+
+@triton.jit
+def fill(field: Field, histogram: Histogram, low: tl.tensor, top: tl.tensor) -> None:
+    """Adds this program's share of the tokens that reach `low`."""
+    origin, lanes = _origin(top), tl.arange(0, CELL)[None, :]
+    start = tl.program_id(1) * field.bulk.shape[0]
+    while start < field.size:
+        cells = (start + field.bulk)[:, None]
+        x, valid = load_rows(field, field.first, cells, lanes)
+        x = tl.where(valid, x, -INF)
+        codes = tl.where(valid & (to_key(x) >= low), _bin_of(x, origin), -1)
+        tl.store(histogram.codes + cells * CELL + lanes, codes.to(tl.int16), mask=cells < field.size)
+        counted = (codes >= 0) & (codes < LAST)
+        excess = tl.where(counted, weight_of(x, (origin - codes) / FINENESS) - 1.0, 0.0)
+        amounts = (excess * EXCESS_UNITS + 0.5).to(tl.int32).to(tl.int64) + 2**EXCESS_BITS
+        # A cell of equal scores is added at once, or a row of them would queue at one address.
+        level = tl.max(x, 1, keep_dims=True) == tl.min(x, 1, keep_dims=True)
+        amounts, counted = tl.where(level, amounts * CELL, amounts), counted & (~level | (lanes == 0))
+        tl.atomic_add(histogram.bins + codes, amounts, mask=counted, sem="relaxed")
+        start += tl.num_programs(1) * field.bulk.shape[0]
+
+
+@triton.jit
+def _mark_cells(field: Field, histogram: Histogram, code: tl.tensor, key: tl.tensor) -> None:
+    size: tl.constexpr = 4 * field.bulk.shape[0]
+    start = 0
+    while start < field.size:
+        cells = (start + tl.arange(0, size))[:, None]
+        at = histogram.codes + cells * CELL + tl.arange(0, CELL)[None, :]
+        codes = tl.load(at, mask=cells < field.size, other=-1, cache_modifier=".cg")
+        keys = tl.max(tl.where(codes == code.to(tl.int16), key, NO_KEY), 1, keep_dims=True)
+        tl.store(histogram.near + cells, keys, mask=cells < field.size)
+        start += size
+
+
+@triton.jit
+def zoom(
+    field: Field, histogram: Histogram, low: tl.tensor, top: tl.tensor, need: tl.tensor, by_mass: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The bin in which the tokens from the top, down to `low`, come to `need` in mass or in number.
+
+    Returns maxima that cover its tokens, its range of keys, and the number and the mass of the tokens above it.
+    """
+    origin, index = _origin(top), tl.arange(0, BINS)
+    sums = tl.load(histogram.bins + index, cache_modifier=".cg")
+    counts = (sums >> EXCESS_BITS).to(tl.float32)
+    masses = counts + (sums & (2**EXCESS_BITS - 1)).to(tl.float32) / EXCESS_UNITS
+    masses = tl.where(counts > 0, masses * weight_of((origin - index) / FINENESS, to_score(top)), 0.0)
+    weights = masses if by_mass else counts
+    possible = ((counts > 0) | (index == LAST)) & (index <= _bin_of(to_score(low), origin))
+    code = tl.max(tl.where(possible & (tl.cumsum(weights, 0) - weights < need), index, 0), 0)
+    ahead, heavier = tl.sum(tl.where(index < code, counts, 0.0), 0), tl.sum(tl.where(index < code, masses, 0.0), 0)
+    low = tl.where(code < LAST, tl.maximum(low, to_key((origin - code) / FINENESS)), low)
+    high = tl.where(origin == origin, tl.minimum(top, to_key((origin - code + 1) / FINENESS) - 1), top)
+    maxima = field.maxima
+    if ahead > 2 * GATHER:  # or else their cells are too few to be worth leaving out
+        tl.debug_barrier()
+        _mark_cells(field, histogram, code, high)
+        maxima = histogram.near
+    return maxima, low, high, ahead, heavier
