@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 
 from ..commands import CommandError, first_line
+from ..ops.trie import TokenTrie
 from .workloads import CHAT, optional
 
 PAD = 1
@@ -53,12 +54,13 @@ class Job(NamedTuple):
     cap: int | None = None  # on the process's memory, in bytes over the weights
     prompt_tokens: int | None = None  # where the output is ragged, to count its tokens
     format: str | None = None  # of quantised weights
+    for_stock: Callable[[], Keywords] = dict  # in place of keywords that stock's users would not have
 
 
 def _generating(keywords: Callable[[Props], Keywords]) -> Callable[[Props], Callable[..., Any]]:
     def prepare(props: Props) -> Callable[..., Any]:
         given = keywords(props)
-        return lambda **limit: props.model.generate(**given, **limit)
+        return lambda **limit: props.model.generate(**given | limit)
 
     return prepare
 
@@ -83,10 +85,30 @@ def _prompt_lookup(props: Props) -> Keywords:
     return {name: each.repeat(1, 4) for name, each in props.prompts(1, 32).items()} | {"prompt_lookup_num_tokens": 5}
 
 
+_WIDE_SEARCH = {"num_beams": 20, "num_return_sequences": 20}
+
+
+def _catalogue() -> np.ndarray:
+    """A recommender's million items, each four codes out of 256."""
+    return np.random.default_rng(1).integers(1000, 1256, (1_000_000, 4))
+
+
 def _trie_beams(props: Props) -> Keywords:
-    allowed = list(range(1000, 1256))
-    beams = {"num_beams": 20, "num_return_sequences": 20, "prefix_allowed_tokens_fn": lambda row, ids: allowed}
-    return props.prompts(16, 128) | beams
+    return props.prompts(16, 128) | _WIDE_SEARCH | {"prefix_allowed_tokens_fn": TokenTrie(_catalogue(), start=128)}
+
+
+def _dictionary_trie() -> Keywords:
+    root: dict[int, Any] = {}
+    for item in _catalogue().tolist():
+        functools.reduce(lambda node, token: node.setdefault(token, {}), item, root)
+
+    def allowed(row: int, ids: torch.Tensor) -> list[int]:
+        node, generated = root, ids[128:].tolist()
+        for token in generated:
+            node = node.get(token, {})
+        return list(node) or generated[-1:]
+
+    return {"prefix_allowed_tokens_fn": allowed}
 
 
 def _ragged_prompts(props: Props) -> Keywords:
@@ -168,7 +190,8 @@ JOBS: dict[str, Job] = {
     "llama-1b/long-context": _plain(_1B, 1, 16384, 64, **CHAT),
     "llama-1b/long-output": _plain(_1B, 32, 128, 2048, **CHAT)._replace(stock=False),
     "llama-1b/prompt-lookup": Job(_1B, 128, _generating(_prompt_lookup)),
-    "llama-1b/trie-beams": Job(_1B, 4, _generating(_trie_beams)),
+    "llama-1b/trie-beams": Job(_1B, 4, _generating(_trie_beams), for_stock=_dictionary_trie),
+    "llama-1b/free-beams": _plain(_1B, 16, 128, 4, **_WIDE_SEARCH),
     "llama-1b/ragged-prompts": Job(_1B, 32, _generating(_ragged_prompts)),
     "llama-1b/shared-prefix": Job(_1B, 32, _generating(_shared_prefix)),
     "llama-1b/ragged-outputs-512": _ragged_outputs(_1B, 512),

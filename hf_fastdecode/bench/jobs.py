@@ -93,6 +93,7 @@ def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
             output, ours = _time(call, job.new_tokens, device, arguments.rounds)
             mib = (torch.cuda.max_memory_allocated() - before) / 2**20 if on_gpu else None
         if job.stock and not arguments.no_stock:
+            call = functools.partial(call, **job.for_stock())
             call(max_new_tokens=3)
             stock = _time(call, job.new_tokens, device, arguments.rounds)[1]
     used = last_run(model)

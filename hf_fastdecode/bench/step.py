@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers as hf
 
+from .. import ops
 from ..commands import first_line
 from ..engine.plan import Plan
 from ..engine.request import Record
@@ -17,6 +18,7 @@ from ..engine.token_step import Ends, TokenStep
 from ..ops import backend
 from ..ops.penalties import no_ids
 from ..ops.state import Draw, Progress
+from ..processors import FusedPenaltyLogitsProcessor, FusedSamplingLogitsWarper
 from . import logits as sources
 from . import rivals
 from .cells import Cell, add_options, cells
@@ -67,6 +69,20 @@ def our_route(processors: Any, logits: torch.Tensor, ids: torch.Tensor) -> rival
     return route
 
 
+def _in_a_users_loop(task: rivals.Task) -> dict[str, Work]:
+    """The two ops, on counts as the rivals have theirs. And the two processors, which read all ids and draw nothing."""
+    logits, ids, counts = task.logits, task.ids, ops.TokenCounts(len(task.ids), task.logits.shape[1], task.ids.device)
+    counts.update(ids, prompt=True)
+    filters: dict[str, Any] = {"temperature": TEMPERATURE, "top_k": task.top_k, "top_p": task.top_p}
+    penalties, warper = FusedPenaltyLogitsProcessor(PENALTY, presence_penalty=0.5), FusedSamplingLogitsWarper(**filters)
+
+    def draw() -> torch.Tensor:
+        scores = ops.apply_penalties(logits, counts, repetition_penalty=PENALTY)
+        return ops.sample(scores, **filters, logprobs=False).tokens
+
+    return {"ops": draw, "processors": lambda: warper(ids, penalties(ids, logits))}
+
+
 def _is_sound(route: rivals.Route, task: rivals.Task, what: str) -> bool:
     """Rivals have their own noise and split ties their own way, so a token need only score as well as a survivor."""
     scores = hf.LogitsProcessorList(stock_processors(0)[:2])(task.ids, task.logits.float())
@@ -113,9 +129,12 @@ def _measure(arguments: argparse.Namespace, device: torch.device, cell: Cell) ->
         starts += [(name, functools.partial(_start_rival, route)) for route in sound]
         gpu[name] = min((replay_time(route, arguments.rounds, device) or 0.0 for route in sound), default=None)
 
+    own = _in_a_users_loop(task)
+    starts += [(name, functools.partial(own.__getitem__, name)) for name in own]
     times = wall_times([start for _, start in starts], arguments.rounds, device)
     wall = {
-        name: min((t for t, each in zip(times, starts, strict=True) if each[0] == name), default=None) for name in gpu
+        name: min((t for t, each in zip(times, starts, strict=True) if each[0] == name), default=None)
+        for name in (*gpu, *own)
     }
     best = min(filter(None, map(gpu.get, rivals.NAMES)), default=None)
     return {

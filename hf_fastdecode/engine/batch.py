@@ -52,7 +52,7 @@ class Batch:
 
     def draw(self, logits: torch.Tensor) -> torch.Tensor:
         """The group's next tokens."""
-        return self.step(logits, self._top and self._note_top)
+        return self.step(logits, None if self._top is None else self._note_top)
 
     def _put_away(self) -> None:
         step, pad = self.step, torch.nn.functional.pad
@@ -98,4 +98,4 @@ class Batch:
         steps = int(self.steps.max())
         sequences = self._sequences[:, : self._start + steps].clone(memory_format=torch.contiguous_format)
         logprobs = self._logprobs[:, :steps].contiguous() if self.step.draw.logprobs else None
-        return Result(sequences, logprobs, {}, self._top and self._top.first(steps))
+        return Result(sequences, logprobs, {}, None if self._top is None else self._top.first(steps))

@@ -45,7 +45,7 @@ class Request:
         return limits if self.limits is None else np.minimum(limits, self.limits)
 
     def top_table(self) -> TopTable | None:
-        return self.top and TopTable(self.top, self.prompts, self.pad)
+        return None if self.top is None else TopTable(self.top, self.prompts, self.pad)
 
     @property
     def writes_scores(self) -> bool:

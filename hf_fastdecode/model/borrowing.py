@@ -127,7 +127,7 @@ class BorrowingForward(ReplayedForward):
         """No trace has seen a step whose tokens are told different lengths. Two plain steps must give its logits."""
         self.kv.make_room(2)
         steps = torch.arange(2, device=tokens.device).repeat(len(tokens), 1)
-        window = Window(tokens[:, None].repeat(1, 2), steps)
+        window = Window(tokens[:, None].repeat(1, 2), steps, steps + self._prompt_length + 1)
         try:
             ours = self._decode_paced(window, np.zeros(len(tokens), np.int64), capture=False).flatten(0, 1).clone()
             first = self._decode(tokens).clone()

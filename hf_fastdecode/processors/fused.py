@@ -51,7 +51,7 @@ class FusedProcessor(StageProcessor):
         own = next(each for each in type(self).__mro__ if FusedProcessor in each.__bases__)
         parameters = inspect.signature(own).parameters
         added = {name: each.default for name, each in parameters.items() if name not in state["_names"]}
-        vars(self).update(added | state, _names=(*state["_names"], *added))
+        self.__dict__.update(added | state, _names=(*state["_names"], *added))
 
 
 class PartOfFused(StageProcessor):

@@ -136,7 +136,7 @@ class PacedBatch:
         own = Drawn(self.ids, self._group.logprobs if self._request.draw.logprobs else None)
         drawn = Drawn._make(each if each is None else each.new_empty(len(rows), each.shape[1]) for each in own)
         accept = ops.drafts.accept(own, self.lengths, self._running, drawn, self._opened, self._end_ids)
-        fixed = (drawn.ids, -self.start, *(each if each is None else each[:, 0] for each in drawn))
+        fixed: Any = (drawn.ids, -self.start, *(each if each is None else each[:, 0] for each in drawn))
 
         def draw(logits: torch.Tensor) -> None:
             sampler(logits.flatten(0, 1), *fixed)
@@ -213,5 +213,5 @@ class PacedBatch:
         is_past = torch.arange(steps, device=device) >= upload(np.stack([self.steps, scored])[..., None], device)
         self.ids[generated].masked_fill_(is_past[0], self._request.pad or 0)
         logprobs = self._all.logprobs[generated].masked_fill(is_past[1], 0.0) if self._request.draw.logprobs else None
-        top = self._top and self._top.first(steps).blanked(is_past[1], self._request.pad)
+        top = None if self._top is None else self._top.first(steps).blanked(is_past[1], self._request.pad)
         return Result(self.ids[:, : self.start + steps].clone(memory_format=torch.contiguous_format), logprobs, {}, top)

@@ -14,7 +14,7 @@ from .keys import LOWEST_KEY, MAX_ID, key_of, pack, to_key, to_score
 from .narrow import narrow
 from .noise import seeded_uniform
 from .scores import CELL, length_of, value_of, weight_of
-from .selection import WHOLE, Field, gather, list_live, total_of
+from .selection import Field, gather, list_live, total_of
 
 AT_OR_ABOVE = tl.constexpr(1 - 4e-6)  # lets a probability that is XTC's threshold on paper reach it
 
@@ -55,7 +55,7 @@ def _weigh(field: Field, cut: tl.tensor, ceiling: tl.tensor) -> tuple[tl.tensor,
     """A band's best score, and from that one its mass and its mean score."""
     peak = to_score(key_of(ceiling))
     least = key_at(peak, tl.full((), NEGLIGIBLE, tl.float32))
-    mass, mean, _lowest, _highest = _measure(Field(*field[:WHOLE], cut, ceiling), least, peak)
+    mass, mean, _lowest, _highest = _measure(Field(*field[:8], cut, ceiling), least, peak)
     return peak, mass, mean
 
 
@@ -71,7 +71,7 @@ def _typical(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A token's surprise differs from the entropy by as much as its score does from the mean score."""
     peak, mass, mean = _weigh(field, cut, ceiling)
-    band = Field(*field[:WHOLE], cut, ceiling, peak + mean)
+    band = Field(*field[:8], cut, ceiling, peak + mean)
     nearest, furthest = tl.full((), 0, tl.int32), to_key(tl.log(tl.full((), NEGLIGIBLE, tl.float32)))
     edge, _above, _cells = narrow(band, furthest, nearest, nucleus_mass(typical_p, mass), peak)
     if min_keep is not None:
@@ -91,7 +91,7 @@ def _cut_off(
             weight = tl.minimum(weight, tl.sqrt(least) * tl.exp(mean))
         key = key_at(peak, weight)
         if min_keep is not None:
-            key = tl.minimum(key, _key_of_rank(Field(*field[:WHOLE], cut, ceiling), key_of(ceiling), min_keep))
+            key = tl.minimum(key, _key_of_rank(Field(*field[:8], cut, ceiling), key_of(ceiling), min_keep))
         cut = tl.maximum(cut, pack(key, 0))
     return cut
 
@@ -106,7 +106,7 @@ def _exclude_top(field: Field, cut: tl.tensor, ceiling: tl.tensor, bands: Bands)
         weight = value_of(bands.xtc_threshold, row) * mass * AT_OR_ABOVE
         if weight <= 1:
             key = tl.maximum(key_at(peak, weight), LOWEST_KEY + 1)
-            _mass, _centre, ceiling, _highest = _measure(Field(*field[:WHOLE], cut, ceiling), key, peak)
+            _mass, _centre, ceiling, _highest = _measure(Field(*field[:8], cut, ceiling), key, peak)
     return ceiling
 
 

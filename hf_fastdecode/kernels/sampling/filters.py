@@ -16,7 +16,7 @@ from .lists import sort
 from .narrow import cut_ties, narrow
 from .scan import Summary, row_mass
 from .scores import INF, MIN_P, TOP_K, TOP_P, setting, weight_of
-from .selection import LARGE_K, SHORTLIST, WHOLE, Field, bound, collect, list_live, loose_bound, weigh
+from .selection import LARGE_K, SHORTLIST, Field, bound, collect, list_live, loose_bound, weigh
 
 # A nucleus is first looked for among the tokens that each hold more than 1/256 of the mass that it leaves out.
 FIRST_GUESS = tl.constexpr(256.0)
@@ -193,7 +193,7 @@ def cut_wide(
             reached = weigh(field, pack(floor, 0), peak)
     elif k > 0:
         near, low, high, above, reached = zoom(field, histogram, floor, top, k.to(tl.float32), False)
-        part = Field(*field[: WHOLE - 1], near, None, pack(high, MAX_ID))
+        part = Field(*field[:7], near, None, pack(high, MAX_ID))
         floor, _ahead, _cells = narrow(part, low, high, k - above, None)
         if wide.nucleus:
             reached += weigh(part, pack(floor, 0), peak)
@@ -209,7 +209,7 @@ def cut_wide(
                 edge, heavier, edge_cells = narrow(field, floor, top, untested, peak, likely)
             else:
                 maxima, bottom, brim, _above, heavier = zoom(field, histogram, floor, top, untested, True)
-                edges = Field(*field[: WHOLE - 1], maxima)
+                edges = Field(*field[:7], maxima)
                 edge, within, edge_cells = narrow(edges, bottom, brim, untested - heavier, peak)
                 heavier += within
             ties = tl.ceil((untested - heavier) / weight_of(to_score(edge), peak))

@@ -26,7 +26,10 @@ SWEEP = tl.constexpr(4096)  # maxima read at a time: 16 for each thread of 8 war
 
 
 class Field(NamedTuple):
-    """The tokens to select among: one row, or some tiles of one search laid end to end. Built inside a kernel."""
+    """The tokens to select among: one row, or some tiles of one search laid end to end.
+
+    It is built inside a kernel. Triton cannot return one, so a band is written out as `Field(*field[:8], ...)`.
+    """
 
     step: Step
     rules: Rules
@@ -40,10 +43,6 @@ class Field(NamedTuple):
     cut: Scalar = None
     ceiling: Scalar = None
     centre: Scalar = None  # if given, a token's key is that of minus its score's distance from this
-
-
-# Triton cannot return a field, so one is made from another as `Field(*field[:WHOLE], cut, ceiling)`.
-WHOLE = tl.constexpr(Field._fields.index("cut"))
 
 
 @triton.jit
