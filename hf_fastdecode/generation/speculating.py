@@ -11,6 +11,7 @@ import transformers as hf
 
 from .. import compat
 from ..engine.request import Request
+from ..engine.speculation.batch import stage_for_all_drafts
 from ..engine.speculation.draft_length import DraftLength
 from ..engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
 from ..engine.speculation.loop import Speculation, Tally
@@ -124,5 +125,6 @@ class Speculator:
         else:
             sources = self._given.get("input_ids") if forward.model.config.is_encoder_decoder else None
             drafter = NgramDrafter(request, sources if sources is not None and sources.numel() else None)
-        length = DraftLength(self._wish.tokens, self._wish.most, drafter.cost, has_experts=forward.has_experts)
+        kinds = {"has_experts": forward.has_experts, "draws_in_turn": stage_for_all_drafts(request) is None}
+        length = DraftLength(self._wish.tokens, self._wish.most, drafter.cost, **kinds)
         return Speculation(forward, request, drafter, length, self.tally)

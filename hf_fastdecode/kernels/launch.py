@@ -16,6 +16,7 @@ compiled variant, and arguments that stay the same from step to step are looked 
 import ctypes
 import functools
 import importlib
+import itertools
 import pkgutil
 import threading
 from collections.abc import Callable, Hashable, Iterable
@@ -100,6 +101,8 @@ _SCALARS = {int: "i32", float: "fp32", Long: "i64", Aligned: "i64"}
 _KNOWN_BY_TYPE = {*_SCALARS, type(None)}
 _compiled: dict[Hashable, dict[Hashable, "_Code"]] = {}  # by the variant of the trailing arguments, then the leading
 _compiling = threading.Lock()
+_numbers: dict[Hashable, int] = {}  # of the variants of shared structs, since a number is quicker to look up
+_counter = itertools.count()
 
 
 def _is_aligned(tensor: torch.Tensor, address: int) -> bool:
@@ -131,9 +134,15 @@ def _lower(args: tuple[Any, ...], variant: list[Hashable]) -> tuple[Any, ...]:
 class Shared:
     """A struct that several launches take, and that is looked at once."""
 
-    def __init__(self, struct: tuple[Any, ...]) -> None:
-        variant: list[Hashable] = [type(struct)]
-        self.struct, self.lowered, self.variant = struct, _lower(struct, variant), tuple(variant)
+    __slots__ = ("lowered", "struct", "variant")
+
+    def __init__(self, struct: tuple[Any, ...], variant: int | None = None, lowered: tuple[Any, ...] = ()) -> None:
+        """Whoever knows the `variant` from an earlier struct passes it, with this one's values and addresses."""
+        if variant is None:
+            kinds: list[Hashable] = [type(struct)]
+            lowered = _lower(struct, kinds)
+            variant = _numbers.setdefault(tuple(kinds), next(_counter))
+        self.struct, self.variant, self.lowered = struct, variant, lowered
 
 
 def _structs(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -231,6 +240,7 @@ class Launch:
         self, kernel: Any, device: torch.device, grid: tuple[int, int], *fixed: Any, size: Size = SMALL
     ) -> None:
         self.kernel, self.device, self.grid, self.fixed, self.size = kernel, device, grid, fixed, size
+        self._index, self._is_only_gpu = device.index, _has_one_gpu()
         variant: list[Hashable] = [kernel.fn, device.index, size]
         self._trailing = _lower(fixed, variant)
         self._variants = _compiled.setdefault(tuple(variant), {})
@@ -241,7 +251,7 @@ class Launch:
         if INTERPRETED:
             with np.errstate(all="ignore"):  # masked lanes hold infinities, as they do on a GPU
                 self.kernel[self.grid](*(_map_leaves(_for_interpreter, arg) for arg in _structs(args + self.fixed)))
-        elif _has_one_gpu() or self.device.index == torch.cuda.current_device():
+        elif self._is_only_gpu or self._index == torch.cuda.current_device():
             self._run(args)
         else:
             with torch.cuda.device(self.device):
@@ -253,7 +263,7 @@ class Launch:
         code = self._variants.get(tuple(variant))
         if code is None:
             code = self.load(tuple(variant), args)
-        code.run(*self.grid, 1, code.current_stream(self.device.index), *code.handles, *leading, *self._trailing)
+        code.run(*self.grid, 1, code.current_stream(self._index), *code.handles, *leading, *self._trailing)
 
     def load(self, variant: Hashable, args: tuple[Any, ...]) -> _Code:
         """Once, and for good: Triton 3.8 unloads a kernel that is dropped, even if a graph still holds it."""

@@ -63,6 +63,7 @@ class StepGraph:
             self._tokens, self._starts, self._picks, self._live = self._inputs.split(sizes)
         self.hidden: torch.Tensor | None = None  # the hidden states that the form asks for, one after another
         self.graph: Graph | None = None
+        self._windows: dict[torch.Size, list[torch.Tensor]] = {}  # views of the tokens and the clock
 
     def bind(
         self,
@@ -86,6 +87,7 @@ class StepGraph:
             self.attention.clock.zero_()
 
     def unbind(self) -> None:
+        self._windows = {}
         self.attention.unbind()
         if self._states is not None:
             self._states.unbind()
@@ -103,9 +105,11 @@ class StepGraph:
         self.attention.clock.fill_(clock)
 
     def feed_paced(self, window: Window, vocab: int) -> None:
-        count = window.tokens.numel()
-        torch.clamp(window.tokens.view(-1), 0, vocab - 1, out=self._tokens.narrow(0, 0, count))
-        self.attention.clock.narrow(0, 0, count).copy_(window.steps.view(-1))
+        if (shape := window.tokens.shape) not in self._windows:
+            self._windows[shape] = [each[: shape.numel()].view(shape) for each in (self._tokens, self.attention.clock)]
+        tokens, clock = self._windows[shape]
+        torch.clamp(window.tokens, 0, vocab - 1, out=tokens)
+        clock.copy_(window.steps)
 
     def _keep_hidden(self, states: list[torch.Tensor]) -> None:
         flat = torch.cat([each.flatten() for each in states])

@@ -5,11 +5,11 @@ pickles as before, and they go when it does.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from . import backend
 from .devices import capturing
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 _PLAIN = {type(None), bool, int, float, str, tuple}  # which compare by value, and which nobody can change in place
 _MOST_COUNTED = 2**25  # scores, each of which may take five bytes. For more, the device takes longer than the host.
-_kept = WeakIdKeyDictionary()
+_kept: dict[int, dict[str, Any]] = {}  # by the owner's id, which is quicker than a weak key
 
 
 def key_of(*settings: Any) -> Hashable | None:
@@ -42,17 +42,20 @@ def run_bound(
     owner: Any, settings: Hashable | None, bind: Callable[[], Callable[..., Result]], scores: torch.Tensor, *args: Any
 ) -> Result:
     """`bind()(scores, *args)`. The owner keeps what `bind` returns until the settings or the kind of scores change."""
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            return run_bound(owner, settings, bind, scores, *args)
     device = scores.device
     if settings is None or backend.choose(device).name != "triton" or capturing(device):
         return bind()(scores, *args)
     key = (settings, scores.shape, scores.dtype, device, _stream_getter()(device), torch.is_inference_mode_enabled())
-    kept = _kept.get(owner)
-    if kept is None:
-        kept = _kept[owner] = {}
-    bound = kept.pop(key, None)  # while it is out, another thread makes its own
-    if bound is None:
-        kept.clear()
-        bound = bind()
-    result = bound(scores, *args)
-    kept[key] = bound
+    if (kept := _kept.get(id(owner))) is None:
+        kept = _kept[id(owner)] = {}
+        weakref.finalize(owner, _kept.pop, id(owner), None)
+    last = kept.pop("last", None)  # while it is out, another thread makes its own
+    if last is None or last[0] != key:
+        del last
+        last = key, bind()
+    result = last[1](scores, *args)
+    kept["last"] = last
     return result

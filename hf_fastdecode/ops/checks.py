@@ -195,13 +195,13 @@ def check_bias_fits(bias: Bias, vocab: int) -> None:
 def check_logits(name: str, logits: Any, dims: tuple[int, ...] = (2,)) -> None:
     if not isinstance(logits, torch.Tensor) or not logits.is_floating_point():
         raise TypeError(f"`{name}` must be a floating-point tensor, but is {getattr(logits, 'dtype', type(logits))}.")
-    if logits.ndim not in dims:
-        wanted = " or ".join(map(str, dims))
-        raise ValueError(f"`{name}` must have {wanted} dimensions, but has shape {tuple(logits.shape)}.")
-    if not 1 <= logits.shape[-1] <= MAX_VOCAB:
-        raise ValueError(f"`{name}` must have 1 to {MAX_VOCAB} columns, but has {logits.shape[-1]}.")
-    if logits.numel() > MAX_ROWS * logits.shape[-1]:
-        raise ValueError(f"`{name}` must have at most {MAX_ROWS} rows, but has shape {tuple(logits.shape)}.")
+    shape = logits.shape
+    if len(shape) not in dims:
+        raise ValueError(f"`{name}` must have {' or '.join(map(str, dims))} dimensions, but has shape {tuple(shape)}.")
+    if not 1 <= shape[-1] <= MAX_VOCAB:
+        raise ValueError(f"`{name}` must have 1 to {MAX_VOCAB} columns, but has {shape[-1]}.")
+    if shape.numel() > MAX_ROWS * shape[-1]:
+        raise ValueError(f"`{name}` must have at most {MAX_ROWS} rows, but has shape {tuple(shape)}.")
 
 
 def history(name: str, value: Any) -> torch.Tensor:
@@ -225,7 +225,7 @@ def past_limits(rows: int, vocab: int, length: int) -> str | None:
 
 
 def integer_tensor(name: str, value: Any, dims: tuple[int, ...]) -> torch.Tensor:
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, (list, tuple, np.ndarray)):
         value = torch.as_tensor(value, dtype=None if np.size(value) else torch.int64)
     if not isinstance(value, torch.Tensor) or value.is_floating_point() or value.dtype == torch.bool:
         raise TypeError(f"`{name}` must hold integers, but is {getattr(value, 'dtype', type(value))}.")
@@ -235,10 +235,10 @@ def integer_tensor(name: str, value: Any, dims: tuple[int, ...]) -> torch.Tensor
     return value
 
 
-def check_state(name: str, value: Any, like: torch.Tensor, *dtypes: torch.dtype) -> None:
-    """For a per-row tensor that an op updates in place, so that no copy of it will do."""
+def check_state(name: str, value: Any, like: torch.Tensor, *dtypes: torch.dtype) -> tuple[int, torch.dtype] | None:
+    """For a per-row tensor that an op updates in place, so that no copy of it will do. Returns where it lies."""
     if value is None:
-        return
+        return None
     wanted = f"a contiguous {' or '.join(map(str, dtypes))} tensor of shape ({len(like)},) on {like.device}"
     if not isinstance(value, torch.Tensor):
         raise TypeError(_refusal(name, wanted, value))
@@ -246,3 +246,4 @@ def check_state(name: str, value: Any, like: torch.Tensor, *dtypes: torch.dtype)
         raise ValueError(f"`{name}` must be {wanted}, but is {value.dtype}, {tuple(value.shape)}, on {value.device}.")
     if not value.is_contiguous():
         raise ValueError(f"`{name}` must be {wanted}, but is not contiguous.")
+    return value.data_ptr(), value.dtype

@@ -116,7 +116,6 @@ def _bind(
     return run
 
 
-@torch.no_grad()
 def apply_penalties(
     logits: torch.Tensor,
     history: torch.Tensor | TokenCounts | None = None,
@@ -152,28 +151,16 @@ def apply_penalties(
         Scores of the logits' shape and type. A finite half-precision logit stays finite unless it is masked.
     """
     checks.check_logits("logits", logits, (2, 3))
-    out, device = _checked_out(out, logits), logits.device
-    if history is not None and not isinstance(history, TokenCounts):
-        history = to_device(checks.history("history", history), device, torch.int64)
-    settings: dict[str, Any] = {
-        "logit_bias": logit_bias,
-        "repetition_penalty": repetition_penalty,
-        "prompt_ignore_length": prompt_ignore_length,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "count_from": count_from,
-        "min_length": min_length,
-        "eos_token_id": eos_token_id,
-        "temperature": temperature,
-    }
-    ids = history if isinstance(history, torch.Tensor) else None
-    key = key_of(*settings.values(), slots, skip, vocab_size, None if ids is None else ids.shape[0])
-    is_counted = isinstance(history, TokenCounts)
-    if key and (min_length != 0 if is_counted else not may_keep_counts(logits)):  # It is bound less the lengths.
-        key = None
+    out, ids, is_counted = _checked_out(out, logits), None, isinstance(history, TokenCounts)
+    if history is not None and not is_counted:
+        history = ids = to_device(checks.history("history", history), logits.device, torch.int64)
+    settings: Any = (logit_bias, repetition_penalty, prompt_ignore_length, presence_penalty, frequency_penalty)
+    settings += (count_from, min_length, eos_token_id, temperature)
+    # A minimum length is bound less the lengths that the counts have now.
+    may_keep = type(min_length) is int and not min_length if is_counted else may_keep_counts(logits)
+    key = key_of(*settings, slots, skip, vocab_size, None if ids is None else ids.shape[0]) if may_keep else None
 
     def bind() -> Callable[..., torch.Tensor]:
-        stage = penalty_stage(**settings, trust_device=True)
-        return _bind(stage, logits, history, slots, skip, vocab_size, out.dtype)
+        return _bind(penalty_stage(*settings, trust_device=True), logits, history, slots, skip, vocab_size, out.dtype)
 
     return run_bound(history if is_counted else apply_penalties, key and (key, out.dtype), bind, logits, ids, out)

@@ -32,7 +32,6 @@ def read_extra(name: str, value: Any) -> Any:
 
 
 def penalty_stage(
-    *,
     logit_bias: LogitBias | None,
     repetition_penalty: PerRow,
     prompt_ignore_length: PerRow,
@@ -42,6 +41,7 @@ def penalty_stage(
     min_length: PerRow,
     eos_token_id: TokenIds | None,
     temperature: PerRow,
+    *,
     penalty_exempt_ids: TokenIds | None = None,
     trust_device: bool = False,
     **dry: Any,

@@ -30,7 +30,8 @@ class StageProcessor(LogitsProcessor):
         ids = None
         if input_ids is not None:
             ids = checks.history("input_ids", input_ids).to(scores.device)
-            checks.check_length("input_ids", ids, len(scores), "row of the scores")
+            if ids.shape[0] != scores.shape[0]:
+                checks.check_length("input_ids", ids, len(scores), "row of the scores")
         return run_for(self, self._stage, scores, ids, is_own=True)
 
 
@@ -42,7 +43,8 @@ class FusedProcessor(StageProcessor):
         self.__dict__.update(settings, _build=build, _names=tuple(settings))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("_names", ()):
+        is_same = type(value) in (int, float) and value is getattr(self, name, None)  # The stage keeps its launches.
+        if name in vars(self).get("_names", ()) and not is_same:
             self._stage = self._build(**{each: getattr(self, each) for each in self._names} | {name: value})
         super().__setattr__(name, value)
 

@@ -1,4 +1,4 @@
-"""The rarer steps on rows that leave, start late or move at their own pace, against the same call in stock's rectangle."""
+"""The rarer steps on rows that leave, start late or move at their own pace, against the same call in a rectangle."""
 
 import contextlib
 

@@ -19,7 +19,7 @@ def test_a_binding_is_reused_until_the_shape_or_a_setting_changes(kernels):
     for seed, (rows, top_k) in enumerate([(2, 5), (2, 5), (3, 5), (3, 7)]):
         warper.top_k, scores = top_k, randn(rows, 300, seed=seed)
         assert_filtered_as_stock(warper(None, scores), scores, kernels, top_k=top_k)
-        (binding,) = bindings._kept[warper].values()
+        (binding,) = bindings._kept[id(warper)].values()
         used.append(binding)
     assert used[0] is used[1] and used[1] is not used[2] and used[2] is not used[3]
 
@@ -34,7 +34,7 @@ def test_a_history_is_forgotten(kernels, name, setting):
         ids = randint(40, 2, length, seed=seed)
         with torch.inference_mode(seed == 0):
             assert_same_bits(ours(ids, scores), stock(ids, scores))
-    assert bindings._kept[ours]
+    assert bindings._kept[id(ours)]
 
 
 def test_a_binding_is_not_pickled_and_goes_with_its_processor(kernels):
@@ -59,7 +59,7 @@ def test_counts_are_forgotten_too(kernels):
             ],
             expected,
         )
-    assert bindings._kept[processor] and bindings._kept[fd.ops.apply_penalties]
+    assert bindings._kept[id(processor)] and bindings._kept[id(fd.ops.apply_penalties)]
 
 
 def test_the_ops_keep_their_bindings_and_follow_their_arguments(kernels):
@@ -70,7 +70,7 @@ def test_the_ops_keep_their_bindings_and_follow_their_arguments(kernels):
         tokens = fd.ops.sample(penalised, temperature=0, lengths=lengths).tokens
         assert torch.equal(tokens, scores.argsort(descending=True)[:, step])
         counts.update(tokens)
-        used.append([*bindings._kept[counts].values(), *bindings._kept[fd.ops.sample].values()])
+        used.append([*bindings._kept[id(counts)].values(), *bindings._kept[id(fd.ops.sample)].values()])
     assert used[0] == used[1] and used[1][0] is used[2][0] and [each.tolist() for each in states] == [[2, 2], [1, 1]]
     fd.ops.sample(scores, top_k=1)
     with pytest.raises(TypeError, match="top_k"):

@@ -51,8 +51,14 @@ def test_a_filter_keeps_what_stock_does(backend, kind, setting, keep, vocab, sca
         stock(setting * factor, min_tokens_to_keep=keep)(None, scores.double()).isfinite()
         for factor in ((0.9999, 1.0001) if kind == "Typical" else (1.0001, 0.9999))
     )
+    if kind == "Typical":  # or if its distance from the typical is the edge's to within rounding
+        logprobs = scores.double().log_softmax(-1)
+        distances = (logprobs - (logprobs * logprobs.exp()).nansum(-1, keepdim=True)).abs()
+        near, far = (distances.where(each, 0).amax(-1, keepdim=True) for each in (fewest, most))
+        fewest, most = distances < near - 1e-5, distances < far + 1e-5
     actual = getattr(fd, f"Fast{kind}LogitsWarper")(setting, min_tokens_to_keep=keep)(None, scores)
     assert_same_bits(actual, scores.where((actual.isfinite() | fewest) & most, -INF))
+    assert (actual.isfinite().sum(1) >= keep).all()
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def test_it_falls_to_none_while_drafts_are_wrong(drafts):
 
 def test_it_rises_while_they_are_right(drafts):
     speculate(small("llama"), {"wrong_every": None}, **prompts(1), **steps(60))
-    assert drafts[4:7] == [7] * 3
+    assert drafts[3:5] == [15] * 2
 
 
 def test_a_draft_model_that_was_wrong_is_tried_again_and_catches_up(drafts, monkeypatch):
@@ -50,7 +50,7 @@ def test_a_rest_ends():
 def test_drafting_begins_once_enough_rows_have_left(drafts):
     call = ragged([2] * 70) | {"do_sample": True, "top_k": 0, "eos_token_id": list(range(2, 12)), "max_new_tokens": 30}
     speculate(small("llama", 1), {"wrong_every": None}, **call)
-    assert drafts[1] == 0 and max(drafts) == 7
+    assert drafts[1] == 0 and max(drafts) >= 7
 
 
 def test_experts_make_a_token_dearer():

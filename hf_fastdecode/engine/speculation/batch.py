@@ -5,7 +5,7 @@ The ids are stock's rectangle with room to spare. Nothing here waits for the dev
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from ..request import Request, Result
 from ..rows import stage_for
 from ..token_step import draw_takes, logprobs_of
 
+Array = TypeVar("Array", np.ndarray, torch.Tensor)
 _SPARE = 3 * WIDEST  # columns past the longest row that the host knows of
 
 
@@ -33,10 +34,17 @@ class _Rows(NamedTuple):
     flags: torch.Tensor  # (3, row, 1): finished, failed, and whether it draws no more in this step
 
 
-def unpack(state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def stage_for_all_drafts(request: Request) -> Stage | None:
+    """The plan, unless each of a step's tokens needs the history that the ones before it leave."""
+    stage = request.plan.only_stage
+    return stage if stage and not stage.reads_ids and not request.top and draw_takes(request.draw, stage) else None
+
+
+def unpack(state: Array) -> tuple[Array, Array]:
     """The counts and the flags, which lie in one buffer so that the host reads them in one copy."""
     rows = len(state) // 4
-    return state[: 3 * rows].view(3, rows, 1), state[3 * rows :].view(torch.bool)[: 3 * rows].view(3, rows, 1)
+    flags = state[3 * rows :].view(bool) if isinstance(state, np.ndarray) else state[3 * rows :].view(torch.bool)
+    return state[: 3 * rows].reshape(3, rows, 1), flags[: 3 * rows].reshape(3, rows, 1)
 
 
 class Report(NamedTuple):
@@ -79,7 +87,7 @@ class PacedBatch:
         """Call it before each step. It also makes room in the ids."""
         longest = int(self.steps.max())
         missing = self.start + longest + _SPARE - self._all.ids.shape[1]
-        if missing <= 0 and np.array_equal(rows, self.rows):
+        if missing <= 0 and (rows is self.rows or np.array_equal(rows, self.rows)):
             return
         self._put_away()
         if missing > 0:
@@ -145,9 +153,8 @@ class PacedBatch:
         return draw
 
     def _draw_all(self, logits: torch.Tensor) -> None:
-        """Token after token where each must have the history that plain decoding would have, and else at once."""
-        (_, width, vocab), stage = logits.shape, self._request.plan.only_stage
-        if width == 1 or stage is None or stage.reads_ids or self._top or not draw_takes(self._request.draw, stage):
+        _, width, vocab = logits.shape
+        if width == 1 or (stage := stage_for_all_drafts(self._request)) is None:
             for each in logits.unbind(1):
                 self._draw(each)
             return

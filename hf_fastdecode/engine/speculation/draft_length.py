@@ -1,23 +1,29 @@
 """How many drafts a step checks. The rule reads counts and never a clock, so a call repeats."""
 
 MOST_TOKENS = 128  # in a step. Past them the projections are bound by arithmetic, and drafts gain nothing.
-_CHOICES = (0, 1, 3, 7)  # few, since each is a graph
+_CHOICES = (0, 1, 3, 7, 15)  # few, since each is a graph
 
-# What a step takes besides a plain one, as shares of the time to read the weights.
-_TOKEN, _TOKEN_OF_EXPERTS, _DRAW = 1 / 160, 1 / 8, 0.04
-_ANY_DRAFT, _LEAVING_ONE_ROW = 0.1, 0.15  # the second for the kernels that only a lone token takes
+# What a step takes besides a plain one, as shares of the time to read the weights. They follow timings of
+# SmolLM2-135M and Llama-3.1-8B. A draw counts only where each token needs its own.
+_TOKEN, _TOKEN_OF_EXPERTS, _DRAW = 1 / 200, 1 / 8, 0.02
+_ANY_DRAFT, _LEAVING_ONE_ROW = 0.15, 0.12  # the second for the kernels that only a lone token takes
 
 # Evidence fades with each step. With none, a draft is taken to be right more often than not.
-_FADE, _FADE_AT_REST = 0.7, 0.95
-_PRIOR_HITS, _PRIOR_TRIALS = 0.06, 0.1
+_FADE, _FADE_AT_REST = 0.9, 0.95
+_PRIOR_HITS, _PRIOR_TRIALS = 0.14, 0.2
 
 
 class DraftLength:
     """Chooses the most tokens for the time, supposing that drafts are right as often as recent ones were."""
 
-    def __init__(self, fixed: int | None, most: int | None, draft_cost: float, *, has_experts: bool) -> None:
+    def __init__(
+        self, fixed: int | None, most: int | None, draft_cost: float, *, has_experts: bool, draws_in_turn: bool = False
+    ) -> None:
         self._fixed, self._choices = fixed, sorted({min(each, most or each) for each in _CHOICES})
-        self._draft_cost, self._token_cost = _DRAW + draft_cost, _TOKEN_OF_EXPERTS if has_experts else _TOKEN
+        self._draft_cost, self._token_cost = (
+            _DRAW * draws_in_turn + draft_cost,
+            _TOKEN_OF_EXPERTS if has_experts else _TOKEN,
+        )
         self._hits, self._trials = 1.4, 2.0
 
     def note(self, hits: float, trials: float) -> None:
@@ -33,6 +39,6 @@ class DraftLength:
         def speed(drafts: int) -> float:
             time = 1 + rows * (drafts + 1) * self._token_cost + drafts * self._draft_cost
             time += (_ANY_DRAFT + _LEAVING_ONE_ROW * (rows == 1)) * (drafts > 0)
-            return sum(chance**kept for kept in range(min(drafts + 1, tokens_left))) / time
+            return (1 - chance ** min(drafts + 1, tokens_left)) / (1 - chance) / time
 
         return max((each for each in self._choices if not each or rows * (each + 1) <= MOST_TOKENS), key=speed)

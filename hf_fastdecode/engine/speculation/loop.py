@@ -58,12 +58,13 @@ class Speculation:
             return
         batch, rows, streamer = self._batch, report.rows, self._request.streamer
         (lengths, _, drafted), (finished, failed, missed) = (
-            each.numpy()[..., 0] for each in unpack(report.state.wait())
+            each[..., 0] for each in unpack(report.state.wait().numpy())
         )
         was_live, before = ~batch.idle[rows], batch.steps[rows]
         steps = np.where(was_live, lengths - batch.start, before)
-        self._end_rows(report, steps, finished)
-        if (stuck := rows[failed & (steps < batch.limits[rows])]).size:
+        if report.stops is not None or np.count_nonzero(finished):
+            self._end_rows(report, steps, finished)
+        if np.count_nonzero(failed) and (stuck := rows[failed & (steps < batch.limits[rows])]).size:
             cannot_sample(int(stuck[0]), int(steps[rows == stuck[0]][0]))
         batch.steps[rows] = steps
         if report.stops is not None:
@@ -73,13 +74,14 @@ class Speculation:
         batch.idle |= batch.steps == batch.limits
 
         gains = (batch.steps[rows] - before)[was_live]
-        self._tally.accepted += int(np.maximum(gains - 1, 0).sum())
-        self._tally.drafted += int((drafted - self._drafted[rows])[was_live].sum())
-        self._drafted[rows] = drafted
-        if gains.size and before.any():
+        if report.width > 1:
+            self._tally.accepted += int(np.maximum(gains - 1, 0).sum())
+            self._tally.drafted += int((drafted - self._drafted[rows])[was_live].sum())
+            self._drafted[rows] = drafted
+        if gains.size and np.count_nonzero(before):
             trials = np.minimum(gains, report.width - 1 + self._drafter.spare)
-            hits = np.clip(gains - missed[was_live], 0, trials)
-            self._length.note(float(hits.mean()), float(trials.mean()))
+            hits = np.minimum(np.maximum(gains - missed[was_live], 0), trials)
+            self._length.note(int(hits.sum()) / gains.size, int(trials.sum()) / gains.size)
         if report.tokens is not None:
             new = np.s_[before[0] - report.first_token : batch.steps[rows[0]] - report.first_token]
             for tokens in report.tokens.wait().T[new]:

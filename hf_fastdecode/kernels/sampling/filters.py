@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
-from .histogram import Histogram, zoom
+from .histogram import Bin, Histogram, cells_of, zoom
 from .keys import LOWEST_KEY, MAX_ID, NAN_KEY, key_of, pack, to_key, to_score
 from .lists import sort
 from .narrow import cut_ties, narrow
@@ -177,45 +177,80 @@ def nucleus_floor(field: Field, wide: Wide) -> tl.tensor:
 
 
 @triton.jit
+def _nucleus_edge(
+    field: Field, low: tl.tensor, high: tl.tensor, need: tl.tensor, peak: tl.tensor, likely: tl.tensor = None
+) -> tuple[tl.tensor, tl.tensor]:
+    """The cut at which the tokens in this range of keys weigh `need`, and by how much they then weigh more."""
+    edge, above, cells = narrow(field, low, high, need, peak, likely)
+    weight = weight_of(to_score(edge), peak)
+    ties = tl.minimum(tl.maximum(tl.ceil((need - above) / weight), 1.0), 2.0**30)
+    return cut_ties(field, cells, edge, ties.to(tl.int32)), above + ties * weight - need
+
+
+@triton.jit
+def _cut_alone(field: Field, wide: Wide, exact: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    top, floor, k, peak = wide.top, wide.floor, wide.k, to_score(wide.top)
+    if k > 0:
+        floor, _ahead, _cells = narrow(field, floor, top, k.to(tl.float32), None)
+    cut, untested = pack(floor, 0), tl.full((), INF, tl.float32)
+    if wide.nucleus:
+        reached = tl.full((), 0.0, tl.float32)
+        if (k > 0) | wide.overflowed:
+            reached = weigh(field, cut, peak)
+        need = nucleus_mass(wide.top_p, tl.where(k > 0, reached, wide.total))
+        if (k == 0) & (reached < need):
+            floor = nucleus_floor(field, wide)
+        if exact:
+            cut, _surplus = _nucleus_edge(field, floor, top, need, peak, tl.where(floor < wide.floor, wide.guess, top))
+        else:
+            cut, untested = pack(floor, 0), need
+    return cut, untested, floor
+
+
+@triton.jit
+def _cut_by_histogram(field: Field, histogram: Histogram, wide: Wide) -> tuple[tl.tensor, tl.tensor]:
+    """Top-k matters to a nucleus above its bin only by the mass that it keeps, which the bin gives to within its own.
+
+    So that bin is read only if the nucleus would differ between the two extremes.
+    """
+    top, floor, k, peak = wide.top, nucleus_floor(field, wide), wide.k, to_score(wide.top)
+    cut, kept, doubt = pack(floor, 0), wide.total, tl.full((), 0.0, tl.float32)
+    ranked, rounds = Bin(0 * top, floor, top, doubt, doubt, doubt), 1
+    if k > 0:
+        ranked = zoom(histogram, floor, top, k.to(tl.float32), False)
+        kept, doubt = ranked.heavier, ranked.mass
+        rounds = tl.where(wide.nucleus & (2 * doubt < (1 - wide.top_p) * kept), 2, 1)
+    while rounds > 0:
+        if (k > 0) & (rounds == 1):
+            part = Field(*field[:7], cells_of(field, histogram, ranked), None, pack(ranked.high, MAX_ID))
+            floor, _ahead, _cells = narrow(part, ranked.low, ranked.high, k - ranked.ahead, None)
+            cut = pack(floor, 0)
+            if wide.nucleus:
+                kept += weigh(part, cut, peak)
+        rounds -= 1
+        if wide.nucleus:
+            need = nucleus_mass(wide.top_p, kept)
+            edge = zoom(histogram, floor, top, need, True)
+            edges = Field(*field[:7], cells_of(field, histogram, edge))
+            cut, surplus = _nucleus_edge(edges, edge.low, edge.high, need - edge.heavier, peak)
+            rounds = tl.where(surplus >= doubt, 0, rounds)
+    return cut, floor
+
+
+@triton.jit
 def cut_wide(
     field: Field, histogram: Histogram, wide: Wide, min_keep: tl.tensor, exact: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first two results of `cut_listed`, where that has failed. Any `histogram` begins at `nucleus_floor`."""
-    top, floor, k, peak = wide.top, wide.floor, wide.k, to_score(wide.top)
-    untested, reached = tl.full((), INF, tl.float32), tl.full((), 0.0, tl.float32)
     if min_keep is not None:
-        last, ahead, cells = narrow(field, floor, top, min_keep.to(tl.float32), None)
+        last, ahead, cells = narrow(field, wide.floor, wide.top, min_keep.to(tl.float32), None)
         protected = cut_ties(field, cells, last, min_keep - ahead.to(tl.int32))
     if histogram is None:
-        if k > 0:
-            floor, _ahead, _cells = narrow(field, floor, top, k.to(tl.float32), None)
-        if wide.nucleus & ((k > 0) | wide.overflowed):
-            reached = weigh(field, pack(floor, 0), peak)
-    elif k > 0:
-        near, low, high, above, reached = zoom(field, histogram, floor, top, k.to(tl.float32), False)
-        part = Field(*field[:7], near, None, pack(high, MAX_ID))
-        floor, _ahead, _cells = narrow(part, low, high, k - above, None)
-        if wide.nucleus:
-            reached += weigh(part, pack(floor, 0), peak)
-    cut = pack(floor, 0)
-    if wide.nucleus:
-        untested, likely = nucleus_mass(wide.top_p, tl.where(k > 0, reached, wide.total)), top
-        if (k == 0) & (reached < untested):
-            floor = nucleus_floor(field, wide)
-            likely = tl.where(floor < wide.floor, wide.guess, top)
-        cut = pack(floor, 0)
-        if exact:
-            if histogram is None:
-                edge, heavier, edge_cells = narrow(field, floor, top, untested, peak, likely)
-            else:
-                maxima, bottom, brim, _above, heavier = zoom(field, histogram, floor, top, untested, True)
-                edges = Field(*field[:7], maxima)
-                edge, within, edge_cells = narrow(edges, bottom, brim, untested - heavier, peak)
-                heavier += within
-            ties = tl.ceil((untested - heavier) / weight_of(to_score(edge), peak))
-            cut = cut_ties(field, edge_cells, edge, tl.minimum(tl.maximum(ties, 1.0), 2.0**30).to(tl.int32))
-            untested = tl.full((), INF, tl.float32)
+        cut, untested, floor = _cut_alone(field, wide, exact)
+    else:
+        cut, floor = _cut_by_histogram(field, histogram, wide)
+        untested = tl.full((), INF, tl.float32)
     cut = tl.maximum(cut, pack(wide.least, 0))
     if min_keep is not None:
-        cut = tl.minimum(cut, tl.where(k > 0, tl.maximum(protected, pack(floor, 0)), protected))
+        cut = tl.minimum(cut, tl.where(wide.k > 0, tl.maximum(protected, pack(floor, 0)), protected))
     return cut, untested

@@ -9,12 +9,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer
+from ..launch import Pointer, Scalar
 from .keys import NO_KEY, to_key, to_score
+from .lists import scatter
 from .scan import BINS
 from .scores import CELL, INF, weight_of
 from .selection import GATHER, Field, load_rows
 
+SHARE = tl.constexpr(128)  # cells that a program adds at a time
 FINENESS = tl.constexpr(64.0)  # bins in a unit of score. A power of two makes their edges exact.
 LAST = tl.constexpr(BINS.value - 1)  # the bin of all that is lower, which is not counted
 # A bin holds its count above these bits, and in them how much more its tokens weigh than its lower edge would.
@@ -28,6 +30,15 @@ class Histogram(NamedTuple):
     bins: Pointer
     codes: Pointer  # int16 per id: its bin
     near: Pointer  # scratch for a key per cell
+
+
+class Bin(NamedTuple):
+    code: Scalar
+    low: Scalar  # These two are keys.
+    high: Scalar
+    ahead: Scalar  # the number of the tokens above it
+    heavier: Scalar  # and their mass
+    mass: Scalar
 
 
 @triton.jit
@@ -47,9 +58,9 @@ def _bin_of(x: tl.tensor, origin: tl.tensor) -> tl.tensor:
 def fill(field: Field, histogram: Histogram, low: tl.tensor, top: tl.tensor) -> None:
     """Adds this program's share of the tokens that reach `low`."""
     origin, lanes = _origin(top), tl.arange(0, CELL)[None, :]
-    start = tl.program_id(1) * field.bulk.shape[0]
+    start = tl.program_id(1) * SHARE
     while start < field.size:
-        cells = (start + field.bulk)[:, None]
+        cells = (start + tl.arange(0, SHARE))[:, None]
         x, valid = load_rows(field, field.first, cells, lanes)
         x = tl.where(valid, x, -INF)
         codes = tl.where(valid & (to_key(x) >= low), _bin_of(x, origin), -1)
@@ -61,30 +72,12 @@ def fill(field: Field, histogram: Histogram, low: tl.tensor, top: tl.tensor) -> 
         level = tl.max(x, 1, keep_dims=True) == tl.min(x, 1, keep_dims=True)
         amounts, counted = tl.where(level, amounts * CELL, amounts), counted & (~level | (lanes == 0))
         tl.atomic_add(histogram.bins + codes, amounts, mask=counted, sem="relaxed")
-        start += tl.num_programs(1) * field.bulk.shape[0]
+        start += tl.num_programs(1) * SHARE
 
 
 @triton.jit
-def _mark_cells(field: Field, histogram: Histogram, code: tl.tensor, key: tl.tensor) -> None:
-    size: tl.constexpr = 4 * field.bulk.shape[0]
-    start = 0
-    while start < field.size:
-        cells = (start + tl.arange(0, size))[:, None]
-        at = histogram.codes + cells * CELL + tl.arange(0, CELL)[None, :]
-        codes = tl.load(at, mask=cells < field.size, other=-1, cache_modifier=".cg")
-        keys = tl.max(tl.where(codes == code.to(tl.int16), key, NO_KEY), 1, keep_dims=True)
-        tl.store(histogram.near + cells, keys, mask=cells < field.size)
-        start += size
-
-
-@triton.jit
-def zoom(
-    field: Field, histogram: Histogram, low: tl.tensor, top: tl.tensor, need: tl.tensor, by_mass: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The bin in which the tokens from the top, down to `low`, come to `need` in mass or in number.
-
-    Returns maxima that cover its tokens, its range of keys, and the number and the mass of the tokens above it.
-    """
+def zoom(histogram: Histogram, low: tl.tensor, top: tl.tensor, need: tl.tensor, by_mass: tl.constexpr) -> Bin:
+    """The bin in which the tokens from the top, down to `low`, come to `need` in mass or in number."""
     origin, index = _origin(top), tl.arange(0, BINS)
     sums = tl.load(histogram.bins + index, cache_modifier=".cg")
     counts = (sums >> EXCESS_BITS).to(tl.float32)
@@ -96,9 +89,22 @@ def zoom(
     ahead, heavier = tl.sum(tl.where(index < code, counts, 0.0), 0), tl.sum(tl.where(index < code, masses, 0.0), 0)
     low = tl.where(code < LAST, tl.maximum(low, to_key((origin - code) / FINENESS)), low)
     high = tl.where(origin == origin, tl.minimum(top, to_key((origin - code + 1) / FINENESS) - 1), top)
+    return Bin(code, low, high, ahead, heavier, tl.sum(tl.where(index == code, masses, 0.0), 0))
+
+
+@triton.jit
+def cells_of(field: Field, histogram: Histogram, found: Bin) -> tl.tensor:
+    """Maxima for a field, which reach the bin in the cells that have its tokens, and in few others."""
+    size: tl.constexpr = 4 * field.bulk.shape[0]
     maxima = field.maxima
-    if ahead > 2 * GATHER:  # or else their cells are too few to be worth leaving out
+    if found.ahead > 2 * GATHER:
         tl.debug_barrier()
-        _mark_cells(field, histogram, code, high)
-        maxima = histogram.near
-    return maxima, low, high, ahead, heavier
+        maxima, start = histogram.near, 0
+        while start < field.size:
+            cells = (start + tl.arange(0, size))[:, None]
+            at = histogram.codes + cells * CELL + tl.arange(0, CELL)[None, :]
+            codes = tl.load(at, mask=cells < field.size, other=-1, cache_modifier=".cg")
+            keys = tl.max(tl.where(codes == found.code.to(tl.int16), found.high, NO_KEY), 1, keep_dims=True)
+            scatter(maxima + cells, keys, cells < field.size)
+            start += size
+    return maxima

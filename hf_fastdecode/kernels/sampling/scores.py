@@ -127,6 +127,7 @@ class Rules(NamedTuple):
     largest: Scalar  # that a finite score may grow to; None for no limit
     search: Search
     extras: Extras
+    streams: bool | None = None  # whether the logits, too many for the L2 cache, are to leave it first
 
 
 @triton.jit
@@ -203,16 +204,23 @@ def existing(step: Step, cells: tl.tensor, lanes: tl.tensor) -> tuple[tl.tensor,
 
 
 @triton.jit
-def load_logits(step: Step, row: tl.tensor, ids: tl.tensor, valid: tl.tensor) -> tl.tensor:
+def load_logits(
+    step: Step, row: tl.tensor, ids: tl.tensor, valid: tl.tensor, streams: tl.constexpr = None
+) -> tl.tensor:
     if step.column_stride is not None:
         ids = ids.to(tl.int64) * step.column_stride
-    return tl.load(step.logits + row.to(tl.int64) * step.row_stride + ids, mask=valid, other=-INF).to(tl.float32)
+    at = step.logits + row.to(tl.int64) * step.row_stride + ids
+    if streams:
+        x = tl.load(at, mask=valid, other=-INF, eviction_policy="evict_first")
+    else:
+        x = tl.load(at, mask=valid, other=-INF)
+    return x.to(tl.float32)
 
 
 @triton.jit
 def load_unscaled(step: Step, rules: Rules, row: tl.tensor, ids: tl.tensor, valid: tl.tensor) -> tl.tensor:
     """The input as logits, before any penalty; -inf where not `valid`."""
-    x = load_logits(step, row, ids, valid)
+    x = load_logits(step, row, ids, valid, rules.streams)
     if rules.from_probabilities:
         x = tl.where(valid, tl.log(x), -INF)
     return x

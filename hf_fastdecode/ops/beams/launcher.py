@@ -6,9 +6,9 @@ import triton.language as tl
 
 from ...kernels.beams import select as beam_select
 from ...kernels.beams import update as beam_update
-from ...kernels.launch import Launch, Long, ceil_div
+from ...kernels.launch import Launch, Long, Shared, ceil_div
 from ...kernels.sampling.scan import TILE, Summary, scan
-from ...kernels.sampling.scores import Rules, Search, Step
+from ...kernels.sampling.scores import Rules, Search
 from ...kernels.sampling.selection import GATHER, SHORTLIST, SWEEP
 from ..devices import multiprocessors
 from ..scoring.cutting import SELECTING, SWEEPING
@@ -65,7 +65,7 @@ class Selector:
         size, *reads = _WIDE if is_wide else (SELECTING, SWEEP, GATHER)
         fixed = (rules, summary, lists, beam_select.Candidates(*self._found), raw, processed, *reads)
         self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, size=size)
-        self._step: Step | None = None
+        self._step: Shared | None = None
 
     def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
         self._step = self.scoring.begin(logits, ids)

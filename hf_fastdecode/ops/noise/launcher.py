@@ -55,7 +55,7 @@ def _places(rows: np.ndarray, offsets: np.ndarray | int, total: int, vocab: int,
 
 
 def _at(seed: int, offset: int, threads: int, places: torch.Tensor, elements: int = 0) -> Noise:
-    signed = Long((seed + 2**63) % 2**64 - 2**63)
+    signed = Long(seed if seed < 2**63 else seed - 2**64)
     in_pieces = 1 if elements > _MOST_IN_ONE_LAUNCH else None
     return Noise(
         None, None, None, signed, Long(offset // 4), Aligned(threads), places, min(places.numel(), 1), in_pieces

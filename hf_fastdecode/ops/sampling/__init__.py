@@ -34,7 +34,9 @@ def bind_stage(stage: Stage, like: torch.Tensor, *, saturate: bool) -> Callable[
     def run(logits: torch.Tensor, ids: torch.Tensor | None) -> torch.Tensor:
         for scoring in passes:
             scoring.forget()
-            logits = scoring.write(logits, empty if ids is None else ids, logits.new_empty((rows, vocab)))
+            logits = scoring.write(
+                logits, empty if ids is None else ids, torch.empty_like(logits, memory_format=torch.contiguous_format)
+            )
         return logits
 
     return run
@@ -111,7 +113,6 @@ def _check_needs(*needs: tuple[str, object, str, object]) -> None:
             raise ValueError(f"`{name}` needs {needed}.")
 
 
-@torch.no_grad()
 def sample(
     logits: torch.Tensor,
     *,
@@ -150,14 +151,17 @@ def sample(
         A row that cannot be sampled (NaN, +inf, all -inf) gets token -1 and log-prob NaN, and its state is kept.
     """
     checks.check_logits("logits", logits)
-    (rows, vocab), device = logits.shape, logits.device
+    rows, vocab = logits.shape
     kind = checks.logprob_kind("logprobs", logprobs)
-    checks.check_state("finished", finished, logits, torch.bool)
-    checks.check_state("lengths", lengths, logits, torch.int32, torch.int64)
-    checks.check_state("logprob_sums", logprob_sums, logits, torch.float32)
     checks.check_state("out", out, logits, torch.int64)
+    state = (
+        checks.check_state("finished", finished, logits, torch.bool),
+        checks.check_state("lengths", lengths, logits, torch.int32, torch.int64),
+        checks.check_state("logprob_sums", logprob_sums, logits, torch.float32),
+    )
 
     def bind() -> Callable[..., None]:
+        device = logits.device
         filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
         stage = filter_stage(**filters, temperatures=checks.POSITIVE_OR_ZERO, trust_device=True)  # type: ignore[arg-type]
         check_fits(stage, rows)
@@ -194,10 +198,9 @@ def sample(
     key = None
     if seed is None and skip is None:
         key = key_of(temperature, top_k, top_p, min_p, from_probabilities, step, end_ids, kind, out is None)
-    state = [each if each is None else (each.data_ptr(), each.dtype) for each in (finished, lengths, logprob_sums)]
     result = Sampled(
         logits.new_empty(rows, dtype=torch.int64) if out is None else out,
         logits.new_empty(rows, dtype=torch.float32) if kind else None,
     )
-    run_bound(sample, key and (key, generator, *state), bind, logits, *result)
+    run_bound(sample, key and (key, generator, state), bind, logits, *result)
     return result

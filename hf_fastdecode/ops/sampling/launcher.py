@@ -2,7 +2,7 @@
 
 import torch
 
-from ...kernels.launch import Long, Shared
+from ...kernels.launch import Long
 from ...kernels.sampling import sample as kernels
 from ...kernels.sampling.scan import Summary
 from ..noise.launcher import give_back, next_noise
@@ -54,7 +54,7 @@ class Sampler:
         self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None
     ) -> None:
         scoring = self.scoring
-        current = Shared(scoring.begin(logits, ids))
+        current = scoring.begin(logits, ids)
         for launch in self._before:
             launch(current)
         noise = next_noise(self.draw, step, scoring.rows, scoring.vocab, scoring.device) if self._random else None

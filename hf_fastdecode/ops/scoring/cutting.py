@@ -9,7 +9,7 @@ from ...kernels.launch import Launch, Size, ceil_div
 from ...kernels.sampling.bands import Bands
 from ...kernels.sampling.cuts import store_cuts
 from ...kernels.sampling.filters import Scratch
-from ...kernels.sampling.histogram import Histogram
+from ...kernels.sampling.histogram import SHARE, Histogram
 from ...kernels.sampling.scan import BINS, Summary
 from ...kernels.sampling.scores import CELL, Rules
 from ...kernels.sampling.selection import LARGE_K, SHORTLIST
@@ -35,7 +35,7 @@ class Cutting:
             self._room = multiprocessors(scoring.device) // max(scoring.rows, 1)
         self.has_bands = stage.has(BAND_FILTERS)
         self._ranks = stage.has(("top_k", "top_p", "min_p"))
-        self._spreads = self._room > 1 and stage.has(("top_k", "top_p"))
+        self._spreads = self._room > 0 and stage.has(("top_k", "top_p"))
         # Otherwise a draw does the filters' work itself.
         self.precedes_draw = self.has_bands or (self._spreads and any(LARGE_K.value < k < scoring.vocab for k in known))
         keep = min(stage.min_tokens_to_keep, scoring.vocab)
@@ -69,7 +69,7 @@ class Cutting:
         empty, rows, cells = self._scoring.empty, self._scoring.rows, 4 * self._scoring.quads
         cuts, histograms, parts = empty(rows, 2, dtype=torch.int64), None, 1
         if self._spreads:
-            parts = self.parts(_CELLS_PER_WARP * SWEEPING.warps)
+            parts = self.parts(SHARE.value)
             bins, codes = empty(rows, BINS.value, dtype=torch.int64), empty(rows, cells * CELL.value, dtype=torch.int16)
             histograms = Histogram(bins, codes, empty(rows, cells))
             summary = summary._replace(tickets=empty(rows, 4, dtype=torch.int64), bins=bins)

@@ -20,6 +20,8 @@ from .cutting import Cutting
 from .following import extras_of, follower, judges
 from .packing import pack_settings
 
+MOST_CACHED = 2**25  # logits
+
 
 class Scoring(BaseScoring):
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -34,6 +36,7 @@ class Scoring(BaseScoring):
         self._writes: dict[int, list[Launch]] = {}  # by the output's width
         self.recorded = 0  # columns of the ids that the history holds
         self._is_blank = True
+        self._layout: tuple[Any, ...] = ()  # of the last logits
         tallies = Tallies(
             self.history.tallies.seen if seen else None, *(self.history.tallies[1:] if stage.counts else (None, None))
         )
@@ -65,6 +68,7 @@ class Scoring(BaseScoring):
 
     def scanner(self, rules: Rules, summary: Summary) -> Launch:
         penalised = any(table is not None for table in rules.tallies or ())  # which needs more registers per token
+        rules = rules._replace(streams=self.rows * self.vocab > MOST_CACHED or None)
         return Launch(scan, self.device, self.tile_grid, 0, rules, summary, size=LARGE if penalised else SMALL)
 
     def value(self, name: str) -> Value | None:
@@ -113,7 +117,7 @@ class Scoring(BaseScoring):
     def _record(self) -> Launch:
         return self.history.recorder(self.slot_count, self.rules.settings, uncounted=self.stage.uncounted)
 
-    def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> Step:
+    def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> Shared:
         """Brings the tables up to date with `ids`, and returns the kernels' per-step argument."""
         width = ids.shape[1]
         length = width if self.lengths is None else self.lengths
@@ -126,9 +130,21 @@ class Scoring(BaseScoring):
             self._follow(*id_arguments(ids), length)
         if logits.dtype not in KERNEL_DTYPES:
             logits = logits.float()
-        row_stride, column_stride = logits.stride()
-        columns = None if column_stride == 1 else Long(column_stride)
-        return Step(logits, extent(row_stride), columns, extent(self.vocab), length, *self._bans(length))
+        return self._step(logits, length)
+
+    def _step(self, logits: torch.Tensor, length: int | torch.Tensor) -> Shared:
+        """From one call to the next, usually only the logits' address and the length change."""
+        address, strides = logits.data_ptr(), logits.stride()
+        layout = (strides, logits.dtype, address % 16, logits.device)
+        if layout == self._layout:
+            (variant, sizes), lowered = self._known, length if isinstance(length, int) else length.data_ptr()
+            return Shared(Step(logits, *sizes, length, None, 0), variant, (address, *sizes, lowered, None, 0, None))
+        sizes = (extent(strides[0]), None if strides[1] == 1 else Long(strides[1]), extent(self.vocab))
+        bans = self._bans(length)
+        step = Shared(Step(logits, *sizes, length, *bans))
+        if bans[0] is None and logits.device == self.device:
+            self._layout, self._known = layout, (step.variant, sizes)
+        return step
 
     def forget(self) -> None:
         self.recorded = 0
@@ -153,16 +169,17 @@ class Scoring(BaseScoring):
         return Scoring(Stage(renormalise=True), self.rows, self.vocab, self.device)
 
     def write(self, logits: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        if out.dtype not in KERNEL_DTYPES or out.stride(1) != 1:
+        row_stride, column_stride = out.stride()
+        if out.dtype not in KERNEL_DTYPES or column_stride != 1:
             dtype = out.dtype if out.dtype in KERNEL_DTYPES else torch.float32
             return out.copy_(self.write(logits, ids, self.empty(*out.shape, dtype=dtype)))
         if self.lengths is not None:  # Only a draw keeps such rows' history up to date.
             self.forget()
-        step, width = Shared(self.begin(logits, ids)), out.shape[1]
+        step, width = self.begin(logits, ids), out.shape[1]
         if width not in self._writes:
             self._writes[width] = self._plan_write(width)
         *before, write = self._writes[width]
         for launch in before:
             launch(step)
-        write(step, out, extent(out.stride(0)), extent(width))
+        write(step, out, extent(row_stride), extent(width))
         return self._renormalising.write(out, ids, out) if self.stage.renormalise and self.stage.filters else out
