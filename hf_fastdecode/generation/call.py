@@ -169,6 +169,7 @@ class Call:
             rows_per_prompt=compat.rows_per_prompt(config),
             prompt_length=given.get("input_ids_seq_length") or 0,
             mask=(given.get("model_kwargs") or {}).get(mask_name),
+            samples=bool(config.do_sample),
         )
         built[:] = build_processors(built, list(given.get("logits_processor") or ()), self.keywords, layout)
 

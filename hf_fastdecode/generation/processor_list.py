@@ -38,6 +38,7 @@ class Layout:
     rows_per_prompt: int
     prompt_length: int
     mask: torch.Tensor | None  # per row; its last columns cover the prompt
+    samples: bool  # Whisper may be given sampling's keywords for a call that it starts greedily.
 
     @property
     def padding(self) -> torch.Tensor | None:
@@ -196,10 +197,10 @@ def _add_extras(processors: list[Any], extras: dict[str, Any], layout: Layout) -
     whole = Stage(**{name: layout.expand(value) for name, value in extras.items()})
     if whole.dry_multiplier is not None:
         _add_penalty(processors, replace(whole.only(["dry_multiplier"]), dry_padding=layout.padding))
-    if whole.top_n_sigma is not None:
+    if whole.top_n_sigma is not None and layout.samples:
         place = next((index for index, each in enumerate(processors) if _sampling_starts(each)), len(processors))
         _split_at(processors, place, "top_n_sigma", StageProcessor(whole.only(["top_n_sigma"]), _WARPER))
-    if whole.xtc_probability is not None:
+    if whole.xtc_probability is not None and layout.samples:
         place = len(processors) - _after_leading(processors[::-1], _AFTER_FILTERS)
         processors.insert(place, StageProcessor(whole.only(["xtc_probability"]), _WARPER))
 

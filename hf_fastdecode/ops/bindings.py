@@ -16,14 +16,18 @@ from .devices import capturing
 
 Result = TypeVar("Result")
 
-_PLAIN = {type(None), bool, int, float, str, tuple}  # which compare by value, and which nobody can change in place
+_PLAIN = {type(None), bool, int, float, str}  # which compare by value, and which nobody can change in place
 _MOST_COUNTED = 2**25  # scores, each of which may take five bytes. For more, the device takes longer than the host.
 _kept: dict[int, dict[str, Any]] = {}  # by the owner's id, which is quicker than a weak key
 
 
 def key_of(*settings: Any) -> Hashable | None:
-    """None unless they are all plain values."""
+    """None unless they are all plain values, or tuples of those."""
     types = tuple(map(type, settings))
+    if _PLAIN.issuperset(types):
+        return settings, types
+    entries = [each if type(each) is tuple else (each,) for each in settings]
+    types = tuple(type(entry) for each in entries for entry in each)
     return (settings, types) if _PLAIN.issuperset(types) else None
 
 

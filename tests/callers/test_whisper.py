@@ -53,3 +53,9 @@ def test_no_speech_detection_looks_at_the_first_step_alone(backend, launches, be
     torch.testing.assert_close(*found)
     assert "WhisperNoSpeechDetection" in fd.last_run(model).fused and not fd.last_run(model).unfused
     assert "write_scores" not in launches
+
+
+def test_a_greedy_pass_leaves_the_samplers_for_a_later_one():
+    model, call = fresh("whisper"), {"input_features": randn(2, 8, 20), "max_new_tokens": 5}
+    expected = model.generate(**call)
+    assert torch.equal(fd.patch(model).generate(**call, xtc_probability=1.0, xtc_threshold=0.0), expected)

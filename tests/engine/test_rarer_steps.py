@@ -42,7 +42,7 @@ CALLS = {
 @pytest.mark.parametrize("speculates", [False, True], ids=["plainly", "with drafts"])
 @pytest.mark.parametrize("name", CALLS)
 def test_rows_may_be_anywhere(name, speculates):
-    model, call = small("llama"), INPUTS | ending_often(2) | CALLS[name] | {"max_new_tokens": [14, 5, 20, 12, 16]}
+    model, call = small("llama"), INPUTS | ending_often(1) | CALLS[name] | {"max_new_tokens": [14, 5, 20, 12, 16]}
     call |= {"return_dict_in_generate": True, "return_cache": False}
     expected, state = run_patched(model, **call), random_state()
     with room_for(7), knowing(expected.sequences, 4) if speculates else contextlib.nullcontext():

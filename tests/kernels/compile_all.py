@@ -51,7 +51,7 @@ def exercise_the_rarer_steps(kernels, logits, ids):
         renormalise=True,
     )
     kernels.Scoring(rules, 1, 1024, CPU).write(logits, ids, logits.float())
-    bands = Stage(top_k=500.0, typical_p=0.9, eta_cutoff=0.1, xtc_probability=torch.ones(1), min_tokens_to_keep=2)
+    bands = Stage(typical_p=0.9, eta_cutoff=0.1, xtc_probability=torch.ones(1))
     sampler = kernels.Sampler(kernels.Scoring(bands, 1, 1024, CPU), Draw(logprobs="processed"), Progress())
     sampler(logits, ids, 0, ids[:, 0], logits[:, 0].float())
 

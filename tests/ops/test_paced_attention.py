@@ -8,6 +8,7 @@ import torch
 
 from hf_fastdecode.cache.kv_cache import PAGE, Borrowed, KVCache, Layer
 from hf_fastdecode.model.attention import Geometry, attention_for
+from hf_fastdecode.ops.drafts import WIDEST
 
 from ..helpers import DEVICE, randn, tensor
 from .test_attention import REAL, Case, query_of, spoil_free_pages
@@ -77,3 +78,7 @@ def test_real_shapes(kernels, name):
     case = dataclasses.replace(REAL[name], dtype=torch.bfloat16)
     for ours, expected in both(case, "triton"):
         assert (ours - expected).norm() < 4 * torch.finfo(case.dtype).eps * expected.norm()
+
+
+def test_the_kernel_has_room_for_the_widest_step():
+    assert pytest.importorskip("hf_fastdecode.kernels.model.attention").MOST_PACED.value >= WIDEST

@@ -77,6 +77,13 @@ def test_the_ops_keep_their_bindings_and_follow_their_arguments(kernels):
         fd.ops.sample(scores, top_k=True)
 
 
+def test_a_setting_that_is_changed_in_place_takes_effect(kernels):
+    bias, scores = ({1: 1.0},), torch.zeros(1, 4, device=DEVICE)
+    for value in (1.0, 2.0):
+        bias[0][1] = value
+        assert fd.ops.apply_penalties(scores, logit_bias=bias)[0, 1] == value
+
+
 @pytest.mark.gpu
 def test_threads_and_streams_share_a_processor(kernels):
     warper, scores = fd.FastTopKLogitsWarper(50), [randn(4, 50304, seed=seed) for seed in range(4)]

@@ -143,7 +143,7 @@ def test_dry(backend, length, letters, multipliers, base, allowed, breakers, see
 
 def test_an_endless_repeat_costs_a_finite_amount(backend):
     scores = fd.FusedPenaltyLogitsProcessor(dry_multiplier=1.0, dry_base=10)(tensor([[3] * 99]), randn(1, 5))
-    assert scores.isfinite().all() and scores[0, 3] == pytest.approx(-1e30)
+    assert scores.isfinite().all() and scores[0, 3].item() == pytest.approx(-1e30)
 
 
 def test_no_penalty_touches_an_exempt_id(backend):

@@ -4,7 +4,7 @@ The grid is one program per search. It selects twice: among the tiles of its bea
 tokens of those that can hold a candidate, laid end to end. Ties go to the lowest (beam, id).
 
 Where the rules only ban or force tokens, a row's scores rise with its logits, rounding included. One scan of the logits
-is then enough: it is `raw`, and its maxima are turned into those of the scores here.
+is then enough: it is `raw`, and its maxima are turned into those of the scores as they are read.
 """
 
 from typing import NamedTuple
@@ -13,12 +13,14 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
-from ..sampling.keys import LOWEST_KEY, MAX_ID, NAN_KEY, NO_KEY, flip, tie_breaker_of, to_key, to_score
+from ..sampling.keys import LOWEST_KEY, MAX_ID, NAN_KEY, flip, tie_breaker_of
 from ..sampling.lists import sort
 from ..sampling.narrow import narrow
 from ..sampling.scan import TILE, Summary, row_mass, tiles_of
-from ..sampling.scores import CELL, INF, Rules, Step, accumulate, is_forced, load_unscaled, ranking_scores
-from ..sampling.selection import Field, bound, collect, list_live, load_rows, locate
+from ..sampling.scores import CELL, INF, Rules, Step, accumulate, load_unscaled
+from ..sampling.selection import GATHER, Field, as_ranked, bound, collect, list_live, load_rows, locate
+
+TOPS = tl.constexpr(1024)  # read at a time
 
 
 class Candidates(NamedTuple):
@@ -32,45 +34,33 @@ class Candidates(NamedTuple):
 
 class Lists(NamedTuple):
     tiles: Pointer  # (row, tile) int32
-    maxima: Pointer  # (row, tile, cell) int32
-    live: Pointer  # twice that
+    live: Pointer  # (row, tile, 2, cell) int32
     packed: Pointer  # (item, 2, room) int64
     room: Scalar
 
 
 @triton.jit
-def _store_norms(rules: Rules, masses: tl.tensor, first: tl.tensor, rows: tl.tensor, block: tl.constexpr) -> None:
+def _store_norms(rules: Rules, masses: tl.tensor, first: tl.tensor, rows: tl.tensor) -> None:
     start = 0
     while start < rows:
-        row = first + tl.minimum(start + tl.arange(0, block), rows - 1)[:, None]
+        row = first + tl.minimum(start + tl.arange(0, 16), rows - 1)[:, None]
         peak, mass = row_mass(masses, row, rules.quads)
         tl.store(rules.search.norms + 2 * row, peak)
         tl.store(rules.search.norms + 2 * row + 1, tl.log(mass))
-        start += block
+        start += 16
     tl.debug_barrier()
 
 
 @triton.jit
-def _as_ranked(step: Step, rules: Rules, row: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """From a raw scan's maxima to the keys that the same tokens are ranked by."""
-    logits = to_score(keys)
-    x = (logits - tl.load(rules.search.norms + 2 * row)) - tl.load(rules.search.norms + 2 * row + 1)
-    if step.banned is not None:
-        x = tl.where(is_forced(step, row), logits, x)
-    x = tl.where(logits == -INF, -INF, x)  # a ban holds in a row with NaN too
-    return tl.where(keys == NO_KEY, NO_KEY, to_key(ranking_scores(x, rules.search, row, None)))
-
-
-@triton.jit
-def _rank_tops(tiles: Field, block: tl.constexpr) -> None:
+def _rank_tops(tiles: Field) -> None:
     start = 0
     while start < tiles.size:
-        tile = start + tl.arange(0, block)
+        tile = start + tl.arange(0, TOPS)
         inside = tile < tiles.size
         row = tiles.first + tl.where(inside, tile, 0) // tiles_of(tiles.rules.quads)
-        tops = _as_ranked(tiles.step, tiles.rules, row, tl.load(tiles.maxima + tile, mask=inside))
+        tops = as_ranked(tiles.step, tiles.rules, row, tl.load(tiles.maxima + tile, mask=inside))
         tl.store(tiles.maxima + tile, tops, mask=inside)
-        start += block
+        start += TOPS
     tl.debug_barrier()
 
 
@@ -86,23 +76,6 @@ def _raise_first_tops(tiles: Field, count: tl.tensor) -> None:
 
 
 @triton.jit
-def _copy_maxima(field: Field, maxima: tl.tensor, raw: tl.constexpr, sweep: tl.constexpr) -> None:
-    row_cells = field.rules.quads * 4
-    start = 0
-    while start < field.size:
-        tile = start + TILE * tl.arange(0, sweep // TILE)[:, None]
-        within = tl.arange(0, TILE)[None, :]
-        row, cells = locate(field, tl.where(tile < field.size, tile, 0))
-        cells = cells // TILE * TILE + within  # which tells the compiler that the loads are aligned
-        keys = tl.load(maxima + row.to(tl.int64) * row_cells + cells, mask=cells < row_cells, other=NO_KEY)
-        if raw:
-            keys = _as_ranked(field.step, field.rules, row, keys)
-        tl.store(field.maxima + tile + within, keys, mask=tile < field.size)
-        start += sweep
-    tl.debug_barrier()
-
-
-@triton.jit
 def select_candidates(
     step: Step,
     group: tl.tensor,
@@ -112,13 +85,8 @@ def select_candidates(
     out: Candidates,
     raw: tl.constexpr,
     processed: tl.constexpr,
-    sweep: tl.constexpr,
-    cells_at_once: tl.constexpr,
 ) -> None:
-    """`out.logprobs` are those that went into the totals if `processed`, and else those before any penalty.
-
-    It reads `sweep` maxima at a time.
-    """
+    """`out.logprobs` are those that went into the totals if `processed`, and else those before any penalty."""
     item = tl.program_id(0)
     search = rules.search
     if search.offsets is None:
@@ -130,26 +98,26 @@ def select_candidates(
     collected = lists.packed + item.to(tl.int64) * 2 * lists.room
     ranked = collected + lists.room
     at = first.to(tl.int64) * tiles_of(rules.quads)
-    bulk = tl.arange(0, cells_at_once)
+    bulk = tl.arange(0, GATHER)
 
     tiles = Field(step, rules, first, rows * tiles_of(rules.quads), lists.tiles + at, None, bulk, summary.tops + at)
     if raw:
-        _store_norms(rules, summary.raw_masses, first, rows, sweep // 256)
-        _rank_tops(tiles, sweep // 4)
-    _, least_top = bound(tiles, search.candidates, sweep // 4)
+        _store_norms(rules, summary.raw_masses, first, rows)
+        _rank_tops(tiles)
+    _, least_top = bound(tiles, search.candidates, TOPS)
     if least_top == LOWEST_KEY:
         _raise_first_tops(tiles, tl.minimum(search.candidates, tiles.size))
         least_top += 1
-    size = list_live(tiles, least_top, None, None, sweep // 4) * TILE
-    field = Field(step, rules, first, size, lists.live + at * (2 * TILE), tiles.live, bulk, lists.maxima + at * TILE)
-    _copy_maxima(field, summary.maxima, raw, sweep)
+    size = list_live(tiles, least_top, None, None, TOPS) * TILE
+    live = lists.live + at * (2 * TILE)
+    field = Field(step, rules, first, size, live, tiles.live, bulk, summary.maxima, None, None, None, raw)
 
-    top, floor = bound(field, search.candidates, sweep)
+    top, floor = bound(field, search.candidates)
     floor = tl.maximum(floor, least_top)
-    count = list_live(field, floor, None, None, sweep)
+    count = list_live(field, floor)
     found = lists.room + 1
     if count <= lists.room:
-        found = collect(field, count, floor, None, collected, lists.room, cells_at_once)
+        found = collect(field, count, floor, None, collected, lists.room)
     edge = tl.full((), LOWEST_KEY, tl.int32)
     low, high = edge, edge
     if found > lists.room:

@@ -231,9 +231,10 @@ def _cut_by_histogram(field: Field, histogram: Histogram, wide: Wide) -> tuple[t
         if wide.nucleus:
             need = nucleus_mass(wide.top_p, kept)
             edge = zoom(histogram, floor, top, need, True)
-            edges = Field(*field[:7], cells_of(field, histogram, edge))
-            cut, surplus = _nucleus_edge(edges, edge.low, edge.high, need - edge.heavier, peak)
-            rounds = tl.where(surplus >= doubt, 0, rounds)
+            if (rounds == 0) | (32 * doubt < weight_of(to_score(edge.low), peak)):  # or else it may well differ
+                edges = Field(*field[:7], cells_of(field, histogram, edge))
+                cut, surplus = _nucleus_edge(edges, edge.low, edge.high, need - edge.heavier, peak)
+                rounds = tl.where(surplus >= doubt, 0, rounds)
     return cut, floor
 
 

@@ -11,12 +11,13 @@ import triton.language as tl
 
 from ..launch import Pointer, Scalar
 from .keys import NO_KEY, to_key, to_score
-from .lists import scatter
 from .scan import BINS
 from .scores import CELL, INF, weight_of
 from .selection import GATHER, Field, load_rows
 
-SHARE = tl.constexpr(128)  # cells that a program adds at a time
+SHARE = tl.constexpr(256)  # cells that a program adds at a time
+# Lines of memory. The bins are dealt out to them four at a time, since the atomics on one line wait for one another.
+LINES = tl.constexpr(BINS.value // 16)
 FINENESS = tl.constexpr(64.0)  # bins in a unit of score. A power of two makes their edges exact.
 LAST = tl.constexpr(BINS.value - 1)  # the bin of all that is lower, which is not counted
 # A bin holds its count above these bits, and in them how much more its tokens weigh than its lower edge would.
@@ -55,6 +56,11 @@ def _bin_of(x: tl.tensor, origin: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _place_of(code: tl.tensor) -> tl.tensor:
+    return code // 4 % LINES * 16 + code // (4 * LINES) * 4 + code % 4
+
+
+@triton.jit
 def fill(field: Field, histogram: Histogram, low: tl.tensor, top: tl.tensor) -> None:
     """Adds this program's share of the tokens that reach `low`."""
     origin, lanes = _origin(top), tl.arange(0, CELL)[None, :]
@@ -71,7 +77,7 @@ def fill(field: Field, histogram: Histogram, low: tl.tensor, top: tl.tensor) -> 
         # A cell of equal scores is added at once, or a row of them would queue at one address.
         level = tl.max(x, 1, keep_dims=True) == tl.min(x, 1, keep_dims=True)
         amounts, counted = tl.where(level, amounts * CELL, amounts), counted & (~level | (lanes == 0))
-        tl.atomic_add(histogram.bins + codes, amounts, mask=counted, sem="relaxed")
+        tl.atomic_add(histogram.bins + _place_of(codes), amounts, mask=counted, sem="relaxed")
         start += tl.num_programs(1) * SHARE
 
 
@@ -79,7 +85,7 @@ def fill(field: Field, histogram: Histogram, low: tl.tensor, top: tl.tensor) -> 
 def zoom(histogram: Histogram, low: tl.tensor, top: tl.tensor, need: tl.tensor, by_mass: tl.constexpr) -> Bin:
     """The bin in which the tokens from the top, down to `low`, come to `need` in mass or in number."""
     origin, index = _origin(top), tl.arange(0, BINS)
-    sums = tl.load(histogram.bins + index, cache_modifier=".cg")
+    sums = tl.load(histogram.bins + _place_of(index), cache_modifier=".cg")
     counts = (sums >> EXCESS_BITS).to(tl.float32)
     masses = counts + (sums & (2**EXCESS_BITS - 1)).to(tl.float32) / EXCESS_UNITS
     masses = tl.where(counts > 0, masses * weight_of((origin - index) / FINENESS, to_score(top)), 0.0)
@@ -105,6 +111,6 @@ def cells_of(field: Field, histogram: Histogram, found: Bin) -> tl.tensor:
             at = histogram.codes + cells * CELL + tl.arange(0, CELL)[None, :]
             codes = tl.load(at, mask=cells < field.size, other=-1, cache_modifier=".cg")
             keys = tl.max(tl.where(codes == found.code.to(tl.int16), found.high, NO_KEY), 1, keep_dims=True)
-            scatter(maxima + cells, keys, cells < field.size)
+            tl.store(maxima + cells, keys, mask=cells < field.size)
             start += size
     return maxima

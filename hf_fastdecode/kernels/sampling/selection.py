@@ -16,7 +16,7 @@ from ..launch import Pointer, Scalar
 from .keys import LOWEST_KEY, NAN_KEY, NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .lists import scatter
 from .scan import TILE, tiles_of
-from .scores import CELL, INF, Rules, Step, load_scores, ranking_scores, weight_of
+from .scores import CELL, INF, Rules, Step, is_forced, load_scores, ranking_scores, weight_of
 
 SHORTLIST = tl.constexpr(512)  # most tokens that are sorted
 LARGE_K = tl.constexpr(384)  # past which more tokens than that may well reach a bound
@@ -38,11 +38,12 @@ class Field(NamedTuple):
     live: Pointer  # scratch for `size` cell numbers, and as many marks after them
     tiles: Pointer  # in a search, the ascending numbers of the tiles, counted from row `first`
     bulk: tl.tensor  # counts the cells read at a time where many are live: 16 ids for each thread
-    maxima: Pointer
+    maxima: Pointer  # in a search, those of all rows
     # A *band* has only the tokens whose packed keys lie between these two.
     cut: Scalar = None
     ceiling: Scalar = None
     centre: Scalar = None  # if given, a token's key is that of minus its score's distance from this
+    raw: bool | None = None  # whether a search's maxima are those of its logits
 
 
 @triton.jit
@@ -61,6 +62,32 @@ def locate(field: Field, cells: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     tile = tl.load(field.tiles + cells // TILE, mask=cells >= 0, other=0)
     beam = tile // tiles_of(field.rules.quads)
     return field.first + beam, (tile - beam * tiles_of(field.rules.quads)) * TILE + cells % TILE
+
+
+@triton.jit
+def as_ranked(step: Step, rules: Rules, row: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """From a raw scan's maxima to the keys that the same tokens are ranked by."""
+    logits = to_score(keys)
+    x = (logits - tl.load(rules.search.norms + 2 * row)) - tl.load(rules.search.norms + 2 * row + 1)
+    if step.banned is not None:
+        x = tl.where(is_forced(step, row), logits, x)
+    x = tl.where(logits == -INF, -INF, x)  # a ban holds in a row with NaN too
+    return tl.where(keys == NO_KEY, NO_KEY, to_key(ranking_scores(x, rules.search, row, None)))
+
+
+@triton.jit
+def _load_maxima(field: Field, heads: tl.tensor, within: tl.tensor) -> tl.tensor:
+    """Of cells `heads + within`. The heads are a column of multiples of 16, and each row stays in its head's tile."""
+    if field.tiles is None:
+        keys = tl.load(field.maxima + (heads + within), mask=heads + within < field.size, other=NO_KEY)
+    else:
+        row, cells = locate(field, tl.where(heads < field.size, heads, 0))
+        cells, row_cells = cells // 16 * 16 + within, field.rules.quads * 4  # which shows that the loads are aligned
+        inside = (heads < field.size) & (cells < row_cells)
+        keys = tl.load(field.maxima + row.to(tl.int64) * row_cells + cells, mask=inside, other=NO_KEY)
+        if field.raw:
+            keys = as_ranked(field.step, field.rules, row, keys)
+    return keys
 
 
 @triton.jit
@@ -105,9 +132,8 @@ def bound(field: Field, k: tl.tensor, sweep: tl.constexpr = SWEEP) -> tuple[tl.t
         start = current
         while start * GROUPS < field.size:
             rounds = tl.arange(0, sweep // GROUPS)[:, None]
-            cells = (start + sets * rounds) * GROUPS + (tl.arange(0, GROUPS)[None, :] + 4 * rounds) % GROUPS
-            maxima = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY)
-            groups = tl.maximum(groups, tl.max(maxima, 0))
+            within = (tl.arange(0, GROUPS)[None, :] + 4 * rounds) % GROUPS
+            groups = tl.maximum(groups, tl.max(_load_maxima(field, (start + sets * rounds) * GROUPS, within), 0))
             start += sets * (sweep // GROUPS)
         top = tl.maximum(top, tl.max(groups, 0))
         if share > 1:
@@ -157,7 +183,7 @@ def list_live(
         for quad in tl.static_range(4):
             within = 4 * quad + tl.arange(0, 4)[None, :]
             cells = runs[:, None] + within
-            take = tl.load(field.maxima + cells, mask=cells < field.size, other=NO_KEY) >= least
+            take = _load_maxima(field, runs[:, None], within) >= least
             if races is not None:
                 take &= tl.load(races + cells, mask=cells < field.size, other=NO_KEY, volatile=True) >= bar
             words += tl.sum(tl.where(take, (1 << 16) + (1 << within), 0), 1)
@@ -183,13 +209,7 @@ def positions(take: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def collect(
-    field: Field,
-    count: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    out: tl.tensor,
-    room: tl.tensor,
-    size: tl.constexpr = GATHER,
+    field: Field, count: tl.tensor, low: tl.tensor, high: tl.tensor, out: tl.tensor, room: tl.tensor
 ) -> tl.tensor:
     """Writes the packed keys of the first `room` tokens within [low, high]. Returns their number, or more than `room`.
 
@@ -198,7 +218,7 @@ def collect(
     found = 0
     start = 0
     while (start < count) & (found <= room):
-        _, places, _x, keys = gather(field, start + tl.arange(0, size), count)
+        _, places, _x, keys = gather(field, start + tl.arange(0, GATHER), count)
         take = keys >= low
         if high is not None:
             take &= keys <= high
@@ -207,7 +227,7 @@ def collect(
             places = flip(places)
         scatter(out + (found + position), pack(keys, places), take & (found + position < room))
         found += taken
-        start += size
+        start += GATHER
     tl.debug_barrier()
     return found
 

@@ -9,9 +9,8 @@ from ...kernels.beams import update as beam_update
 from ...kernels.launch import Launch, Long, Shared, ceil_div
 from ...kernels.sampling.scan import TILE, Summary, scan
 from ...kernels.sampling.scores import Rules, Search
-from ...kernels.sampling.selection import GATHER, SHORTLIST, SWEEP
-from ..devices import multiprocessors
-from ..scoring.cutting import SELECTING, SWEEPING
+from ...kernels.sampling.selection import SHORTLIST
+from ..scoring.cutting import SELECTING
 from ..scoring.following import judges
 from ..scoring.launcher import Scoring
 from ..state import Candidates, Contest, Pool
@@ -20,8 +19,6 @@ from ..state import Candidates, Contest, Pool
 _KEEP_ORDER = {"no_repeat_ngram_size", "encoder_ngrams", "min_length", "forced_bos", "forced_eos"}
 _KEEP_ORDER |= {"suppress", "begin_suppress"}
 _MOST_SCRATCH = 2**15
-# A wide search waits for one read after another, so with a multiprocessor to itself it takes fewer, larger ones.
-_FEW_CANDIDATES, _WIDE = 48, (SWEEPING, tl.constexpr(4 * SWEEP.value), tl.constexpr(2 * GATHER.value))
 
 
 def _logits_only(rules: Rules) -> Rules:
@@ -45,9 +42,7 @@ class Selector:
         room = max(2 * contest.count, SHORTLIST.value)
         cells = (*scoring.tile_grid, TILE.value)
         packed = scoring.empty(contest.items, 2, room, dtype=torch.int64)
-        lists = beam_select.Lists(
-            torch.empty_like(summary.tops), scoring.empty(*cells), scoring.empty(2, *cells), packed, room
-        )
+        lists = beam_select.Lists(torch.empty_like(summary.tops), scoring.empty(2, *cells), packed, room)
         self._found = Candidates.empty((contest.items, contest.count), device)
 
         raw = log_softmax and contest.chosen is None and _KEEP_ORDER.issuperset(scoring.stage.steps)
@@ -61,10 +56,8 @@ class Selector:
             self._scan_group = Launch(scan, device, (rows // contest.groups, scoring.tile_grid[1]), rules, summary)
             if log_softmax:
                 self._scan_all = scoring.scanner(_logits_only(rules), Summary(raw_masses=masses))
-        is_wide = contest.count > _FEW_CANDIDATES and contest.items <= multiprocessors(device)
-        size, *reads = _WIDE if is_wide else (SELECTING, SWEEP, GATHER)
-        fixed = (rules, summary, lists, beam_select.Candidates(*self._found), raw, processed, *reads)
-        self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, size=size)
+        fixed = (rules, summary, lists, beam_select.Candidates(*self._found), raw, processed)
+        self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, size=SELECTING)
         self._step: Shared | None = None
 
     def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:

@@ -37,6 +37,7 @@ class Scoring(BaseScoring):
         self.recorded = 0  # columns of the ids that the history holds
         self._is_blank = True
         self._layout: tuple[Any, ...] = ()  # of the last logits
+        self._known: tuple[int, tuple[int, int | None, int]]  # their step's variant and sizes
         tallies = Tallies(
             self.history.tallies.seen if seen else None, *(self.history.tallies[1:] if stage.counts else (None, None))
         )
