@@ -2,12 +2,17 @@
 
 import math
 
+import pytest
 import torch
 import transformers as hf
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"
 INF = math.inf
+# For a test with the `backend` fixture that is slow in the interpreter, where others run the same kernels.
+KERNELS_ON_A_GPU = pytest.mark.parametrize(
+    "backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 def tensor(values, dtype=None):

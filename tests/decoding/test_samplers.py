@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 import transformers as hf
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 
-from ..helpers import INF, assert_same_bits, random_state, tensor
+from ..helpers import INF, KERNELS_ON_A_GPU, ON_GPU, assert_same_bits, random_state, tensor
 from ..models import EOS, PAD, VOCAB, assert_as_stock, assert_same_output, prompts, rows_of, run, run_patched, tiny
 from ..processors.test_rules import slow_dry, slow_xtc
 from .test_sample_loop import DETAILS, ENDS
@@ -43,6 +43,7 @@ def test_dry_counts_the_prompt_but_not_its_padding(backend, loop):
     assert_fused(tiny("llama"))
 
 
+@KERNELS_ON_A_GPU
 @LOOPS
 def test_an_exempt_id_escapes_stock_s_penalties_and_ours(backend, loop):
     inputs = prompts()
@@ -58,6 +59,7 @@ def test_an_exempt_id_escapes_stock_s_penalties_and_ours(backend, loop):
     assert_fused(tiny("llama"))
 
 
+@KERNELS_ON_A_GPU
 @pytest.mark.parametrize("beams", [1, 2])
 def test_top_n_sigma_comes_before_the_warpers_and_xtc_after(backend, beams):
     def warp(ids, scores):
@@ -71,6 +73,7 @@ def test_top_n_sigma_comes_before_the_warpers_and_xtc_after(backend, beams):
     assert_fused(tiny("llama"))
 
 
+@KERNELS_ON_A_GPU
 def test_xtc_tosses_the_same_coins_by_keyword_by_class_and_on_a_stock_model(backend):
     model, xtc = tiny("llama"), {"xtc_probability": 0.5, "xtc_threshold": 0.02}
     call = {**prompts(), "do_sample": True, "top_k": 0, "eos_token_id": None}
@@ -112,6 +115,7 @@ def test_top_logprobs(backend, kind, count):
     assert (output.top_logprob_ids[~real] == PAD).all() and output.scores is None
 
 
+@KERNELS_ON_A_GPU
 @pytest.mark.parametrize(("kind", "groups"), [(True, 1), ("processed", 1), ("processed", 2)])
 def test_top_logprobs_follow_each_hypothesis_s_beams(backend, kind, groups):
     call = {**prompts(), "num_beams": 4, "num_return_sequences": 4, "repetition_penalty": 1.5, "max_new_tokens": 4}
@@ -138,6 +142,7 @@ def slow_search(table, beams, patience, steps):
     return [ids for _, ids in sorted(finished, reverse=True)[:beams]], step
 
 
+@settings(max_examples=settings.default.max_examples // (1 if ON_GPU else 2))
 @given(st.integers(2, 4), st.sampled_from([1, 1.25, 1.5, 2, 4]), st.integers(0, 999))
 def test_patience(backend, beams, patience, seed):
     table = torch.randn(9, 9, generator=torch.Generator().manual_seed(seed)) + 1.5 * (torch.arange(9) == 0)
@@ -153,6 +158,7 @@ def test_patience(backend, beams, patience, seed):
     assert scores == pytest.approx([sum(table[[1, *ids[:-1]], ids]).item() / len(ids) for ids in expected], abs=1e-5)
 
 
+@KERNELS_ON_A_GPU
 def test_a_patience_of_one_is_early_stopping_and_each_prompt_has_its_own(backend):
     model, call = (
         tiny("llama"),

@@ -56,7 +56,8 @@ class Selector:
             self._scan_group = Launch(scan, device, (rows // contest.groups, scoring.tile_grid[1]), rules, summary)
             if log_softmax:
                 self._scan_all = scoring.scanner(_logits_only(rules), Summary(raw_masses=masses))
-        fixed = (rules, summary, lists, beam_select.Candidates(*self._found), raw, processed)
+        # A struct that is built in a kernel turns False into a run-time value, but not None.
+        fixed = (rules, summary, lists, beam_select.Candidates(*self._found), raw or None, processed)
         self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, size=SELECTING)
         self._step: Shared | None = None
 
