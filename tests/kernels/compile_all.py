@@ -203,7 +203,7 @@ def main(capability):
         facts = {"loads": loads(ptx), "waits": "griddepcontrol.wait" in ptx}
         built.append({"name": compiled.name, "overlaps": self.size.overlaps} | sizes | facts)
 
-    launch.Launch.__call__ = compile_only
+    launch.Launch.__call__, launch.current_stream = compile_only, lambda device: None
     for launcher in (attention, experts, layers, projections, recurrence):
         launcher.can_overlap = lambda device: capability >= 90
     torch.empty = torch.zeros  # no kernel runs, and their outputs are used as indices
