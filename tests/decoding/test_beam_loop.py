@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 
-from ..helpers import ON_GPU, tensor
+from ..helpers import KERNELS_ON_A_GPU, ON_GPU, tensor
 from ..models import VOCAB, Markov, Spy, assert_as_stock, build, prompts, run, run_patched, tiny
 from .test_sample_loop import CHECKPOINT, DETAILS, ENDS, RARER
 
@@ -33,6 +33,7 @@ def test_beams_are_stock_s(backend, launches, name, settings):
 
 @pytest.mark.parametrize("settings", [GRID[1], GRID[2], GRID[5]], ids=range(3))
 @pytest.mark.parametrize("name", ["llama", "bart"])
+@KERNELS_ON_A_GPU
 def test_scores_and_transition_scores_are_stock_s(backend, name, settings):
     model, inputs = tiny(name), {**prompts(), **settings, **DETAILS}
     transitions = [

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 
 import hf_fastdecode as fd
 
-from ..helpers import INF, randint, random_state, slow_penalties, tensor
+from ..helpers import INF, KERNELS_ON_A_GPU, randint, random_state, slow_penalties, tensor
 from ..models import VOCAB, Spy, assert_as_stock, assert_same_output, build, prompts, rows_of, run, run_patched, tiny
 from .test_sample_loop import DETAILS, ENDS, Recorder
 
@@ -87,6 +87,7 @@ BEAMS = {
     ],
     ids=["greedy", "sampling", "beams", "beam sampling"],
 )
+@KERNELS_ON_A_GPU
 def test_a_mixed_batch_equals_its_rows_one_at_a_time(backend, shared, mixed):
     shared = {"eos_token_id": ENDS, "pad_token_id": 1, "output_logprobs": True} | shared
     together = run_patched(tiny("llama"), **EVEN, **shared, **mixed)
@@ -147,6 +148,7 @@ def test_a_prompt_s_seed_does_not_depend_on_its_place_or_its_batch_mates(backend
 @pytest.mark.parametrize(
     "mode", [*MODES, {"num_beams": 2, "do_sample": True, "temperature": 2.0, "eos_token_id": [2, 7]}], ids=str
 )
+@KERNELS_ON_A_GPU
 def test_logprobs_are_stock_s_transition_scores(backend, mode, kind, extra):
     model, inputs = tiny("bart"), {**prompts(), "eos_token_id": ENDS, "repetition_penalty": 1.4, **extra} | mode
     output, stock = run_patched(model, **inputs, output_logprobs=kind), run(model, **inputs, **DETAILS)

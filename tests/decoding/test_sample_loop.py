@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 
-from ..helpers import DEVICE, INF, randint, tensor
+from ..helpers import DEVICE, INF, KERNELS_ON_A_GPU, randint, tensor
 from ..models import EOS, VOCAB, Spy, assert_as_stock, assert_same_output, build, prompts, run, run_patched, tiny
 
 DETAILS = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
@@ -56,6 +56,7 @@ def test_tokens_are_stock_s(backend, launches, name, settings):
 
 @pytest.mark.parametrize("settings", [GRID[0], GRID[1], GRID[5], GRID[7], GRID[9]], ids=range(5))
 @pytest.mark.parametrize("name", ["llama", "bart"])
+@KERNELS_ON_A_GPU
 def test_scores_and_logits_are_stock_s(backend, name, settings):
     assert_as_stock(tiny(name), **prompts(), **settings, **DETAILS)
 
