@@ -15,7 +15,7 @@ from transformers.generation.logits_process import WhisperNoSpeechDetection
 from ..ops.backend import Backend, reference_because
 from ..ops.checks import past_limits
 from ..ops.devices import to_device
-from ..ops.scoring import check_fits, coin_seeds
+from ..ops.scoring import check_fits, seed_streams
 from ..ops.scoring.bias import Phrases
 from ..ops.stage import NOTHING, Stage, fuse
 from ..processors.fast import FastProcessor
@@ -116,7 +116,7 @@ class Plan:
             if link.stage is not None and link.stage.xtc_probability is not None:
                 start = float(prompts.shape[1]) * isinstance(seed, torch.Tensor)
                 link.stage = replace(
-                    link.stage, coin_seeds=coin_seeds(seed, self._rows, prompts.device), coins_from=start
+                    link.stage, coin_seeds=seed_streams(seed, self._rows, prompts.device), coins_from=start
                 )
 
     def fit(self, scores: torch.Tensor, ids: torch.Tensor) -> None:

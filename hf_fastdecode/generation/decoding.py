@@ -20,6 +20,7 @@ from ..model.details import asks_of
 from ..model.eager import Forward
 from ..model.reasons import because
 from ..ops.devices import to_device
+from ..ops.scoring import seed_streams
 from ..ops.state import Draw
 from .keywords import Keywords
 from .outputs import build_output
@@ -39,8 +40,7 @@ def _draw(keywords: Keywords, do_sample: bool, rows: int, device: torch.device) 
         greedy = keywords.greedy.repeat_interleave(rows // len(keywords.greedy))
     seed, generator, seeds = keywords.seed, None, None
     if isinstance(seed, torch.Tensor):
-        seeds = torch.cartesian_prod(seed, torch.arange(rows // len(seed), device="cpu"))
-        seeds = to_device(seeds, device, torch.int64).contiguous()
+        seeds = to_device(seed_streams(seed, rows, device), device, torch.int64).contiguous()
     elif seed is not None:
         generator = torch.Generator(device).manual_seed(seed)
     return Draw(greedy, generator, seeds, logprobs=keywords.output_logprobs)

@@ -31,8 +31,8 @@ def check_ids_fit(stage: Stage, vocab: int) -> None:
         stage.trie.trie._check_vocabulary(vocab)
 
 
-def coin_seeds(seed: int | torch.Tensor | None, rows: int, device: torch.device) -> torch.Tensor:
-    """For XTC, on the host. Rows share out the seeds evenly. None stands for that of the device's generator."""
+def seed_streams(seed: int | torch.Tensor | None, rows: int, device: torch.device) -> torch.Tensor:
+    """(rows, 2) on the host: the seeds shared out evenly, and each row's stream. None is the device generator's."""
     if seed is None:
         seed = checks.seed("seed", global_generator(device).initial_seed())
     seeds = torch.as_tensor(seed, device="cpu").view(-1)
@@ -105,7 +105,7 @@ class BaseScoring:
     @cached_property
     def coin_seeds(self) -> torch.Tensor:
         given = self.stage.coin_seeds
-        return coin_seeds(None, self.rows, self.device) if given is None else given
+        return seed_streams(None, self.rows, self.device) if given is None else given
 
     @property
     def rescued_together(self) -> int | None:
