@@ -154,11 +154,11 @@ class PacedBatch:
 
     def _draw_all(self, logits: torch.Tensor) -> None:
         _, width, vocab = logits.shape
-        if width == 1 or (stage := stage_for_all_drafts(self._request)) is None:
-            for each in logits.unbind(1):
-                self._draw(each)
-            return
         if width not in self._draws:
+            if width == 1 or (stage := stage_for_all_drafts(self._request)) is None:
+                for each in logits.unbind(1):
+                    self._draw(each)
+                return
             self._draws[width] = self._bind_at_once(stage, width, vocab)
         self._draws[width](logits)
 

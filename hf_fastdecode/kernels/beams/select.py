@@ -13,11 +13,12 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
+from ..sampling.arguments import CELL, Rules, Step
 from ..sampling.keys import LOWEST_KEY, MAX_ID, NAN_KEY, flip, tie_breaker_of
 from ..sampling.lists import sort
 from ..sampling.narrow import narrow
 from ..sampling.scan import TILE, Summary, row_mass, tiles_of
-from ..sampling.scores import CELL, INF, Rules, Step, accumulate, load_unscaled
+from ..sampling.scores import INF, accumulate, load_unscaled
 from ..sampling.selection import GATHER, Field, as_ranked, bound, collect, list_live, load_rows, locate
 
 TOPS = tl.constexpr(1024)  # read at a time

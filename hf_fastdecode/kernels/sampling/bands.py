@@ -9,14 +9,13 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
+from .arguments import CELL, length_of, value_of
 from .filters import NEGLIGIBLE, key_at, nucleus_mass
 from .keys import LOWEST_KEY, MAX_ID, key_of, pack, to_key, to_score
 from .narrow import narrow
 from .noise import seeded_uniform
-from .scores import CELL, length_of, value_of, weight_of
+from .scores import weight_of
 from .selection import Field, gather, list_live, total_of
-
-AT_OR_ABOVE = tl.constexpr(1 - 4e-6)  # lets a probability that is XTC's threshold on paper reach it
 
 
 class Bands(NamedTuple):
@@ -29,6 +28,7 @@ class Bands(NamedTuple):
     xtc_threshold: Scalar
     coin_seeds: Pointer
     coins_from: Scalar
+    at_or_above: Scalar  # the share of XTC's threshold that counts as reaching it
 
 
 @triton.jit
@@ -103,7 +103,7 @@ def _exclude_top(field: Field, cut: tl.tensor, ceiling: tl.tensor, bands: Bands)
     coin = seeded_uniform(bands.coin_seeds, row, tl.full((), MAX_ID, tl.int32), step)  # which is no token's noise
     if coin <= value_of(bands.xtc_probability, row):
         peak, mass, _mean = _weigh(field, cut, ceiling)
-        weight = value_of(bands.xtc_threshold, row) * mass * AT_OR_ABOVE
+        weight = value_of(bands.xtc_threshold, row) * mass * bands.at_or_above
         if weight <= 1:
             key = tl.maximum(key_at(peak, weight), LOWEST_KEY + 1)
             _mass, _centre, ceiling, _highest = _measure(Field(*field[:8], cut, ceiling), key, peak)

@@ -6,12 +6,13 @@ Every part tries the shortlist. Where that fails they fill a histogram together,
 import triton
 import triton.language as tl
 
+from .arguments import CELL, Rules, Step
 from .bands import Bands, narrow_band
 from .filters import Scratch, cut_listed, cut_wide, nucleus_floor, own_memory, survey
 from .histogram import Histogram, fill
 from .keys import LOWEST_KEY, MAX_ID, NAN_KEY, key_of, pack, to_score
 from .scan import BINS, Summary
-from .scores import CELL, INF, Rules, Step
+from .scores import INF
 from .selection import Field
 
 

@@ -10,12 +10,13 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
+from .arguments import MIN_P, TOP_K, TOP_P, setting
 from .histogram import Bin, Histogram, cells_of, zoom
 from .keys import LOWEST_KEY, MAX_ID, NAN_KEY, key_of, pack, to_key, to_score
 from .lists import sort
 from .narrow import cut_ties, narrow
 from .scan import Summary, row_mass
-from .scores import INF, MIN_P, TOP_K, TOP_P, setting, weight_of
+from .scores import INF, weight_of
 from .selection import LARGE_K, SHORTLIST, Field, bound, collect, list_live, loose_bound, weigh
 
 # A nucleus is first looked for among the tokens that each hold more than 1/256 of the mass that it leaves out.

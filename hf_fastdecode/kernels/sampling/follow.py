@@ -9,12 +9,11 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
+from .arguments import CELL, FACTS, GROWTH, TEXT_FROM, TIME_FROM, TIME_TO, Rules, length_of, value_of
 from .history import clear
-from .scores import CELL, FACTS, GROWTH, TEXT_FROM, TIME_FROM, TIME_TO, Rules, length_of, value_of
 
 BLOCK = tl.constexpr(1024)
 PROBES = tl.constexpr(256)  # of the trie's edges, in each round of a search
-DEAREST = tl.constexpr(1e30)  # repeat
 
 
 class Row(NamedTuple):
@@ -48,6 +47,7 @@ class Dry(NamedTuple):
     multiplier: Scalar  # These three are numbers, or pointers to one for each row.
     base: Scalar
     allowed_length: Scalar
+    dearest: Scalar  # cost
     breakers: Pointer  # a bit plane
     padding: Pointer  # (row, padding_width)
     padding_width: Scalar
@@ -186,7 +186,7 @@ def _price_repeats(plane: tl.tensor, costs: tl.tensor, row: Row, dry: Dry) -> No
             same &= (earlier >= 0) & (earlier == _repeatable(row, dry, 0 * columns + row.length - back, same))
             if back >= allowed:
                 cost = tl.where(same, price, cost)
-                dearer = tl.minimum(price * base, DEAREST)
+                dearer = tl.minimum(price * base, dry.dearest)
                 same = tl.where(dearer > price, same, False)
                 price = dearer
             back += 1

@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
+from .arguments import CELL
 from .keys import NO_KEY, to_key, to_score
 from .scan import BINS
-from .scores import CELL, INF, weight_of
+from .scores import INF, weight_of
 from .selection import GATHER, Field, load_rows
 
 SHARE = tl.constexpr(256)  # cells that a program adds at a time

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..launch import ceil_div
-from .scores import CELL, COUNT_FROM, SATURATED, SEEN_FROM, Rules, Settings, Tallies, setting
+from .arguments import CELL, COUNT_FROM, SATURATED, SEEN_FROM, Rules, Settings, Tallies, setting
 
 BLOCK = tl.constexpr(1024)
 REORDER_CELLS = tl.constexpr(8)

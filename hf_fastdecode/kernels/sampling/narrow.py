@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from .arguments import CELL
 from .keys import MAX_ID, pack, to_key, to_score
 from .lists import scatter
-from .scores import CELL, weight_of
+from .scores import weight_of
 from .selection import GATHER, Field, gather, list_live, positions, total_of
 
 ENTRIES = tl.constexpr(1024)  # of the list, looked at a time

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ..launch import INTERPRETED, Pointer, Scalar
-from .scores import CELL
+from .arguments import CELL
 
 FAST_MATH = tl.constexpr(not INTERPRETED)
 SMALLEST = tl.constexpr(2.0**-24)

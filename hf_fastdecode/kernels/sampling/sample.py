@@ -13,13 +13,14 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
+from .arguments import CELL, GREEDY, Rules, Step, length_of, setting
 from .filters import WEIGHTLESS, Scratch, cut_listed, cut_wide, key_at, own_memory, survey
 from .history import record_token
 from .keys import NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .lists import scatter
 from .noise import Noise, noise_at, over_noise
 from .scan import Summary, row_mass
-from .scores import CELL, GREEDY, INF, Rules, Step, length_of, load_unscaled, setting, weight_of
+from .scores import INF, load_unscaled, weight_of
 from .selection import SWEEP, Field, gather, list_live, load_rows, reaches, weigh
 
 HEAT = tl.constexpr(128)  # cells that race at a time

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 
 from ..launch import INTERPRETED, Pointer, ceil_div
+from .arguments import CELL, TOP_K, Rules, Step, setting
 from .keys import NO_KEY, to_key, to_score
-from .scores import CELL, INF, TOP_K, Rules, Step, load_scores, load_unscaled, ranking_scores, setting, weight_of
+from .scores import INF, load_scores, load_unscaled, ranking_scores, weight_of
 
 TILE = tl.constexpr(128)  # cells
 BINS = tl.constexpr(4096)  # of a row's histogram

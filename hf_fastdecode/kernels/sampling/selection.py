@@ -13,10 +13,11 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
+from .arguments import CELL, Rules, Step
 from .keys import LOWEST_KEY, NAN_KEY, NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .lists import scatter
 from .scan import TILE, tiles_of
-from .scores import CELL, INF, Rules, Step, is_forced, load_scores, ranking_scores, weight_of
+from .scores import INF, is_forced, load_scores, ranking_scores, weight_of
 
 SHORTLIST = tl.constexpr(512)  # most tokens that are sorted
 LARGE_K = tl.constexpr(384)  # past which more tokens than that may well reach a bound

@@ -6,22 +6,9 @@ A program reads a whole row, or for `RESCUED` the rows that are rescued together
 import triton
 import triton.language as tl
 
+from .arguments import CELL, FACTS, FLOOR, LOG_MASS, PEAK, RESCUED, TEXT_ENDS, Rules, Step, value_of
 from .scan import highest, max_or_nan, row_mass
-from .scores import (
-    CELL,
-    FACTS,
-    FLOOR,
-    INF,
-    LOG_MASS,
-    PEAK,
-    RESCUED,
-    TEXT_ENDS,
-    Rules,
-    Step,
-    load_scores,
-    value_of,
-    weight_of,
-)
+from .scores import INF, load_scores, weight_of
 from .selection import total_of
 
 SWATH = tl.constexpr(256)  # cells read at a time

@@ -6,9 +6,10 @@ The grid is (row, tile of 4,096 ids). Each program reads and writes the same ids
 import triton
 import triton.language as tl
 
+from .arguments import CELL, Rules, Step
 from .keys import NO_KEY, key_of, pack, to_key
 from .scan import TILE
-from .scores import CELL, INF, Rules, Step, existing, load_logits, load_scores
+from .scores import INF, existing, load_logits, load_scores
 
 
 @triton.jit

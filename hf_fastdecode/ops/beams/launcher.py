@@ -7,8 +7,8 @@ import triton.language as tl
 from ...kernels.beams import select as beam_select
 from ...kernels.beams import update as beam_update
 from ...kernels.launch import Launch, Long, Shared, ceil_div
+from ...kernels.sampling.arguments import Rules, Search
 from ...kernels.sampling.scan import TILE, Summary, scan
-from ...kernels.sampling.scores import Rules, Search
 from ...kernels.sampling.selection import SHORTLIST
 from ..scoring.cutting import SELECTING
 from ..scoring.following import judges

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from ...kernels.launch import Launch, Long
 from ...kernels.sampling import history as kernels
-from ...kernels.sampling.scores import CELL, SATURATED, Settings, Tallies, count_quads
+from ...kernels.sampling.arguments import CELL, SATURATED, Settings, Tallies, count_quads
 from ..scoring.packing import pack_settings
 from ..stage import Stage
 

@@ -6,15 +6,16 @@ import torch
 import triton.language as tl
 
 from ...kernels.launch import Launch, Size, ceil_div
+from ...kernels.sampling.arguments import CELL, Rules
 from ...kernels.sampling.bands import Bands
 from ...kernels.sampling.cuts import store_cuts
 from ...kernels.sampling.filters import Scratch
 from ...kernels.sampling.histogram import SHARE, Histogram
 from ...kernels.sampling.scan import BINS, Summary
-from ...kernels.sampling.scores import CELL, Rules
 from ...kernels.sampling.selection import LARGE_K, SHORTLIST
 from ..devices import multiprocessors, to_device
 from ..stage import BAND_FILTERS
+from .filters import AT_OR_ABOVE
 
 if TYPE_CHECKING:
     from .launcher import Scoring
@@ -62,7 +63,7 @@ class Cutting:
         if scoring.stage.xtc_probability is not None:
             seeds = to_device(scoring.coin_seeds, scoring.device, torch.int64).contiguous()
             coins = (scoring.value("xtc_threshold"), seeds, scoring.value("coins_from"))  # type: ignore[assignment]
-        return Bands._make([*map(scoring.value, BAND_FILTERS), *coins])
+        return Bands._make([*map(scoring.value, BAND_FILTERS), *coins, AT_OR_ABOVE])
 
     def bind(self, rules: Rules, summary: Summary) -> tuple[Summary, Launch, torch.Tensor]:
         """What the scan is to write, the launch that follows it, and each row's cut and ceiling."""

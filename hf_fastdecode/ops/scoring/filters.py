@@ -5,7 +5,7 @@ import torch
 
 from ..stage import Value
 
-_AT_OR_ABOVE = 1 - 4e-6  # lets a probability that is XTC's threshold on paper reach it
+AT_OR_ABOVE = 1 - 4e-6  # lets a probability that is XTC's threshold on paper reach it
 
 
 def outside_top_k(scores: torch.Tensor, k: Value) -> torch.Tensor:
@@ -68,7 +68,7 @@ def under_cutoff(scores: torch.Tensor, cutoff: Value, min_keep: int, *, by_entro
 
 def top_choices(scores: torch.Tensor, threshold: Value) -> torch.Tensor:
     """Those at or above the threshold, but for the least likely. Among ties that is the lowest id."""
-    likely = (scores.softmax(-1) >= threshold * _AT_OR_ABOVE) & scores.isfinite()
+    likely = (scores.softmax(-1) >= threshold * AT_OR_ABOVE) & scores.isfinite()
     return likely.scatter(1, scores.where(likely, torch.inf).argmin(1, keepdim=True), False)
 
 

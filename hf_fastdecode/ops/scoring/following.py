@@ -8,13 +8,14 @@ import torch
 import triton.language as tl
 
 from ...kernels.launch import Launch, Long
+from ...kernels.sampling import arguments
 from ...kernels.sampling import follow as kernels
-from ...kernels.sampling import scores
 from ...kernels.sampling.verdicts import judge
 from ..checks import MAX_VOCAB
 from ..counts.launcher import History
 from ..devices import id_tensor
 from .cutting import SWEEPING
+from .histories import DEAREST_REPEAT
 from .packing import divisor_of
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 _WITH_FACTS = ("trie", "length_decay", "timestamps", "top_n_sigma", "renormalise")
 
 
-def extras_of(scoring: "Scoring") -> scores.Extras:
+def extras_of(scoring: "Scoring") -> arguments.Extras:
     stage, rows, cells = scoring.stage, scoring.rows, 4 * scoring.quads
     found: dict[str, Any] = {}
     if (penalty := stage.encoder_repetition_penalty) is not None and stage.encoder_ids is not None:
@@ -33,7 +34,7 @@ def extras_of(scoring: "Scoring") -> scores.Extras:
     if stage.dry_multiplier is not None:
         found |= {
             "repeating": scoring.empty(rows, cells),
-            "repeat_costs": scoring.empty(rows, cells * scores.CELL.value),
+            "repeat_costs": scoring.empty(rows, cells * arguments.CELL.value),
         }
     if stage.penalty_exempt_ids:
         found["exempt"] = scoring.plane(stage.penalty_exempt_ids)
@@ -44,8 +45,8 @@ def extras_of(scoring: "Scoring") -> scores.Extras:
     if (times := stage.timestamps) is not None:
         found |= {"first_time": times.first_time, "weighs_times": times.weighs}
     if stage.has(_WITH_FACTS):
-        found["facts"] = scoring.empty(rows, scores.FACTS.value, dtype=torch.float32)
-    return scores.Extras(
+        found["facts"] = scoring.empty(rows, arguments.FACTS.value, dtype=torch.float32)
+    return arguments.Extras(
         **found,
         removes_invalid=stage.remove_invalid,
         sigmas=scoring.value("top_n_sigma"),
@@ -67,7 +68,9 @@ def _followed(scoring: "Scoring") -> dict[str, Any]:
     if stage.dry_multiplier is not None:
         numbers, padding = map(value, ("dry_multiplier", "dry_base", "dry_allowed_length")), stage.dry_padding
         skipped = (None, None) if padding is None else (padding.to(device).flatten(), padding.shape[1])
-        found["dry"] = kernels.Dry._make([*numbers, scoring.plane(stage.dry_sequence_breakers), *skipped])
+        found["dry"] = kernels.Dry._make(
+            [*numbers, DEAREST_REPEAT, scoring.plane(stage.dry_sequence_breakers), *skipped]
+        )
     if stage.trie is not None:
         edges = stage.trie.trie._table(device)
         found["trie"] = kernels.Trie(edges, Long(len(edges)), MAX_VOCAB, value("trie_from"))
@@ -88,18 +91,18 @@ def follower(scoring: "Scoring") -> Launch | None:
     )
 
 
-def judges(scoring: "Scoring", rules: scores.Rules, masses: torch.Tensor | None = None) -> list[Launch]:
+def judges(scoring: "Scoring", rules: arguments.Rules, masses: torch.Tensor | None = None) -> list[Launch]:
     """Each takes the step."""
     extras = rules.extras
     needed = (
-        (scores.RESCUED, extras.together),
-        (scores.TEXT_ENDS, extras.weighs_times or None),
-        (scores.FLOOR, extras.sigmas),
-        (scores.PEAK, extras.renormalises),
+        (arguments.RESCUED, extras.together),
+        (arguments.TEXT_ENDS, extras.weighs_times or None),
+        (arguments.FLOOR, extras.sigmas),
+        (arguments.PEAK, extras.renormalises),
     )
 
     def launch(fact: tl.constexpr) -> Launch:
-        programs = scoring.rows // (extras.together if fact is scores.RESCUED else 1)
+        programs = scoring.rows // (extras.together if fact is arguments.RESCUED else 1)
         return Launch(judge, scoring.device, (programs, 1), rules, masses, fact, size=SWEEPING)
 
     return [launch(fact) for fact, setting in needed if setting is not None]

@@ -9,7 +9,7 @@ from ..counts.reference import tally
 from ..stage import Timestamps, Value
 from ..trie import edge_key
 
-_DEAREST = 1e30  # repeat
+DEAREST_REPEAT = 1e30
 
 
 def repeating_ngrams(ids: torch.Tensor, grams: torch.Tensor, vocab: int) -> torch.Tensor:
@@ -27,7 +27,7 @@ def repeat_costs(ids: torch.Tensor, vocab: int, multiplier: Value, base: Value, 
         if not same.any():
             break
         longest += same
-    costs = (multiplier * (base ** (longest - allowed).float()).clamp(max=3e38)).clamp(max=_DEAREST)
+    costs = (multiplier * (base ** (longest - allowed).float()).clamp(max=3e38)).clamp(max=DEAREST_REPEAT)
     return costs.new_zeros(len(ids), vocab).scatter_reduce_(1, ids.clamp(min=0), costs * (longest >= allowed), "amax")
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from ...kernels.launch import LARGE, SMALL, Launch, Long, Shared, ceil_div, extent
+from ...kernels.sampling.arguments import CELL, Rules, Search, Step, Tallies, count_quads
 from ...kernels.sampling.scan import TILE, Summary, count_tiles, scan
-from ...kernels.sampling.scores import CELL, Rules, Search, Step, Tallies, count_quads
 from ...kernels.sampling.write import write_scores
 from ..checks import KERNEL_DTYPES
 from ..counts.launcher import History, id_arguments
@@ -20,7 +20,7 @@ from .cutting import Cutting
 from .following import extras_of, follower, judges
 from .packing import pack_settings
 
-MOST_CACHED = 2**25  # logits
+_MOST_CACHED = 2**25  # logits
 
 
 class Scoring(BaseScoring):
@@ -69,7 +69,7 @@ class Scoring(BaseScoring):
 
     def scanner(self, rules: Rules, summary: Summary) -> Launch:
         penalised = any(table is not None for table in rules.tallies or ())  # which needs more registers per token
-        rules = rules._replace(streams=self.rows * self.vocab > MOST_CACHED or None)
+        rules = rules._replace(streams=self.rows * self.vocab > _MOST_CACHED or None)
         return Launch(scan, self.device, self.tile_grid, 0, rules, summary, size=LARGE if penalised else SMALL)
 
     def value(self, name: str) -> Value | None:
