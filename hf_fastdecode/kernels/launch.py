@@ -259,7 +259,10 @@ class Launch:
 
     def _run(self, args: tuple[Any, ...]) -> None:
         variant: list[Hashable] = []
-        leading = _lower(args, variant)
+        if len(args) == 1 and type(args[0]) is Shared:  # as for most of a step's launches
+            variant, leading = [args[0].variant], (args[0].lowered,)
+        else:
+            leading = _lower(args, variant)
         code = self._variants.get(tuple(variant))
         if code is None:
             code = self.load(tuple(variant), args)

@@ -92,6 +92,7 @@ def exercise(kernels):
     ops.beam_step(logits, [0, 1, 4], 2, previous_scores=[0.0] * 4, previous_ids=[0] * 4, end_ids=1)
     search = FusedBeamScorer(4, diversity_rate=0.1, num_beam_groups=2, diversity_penalty=1.0).start(1, max_new_tokens=2)
     search.step(logits)
+    ops.beam_step(logits, [0, 4], 64)
     plain = FusedBeamScorer(4, patience=2).start(1, max_new_tokens=2)
     plain.step(logits)
     plain._state.allocate(1024, CPU, backend.load("triton"), with_ids=True)

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 OF_THE_FORWARD = {"attend", "normalise", "gate", "project", "project_gated", "project_experts", "delta_rule"}
 STREAMING = {"scan", "sample", "store_cuts", "write_scores", "select_candidates", "copy_state", *OF_THE_FORWARD}
 KERNELS = {"_probe", "write_noise", "record_ids", "inherit", "follow", "update_beams", "trace_back", *STREAMING}
-KERNELS |= {"store_tokens", "route", "convolve", "look_up", "lay_out", "accept", "judge"}
+KERNELS |= {"store_tokens", "route", "convolve", "look_up", "lay_out", "accept", "judge", "merge_candidates"}
 OVERLAPPING = {"route", "convolve", *OF_THE_FORWARD}
 
 
@@ -32,6 +32,8 @@ def test_every_kernel_compiles_with_no_gpu(capability):
     for kernel in built:
         assert kernel["bytes"] > 0 and kernel["shared"] <= 99 * 1024, kernel  # all that sm_86 and sm_89 give a program
         assert kernel["overlaps"] == kernel["waits"], kernel
+        if kernel["name"] == "store_cuts":  # Triton asks for no more than 48 KiB, of which the histogram takes 16
+            assert kernel["shared"] <= 32 * 1024, kernel
     assert {kernel["name"] for kernel in built if kernel["overlaps"]} == (OVERLAPPING if capability >= 90 else set())
     streaming = [kernel for kernel in built if kernel["aligned"] and kernel["name"] in STREAMING]
     assert {kernel["name"] for kernel in streaming} == STREAMING

@@ -49,6 +49,17 @@ def test_any_ragged_batch_with_ties_and_masks(backend, sizes, columns, width, gr
     assert_step(ops.beam_step(scores, offsets, width), slow_step(scores, offsets, [width] * len(sizes)))
 
 
+@pytest.mark.parametrize(
+    ("columns", "grain", "masked"),
+    [(9000, 1e-4, -9), (9000, 100, -9), (9000, 1, 3.3), (20, 1, 0)],
+    ids=["distinct", "all tied", "mostly masked", "too few"],
+)
+def test_several_programs_share_a_wide_search(kernels, launches, columns, grain, masked):
+    scores = (randn(3, columns) / grain).round().masked_fill(randn(3, columns, seed=1) < masked, -INF)
+    assert_step(ops.beam_step(scores, [0, 3], 70), slow_step(scores, [0, 3], [70]))
+    assert "merge_candidates" in launches
+
+
 def test_probabilities_candidate_ids_and_ended_beams(backend):
     probs, ids = randn(7, 5).softmax(-1), randint(1000, 7, 5, low=10)
     previous, last = tensor([-1.0, -1.2, -9.0, -0.5, -0.7, -2.0, -3.0]), tensor([3, 9, 9, 8, 8, 9, 4])

@@ -61,6 +61,16 @@ def test_a_filter_keeps_what_stock_does(backend, kind, setting, keep, vocab, sca
     assert (actual.isfinite().sum(1) >= keep).all()
 
 
+@pytest.mark.parametrize("mass", [0.5, 0.9, 0.999])
+@pytest.mark.parametrize("shift", [0.0, 3000.0])
+def test_the_typical_edge_may_lie_as_far_out_as_the_variance_allows(backend, mass, shift):
+    """The best token holds just too little, and the others lie together."""
+    rest = (1 - mass) * 1.01
+    scores = tensor([[1 - rest, *[rest / 500] * 500]]).log() + shift
+    warper = hf.TypicalLogitsWarper(mass)
+    assert_same_bits(fused(warper, None, scores), warper(None, scores))
+
+
 @pytest.mark.parametrize(
     "warper", [hf.TypicalLogitsWarper(0.5), hf.EpsilonLogitsWarper(0.1)], ids=["typical", "epsilon"]
 )

@@ -1,7 +1,8 @@
 """Picks each search's best (beam, token) candidates after a scan, best first, with no vocabulary-sized output.
 
-The grid is one program per search. It selects twice: among the tiles of its beams by their tops, and then among the
-tokens of those that can hold a candidate, laid end to end. Ties go to the lowest (beam, id).
+The grid is (search, part). A program selects twice: among the tiles of the search's beams by their tops, and then among
+the tokens of its share of those that can hold a candidate, laid end to end. A lone part ranks its shortlist itself, and
+several leave that to `merge_candidates`. Ties go to the lowest (beam, id).
 
 Where the rules only ban or force tokens, a row's scores rise with its logits, rounding included. One scan of the logits
 is then enough: it is `raw`, and its maxima are turned into those of the scores as they are read.
@@ -13,15 +14,19 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
-from ..sampling.arguments import CELL, Rules, Step
+from ..sampling.arguments import CELL, Rules, Search, Step
 from ..sampling.keys import LOWEST_KEY, MAX_ID, NAN_KEY, flip, tie_breaker_of
 from ..sampling.lists import sort
 from ..sampling.narrow import narrow
 from ..sampling.scan import TILE, Summary, row_mass, tiles_of
 from ..sampling.scores import INF, accumulate, load_unscaled
-from ..sampling.selection import GATHER, Field, as_ranked, bound, collect, list_live, load_rows, locate
+from ..sampling.selection import GATHER, Field, as_ranked, bound, collect, list_live, load_rows
 
 TOPS = tl.constexpr(1024)  # read at a time
+FEW = tl.constexpr(64)  # cells that are not worth a bound, and entries of a shortlist that are compared at a time
+MOST_PARTS = tl.constexpr(16)
+MERGERS = tl.constexpr(4)  # programs that rank one part's shortlist
+MERGED = tl.constexpr(16)  # entries that each takes at a time
 
 
 class Candidates(NamedTuple):
@@ -34,34 +39,51 @@ class Candidates(NamedTuple):
 
 
 class Lists(NamedTuple):
-    tiles: Pointer  # (row, tile) int32
+    tiles: Pointer  # (row, tile, part, 2) int32: ranked tops, and the tiles that are picked
     live: Pointer  # (row, tile, 2, cell) int32
-    packed: Pointer  # (item, 2, room) int64
+    packed: Pointer  # (item, part, 2, room) int64: collected, then sorted
     room: Scalar
+    counts: Pointer  # (item, part): the entries of `packed`; None with one part
 
 
 @triton.jit
-def _store_norms(rules: Rules, masses: tl.tensor, first: tl.tensor, rows: tl.tensor) -> None:
+def _rows_of(search: Search, group: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first row of this program's search, and their number."""
+    item = tl.program_id(0)
+    if search.offsets is None:
+        first = (item * search.groups + group) * search.width
+        rows = search.width
+    else:
+        first = tl.minimum(tl.maximum(tl.load(search.offsets + item), 0), search.width).to(tl.int32)
+        rows = tl.minimum(tl.maximum(tl.load(search.offsets + item + 1), first), search.width).to(tl.int32) - first
+    return first, rows
+
+
+@triton.jit
+def _store_norms(rules: Rules, masses: tl.tensor, first: tl.tensor, rows: tl.tensor, block: tl.constexpr) -> None:
+    """All parts of a search store the same."""
     start = 0
     while start < rows:
-        row = first + tl.minimum(start + tl.arange(0, 16), rows - 1)[:, None]
+        row = first + tl.minimum(start + tl.arange(0, block), rows - 1)[:, None]
         peak, mass = row_mass(masses, row, rules.quads)
         tl.store(rules.search.norms + 2 * row, peak)
         tl.store(rules.search.norms + 2 * row + 1, tl.log(mass))
-        start += 16
+        start += block
     tl.debug_barrier()
 
 
 @triton.jit
-def _rank_tops(tiles: Field) -> None:
+def _copy_tops(tiles: Field, tops: tl.tensor, raw: tl.constexpr, block: tl.constexpr) -> None:
     start = 0
     while start < tiles.size:
-        tile = start + tl.arange(0, TOPS)
+        tile = start + tl.arange(0, block)
         inside = tile < tiles.size
-        row = tiles.first + tl.where(inside, tile, 0) // tiles_of(tiles.rules.quads)
-        tops = as_ranked(tiles.step, tiles.rules, row, tl.load(tiles.maxima + tile, mask=inside))
-        tl.store(tiles.maxima + tile, tops, mask=inside)
-        start += TOPS
+        keys = tl.load(tops + tile, mask=inside)
+        if raw:
+            row = tiles.first + tl.where(inside, tile, 0) // tiles_of(tiles.rules.quads)
+            keys = as_ranked(tiles.step, tiles.rules, row, keys)
+        tl.store(tiles.maxima + tile, keys, mask=inside)
+        start += block
     tl.debug_barrier()
 
 
@@ -77,78 +99,123 @@ def _raise_first_tops(tiles: Field, count: tl.tensor) -> None:
 
 
 @triton.jit
+def _shortlist(
+    field: Field, floor: tl.tensor, top: tl.tensor, fills: tl.tensor, out: tl.tensor, room: tl.tensor
+) -> tl.tensor:
+    """Collects at least the field's best tokens that reach `floor`. If it `fills`, some at -inf make up a lack."""
+    wanted = field.rules.search.candidates
+    count, tries = 0, 2
+    while tries > 0:
+        count = list_live(field, floor)
+        tries = tl.where(count > tl.maximum(wanted, FEW), tries - 1, 0)
+        if tries > 0:
+            top, higher = bound(field, wanted)
+            floor = tl.maximum(floor, higher)
+    found = room + 1
+    if count <= room:
+        found = collect(field, count, floor, None, out, room)
+    edge = tl.full((), LOWEST_KEY, tl.int32)
+    low, high = tl.where(fills, edge, edge - 1), edge
+    if found > room:
+        edge, _above, count = narrow(field, floor, top, wanted.to(tl.float32), None)
+        found, low, high = 0, edge + 1, tl.full((), NAN_KEY, tl.int32)
+    # The ties at the edge go after the tokens above it, and so only the first few of them find room.
+    while (low >= edge) & (found < wanted):
+        count = list_live(field, low)
+        found += collect(field, count, low, high, out + found, wanted - found)
+        found, low, high = tl.minimum(found, wanted), low - 1, edge
+    return found
+
+
+@triton.jit
+def _store(
+    beams: Field, packed: tl.tensor, rank: tl.tensor, real: tl.tensor, out: Candidates, processed: tl.constexpr
+) -> None:
+    """Entries of a shortlist, or where they are not `real` the lack of one, unless their rank is too low."""
+    search, span = beams.rules.search, tiles_of(beams.rules.quads) * TILE * CELL
+    wanted = rank < search.candidates
+    real &= wanted
+    place = tl.where(real, flip(tie_breaker_of(packed)), 0)
+    row, tokens = tl.where(real, beams.first + place // span, 0), place % span
+    logprobs, _valid = load_rows(beams, row, tl.where(real, tokens // CELL, -1), tokens % CELL)
+    totals = accumulate(logprobs, search, row, tokens)
+    if not processed:
+        logprobs = load_unscaled(beams.step, beams.rules, row, tokens, real)
+        if search.norms is not None:
+            logprobs = (logprobs - tl.load(search.norms + 2 * row)) - tl.load(search.norms + 2 * row + 1)
+    to = tl.program_id(0).to(tl.int64) * search.candidates + rank
+    tl.store(out.tokens + to, tokens, mask=wanted)
+    tl.store(out.parents + to, tl.where(real, row, -1), mask=wanted)
+    tl.store(out.totals + to, tl.where(real, totals, -INF), mask=wanted)
+    tl.store(out.logprobs + to, logprobs, mask=wanted)
+
+
+@triton.jit
 def select_candidates(
     step: Step,
     group: tl.tensor,
     rules: Rules,
-    summary: Summary,
     lists: Lists,
     out: Candidates,
-    raw: tl.constexpr,
     processed: tl.constexpr,
+    summary: Summary,
+    raw: tl.constexpr,
 ) -> None:
     """`out.logprobs` are those that went into the totals if `processed`, and else those before any penalty."""
-    item = tl.program_id(0)
-    search = rules.search
-    if search.offsets is None:
-        first = (item * search.groups + group) * search.width
-        rows = search.width
-    else:
-        first = tl.minimum(tl.maximum(tl.load(search.offsets + item), 0), search.width).to(tl.int32)
-        rows = tl.minimum(tl.maximum(tl.load(search.offsets + item + 1), first), search.width).to(tl.int32) - first
-    collected = lists.packed + item.to(tl.int64) * 2 * lists.room
-    ranked = collected + lists.room
-    at = first.to(tl.int64) * tiles_of(rules.quads)
-    bulk = tl.arange(0, GATHER)
-
-    tiles = Field(step, rules, first, rows * tiles_of(rules.quads), lists.tiles + at, None, bulk, summary.tops + at)
+    part, parts, search = tl.program_id(1), tl.num_programs(1), rules.search
+    program = tl.program_id(0).to(tl.int64) * parts + part
+    first, rows = _rows_of(search, group)
+    at, size = first.to(tl.int64) * tiles_of(rules.quads), rows * tiles_of(rules.quads)
+    tops, bulk = lists.tiles + 2 * (at * parts + part * size), tl.arange(0, GATHER)
+    tiles = Field(step, rules, first, size, tops + size, None, bulk, tops)
+    scale: tl.constexpr = 1 if lists.counts is None else 2
     if raw:
-        _store_norms(rules, summary.raw_masses, first, rows)
-        _rank_tops(tiles)
-    _, least_top = bound(tiles, search.candidates, TOPS)
-    if least_top == LOWEST_KEY:
-        _raise_first_tops(tiles, tl.minimum(search.candidates, tiles.size))
+        _store_norms(rules, summary.raw_masses, first, rows, scale * scale * 16)
+    _copy_tops(tiles, summary.tops + at, raw, scale * TOPS)
+    top, least_top = bound(tiles, search.candidates, TOPS)
+    fills = least_top == LOWEST_KEY
+    if fills:
+        _raise_first_tops(tiles, tl.minimum(search.candidates, size))
         least_top += 1
-    size = list_live(tiles, least_top, None, None, TOPS) * TILE
-    live = lists.live + at * (2 * TILE)
-    field = Field(step, rules, first, size, live, tiles.live, bulk, summary.maxima, None, None, None, raw)
+    picked = list_live(tiles, least_top, None, None, scale * TOPS)
 
-    top, floor = bound(field, search.candidates)
-    floor = tl.maximum(floor, least_top)
-    count = list_live(field, floor)
-    found = lists.room + 1
-    if count <= lists.room:
-        found = collect(field, count, floor, None, collected, lists.room)
-    edge = tl.full((), LOWEST_KEY, tl.int32)
-    low, high = edge, edge
-    if found > lists.room:
-        edge, _above, count = narrow(field, floor, top, search.candidates.to(tl.float32), None)
-        found, low, high = 0, edge + 1, tl.full((), NAN_KEY, tl.int32)
-    # The ties at the edge go after the tokens above it, and so only the first few of them find room.
-    while (low >= edge) & (found < search.candidates):
-        count = list_live(field, low)
-        found += collect(field, count, low, high, collected + found, search.candidates - found)
-        found, low, high = tl.minimum(found, search.candidates), low - 1, edge
-    sort(collected, found, ranked)
+    before, own = part * (picked // parts) + tl.minimum(part, picked % parts), (picked - part + parts - 1) // parts
+    live, packed = lists.live + (at + before) * (2 * TILE), lists.packed + program * 2 * lists.room
+    field = Field(step, rules, first, own * TILE, live, tiles.live + part, bulk, summary.maxima, None, None, None, raw)
+    found = _shortlist(field, least_top, top, fills, packed, lists.room)
+    if lists.counts is None:
+        sort(packed, found, packed + lists.room)
+        start = 0
+        while start < search.candidates:
+            rank = start + tl.arange(0, 256)
+            _store(field, tl.load(packed + lists.room + rank, mask=rank < found), rank, rank < found, out, processed)
+            start += 256
+    else:
+        tl.store(lists.counts + program, found)
 
-    start = 0
-    while start < search.candidates:
-        rank = start + tl.arange(0, 256)
-        real = rank < tl.minimum(found, search.candidates)
-        place = flip(tie_breaker_of(tl.load(ranked + rank, mask=real, other=MAX_ID)))
-        row, cells = locate(field, tl.where(real, place // CELL, -1))
-        row = tl.where(real, row, 0)
-        tokens = tl.maximum(cells, 0) * CELL + place % CELL
-        logprobs, _valid = load_rows(field, row, cells, place % CELL)
-        totals = accumulate(logprobs, search, row, tokens)
-        if not processed:
-            logprobs = load_unscaled(step, rules, row, tokens, real)
-            if search.norms is not None:
-                logprobs = (logprobs - tl.load(search.norms + 2 * row)) - tl.load(search.norms + 2 * row + 1)
-        to = item.to(tl.int64) * search.candidates + rank
-        wanted = rank < search.candidates
-        tl.store(out.tokens + to, tokens, mask=wanted)
-        tl.store(out.parents + to, tl.where(real, row, -1), mask=wanted)
-        tl.store(out.totals + to, tl.where(real, totals, -INF), mask=wanted)
-        tl.store(out.logprobs + to, logprobs, mask=wanted)
-        start += 256
+
+@triton.jit
+def merge_candidates(
+    step: Step, group: tl.tensor, rules: Rules, lists: Lists, out: Candidates, processed: tl.constexpr
+) -> None:
+    """Ranks the parts' shortlists by counting, among one another. The grid is (search, `MERGERS` for each part)."""
+    parts, part = tl.num_programs(1) // MERGERS, tl.program_id(1) // MERGERS
+    first, _rows = _rows_of(rules.search, group)
+    base, index = tl.program_id(0).to(tl.int64) * parts, tl.arange(0, MOST_PARTS * FEW)
+    rivals = lists.packed + (base + index // FEW) * 2 * lists.room + index % FEW
+    counts = tl.load(lists.counts + base + index // FEW, mask=index // FEW < parts, other=0)
+    found, longest, total = tl.load(lists.counts + base + part), tl.max(counts, 0), tl.sum(counts, 0) // FEW
+    end = found + tl.where(part == 0, tl.maximum(rules.search.candidates - total, 0), 0)  # with any lack
+    start = tl.program_id(1) % MERGERS * MERGED
+    while start < end:
+        at = start + tl.arange(0, MERGED)
+        mine = tl.load(lists.packed + (base + part) * 2 * lists.room + at, mask=at < found)
+        rank = tl.zeros_like(at)
+        done = 0
+        while done < longest:
+            theirs = tl.load(rivals + done, mask=done + index % FEW < counts, other=-(2**63))
+            rank += tl.sum((theirs[None, :] > mine[:, None]).to(tl.int32), 1)
+            done += FEW
+        rank = tl.where(at < found, rank, tl.where(at < end, total + at - found, MAX_ID))
+        _store(Field(step, rules, first, None, None, None, None, None), mine, rank, at < found, out, processed)
+        start += MERGERS * MERGED

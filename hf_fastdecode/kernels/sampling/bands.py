@@ -32,31 +32,36 @@ class Bands(NamedTuple):
 
 
 @triton.jit
-def _measure(band: Field, key: tl.tensor, peak: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Of the tokens that reach `key`: their mass, their mean score less `peak`, and their extreme packed keys."""
+def _extremes(band: Field, key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The lowest and the highest packed key, by score, of the tokens that reach `key`."""
     count = list_live(band, key)
-    mass = tl.zeros((band.bulk.shape[0], CELL), tl.float32)
-    moment = mass
     lowest, highest = tl.full(band.bulk.shape, 2**63 - 1, tl.int64), tl.full(band.bulk.shape, -(2**63), tl.int64)
     start = 0
     while start < count:
         _, places, x, keys = gather(band, start + band.bulk, count)
-        weight, packed = tl.where(keys >= key, weight_of(x, peak), 0.0), pack(to_key(x), places)
-        mass += weight
-        moment += tl.where(weight > 0, weight * (x - peak), 0.0)
+        packed = pack(to_key(x), places)
         lowest = tl.minimum(lowest, tl.min(tl.where(keys >= key, packed, 2**63 - 1), 1))
         highest = tl.maximum(highest, tl.max(tl.where(keys >= key, packed, -(2**63)), 1))
         start += band.bulk.shape[0]
-    return total_of(mass), total_of(moment) / total_of(mass), tl.min(lowest, 0), tl.max(highest, 0)
+    return tl.min(lowest, 0), tl.max(highest, 0)
 
 
 @triton.jit
-def _weigh(field: Field, cut: tl.tensor, ceiling: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A band's best score, and from that one its mass and its mean score."""
-    peak = to_score(key_of(ceiling))
+def _weigh(field: Field, cut: tl.tensor, ceiling: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A band's best score, and from that one its mass, its mean score and the mean of the squares."""
+    band, peak = Field(*field[:8], cut, ceiling), to_score(key_of(ceiling))
     least = key_at(peak, tl.full((), NEGLIGIBLE, tl.float32))
-    mass, mean, _lowest, _highest = _measure(Field(*field[:8], cut, ceiling), least, peak)
-    return peak, mass, mean
+    count = list_live(band, least)
+    mass = tl.zeros((band.bulk.shape[0], CELL), tl.float32)
+    scores, squares = mass, mass
+    start = 0
+    while start < count:
+        _, _places, x, keys = gather(band, start + band.bulk, count)
+        weight, x = tl.where(keys >= least, weight_of(x, peak), 0.0), tl.where(keys >= least, x - peak, 0.0)
+        mass, scores, squares = mass + weight, scores + weight * x, squares + weight * x * x
+        start += band.bulk.shape[0]
+    total = total_of(mass)
+    return peak, total, total_of(scores) / total, total_of(squares) / total
 
 
 @triton.jit
@@ -70,14 +75,16 @@ def _typical(
     field: Field, cut: tl.tensor, ceiling: tl.tensor, typical_p: tl.tensor, min_keep: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A token's surprise differs from the entropy by as much as its score does from the mean score."""
-    peak, mass, mean = _weigh(field, cut, ceiling)
+    peak, mass, mean, square = _weigh(field, cut, ceiling)
     band = Field(*field[:8], cut, ceiling, peak + mean)
-    nearest, furthest = tl.full((), 0, tl.int32), to_key(tl.log(tl.full((), NEGLIGIBLE, tl.float32)))
+    # By Chebyshev's inequality the edge is no further than this. The rest makes up for rounding.
+    reach = tl.sqrt((1.001 * square - mean * mean) / (1.0 - typical_p)) + 1e-6 * (1.0 + tl.abs(peak))
+    nearest = tl.full((), 0, tl.int32)
+    furthest = to_key(tl.maximum(-reach, tl.log(tl.full((), NEGLIGIBLE, tl.float32))))
     edge, _above, _cells = narrow(band, furthest, nearest, nucleus_mass(typical_p, mass), peak)
     if min_keep is not None:
         edge = tl.minimum(edge, _key_of_rank(band, nearest, min_keep))
-    _mass, _mean, lowest, highest = _measure(band, edge, peak)
-    return lowest, highest
+    return _extremes(band, edge)
 
 
 @triton.jit
@@ -85,7 +92,7 @@ def _cut_off(
     field: Field, cut: tl.tensor, ceiling: tl.tensor, least: tl.tensor, min_keep: tl.tensor, by_entropy: tl.constexpr
 ) -> tl.tensor:
     if least > 0:
-        peak, mass, mean = _weigh(field, cut, ceiling)
+        peak, mass, mean, _square = _weigh(field, cut, ceiling)
         weight = least * mass
         if by_entropy:  # which is log(mass) - mean
             weight = tl.minimum(weight, tl.sqrt(least) * tl.exp(mean))
@@ -102,11 +109,11 @@ def _exclude_top(field: Field, cut: tl.tensor, ceiling: tl.tensor, bands: Bands)
     step = length_of(field.step.length, row) - value_of(bands.coins_from, row).to(tl.int32)
     coin = seeded_uniform(bands.coin_seeds, row, tl.full((), MAX_ID, tl.int32), step)  # which is no token's noise
     if coin <= value_of(bands.xtc_probability, row):
-        peak, mass, _mean = _weigh(field, cut, ceiling)
+        peak, mass, _mean, _square = _weigh(field, cut, ceiling)
         weight = value_of(bands.xtc_threshold, row) * mass * bands.at_or_above
         if weight <= 1:
             key = tl.maximum(key_at(peak, weight), LOWEST_KEY + 1)
-            _mass, _centre, ceiling, _highest = _measure(Field(*field[:8], cut, ceiling), key, peak)
+            ceiling, _highest = _extremes(Field(*field[:8], cut, ceiling), key)
     return ceiling
 
 

@@ -12,18 +12,27 @@ import triton.language as tl
 from ..launch import Pointer, Scalar
 from .arguments import CELL
 from .keys import NO_KEY, to_key, to_score
+from .lists import ASSEMBLY
 from .scan import BINS
-from .scores import INF, weight_of
-from .selection import GATHER, Field, load_rows
+from .scores import weight_of
+from .selection import GATHER, Field, load_rows, total_of
 
 SHARE = tl.constexpr(256)  # cells that a program adds at a time
-# Lines of memory. The bins are dealt out to them four at a time, since the atomics on one line wait for one another.
-LINES = tl.constexpr(BINS.value // 16)
 FINENESS = tl.constexpr(64.0)  # bins in a unit of score. A power of two makes their edges exact.
 LAST = tl.constexpr(BINS.value - 1)  # the bin of all that is lower, which is not counted
 # A bin holds its count above these bits, and in them how much more its tokens weigh than its lower edge would.
 EXCESS_BITS = tl.constexpr(39)
 EXCESS_UNITS = tl.constexpr(2.0**21)
+
+# Triton has no atomics on shared memory. The table has each bin's count, and after all those each bin's sum.
+_SUMS = 4 * BINS.value
+DECLARE = tl.constexpr(f"{{ .shared .align 4 .b8 table[{2 * _SUMS}]; mov.u32 $0, table; }}")
+CLEAR = tl.constexpr(f"st.shared.u32 [$1], 0; st.shared.u32 [$1+{_SUMS}], 0;")
+ADD = tl.constexpr(
+    "{ .reg .pred p; .reg .b32 at; setp.ge.s32 p, $2, 0; mad.lo.s32 at, $2, 4, $1;"
+    f" @p red.shared.add.u32 [at], 1; @p red.shared.add.u32 [at+{_SUMS}], $3; }}"
+)
+READ = tl.constexpr(f"{{ .reg .b32 at; mov.b32 at, $2; ld.shared.u32 $0, [at]; ld.shared.u32 $1, [at+{_SUMS}]; }}")
 
 
 class Histogram(NamedTuple):
@@ -57,28 +66,39 @@ def _bin_of(x: tl.tensor, origin: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _place_of(code: tl.tensor) -> tl.tensor:
-    return code // 4 % LINES * 16 + code // (4 * LINES) * 4 + code % 4
+def _add_up(table: tl.tensor, codes: tl.tensor, amounts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each bin's number of tokens and their sum, worked out in shared memory. A negative code is in none."""
+    places = table + 4 * tl.arange(0, BINS)
+    tl.inline_asm_elementwise(CLEAR, "=r,r", (places,), tl.int32, is_pure=False, pack=1)
+    tl.debug_barrier()
+    tl.inline_asm_elementwise(ADD, "=r,r,r,r", (table, codes, amounts), tl.int32, is_pure=False, pack=1)
+    tl.debug_barrier()
+    counts, sums = tl.inline_asm_elementwise(READ, "=r,=r,r", (places,), (tl.int32, tl.int32), is_pure=False, pack=1)
+    tl.debug_barrier()
+    # Triton is free to give an element to several threads, and each of them would have added it.
+    copies = tl.maximum(tl.sum(counts, 0) // tl.maximum(total_of((codes >= 0).to(tl.int32)), 1), 1)
+    return counts // copies, sums // copies
 
 
 @triton.jit
 def fill(field: Field, histogram: Histogram, low: tl.tensor, top: tl.tensor) -> None:
     """Adds this program's share of the tokens that reach `low`."""
     origin, lanes = _origin(top), tl.arange(0, CELL)[None, :]
+    if ASSEMBLY:
+        table = tl.inline_asm_elementwise(DECLARE, "=r", (), tl.int32, is_pure=False, pack=1)
     start = tl.program_id(1) * SHARE
     while start < field.size:
         cells = (start + tl.arange(0, SHARE))[:, None]
         x, valid = load_rows(field, field.first, cells, lanes)
-        x = tl.where(valid, x, -INF)
         codes = tl.where(valid & (to_key(x) >= low), _bin_of(x, origin), -1)
         tl.store(histogram.codes + cells * CELL + lanes, codes.to(tl.int16), mask=cells < field.size)
-        counted = (codes >= 0) & (codes < LAST)
-        excess = tl.where(counted, weight_of(x, (origin - codes) / FINENESS) - 1.0, 0.0)
-        amounts = (excess * EXCESS_UNITS + 0.5).to(tl.int32).to(tl.int64) + 2**EXCESS_BITS
-        # A cell of equal scores is added at once, or a row of them would queue at one address.
-        level = tl.max(x, 1, keep_dims=True) == tl.min(x, 1, keep_dims=True)
-        amounts, counted = tl.where(level, amounts * CELL, amounts), counted & (~level | (lanes == 0))
-        tl.atomic_add(histogram.bins + _place_of(codes), amounts, mask=counted, sem="relaxed")
+        codes = tl.where(codes < LAST, codes, -1)
+        excess = tl.where(codes >= 0, weight_of(x, (origin - codes) / FINENESS) - 1.0, 0.0)
+        amounts, counts = (excess * EXCESS_UNITS + 0.5).to(tl.int32), (codes >= 0).to(tl.int32)
+        if ASSEMBLY:  # or else each token would wait its turn at the L2 cache
+            counts, amounts = _add_up(table, codes, amounts)
+            codes = tl.arange(0, BINS)
+        tl.atomic_add(histogram.bins + codes, (counts.to(tl.int64) << EXCESS_BITS) + amounts, counts > 0, sem="relaxed")
         start += tl.num_programs(1) * SHARE
 
 
@@ -86,7 +106,7 @@ def fill(field: Field, histogram: Histogram, low: tl.tensor, top: tl.tensor) -> 
 def zoom(histogram: Histogram, low: tl.tensor, top: tl.tensor, need: tl.tensor, by_mass: tl.constexpr) -> Bin:
     """The bin in which the tokens from the top, down to `low`, come to `need` in mass or in number."""
     origin, index = _origin(top), tl.arange(0, BINS)
-    sums = tl.load(histogram.bins + _place_of(index), cache_modifier=".cg")
+    sums = tl.load(histogram.bins + index, cache_modifier=".cg")
     counts = (sums >> EXCESS_BITS).to(tl.float32)
     masses = counts + (sums & (2**EXCESS_BITS - 1)).to(tl.float32) / EXCESS_UNITS
     masses = tl.where(counts > 0, masses * weight_of((origin - index) / FINENESS, to_score(top)), 0.0)

@@ -15,7 +15,7 @@ from .keys import NO_KEY, to_key, to_score
 from .scores import INF, load_scores, load_unscaled, ranking_scores, weight_of
 
 TILE = tl.constexpr(128)  # cells
-BINS = tl.constexpr(4096)  # of a row's histogram
+BINS = tl.constexpr(2048)  # of a row's histogram
 CUSTOM_REDUCTIONS = tl.constexpr(not INTERPRETED)  # the interpreter runs them one element at a time
 
 

@@ -37,7 +37,7 @@ class Field(NamedTuple):
     first: Scalar  # row
     size: Scalar  # cells
     live: Pointer  # scratch for `size` cell numbers, and as many marks after them
-    tiles: Pointer  # in a search, the ascending numbers of the tiles, counted from row `first`
+    tiles: Pointer  # in a search, the tiles' ascending numbers from row `first`. Of n parts, each has every n-th.
     bulk: tl.tensor  # counts the cells read at a time where many are live: 16 ids for each thread
     maxima: Pointer  # in a search, those of all rows
     # A *band* has only the tokens whose packed keys lie between these two.
@@ -58,9 +58,9 @@ def load_rows(field: Field, row: tl.tensor, cells: tl.tensor, lanes: tl.tensor) 
 
 
 @triton.jit
-def locate(field: Field, cells: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _locate(field: Field, cells: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The row of each cell of a search's field, and its number there. A negative cell stays negative."""
-    tile = tl.load(field.tiles + cells // TILE, mask=cells >= 0, other=0)
+    tile = tl.load(field.tiles + cells // TILE * tl.num_programs(1), mask=cells >= 0, other=0)
     beam = tile // tiles_of(field.rules.quads)
     return field.first + beam, (tile - beam * tiles_of(field.rules.quads)) * TILE + cells % TILE
 
@@ -82,7 +82,7 @@ def _load_maxima(field: Field, heads: tl.tensor, within: tl.tensor) -> tl.tensor
     if field.tiles is None:
         keys = tl.load(field.maxima + (heads + within), mask=heads + within < field.size, other=NO_KEY)
     else:
-        row, cells = locate(field, tl.where(heads < field.size, heads, 0))
+        row, cells = _locate(field, tl.where(heads < field.size, heads, 0))
         cells, row_cells = cells // 16 * 16 + within, field.rules.quads * 4  # which shows that the loads are aligned
         inside = (heads < field.size) & (cells < row_cells)
         keys = tl.load(field.maxima + row.to(tl.int64) * row_cells + cells, mask=inside, other=NO_KEY)
@@ -93,7 +93,10 @@ def _load_maxima(field: Field, heads: tl.tensor, within: tl.tensor) -> tl.tensor
 
 @triton.jit
 def gather(field: Field, at: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Reads entries `at` of a list of `count` live cells: cell numbers, and each token's place, score and key."""
+    """Reads entries `at` of a list of `count` live cells: cell numbers, and each token's place, score and key.
+
+    A place is an id, or in a search a number among the ids of all its tiles.
+    """
     listed = tl.load(field.live + at, mask=(at >= 0) & (at < count), other=-1)
     cells = listed[:, None]
     lanes = tl.arange(0, CELL)[None, :]
@@ -101,7 +104,8 @@ def gather(field: Field, at: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl
     if field.tiles is None:
         x, valid = load_rows(field, field.first, cells, lanes)
     else:
-        row, cells = locate(field, cells)
+        row, cells = _locate(field, cells)
+        places = ((row - field.first) * tiles_of(field.rules.quads) * TILE + tl.maximum(cells, 0)) * CELL + lanes
         x, valid = load_rows(field, row, cells, lanes)
         x = ranking_scores(x, field.rules.search, row, cells * CELL + lanes)
     keys = to_key(x)

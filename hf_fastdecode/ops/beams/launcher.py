@@ -10,6 +10,7 @@ from ...kernels.launch import Launch, Long, Shared, ceil_div
 from ...kernels.sampling.arguments import Rules, Search
 from ...kernels.sampling.scan import TILE, Summary, scan
 from ...kernels.sampling.selection import SHORTLIST
+from ..devices import multiprocessors
 from ..scoring.cutting import SELECTING
 from ..scoring.following import judges
 from ..scoring.launcher import Scoring
@@ -19,12 +20,19 @@ from ..state import Candidates, Contest, Pool
 _KEEP_ORDER = {"no_repeat_ngram_size", "encoder_ngrams", "min_length", "forced_bos", "forced_eos"}
 _KEEP_ORDER |= {"suppress", "begin_suppress"}
 _MOST_SCRATCH = 2**15
+_MANY_CANDIDATES = 64  # for fewer, a second launch costs more than several parts gain
 
 
 def _logits_only(rules: Rules) -> Rules:
     """Lets one compiled first scan serve every combination of penalties."""
     blank = Rules._make([None] * len(Rules._fields))
     return blank._replace(from_probabilities=rules.from_probabilities, search=Search())
+
+
+def _parts(contest: Contest, device: torch.device) -> int:
+    """An odd number, so that the beams' first tiles, which hold the commonest tokens, fall to different parts."""
+    room = min(multiprocessors(device) // max(contest.items, 1), beam_select.MOST_PARTS.value)
+    return max(room - 1, 0) | 1 if contest.count >= _MANY_CANDIDATES else 1
 
 
 class Selector:
@@ -40,9 +48,14 @@ class Selector:
         masses = scoring.masses() if log_softmax else None
         summary = Summary(scoring.empty(rows, 4 * scoring.quads), scoring.empty(*scoring.tile_grid), raw_masses=masses)
         room = max(2 * contest.count, SHORTLIST.value)
-        cells = (*scoring.tile_grid, TILE.value)
-        packed = scoring.empty(contest.items, 2, room, dtype=torch.int64)
-        lists = beam_select.Lists(torch.empty_like(summary.tops), scoring.empty(2, *cells), packed, room)
+        parts = _parts(contest, device)
+        lists = beam_select.Lists(
+            tiles=scoring.empty(*scoring.tile_grid, parts, 2),
+            live=scoring.empty(*scoring.tile_grid, 2, TILE.value),
+            packed=scoring.empty(contest.items, parts, 2, room, dtype=torch.int64),
+            room=room,
+            counts=scoring.empty(contest.items, parts) if parts > 1 else None,
+        )
         self._found = Candidates.empty((contest.items, contest.count), device)
 
         raw = log_softmax and contest.chosen is None and _KEEP_ORDER.issuperset(scoring.stage.steps)
@@ -56,9 +69,13 @@ class Selector:
             self._scan_group = Launch(scan, device, (rows // contest.groups, scoring.tile_grid[1]), rules, summary)
             if log_softmax:
                 self._scan_all = scoring.scanner(_logits_only(rules), Summary(raw_masses=masses))
+        grid, fixed = (contest.items, parts), (rules, lists, beam_select.Candidates(*self._found), processed)
         # A struct that is built in a kernel turns False into a run-time value, but not None.
-        fixed = (rules, summary, lists, beam_select.Candidates(*self._found), raw or None, processed)
-        self._select = Launch(beam_select.select_candidates, device, (contest.items, 1), *fixed, size=SELECTING)
+        select = Launch(beam_select.select_candidates, device, grid, *fixed, summary, raw or None, size=SELECTING)
+        self._selects = [select]
+        if parts > 1:
+            grid = (contest.items, parts * beam_select.MERGERS.value)
+            self._selects.append(Launch(beam_select.merge_candidates, device, grid, *fixed))
         self._step: Shared | None = None
 
     def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
@@ -71,7 +88,8 @@ class Selector:
             judge(self._step)
         if self._scan_group is not None:
             self._scan_group(self._step, group)
-        self._select(self._step, group)
+        for select in self._selects:
+            select(self._step, group)
         return self._found
 
 
