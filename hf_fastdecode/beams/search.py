@@ -70,7 +70,8 @@ class BeamSearch:
         select = self._selectors[normalise]
         select.begin(logits, no_ids(state.rows, state.device))
         state.advance(select, stop)
-        return state.tokens.clone(), state.parents.clone()
+        tokens, parents = torch.stack([state.tokens, state.parents])  # a copy of both in one launch
+        return tokens, parents
 
     @property
     def done(self) -> bool:

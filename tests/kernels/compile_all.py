@@ -20,6 +20,7 @@ from hf_fastdecode.model.attention import Geometry, Query, Vectors
 from hf_fastdecode.model.attention import launcher as attention
 from hf_fastdecode.model.recurrence import launcher as recurrence
 from hf_fastdecode.ops import backend, layers, projections
+from hf_fastdecode.ops.beams import launcher as beams
 from hf_fastdecode.ops.drafts import Drawn, Running, Span, Window
 from hf_fastdecode.ops.experts import Bank, Gate
 from hf_fastdecode.ops.experts import launcher as experts
@@ -205,7 +206,7 @@ def main(capability):
         built.append({"name": compiled.name, "overlaps": self.size.overlaps} | sizes | facts)
 
     launch.Launch.__call__, launch.current_stream = compile_only, lambda device: None
-    for launcher in (attention, experts, layers, projections, recurrence):
+    for launcher in (attention, beams, experts, layers, projections, recurrence):
         launcher.can_overlap = lambda device: capability >= 90
     torch.empty = torch.zeros  # no kernel runs, and their outputs are used as indices
     backend.choose = lambda device: backend.load("triton")

@@ -12,7 +12,7 @@ OF_THE_FORWARD = {"attend", "normalise", "gate", "project", "project_gated", "pr
 STREAMING = {"scan", "sample", "store_cuts", "write_scores", "select_candidates", "copy_state", *OF_THE_FORWARD}
 KERNELS = {"_probe", "write_noise", "record_ids", "inherit", "follow", "update_beams", "trace_back", *STREAMING}
 KERNELS |= {"store_tokens", "route", "convolve", "look_up", "lay_out", "accept", "judge", "merge_candidates"}
-OVERLAPPING = {"route", "convolve", *OF_THE_FORWARD}
+OVERLAPPING = {"route", "convolve", "select_candidates", "merge_candidates", "update_beams", *OF_THE_FORWARD}
 
 
 def python(*arguments):

@@ -1,8 +1,8 @@
 """Picks each search's best (beam, token) candidates after a scan, best first, with no vocabulary-sized output.
 
 The grid is (search, part). A program selects twice: among the tiles of the search's beams by their tops, and then among
-the tokens of its share of those that can hold a candidate, laid end to end. A lone part ranks its shortlist itself, and
-several leave that to `merge_candidates`. Ties go to the lowest (beam, id).
+the tokens of its share of those that can hold a candidate, laid end to end. It sorts what it finds, and if there are
+several parts `merge_candidates` follows. Ties go to the lowest (beam, id).
 
 Where the rules only ban or force tokens, a row's scores rise with its logits, rounding included. One scan of the logits
 is then enough: it is `raw`, and its maxima are turned into those of the scores as they are read.
@@ -14,19 +14,19 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
+from ..overlap import admit_next, await_previous
 from ..sampling.arguments import CELL, Rules, Search, Step
 from ..sampling.keys import LOWEST_KEY, MAX_ID, NAN_KEY, flip, tie_breaker_of
 from ..sampling.lists import sort
 from ..sampling.narrow import narrow
 from ..sampling.scan import TILE, Summary, row_mass, tiles_of
 from ..sampling.scores import INF, accumulate, load_unscaled
-from ..sampling.selection import GATHER, Field, as_ranked, bound, collect, list_live, load_rows
+from ..sampling.selection import GATHER, Field, as_ranked, bound, collect, list_live, load_rows, total_of
 
 TOPS = tl.constexpr(1024)  # read at a time
-FEW = tl.constexpr(64)  # cells that are not worth a bound, and entries of a shortlist that are compared at a time
+FEW_TILES = tl.constexpr(16)
 MOST_PARTS = tl.constexpr(16)
-MERGERS = tl.constexpr(4)  # programs that rank one part's shortlist
-MERGED = tl.constexpr(16)  # entries that each takes at a time
+MERGED = tl.constexpr(128)  # entries at a time
 
 
 class Candidates(NamedTuple):
@@ -43,7 +43,7 @@ class Lists(NamedTuple):
     live: Pointer  # (row, tile, 2, cell) int32
     packed: Pointer  # (item, part, 2, room) int64: collected, then sorted
     room: Scalar
-    counts: Pointer  # (item, part): the entries of `packed`; None with one part
+    counts: Pointer  # (item, part): how many of the sorted entries can be candidates; None with one part
 
 
 @triton.jit
@@ -104,13 +104,14 @@ def _shortlist(
 ) -> tl.tensor:
     """Collects at least the field's best tokens that reach `floor`. If it `fills`, some at -inf make up a lack."""
     wanted = field.rules.search.candidates
-    count, tries = 0, 2
-    while tries > 0:
-        count = list_live(field, floor)
-        tries = tl.where(count > tl.maximum(wanted, FEW), tries - 1, 0)
-        if tries > 0:
+    # Among few tiles, few cells are likely to reach the floor as it is.
+    count, needs_bound, is_listed = 0, field.size > FEW_TILES * TILE, tl.full((), False, tl.int1)
+    while ~is_listed:
+        if needs_bound:
             top, higher = bound(field, wanted)
             floor = tl.maximum(floor, higher)
+        count = list_live(field, floor)
+        is_listed, needs_bound = needs_bound | (count <= tl.maximum(wanted, GATHER // 2)), count >= 0
     found = room + 1
     if count <= room:
         found = collect(field, count, floor, None, out, room)
@@ -158,10 +159,13 @@ def select_candidates(
     lists: Lists,
     out: Candidates,
     processed: tl.constexpr,
+    overlaps: tl.constexpr,
     summary: Summary,
     raw: tl.constexpr,
 ) -> None:
     """`out.logprobs` are those that went into the totals if `processed`, and else those before any penalty."""
+    admit_next(overlaps)
+    await_previous(overlaps)
     part, parts, search = tl.program_id(1), tl.num_programs(1), rules.search
     program = tl.program_id(0).to(tl.int64) * parts + part
     first, rows = _rows_of(search, group)
@@ -183,39 +187,47 @@ def select_candidates(
     live, packed = lists.live + (at + before) * (2 * TILE), lists.packed + program * 2 * lists.room
     field = Field(step, rules, first, own * TILE, live, tiles.live + part, bulk, summary.maxima, None, None, None, raw)
     found = _shortlist(field, least_top, top, fills, packed, lists.room)
+    sort(packed, found, packed + lists.room)
     if lists.counts is None:
-        sort(packed, found, packed + lists.room)
         start = 0
         while start < search.candidates:
             rank = start + tl.arange(0, 256)
             _store(field, tl.load(packed + lists.room + rank, mask=rank < found), rank, rank < found, out, processed)
             start += 256
     else:
-        tl.store(lists.counts + program, found)
+        tl.store(lists.counts + program, tl.minimum(found, search.candidates))
 
 
 @triton.jit
 def merge_candidates(
-    step: Step, group: tl.tensor, rules: Rules, lists: Lists, out: Candidates, processed: tl.constexpr
+    step: Step,
+    group: tl.tensor,
+    rules: Rules,
+    lists: Lists,
+    out: Candidates,
+    processed: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
-    """Ranks the parts' shortlists by counting, among one another. The grid is (search, `MERGERS` for each part)."""
-    parts, part = tl.num_programs(1) // MERGERS, tl.program_id(1) // MERGERS
+    """Merges the parts' sorted shortlists. An entry's rank is the sum of its places in them, found by bisection."""
+    admit_next(overlaps)
+    await_previous(overlaps)
+    part, parts, each = tl.program_id(1), tl.num_programs(1), tl.arange(0, MOST_PARTS)[None, :]
     first, _rows = _rows_of(rules.search, group)
-    base, index = tl.program_id(0).to(tl.int64) * parts, tl.arange(0, MOST_PARTS * FEW)
-    rivals = lists.packed + (base + index // FEW) * 2 * lists.room + index % FEW
-    counts = tl.load(lists.counts + base + index // FEW, mask=index // FEW < parts, other=0)
-    found, longest, total = tl.load(lists.counts + base + part), tl.max(counts, 0), tl.sum(counts, 0) // FEW
+    base = tl.program_id(0).to(tl.int64) * parts
+    ranked = lists.packed + (2 * base + 1) * lists.room
+    counts, found = tl.load(lists.counts + base + each, mask=each < parts, other=0), tl.load(lists.counts + base + part)
+    total, longest = total_of(counts), tl.max(tl.max(counts, 1), 0)
     end = found + tl.where(part == 0, tl.maximum(rules.search.candidates - total, 0), 0)  # with any lack
-    start = tl.program_id(1) % MERGERS * MERGED
+    start = 0
     while start < end:
         at = start + tl.arange(0, MERGED)
-        mine = tl.load(lists.packed + (base + part) * 2 * lists.room + at, mask=at < found)
-        rank = tl.zeros_like(at)
-        done = 0
-        while done < longest:
-            theirs = tl.load(rivals + done, mask=done + index % FEW < counts, other=-(2**63))
-            rank += tl.sum((theirs[None, :] > mine[:, None]).to(tl.int32), 1)
-            done += FEW
-        rank = tl.where(at < found, rank, tl.where(at < end, total + at - found, MAX_ID))
+        mine = tl.load(ranked + 2 * part * lists.room + at, mask=at < found, other=2**63 - 1)
+        ahead, span = tl.zeros((MERGED, MOST_PARTS), tl.int32), longest
+        while span > 0:
+            probe = ahead + (span + 1) // 2
+            theirs = tl.load(ranked + 2 * each * lists.room + probe - 1, mask=probe <= counts, other=-(2**63))
+            ahead = tl.where(theirs > mine[:, None], probe, ahead)
+            span //= 2
+        rank = tl.where(at < found, tl.sum(ahead, 1), tl.where(at < end, total + at - found, MAX_ID))
         _store(Field(step, rules, first, None, None, None, None, None), mine, rank, at < found, out, processed)
-        start += MERGERS * MERGED
+        start += MERGED

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
+from ..overlap import await_previous
 from ..sampling.keys import MAX_ID, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from ..sampling.lists import sort
 from ..sampling.scores import INF
@@ -194,12 +195,14 @@ def update_beams(
     searches: Searches,
     lists: tl.tensor,
     block: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
     """Step `index` of one group. Every candidate stops if it is the `last`; else on an end id, or where `stopped`.
 
     `divisors` is (step, item, 2): for a hypothesis that ends here, and for the best one still to come. `lists` is
     (program, 2, candidates + width) int64, and `block >= width`.
     """
+    await_previous(overlaps)
     item, beam = tl.program_id(0).to(tl.int64), tl.program_id(1)
     search = item * searches.groups + group
     room = searches.candidates + searches.width

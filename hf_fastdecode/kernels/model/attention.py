@@ -23,7 +23,7 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar, pipelined
-from .overlap import admit_next, await_previous
+from ..overlap import admit_next, await_previous
 from .pages import (
     CAPACITY,
     COUNT,

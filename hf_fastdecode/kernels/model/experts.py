@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
+from ..overlap import admit_next, await_previous
 from .layers import gated
-from .overlap import admit_next, await_previous
 
 SCANNED = tl.constexpr(1024)  # pairs at a time
 

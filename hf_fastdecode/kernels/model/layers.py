@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
-from .overlap import admit_next, await_previous
+from ..overlap import admit_next, await_previous
 
 
 class Gain(NamedTuple):

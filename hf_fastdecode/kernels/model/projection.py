@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
+from ..overlap import admit_next, await_previous, prefetch
 from . import quantised
 from .layers import gated
-from .overlap import admit_next, await_previous, prefetch
 from .quantised import FOUR_BIT, FP8, INT8, Scales, Storage
 
 

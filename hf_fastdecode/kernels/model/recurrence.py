@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..launch import Pointer, Scalar
-from .overlap import admit_next, await_previous
+from ..overlap import admit_next, await_previous
 
 COPIED = tl.constexpr(4096)  # elements by one program
 CHANNELS = tl.constexpr(128)  # of a convolution, by one program

@@ -47,9 +47,8 @@ def _extremes(band: Field, key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _weigh(field: Field, cut: tl.tensor, ceiling: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A band's best score, and from that one its mass, its mean score and the mean of the squares."""
-    band, peak = Field(*field[:8], cut, ceiling), to_score(key_of(ceiling))
+def _weigh(band: Field, peak: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Measured from a band's best score: its mass, its mean score, and the mean of the squares."""
     least = key_at(peak, tl.full((), NEGLIGIBLE, tl.float32))
     count = list_live(band, least)
     mass = tl.zeros((band.bulk.shape[0], CELL), tl.float32)
@@ -61,7 +60,7 @@ def _weigh(field: Field, cut: tl.tensor, ceiling: tl.tensor) -> tuple[tl.tensor,
         mass, scores, squares = mass + weight, scores + weight * x, squares + weight * x * x
         start += band.bulk.shape[0]
     total = total_of(mass)
-    return peak, total, total_of(scores) / total, total_of(squares) / total
+    return total, total_of(scores) / total, total_of(squares) / total
 
 
 @triton.jit
@@ -72,11 +71,11 @@ def _key_of_rank(band: Field, high: tl.tensor, rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _typical(
-    field: Field, cut: tl.tensor, ceiling: tl.tensor, typical_p: tl.tensor, min_keep: tl.tensor
+    field: Field, cut: tl.tensor, peak: tl.tensor, typical_p: tl.tensor, min_keep: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A token's surprise differs from the entropy by as much as its score does from the mean score."""
-    peak, mass, mean, square = _weigh(field, cut, ceiling)
-    band = Field(*field[:8], cut, ceiling, peak + mean)
+    mass, mean, square = _weigh(Field(*field[:8], cut), peak)
+    band = Field(*field[:8], cut, None, peak + mean)
     # By Chebyshev's inequality the edge is no further than this. The rest makes up for rounding.
     reach = tl.sqrt((1.001 * square - mean * mean) / (1.0 - typical_p)) + 1e-6 * (1.0 + tl.abs(peak))
     nearest = tl.full((), 0, tl.int32)
@@ -92,13 +91,14 @@ def _cut_off(
     field: Field, cut: tl.tensor, ceiling: tl.tensor, least: tl.tensor, min_keep: tl.tensor, by_entropy: tl.constexpr
 ) -> tl.tensor:
     if least > 0:
-        peak, mass, mean, _square = _weigh(field, cut, ceiling)
+        band, peak = Field(*field[:8], cut, ceiling), to_score(key_of(ceiling))
+        mass, mean, _square = _weigh(band, peak)
         weight = least * mass
         if by_entropy:  # which is log(mass) - mean
             weight = tl.minimum(weight, tl.sqrt(least) * tl.exp(mean))
         key = key_at(peak, weight)
         if min_keep is not None:
-            key = tl.minimum(key, _key_of_rank(Field(*field[:8], cut, ceiling), key_of(ceiling), min_keep))
+            key = tl.minimum(key, _key_of_rank(band, key_of(ceiling), min_keep))
         cut = tl.maximum(cut, pack(key, 0))
     return cut
 
@@ -109,23 +109,25 @@ def _exclude_top(field: Field, cut: tl.tensor, ceiling: tl.tensor, bands: Bands)
     step = length_of(field.step.length, row) - value_of(bands.coins_from, row).to(tl.int32)
     coin = seeded_uniform(bands.coin_seeds, row, tl.full((), MAX_ID, tl.int32), step)  # which is no token's noise
     if coin <= value_of(bands.xtc_probability, row):
-        peak, mass, _mean, _square = _weigh(field, cut, ceiling)
+        band, peak = Field(*field[:8], cut, ceiling), to_score(key_of(ceiling))
+        mass, _mean, _square = _weigh(band, peak)
         weight = value_of(bands.xtc_threshold, row) * mass * bands.at_or_above
         if weight <= 1:
             key = tl.maximum(key_at(peak, weight), LOWEST_KEY + 1)
-            ceiling, _highest = _extremes(Field(*field[:8], cut, ceiling), key)
+            ceiling, _highest = _extremes(band, key)
     return ceiling
 
 
 @triton.jit
 def narrow_band(
-    field: Field, cut: tl.tensor, ceiling: tl.tensor, bands: Bands, min_keep: tl.tensor
+    field: Field, cut: tl.tensor, ceiling: tl.tensor, bands: Bands, min_keep: tl.tensor, is_cut: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For a row whose best score is finite. The ceiling's key stays that of the best token left."""
+    """For a row whose best score is finite. The ceiling's key is always that of the best token left."""
     row = field.first
     if bands.typical_p is not None:
         if value_of(bands.typical_p, row) < 1:
-            cut, ceiling = _typical(field, cut, ceiling, value_of(bands.typical_p, row), min_keep)
+            peak, typical_p = to_score(key_of(ceiling)), value_of(bands.typical_p, row)
+            cut, ceiling = _typical(field, cut if is_cut else None, peak, typical_p, min_keep)
     if bands.epsilon is not None:
         cut = _cut_off(field, cut, ceiling, value_of(bands.epsilon, row), min_keep, False)
     if bands.eta is not None:

@@ -50,7 +50,7 @@ def store_cuts(
                 cut, _untested = cut_wide(field, own, wide, min_keep, True)
     if goes_on:
         if tl.abs(to_score(top)) < INF:
-            cut, ceiling = narrow_band(field, cut, ceiling, bands, min_keep)
+            cut, ceiling = narrow_band(field, cut, ceiling, bands, min_keep, ranks)
         # Nothing is less than NaN, so a cut there removes nothing.
         tl.store(cuts + 2 * row, tl.where(key_of(cut) == NAN_KEY, pack(LOWEST_KEY, 0), cut))
         tl.store(cuts + 2 * row + 1, ceiling)

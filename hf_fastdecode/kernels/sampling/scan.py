@@ -69,7 +69,7 @@ def row_mass(masses: tl.tensor, row: tl.tensor, quads: tl.tensor) -> tuple[tl.te
     """
     column: tl.constexpr = len(row.shape) > 0
     tiles = tiles_of(quads)
-    masses += row.to(tl.int64) * tiles * 2
+    pairs = masses.to(tl.pointer_type(tl.int64)) + row.to(tl.int64) * tiles  # so that a warp reads along a row
     peak = tl.full(row.shape, -INF, tl.float32)
     mass = tl.full(row.shape, 0.0, tl.float32)
     start = 0
@@ -77,8 +77,9 @@ def row_mass(masses: tl.tensor, row: tl.tensor, quads: tl.tensor) -> tuple[tl.te
         tile = start + tl.arange(0, 32)
         if column:
             tile = tile[None, :]
-        peaks = tl.load(masses + 2 * tile, mask=tile < tiles, other=-INF)
-        parts = tl.load(masses + 2 * tile + 1, mask=tile < tiles, other=0.0)
+        bits = tl.load(pairs + tile, mask=tile < tiles, other=0)
+        peaks = tl.where(tile < tiles, bits.to(tl.int32).to(tl.float32, bitcast=True), -INF)
+        parts = (bits >> 32).to(tl.int32).to(tl.float32, bitcast=True)
         top = max_or_nan(peak, highest(peaks, column))
         origin = tl.where(top == -INF, 0.0, top)
         mass = mass * tl.exp(peak - origin) + tl.sum(parts * tl.exp(peaks - origin), -1, keep_dims=column)

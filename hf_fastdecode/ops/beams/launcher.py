@@ -6,7 +6,7 @@ import triton.language as tl
 
 from ...kernels.beams import select as beam_select
 from ...kernels.beams import update as beam_update
-from ...kernels.launch import Launch, Long, Shared, ceil_div
+from ...kernels.launch import SMALL, Launch, Long, Shared, can_overlap, ceil_div
 from ...kernels.sampling.arguments import Rules, Search
 from ...kernels.sampling.scan import TILE, Summary, scan
 from ...kernels.sampling.selection import SHORTLIST
@@ -20,7 +20,7 @@ from ..state import Candidates, Contest, Pool
 _KEEP_ORDER = {"no_repeat_ngram_size", "encoder_ngrams", "min_length", "forced_bos", "forced_eos"}
 _KEEP_ORDER |= {"suppress", "begin_suppress"}
 _MOST_SCRATCH = 2**15
-_MANY_CANDIDATES = 64  # for fewer, a second launch costs more than several parts gain
+_MANY_CANDIDATES = 64  # for fewer, one more launch costs the host more than several parts save
 
 
 def _logits_only(rules: Rules) -> Rules:
@@ -69,13 +69,12 @@ class Selector:
             self._scan_group = Launch(scan, device, (rows // contest.groups, scoring.tile_grid[1]), rules, summary)
             if log_softmax:
                 self._scan_all = scoring.scanner(_logits_only(rules), Summary(raw_masses=masses))
-        grid, fixed = (contest.items, parts), (rules, lists, beam_select.Candidates(*self._found), processed)
+        grid, size = (contest.items, parts), SELECTING._replace(overlaps=can_overlap(device))
+        fixed = (rules, lists, beam_select.Candidates(*self._found), processed, size.overlaps)
         # A struct that is built in a kernel turns False into a run-time value, but not None.
-        select = Launch(beam_select.select_candidates, device, grid, *fixed, summary, raw or None, size=SELECTING)
-        self._selects = [select]
+        self._selects = [Launch(beam_select.select_candidates, device, grid, *fixed, summary, raw or None, size=size)]
         if parts > 1:
-            grid = (contest.items, parts * beam_select.MERGERS.value)
-            self._selects.append(Launch(beam_select.merge_candidates, device, grid, *fixed))
+            self._selects.append(Launch(beam_select.merge_candidates, device, grid, *fixed, size=size))
         self._step: Shared | None = None
 
     def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
@@ -109,7 +108,8 @@ class Updater:
         )
         lists = torch.empty(*self._grid, 2, contest.count + contest.width, dtype=torch.int64, device=self._device)
         block = tl.constexpr(max(triton.next_power_of_2(contest.width), 64))
-        self._fixed = (searches, lists, block)
+        self._size = SMALL._replace(overlaps=can_overlap(self._device))
+        self._fixed = (searches, lists, block, self._size.overlaps)
         self._bound_to: tuple[object, object] = (None, None)
 
     def __call__(
@@ -126,7 +126,7 @@ class Updater:
         """If it `writes_ids`, it takes the rows so far and a tensor for the next, both dense and int64."""
         if found is not self._bound_to[0] or trail is not self._bound_to[1]:  # the divisors grow with the trail
             fixed = (beam_select.Candidates(*found), _trail(trail), divisors, *self._fixed)
-            self._update = Launch(beam_update.update_beams, self._device, self._grid, *fixed)
+            self._update = Launch(beam_update.update_beams, self._device, self._grid, *fixed, size=self._size)
             self._bound_to = (found, trail)
         self._update(index, group, int(last), stopped, ids and beam_update.Ids(*ids, ids[0].shape[1]))
 
