@@ -111,7 +111,8 @@ def _shortlist(
             top, higher = bound(field, wanted)
             floor = tl.maximum(floor, higher)
         count = list_live(field, floor)
-        is_listed, needs_bound = needs_bound | (count <= tl.maximum(wanted, GATHER // 2)), count >= 0
+        is_listed = needs_bound | (count <= tl.maximum(wanted, GATHER // 2))
+        needs_bound = ~is_listed
     found = room + 1
     if count <= room:
         found = collect(field, count, floor, None, out, room)
