@@ -15,6 +15,18 @@ KERNELS_ON_A_GPU = pytest.mark.parametrize(
 )
 
 
+def slow_after(count, cases):
+    """For a test that takes seconds a case in the interpreter: the later cases are left to `-m slow`."""
+    values = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*case, marks=[pytest.mark.slow] * (index >= count)) for index, case in enumerate(values)]
+
+
+def on_both_backends(name, cases, quick=1):
+    """Like `slow_after`, for the kernels alone, with the `backend` fixture."""
+    pairs = [(backend, case) for backend in ("torch", "triton") for case in cases]
+    return pytest.mark.parametrize(("backend", name), slow_after(len(cases) + quick, pairs), indirect=["backend"])
+
+
 def tensor(values, dtype=None):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 

@@ -10,7 +10,7 @@ import hf_fastdecode as fd
 
 from ..decoding.test_beam_loop import FOUR_TOKENS
 from ..decoding.test_sample_loop import DETAILS, ENDS
-from ..helpers import randn, tensor
+from ..helpers import on_both_backends, randn, tensor
 from ..models import VOCAB, assert_as_stock, prompts, run, run_patched, tiny
 
 TABLE = randn(VOCAB, VOCAB, scale=2).log_softmax(-1)  # the next token's log-probs, by last token
@@ -59,19 +59,19 @@ class Gnmt(fd.FusedBeamScorer):
         return ((5 + lengths) / 6) ** 4
 
 
-@pytest.mark.parametrize(
-    ("scorer", "reference"),
-    [
-        (fd.FusedBeamScorer(1), {}),
-        (fd.FusedBeamScorer(4), {}),
-        (fd.FusedBeamScorer(4, diversity_rate=0.7), {"rate": 0.7}),
-        (fd.FusedBeamScorer(4, diversity_rate=-0.7), {"rate": -0.7}),
-        (fd.FusedBeamScorer(6, num_beam_groups=3, diversity_penalty=1.3), {"groups": 3, "spread": 1.3}),
-        (Gnmt(3), {"divisor": lambda length: ((5 + length) / 6) ** 4}),
-    ],
-    ids=["one beam", "plain", "rate", "negative rate", "groups", "divisor"],
-)
-def test_own_loops_and_generate_match_a_slow_search(backend, scorer, reference):
+SEARCHES = {
+    "one beam": (fd.FusedBeamScorer(1), {}),
+    "rate": (fd.FusedBeamScorer(4, diversity_rate=0.7), {"rate": 0.7}),
+    "plain": (fd.FusedBeamScorer(4), {}),
+    "negative rate": (fd.FusedBeamScorer(4, diversity_rate=-0.7), {"rate": -0.7}),
+    "groups": (fd.FusedBeamScorer(6, num_beam_groups=3, diversity_penalty=1.3), {"groups": 3, "spread": 1.3}),
+    "divisor": (Gnmt(3), {"divisor": lambda length: ((5 + length) / 6) ** 4}),
+}
+
+
+@on_both_backends("search", SEARCHES, quick=2)
+def test_own_loops_and_generate_match_a_slow_search(backend, search):
+    scorer, reference = SEARCHES[search]
     starts, beams = [4, 9], scorer.num_beams
     expected = [slow_search(start, beams, 5, ENDS, **reference) for start in starts]
     for found, wanted in zip(drive(scorer, starts, max_new_tokens=5, eos_token_id=ENDS), expected, strict=True):

@@ -40,7 +40,7 @@ def test_text_generation(inputs, settings):
     [
         (2, {}),
         pytest.param(2, {"return_timestamps": True}, marks=pytest.mark.slow),
-        (2, {"return_timestamps": "word"}),
+        pytest.param(2, {"return_timestamps": "word"}, marks=pytest.mark.slow),
         pytest.param(35, {"return_timestamps": True}, marks=pytest.mark.slow),
         pytest.param(9, {"chunk_length_s": 5}, marks=pytest.mark.slow),
     ],

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 
-from ..helpers import KERNELS_ON_A_GPU, ON_GPU, tensor
+from ..helpers import KERNELS_ON_A_GPU, ON_GPU, on_both_backends, tensor
 from ..models import VOCAB, Markov, Spy, assert_as_stock, build, prompts, run, run_patched, tiny
 from .test_sample_loop import CHECKPOINT, DETAILS, ENDS, RARER
 
@@ -23,7 +23,7 @@ GRID = [
 
 
 @pytest.mark.parametrize("settings", GRID, ids=range(len(GRID)))
-@pytest.mark.parametrize("name", ["llama", "bart"])
+@on_both_backends("name", ["llama", "bart"])
 def test_beams_are_stock_s(backend, launches, name, settings):
     assert_as_stock(tiny(name), **prompts(), **settings, return_dict_in_generate=True)
     report = fd.last_run(tiny(name))
@@ -54,7 +54,9 @@ def test_any_beam_settings(backend, **settings):
     assert_as_stock(tiny("llama"), **inputs, **settings, return_dict_in_generate=True, output_logits=True)
 
 
-@pytest.mark.parametrize("num_beams", [33, pytest.param(64, marks=pytest.mark.gpu), 70])
+@pytest.mark.parametrize(
+    "num_beams", [33, pytest.param(64, marks=pytest.mark.gpu), pytest.param(70, marks=pytest.mark.slow)]
+)
 def test_wide_searches(backend, num_beams):
     """With more beams than tokens some start out dead, and the order of those is unspecified."""
     model, inputs = tiny("llama"), {**prompts(1), "max_new_tokens": 4 if ON_GPU else 3, "repetition_penalty": 1.3}
@@ -65,7 +67,7 @@ def test_wide_searches(backend, num_beams):
 @pytest.mark.parametrize(
     "settings", [{"top_k": 0}, {"top_k": 20, "top_p": 0.95, "temperature": 2.0, "eos_token_id": [2, 7]}], ids=str
 )
-@pytest.mark.parametrize("name", ["llama", "bart"])
+@on_both_backends("name", ["llama", "bart"])
 def test_beam_sampling(backend, name, settings):
     assert_as_stock(tiny(name), **prompts(), num_beams=3, do_sample=True, num_return_sequences=2, **settings, **DETAILS)
 

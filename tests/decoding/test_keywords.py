@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 
 import hf_fastdecode as fd
 
-from ..helpers import INF, KERNELS_ON_A_GPU, randint, random_state, slow_penalties, tensor
+from ..helpers import INF, KERNELS_ON_A_GPU, on_both_backends, randint, random_state, slow_penalties, tensor
 from ..models import VOCAB, Spy, assert_as_stock, assert_same_output, build, prompts, rows_of, run, run_patched, tiny
 from .test_sample_loop import DETAILS, ENDS, Recorder
 
@@ -33,7 +33,7 @@ class SlowPenalties(hf.LogitsProcessor):
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
-@pytest.mark.parametrize("penalize_prompt", [False, True])
+@on_both_backends("penalize_prompt", [False, True])
 def test_presence_and_frequency_match_a_slow_processor(backend, launches, mode, penalize_prompt):
     # A bias on the padding id shows whether padding is counted, and negative penalties bring tokens back often.
     ours = {

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 
-from ..helpers import INF, KERNELS_ON_A_GPU, ON_GPU, assert_same_bits, random_state, tensor
+from ..helpers import INF, KERNELS_ON_A_GPU, ON_GPU, assert_same_bits, on_both_backends, random_state, tensor
 from ..models import EOS, PAD, VOCAB, assert_as_stock, assert_same_output, prompts, rows_of, run, run_patched, tiny
 from ..processors.test_rules import slow_dry, slow_xtc
 from .test_sample_loop import DETAILS, ENDS
@@ -103,7 +103,7 @@ def assert_top(output, steps, real, count):
 
 
 @pytest.mark.parametrize("kind", [None, "processed"])
-@pytest.mark.parametrize("count", [1, 20])
+@on_both_backends("count", [20, 1])
 def test_top_logprobs(backend, kind, count):
     call = {**prompts(3), "do_sample": True, "top_k": 12, "temperature": 2.0, "eos_token_id": list(range(2, 30))}
     stock = run(tiny("llama"), **call, **DETAILS)

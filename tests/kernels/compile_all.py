@@ -1,4 +1,4 @@
-"""Compiles every kernel for one GPU architecture, with no GPU, and prints what was built as JSON.
+"""Compiles one half of the kernels for one GPU architecture, with no GPU, and prints what was built as JSON.
 
 It is a program of its own because Triton cannot compile in a process that has its interpreter on.
 """
@@ -140,14 +140,18 @@ def exercise_the_forward():
     projections.project_gated(angles, adapted, adapted, half.dtype, gelu=True)
 
 
-def stream_aligned_halves(kernels):
-    """Every kernel that reads weights, logits or a cache in bulk, on what a model gives it."""
+def stream_logits(kernels):
+    """Every kernel that reads them in bulk, on what a model gives it."""
     logits, ids = torch.zeros(4, 1024, dtype=torch.bfloat16), torch.zeros(4, 8, dtype=torch.int64)
     scoring = kernels.Scoring(Stage(repetition_penalty=1.1, top_k=50.0), 4, 1024, CPU)
     kernels.Sampler(scoring, Draw(), Progress())(logits, ids, 0, ids[:, 0], None)
     ops.filter_logits(logits, top_p=0.9)
     FusedBeamScorer(4).start(1, max_new_tokens=2).step(logits)
 
+
+def stream_weights_and_caches():
+    """Every kernel that reads them in bulk, on what a model gives it."""
+    logits = torch.zeros(4, 1024, dtype=torch.bfloat16)
     cached = logits.new_zeros(1, 2, 4, 64)
     new, angles = cached[0].transpose(0, 1), cached[0, 0]
     turned = Vectors(new, Norm(1e-6, angles[0]), angles, angles)
@@ -193,7 +197,7 @@ def loads(ptx):
     return collections.Counter(sizes)
 
 
-def main(capability):
+def main(capability, half):
     built = []
 
     def compile_only(self, *args):
@@ -214,12 +218,12 @@ def main(capability):
     sampling.next_noise = lambda draw, *args: (
         TORCH_NOISE._replace(steps=draw.steps) if draw.seeds is None else own_noise(draw, *args)
     )
-    stream_aligned_halves(backend.load("triton").ops)
+    kernels = backend.load("triton").ops
+    stream_weights_and_caches() if half == "forward" else stream_logits(kernels)
     aligned = len(built)
-    exercise(backend.load("triton").ops)
-    exercise_the_forward()
+    exercise_the_forward() if half == "forward" else exercise(kernels)
     print(json.dumps([kernel | {"aligned": index < aligned} for index, kernel in enumerate(built)]))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2])

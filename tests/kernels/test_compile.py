@@ -8,11 +8,15 @@ import pytest
 
 pytest.importorskip("triton")
 
-OF_THE_FORWARD = {"attend", "normalise", "gate", "project", "project_gated", "project_experts", "delta_rule"}
-STREAMING = {"scan", "sample", "store_cuts", "write_scores", "select_candidates", "copy_state", *OF_THE_FORWARD}
-KERNELS = {"_probe", "write_noise", "record_ids", "inherit", "follow", "update_beams", "trace_back", *STREAMING}
-KERNELS |= {"store_tokens", "route", "convolve", "look_up", "lay_out", "accept", "judge", "merge_candidates"}
-OVERLAPPING = {"route", "convolve", "select_candidates", "merge_candidates", "update_beams", *OF_THE_FORWARD}
+LAYERS = {"attend", "normalise", "gate", "project", "project_gated", "project_experts", "delta_rule"}
+ON_LOGITS = {"scan", "sample", "store_cuts", "write_scores", "select_candidates"}
+BOOKKEEPING = {"record_ids", "inherit", "follow", "update_beams", "trace_back", "look_up", "lay_out", "accept"}
+KERNELS = {
+    "forward": {*LAYERS, "copy_state", "store_tokens", "route", "convolve"},
+    "sampling": {*ON_LOGITS, *BOOKKEEPING, "_probe", "write_noise", "judge", "merge_candidates"},
+}
+STREAMING = {*LAYERS, *ON_LOGITS, "copy_state"}
+OVERLAPPING = {*LAYERS, "route", "convolve", "select_candidates", "merge_candidates", "update_beams"}
 
 
 def python(*arguments):
@@ -25,18 +29,20 @@ def python(*arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("half", KERNELS)
 @pytest.mark.parametrize("capability", [80, pytest.param(90, marks=pytest.mark.every_triton)])
-def test_every_kernel_compiles_with_no_gpu(capability):
-    built = json.loads(python("-m", "tests.kernels.compile_all", str(capability)))
-    assert {kernel["name"] for kernel in built} == KERNELS
+def test_every_kernel_compiles_with_no_gpu(capability, half):
+    built = json.loads(python("-m", "tests.kernels.compile_all", str(capability), half))
+    assert {kernel["name"] for kernel in built} == KERNELS[half]
     for kernel in built:
         assert kernel["bytes"] > 0 and kernel["shared"] <= 99 * 1024, kernel  # all that sm_86 and sm_89 give a program
         assert kernel["overlaps"] == kernel["waits"], kernel
         if kernel["name"] == "store_cuts":  # Triton asks for no more than 48 KiB, of which the histogram takes 16
             assert kernel["shared"] <= 32 * 1024, kernel
-    assert {kernel["name"] for kernel in built if kernel["overlaps"]} == (OVERLAPPING if capability >= 90 else set())
+    overlapping = OVERLAPPING & KERNELS[half] if capability >= 90 else set()
+    assert {kernel["name"] for kernel in built if kernel["overlaps"]} == overlapping
     streaming = [kernel for kernel in built if kernel["aligned"] and kernel["name"] in STREAMING]
-    assert {kernel["name"] for kernel in streaming} == STREAMING
+    assert {kernel["name"] for kernel in streaming} == STREAMING & KERNELS[half]
     for kernel in streaming:  # a bias or a chosen logit is read on its own
         assert kernel["loads"].get("16", 0) > 2 * kernel["loads"].get("2", 0), kernel
 
