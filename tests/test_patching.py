@@ -151,7 +151,7 @@ assert "hf_fastdecode.kernels" not in sys.modules
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 @pytest.mark.parametrize("scopes", ["mmm", "mam", "ama", "aoa", "oma"])
 def test_blocks_may_end_in_any_order(scopes, order):
     """Each block is for the model, for another one, or for all."""
