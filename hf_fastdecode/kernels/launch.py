@@ -9,6 +9,7 @@ compiled variant, and arguments that stay the same from step to step are looked 
 | `int`, `float` | run-time int32, float32 |
 | `Long`, `Aligned` | run-time int64; `Aligned` is known to be a multiple of 8 |
 | tensor | pointer; one with two or more dimensions is also specialised on 16-byte alignment |
+| `Anywhere` | pointer that is never specialised |
 | `None`, `bool`, `tl.constexpr` | compile-time constant |
 | tuple, named tuple | a struct of the above |
 """
@@ -53,6 +54,12 @@ class Long(int):
 
 class Aligned(int):
     """A 64-bit argument that is a multiple of 8, which allows 16-byte loads."""
+
+
+class Anywhere(NamedTuple):
+    """Stands for a 1-D view of a tensor, which would take microseconds to make. Not for a struct's field."""
+
+    tensor: torch.Tensor
 
 
 class Size(NamedTuple):
@@ -118,6 +125,8 @@ def _lower(args: tuple[Any, ...], variant: list[Hashable]) -> tuple[Any, ...]:
             pass
         elif kind is Shared:
             kind, arg = arg.variant, arg.lowered
+        elif kind is Anywhere:
+            kind, arg = (arg.tensor.dtype, False), arg.tensor.data_ptr() if arg.tensor.is_cuda else arg.tensor
         elif isinstance(arg, tuple):
             arg = _lower(arg, variant)
         elif isinstance(arg, torch.Tensor):
@@ -145,8 +154,10 @@ class Shared:
         self.struct, self.variant, self.lowered = struct, variant, lowered
 
 
-def _structs(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(arg.struct if type(arg) is Shared else arg for arg in args)
+def _unwrap(arg: Any) -> Any:
+    if type(arg) is Anywhere:
+        return arg.tensor.as_strided((min(arg.tensor.numel(), 1),), (1,))
+    return arg.struct if type(arg) is Shared else arg
 
 
 def _like(struct: tuple[Any, ...], fields: Iterable[Any]) -> tuple[Any, ...]:
@@ -189,7 +200,7 @@ def compile_kernel(kernel: Any, args: tuple[Any, ...], size: Size, target: Any =
         constants[path] = arg.value if isinstance(arg, tl.constexpr) else arg
         return "constexpr"
 
-    named = enumerate(zip(kernel.arg_names, _structs(args), strict=True))
+    named = enumerate(zip(kernel.arg_names, map(_unwrap, args), strict=True))
     signature = {name: declare(arg, (index,)) for index, (name, arg) in named}
     options = {"num_warps": size.warps, "maxnreg": size.registers, "launch_pdl": size.overlaps}
     options["enable_fp_fusion"] = size.fuses
@@ -250,7 +261,7 @@ class Launch:
             return
         if INTERPRETED:
             with np.errstate(all="ignore"):  # masked lanes hold infinities, as they do on a GPU
-                self.kernel[self.grid](*(_map_leaves(_for_interpreter, arg) for arg in _structs(args + self.fixed)))
+                self.kernel[self.grid](*(_map_leaves(_for_interpreter, arg) for arg in map(_unwrap, args + self.fixed)))
         elif self._is_only_gpu or self._index == torch.cuda.current_device():
             self._run(args)
         else:

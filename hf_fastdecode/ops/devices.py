@@ -21,8 +21,13 @@ def global_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
+@functools.cache
+def _is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"  # which builds a string each time
+
+
 def capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return _is_cuda(device) and torch.cuda.is_current_stream_capturing()
 
 
 def to_device(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...kernels.launch import Launch, Long
+from ...kernels.launch import Anywhere, Launch, Long
 from ...kernels.sampling import history as kernels
 from ...kernels.sampling.arguments import CELL, SATURATED, Settings, Tallies, count_quads
 from ..scoring.packing import pack_settings
@@ -70,9 +70,9 @@ class History:
         self.tallies.overflow[:, : self.vocab] = counts
 
 
-def id_arguments(ids: torch.Tensor) -> tuple[torch.Tensor, Long, Long]:
-    """The pointer and strides of a matrix of ids. The pointer is a 1-D view, so its alignment recompiles nothing."""
+def id_arguments(ids: torch.Tensor) -> tuple[Anywhere, Long, Long]:
+    """The pointer and strides of a matrix of ids, whose alignment recompiles nothing."""
     if ids.dtype != torch.int64:
         ids = ids.long()
     row_stride, column_stride = ids.stride()
-    return ids.as_strided((0,), (1,)) if ids.numel() == 0 else ids.select(0, 0), Long(row_stride), Long(column_stride)
+    return Anywhere(ids), Long(row_stride), Long(column_stride)
