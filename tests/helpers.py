@@ -22,9 +22,10 @@ def slow_after(count, cases):
 
 
 def on_both_backends(name, cases, quick=1):
-    """Like `slow_after`, for the kernels alone, with the `backend` fixture."""
-    pairs = [(backend, case) for backend in ("torch", "triton") for case in cases]
-    return pytest.mark.parametrize(("backend", name), slow_after(len(cases) + quick, pairs), indirect=["backend"])
+    """Like `KERNELS_ON_A_GPU`, but the interpreter takes the first `quick` cases."""
+    pairs = [("torch", case) for case in cases]
+    pairs += [pytest.param("triton", case, marks=[pytest.mark.gpu] * (at >= quick)) for at, case in enumerate(cases)]
+    return pytest.mark.parametrize(("backend", name), pairs, indirect=["backend"])
 
 
 def tensor(values, dtype=None):

@@ -74,6 +74,7 @@ if __name__ == "__main__":
 
 
 @NEEDS_5_17
+@pytest.mark.slow
 def test_a_script_and_its_child_are_patched(folder):
     (folder / "script.py").write_text(SCRIPT)
     result = run(sys.executable, folder / "script.py", folder, DEVICE)

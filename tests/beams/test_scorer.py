@@ -60,11 +60,11 @@ class Gnmt(fd.FusedBeamScorer):
 
 
 SEARCHES = {
-    "one beam": (fd.FusedBeamScorer(1), {}),
+    "groups": (fd.FusedBeamScorer(6, num_beam_groups=3, diversity_penalty=1.3), {"groups": 3, "spread": 1.3}),
     "rate": (fd.FusedBeamScorer(4, diversity_rate=0.7), {"rate": 0.7}),
     "plain": (fd.FusedBeamScorer(4), {}),
     "negative rate": (fd.FusedBeamScorer(4, diversity_rate=-0.7), {"rate": -0.7}),
-    "groups": (fd.FusedBeamScorer(6, num_beam_groups=3, diversity_penalty=1.3), {"groups": 3, "spread": 1.3}),
+    "one beam": (fd.FusedBeamScorer(1), {}),
     "divisor": (Gnmt(3), {"divisor": lambda length: ((5 + length) / 6) ** 4}),
 }
 

@@ -50,6 +50,7 @@ def test_presence_and_frequency_match_a_slow_processor(backend, launches, mode, 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
 @pytest.mark.parametrize("ignored", [3, 7])
+@KERNELS_ON_A_GPU
 def test_prompt_ignore_length(backend, mode, ignored):
     ours = {"repetition_penalty": 0.3, "prompt_ignore_length": ignored}
     theirs = {"logits_processor": [hf.RepetitionPenaltyLogitsProcessor(0.3, ignored)]}
@@ -117,6 +118,7 @@ def test_equal_values_per_prompt_are_stock_s_scalars(backend, mode):
 
 
 @pytest.mark.parametrize("extra", [{}, {"typical_p": 0.05}, DETAILS], ids=["fused", "typical", "scores"])
+@KERNELS_ON_A_GPU
 def test_temperature_zero_makes_a_row_greedy(backend, extra):
     inputs = {**EVEN, "min_new_tokens": 6, "repetition_penalty": 1.3}
     greedy, extra = run(tiny("llama"), **inputs), {**extra, "return_dict_in_generate": True}
@@ -125,6 +127,7 @@ def test_temperature_zero_makes_a_row_greedy(backend, extra):
 
 
 @pytest.mark.parametrize("mode", [{}, {"num_beams": 2}], ids=str)
+@KERNELS_ON_A_GPU
 def test_one_seed_is_manual_seed_on_a_private_generator(backend, mode):
     expected = run(tiny("llama"), 123, **prompts(), do_sample=True, **mode)
     state = random_state()
@@ -321,6 +324,7 @@ def test_settings_that_have_a_penalty_to_act_on_do_not_warn():
 
 @pytest.mark.parametrize("mode", MODES, ids=range(3))
 @pytest.mark.parametrize("form", ["mapping", "dense"])
+@KERNELS_ON_A_GPU
 def test_the_lowest_float_bans_a_token(backend, mode, form):
     banned, lowest = list(range(3, VOCAB, 2)), torch.finfo(torch.float32).min
     bias = dict.fromkeys(banned, lowest)

@@ -41,6 +41,7 @@ def test_rows_wait_and_get_stock_s_seeded_tokens(name, largest):
     assert not waited(model) and largest[-1] > 8
 
 
+@pytest.mark.slow
 def test_the_kernels_serve_rows_at_different_steps(kernels):
     call = ragged([3, 5, 4]) | {"do_sample": True, "repetition_penalty": 1.5, "no_repeat_ngram_size": 2}
     call |= {"forced_eos_token_id": 7, "min_new_tokens": 1, "max_new_tokens": [2, 4, 3]}

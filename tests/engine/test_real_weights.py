@@ -43,6 +43,7 @@ def inputs():
 @pytest.mark.parametrize(
     "mode", [{}, pytest.param({"do_sample": True}, marks=pytest.mark.gpu)], ids=["greedy", "sampling"]
 )
+@pytest.mark.slow
 def test_float32_gives_stock_s_tokens(inputs, mode):
     compare(model := load(torch.float32), **inputs, **mode, max_new_tokens=64 if ON_GPU else 8)
     assert fd.last_run(model).prefill_tokens == inputs["attention_mask"].sum() - 32 * (len(TASKS) - 1)

@@ -217,6 +217,7 @@ def test_a_call_inside_a_call_has_buffers_of_its_own():
 
 
 @pytest.mark.parametrize("streams", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_threads_generate_on_one_model(streams):
     model = small("gemma3")
     calls = [prompts(1 + index % 3, 4 + index) | steps(20) | {"num_beams": 1 + index % 2} for index in range(12)]

@@ -113,6 +113,7 @@ def test_dora_on_four_bits():
     compare(model, None if ON_GPU else "of a Linear4bit", **prompts(), **steps(3))
 
 
+@pytest.mark.slow
 def test_several_rows_of_float32_take_the_kernels_for_adapters_and_large_weights(step_of):
     model = with_lora(fresh("llama", layers=1, intermediate_size=2**13), target_modules=["q_proj", "v_proj"])
     launches, ops = step_of(model, prompts(2))

@@ -77,7 +77,7 @@ def test_more_than_2_to_the_31_elements(kernels):
     torch.cuda.empty_cache()
 
 
-@on_both_backends("seeded", [False, True], quick=0)
+@on_both_backends("seeded", [True, False])
 @pytest.mark.parametrize(
     ("probs", "settings", "expected"),
     [
@@ -85,6 +85,7 @@ def test_more_than_2_to_the_31_elements(kernels):
         ([0.05, 0.3, 0.15, 0.25, 0.2, 0.05], {"top_k": 4, "min_p": 0.6}, [0, 0.4, 0, 1 / 3, 4 / 15, 0]),
     ],
 )
+@pytest.mark.slow
 def test_frequencies_pass_a_chi_square_test(backend, probs, settings, expected, seeded):
     draws = 200 if backend == "triton" and not ON_GPU else 20000
     source = {"seed": list(range(draws)), "step": 3} if seeded else {}
