@@ -15,17 +15,16 @@ KERNELS_ON_A_GPU = pytest.mark.parametrize(
 )
 
 
-def slow_after(count, cases):
-    """For a test that takes seconds a case in the interpreter: the later cases are left to `-m slow`."""
+def gpu_after(count, cases):
+    """For a test that takes seconds a case in the interpreter: the later cases are left to a GPU."""
     values = [case if isinstance(case, tuple) else (case,) for case in cases]
-    return [pytest.param(*case, marks=[pytest.mark.slow] * (index >= count)) for index, case in enumerate(values)]
+    return [pytest.param(*case, marks=[pytest.mark.gpu] * (index >= count)) for index, case in enumerate(values)]
 
 
 def on_both_backends(name, cases, quick=1):
     """Like `KERNELS_ON_A_GPU`, but the interpreter takes the first `quick` cases."""
-    pairs = [("torch", case) for case in cases]
-    pairs += [pytest.param("triton", case, marks=[pytest.mark.gpu] * (at >= quick)) for at, case in enumerate(cases)]
-    return pytest.mark.parametrize(("backend", name), pairs, indirect=["backend"])
+    pairs = [(backend, case) for backend in ("torch", "triton") for case in cases]
+    return pytest.mark.parametrize(("backend", name), gpu_after(len(cases) + quick, pairs), indirect=["backend"])
 
 
 def tensor(values, dtype=None):

@@ -54,9 +54,7 @@ def test_any_beam_settings(backend, **settings):
     assert_as_stock(tiny("llama"), **inputs, **settings, return_dict_in_generate=True, output_logits=True)
 
 
-@pytest.mark.parametrize(
-    "num_beams", [33, pytest.param(64, marks=pytest.mark.gpu), pytest.param(70, marks=pytest.mark.slow)]
-)
+@on_both_backends("num_beams", [33, 64, 70])
 def test_wide_searches(backend, num_beams):
     """With more beams than tokens some start out dead, and the order of those is unspecified."""
     model, inputs = tiny("llama"), {**prompts(1), "max_new_tokens": 4 if ON_GPU else 3, "repetition_penalty": 1.3}

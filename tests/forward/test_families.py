@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import hf_fastdecode as fd
 from hf_fastdecode.cache.kv_cache import PAGE
 
-from ..helpers import randint, slow_after
+from ..helpers import gpu_after, randint
 from ..models import FAMILIES, VOCAB, WINDOW, prompts, run
 from .helpers import DETAILS, MODES, assert_fast, compare, fresh, inputs_for, run_stock, small, steps, with_lora
 
@@ -22,7 +22,7 @@ def test_results_are_stock_s_past_a_page_and_a_window(name, mode):
     compare(model, **inputs_for(model, rows=3), **steps(PAGE + 6), **MODES[mode], **settings, **DETAILS)
 
 
-@pytest.mark.parametrize("name", slow_after(3, FAMILIES))
+@pytest.mark.parametrize("name", gpu_after(3, FAMILIES))
 def test_the_kernels_serve_every_family(kernels, launches, name):
     model = small(name)
     compare(model, **inputs_for(model, rows=1, length=WINDOW + 1), **steps(3), **DETAILS)

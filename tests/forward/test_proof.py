@@ -10,7 +10,7 @@ from hf_fastdecode.model.patched import PatchedCopy
 from hf_fastdecode.model.step_graph import StepGraph
 
 from .. import architectures
-from ..helpers import DEVICE, ON_GPU, random_state, slow_after
+from ..helpers import DEVICE, ON_GPU, gpu_after, random_state
 from ..models import prompts, run
 from .helpers import (
     CACHE,
@@ -136,7 +136,7 @@ def assert_near_stock(model, count):
 
 
 # The interpreter has no products of bfloat16.
-@pytest.mark.parametrize("dtype", slow_after(1, [torch.float32, torch.bfloat16 if ON_GPU else torch.float16]), ids=str)
+@pytest.mark.parametrize("dtype", gpu_after(1, [torch.float32, torch.bfloat16 if ON_GPU else torch.float16]), ids=str)
 @pytest.mark.parametrize("is_planted", [False, True])
 def test_a_rotation_is_fused_only_if_it_is_the_kernel_s(kernels, queries, is_planted, dtype, monkeypatch):
     def one_pair_backwards(vectors):
