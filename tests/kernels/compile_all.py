@@ -57,7 +57,8 @@ def exercise_the_rarer_steps(kernels, logits, ids):
     sampler(logits, ids, 0, ids[:, 0], logits[:, 0].float())
 
 
-def exercise(kernels):
+def exercise_sampling():
+    kernels = backend.load("triton").ops
     logits, ids = torch.zeros(4, 1024, dtype=torch.bfloat16), torch.zeros(4, 8, dtype=torch.int64)
     everything = Stage(
         logit_bias=Bias(sparse=({1: 1.0},)),
@@ -140,8 +141,9 @@ def exercise_the_forward():
     projections.project_gated(angles, adapted, adapted, half.dtype, gelu=True)
 
 
-def stream_logits(kernels):
+def stream_logits():
     """Every kernel that reads them in bulk, on what a model gives it."""
+    kernels = backend.load("triton").ops
     logits, ids = torch.zeros(4, 1024, dtype=torch.bfloat16), torch.zeros(4, 8, dtype=torch.int64)
     scoring = kernels.Scoring(Stage(repetition_penalty=1.1, top_k=50.0), 4, 1024, CPU)
     kernels.Sampler(scoring, Draw(), Progress())(logits, ids, 0, ids[:, 0], None)
@@ -151,17 +153,17 @@ def stream_logits(kernels):
 
 def stream_weights_and_caches():
     """Every kernel that reads them in bulk, on what a model gives it."""
-    logits = torch.zeros(4, 1024, dtype=torch.bfloat16)
-    cached = logits.new_zeros(1, 2, 4, 64)
+    half = torch.zeros(0, dtype=torch.bfloat16)
+    cached = half.new_zeros(1, 2, 4, 64)
     new, angles = cached[0].transpose(0, 1), cached[0, 0]
     turned = Vectors(new, Norm(1e-6, angles[0]), angles, angles)
     attend(Query(turned, turned, Vectors(new), 1.0))
     attend(Query(turned, turned, Vectors(new), 1.0), share=8, paced=True)
     attend(Query(turned, turned, Vectors(new), 1.0), share=128, causal=True)
 
-    gates, ups = (Layer(logits.new_zeros(2048, 2048)) for _ in range(2))
+    gates, ups = (Layer(half.new_zeros(2048, 2048)) for _ in range(2))
     for count in (1, 32, 64, 128):
-        rows = logits.new_zeros(count, 2048)
+        rows = half.new_zeros(count, 2048)
         projections.project(rows, [gates, ups], rows.dtype)
         projections.project_gated(rows, gates, ups, rows.dtype, gelu=False)
         if count <= 64:
@@ -177,14 +179,14 @@ def stream_weights_and_caches():
         projections.project_gated(rows[:count], layer, layer, rows.dtype, gelu=False)
     projections.project(rows[:1], [four_bit], rows.dtype)
 
-    weights = logits.new_zeros(4, 1440, 2880)
+    weights = half.new_zeros(4, 1440, 2880)
     for tokens in (1, 64, 512):
         mix(tokens, Bank(weights), Gate())
         mix(tokens, Bank(weights.mT), None)
     states, heads = recurrence.States((State(0, "", 0, (2, 128, 128), torch.float32),), 4, CPU), torch.zeros(4, 2, 128)
     states.store(0, states.load(0))
     states.delta_rule(0, heads, heads, heads, heads[..., 0], heads[..., 0])
-    latent, tail, queries = (Vectors(logits.new_zeros(4, *size)) for size in ((1, 512), (1, 64), (16, 576)))
+    latent, tail, queries = (Vectors(half.new_zeros(4, *size)) for size in ((1, 512), (1, 64), (16, 576)))
     attend(Query(queries, latent, tail, 1.0, latent=512), borrowed=True)
     attend(Query(queries, latent, tail, 1.0, latent=512), share=128, causal=True)
 
@@ -195,6 +197,9 @@ def loads(ptx):
     copied = re.findall(r"cp\.async\.c[ag]\.shared\.global\S* \[[^]]*\], \[[^]]*\], (\w+)", ptx)
     sizes = [int(count or 1) * int(bits) // 8 for count, bits in direct] + [int(size, 0) for size in copied]
     return collections.Counter(sizes)
+
+
+HALVES = {"sampling": (stream_logits, exercise_sampling), "forward": (stream_weights_and_caches, exercise_the_forward)}
 
 
 def main(capability, half):
@@ -218,10 +223,10 @@ def main(capability, half):
     sampling.next_noise = lambda draw, *args: (
         TORCH_NOISE._replace(steps=draw.steps) if draw.seeds is None else own_noise(draw, *args)
     )
-    kernels = backend.load("triton").ops
-    stream_weights_and_caches() if half == "forward" else stream_logits(kernels)
+    stream, exercise = HALVES[half]
+    stream()
     aligned = len(built)
-    exercise_the_forward() if half == "forward" else exercise(kernels)
+    exercise()
     print(json.dumps([kernel | {"aligned": index < aligned} for index, kernel in enumerate(built)]))
 
 
