@@ -14,7 +14,9 @@ from ..launch import INTERPRETED, Pointer, Scalar
 from .arguments import CELL
 
 FAST_MATH = tl.constexpr(not INTERPRETED)
-SMALLEST = tl.constexpr(2.0**-24)
+CLAMPED = tl.constexpr(2.0**-24)  # PyTorch's `-log(u)` where u is 1 or next to it
+SERIES_BELOW = tl.constexpr(2**24 - 1)  # the words whose u is under 2**-8
+ALL_BITS = tl.constexpr(2**32 - 1)
 
 
 class Noise(NamedTuple):
@@ -31,6 +33,7 @@ class Noise(NamedTuple):
     places: Pointer = None
     placed: Scalar = None  # 1 if there are `places`. It is a run-time value, so that rows leave with no new compile.
     in_pieces: Scalar = None  # 1 if another launch may take over inside a row. The code for that costs registers.
+    log1p: Scalar = None  # 1 if PyTorch's noise is `-log(1 - u)`, as from release 2.16 on, and None for `-log(u)`
 
 
 @triton.jit
@@ -54,10 +57,47 @@ def _philox(
 
 
 @triton.jit
-def seeded_uniform(seeds: tl.tensor, row: tl.tensor, ids: tl.tensor, step: tl.tensor) -> tl.tensor:
+def _seeded_word(seeds: tl.tensor, row: tl.tensor, ids: tl.tensor, step: tl.tensor) -> tl.tensor:
     stream, zero = tl.load(seeds + 2 * row + 1).to(tl.int32), tl.zeros_like(ids)
     word, _1, _2, _3 = _philox(tl.load(seeds + 2 * row), ids, zero + step, zero + stream)
-    return _uniform(word)
+    return word
+
+
+@triton.jit
+def seeded_uniform(seeds: tl.tensor, row: tl.tensor, ids: tl.tensor, step: tl.tensor) -> tl.tensor:
+    return _uniform(_seeded_word(seeds, row, ids, step))
+
+
+@triton.jit
+def seeded_exponential(word: tl.tensor) -> tl.tensor:
+    """`-log(u)`. Near 1 a float32 `u` loses the word's low bits, so there it is the Taylor series in `v = 1 - u`."""
+    flipped = word ^ ALL_BITS
+    near_one = flipped < SERIES_BELOW
+    v = _uniform(tl.where(near_one, flipped, word))
+    return tl.where(near_one, v * ((v * (1 / 3) + 0.5) * v + 1.0), -tl.log(v))
+
+
+@triton.jit
+def _fast_log(x: tl.tensor) -> tl.tensor:
+    if FAST_MATH:
+        log = libdevice.fast_logf(x)  # lg2.approx, times ln 2
+    else:
+        log = tl.log(x)
+    return log
+
+
+@triton.jit
+def pytorch_exponential(word: tl.tensor, log1p: tl.tensor) -> tl.tensor:
+    """What `exponential_` makes of a random word, bit for bit. The fused multiply-adds are part of that."""
+    if log1p is None:
+        u = _uniform(word)
+        log = _fast_log(u)
+        q = tl.where(u >= 1.0 - CLAMPED, CLAMPED, -log)
+    else:
+        near_zero = word < SERIES_BELOW
+        v = _uniform(tl.where(near_zero, word, word ^ ALL_BITS))  # u for the series, and 1 - u for the logarithm
+        q = tl.where(near_zero, v * tl.fma(tl.fma(v, 1 / 3, 0.5), v, 1.0), -_fast_log(v))
+    return q
 
 
 @triton.jit
@@ -71,7 +111,7 @@ def noise_at(
         step = noise.counter.to(tl.int32)
         if noise.steps is not None:
             step += tl.load(noise.steps + row).to(tl.int32)
-        q = tl.maximum(-tl.log(seeded_uniform(noise.seeds, row, ids, step)), SMALLEST)
+        q = seeded_exponential(_seeded_word(noise.seeds, row, ids, step))
     else:
         # Element i is output `turn % 4` of call `turn // 4` in thread `i % threads`, where `turn = i // threads`.
         place, placed = noise.places + 4 * row, noise.placed != 0
@@ -91,12 +131,8 @@ def noise_at(
             call = tl.where(past, tl.load(place + 3) + moved + (turn >> 2), call)
         w0, w1, w2, w3 = _philox(noise.seed.to(tl.int64), call, call >> 32, thread)
         odd = (turn & 1) != 0
-        u = _uniform(tl.where((turn & 2) != 0, tl.where(odd, w3, w2), tl.where(odd, w1, w0)))
-        if FAST_MATH:
-            log = libdevice.fast_logf(u)
-        else:
-            log = tl.log(u)
-        q = tl.where(u >= 1.0 - SMALLEST, SMALLEST, -log)
+        word = tl.where((turn & 2) != 0, tl.where(odd, w3, w2), tl.where(odd, w1, w0))
+        q = pytorch_exponential(word, noise.log1p)
     return q
 
 

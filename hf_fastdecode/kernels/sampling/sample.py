@@ -26,8 +26,9 @@ from .selection import SWEEP, Field, gather, list_live, load_rows, reaches, weig
 HEAT = tl.constexpr(128)  # cells that race at a time
 RERUN = tl.constexpr(32)  # the same after a rejection, when few are left
 
-# Recomputed noise lies between 2**-25 and 23, so a token this much less likely than the best one cannot win.
-HOPELESS = tl.constexpr(1e-9)
+# Recomputed noise lies between 2**-33 and 23, so a token this much less likely than the best one cannot win.
+HOPELESS = tl.constexpr(4e-12)
+HOPELESS_IF_CLAMPED = tl.constexpr(1e-9)  # PyTorch's `-log(u)` stays above 2**-25
 
 
 class Outputs(NamedTuple):
@@ -254,7 +255,9 @@ def _choose(
         cut = pack(top, 0)
         untested = tl.full((), INF, tl.float32)
         if ~greedy & (tl.abs(peak) < INF):
-            least: tl.constexpr = WEIGHTLESS if processed | (noise.given is not None) else HOPELESS
+            clamped: tl.constexpr = (noise.seeds is None) & (noise.log1p is None)
+            hopeless: tl.constexpr = HOPELESS_IF_CLAMPED if clamped else HOPELESS
+            least: tl.constexpr = WEIGHTLESS if processed | (noise.given is not None) else hopeless
             if cuts is None:
                 cut, untested, packed, short, wide = cut_listed(field, lists, top, floor, total, min_keep, least, exact)
                 spread = ~short

@@ -1,6 +1,7 @@
 """Gives each draw its noise, and moves the generator on exactly as `torch.multinomial` would."""
 
 import functools
+import logging
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from ...kernels.sampling.noise import Noise, write_noise
 from ..devices import capturing, generator_lock, global_generator, upload
 from ..state import Draw
 from . import Placement, reference
+
+logger = logging.getLogger("hf_fastdecode")
 
 # PyTorch fills a tensor of more float32 elements than this in several launches, each with its own offset.
 _MOST_IN_ONE_LAUNCH = 2**29
@@ -121,33 +124,62 @@ def give_back(draw: Draw, steps: int, vocab: int, device: torch.device) -> None:
             generator.set_offset(offset + steps * advance)
 
 
-def _matches(rows: int, vocab: int, compared: np.ndarray, device: torch.device) -> bool:
-    ours, theirs = (torch.Generator(device).manual_seed(2**63 + 12345) for _ in range(2))
-    for generator in (ours, theirs):
-        generator.set_offset(2**34 - 4)
+def _generator_at(seed: int, offset: int, device: torch.device) -> torch.Generator:
+    generator = torch.Generator(device).manual_seed(seed)
+    generator.set_offset(offset)
+    return generator
+
+
+def _with_formula(noise: Noise, log1p: bool) -> Noise:
+    return noise._replace(log1p=1) if log1p else noise
+
+
+def _matches(rows: int, vocab: int, compared: np.ndarray, device: torch.device, log1p: bool) -> bool:
+    ours, theirs = (_generator_at(2**63 + 12345, 2**34 - 4, device) for _ in range(2))
     expected = torch.empty(rows, vocab, dtype=torch.float32, device=device).exponential_(generator=theirs)
     expected = expected[upload(compared, device)]
     actual = torch.empty_like(expected)
     noise = _for_some(ours, Placement(rows, compared, 0 * compared, np.zeros(rows, bool), {}), 0, vocab, device)
-    Launch(write_noise, device, (len(compared), ceil_div(vocab, 1024)))(noise, actual, Long(vocab))
+    Launch(write_noise, device, (len(compared), ceil_div(vocab, 1024)))(
+        _with_formula(noise, log1p), actual, Long(vocab)
+    )
     return ours.get_offset() == theirs.get_offset() and torch.equal(actual, expected)
 
 
 @functools.cache
-def _knows_layout(device: torch.device, in_pieces: bool) -> bool:
-    """Whether this PyTorch lays its noise out as the kernels assume. It makes no such promise."""
+def _uses_log1p(device: torch.device) -> bool:
+    """Which of the two known formulas is left to try. `_knows_noise` then tests it."""
+    return not _matches(3, 1000, np.arange(3), device, False)
+
+
+@functools.cache
+def _warn_of_unknown_noise() -> None:
+    logger.warning(
+        "PyTorch %s draws its noise in a way that the kernels do not know. Sampling gives the same tokens, but it is "
+        "slower, does not speculate, and does not split a batch that is larger than memory.",
+        torch.__version__,
+    )
+
+
+@functools.cache
+def _knows_noise(device: torch.device, in_pieces: bool) -> bool:
+    """Whether this PyTorch's noise has the layout and a formula that the kernels assume. It makes no such promise."""
     if in_pieces:  # 2 GiB for a moment, with the edge inside the middle row
-        return _matches(_MOST_IN_ONE_LAUNCH // 2**16 + 1, 2**16 + 1, np.array([0, 2**12, 2**13]), device)
-    sizes = ((3, 1000), (2, 2 * _resident_threads(device) + 1001))
-    return all(_matches(rows, vocab, np.arange(rows), device) for rows, vocab in sizes)
+        draws = [(_MOST_IN_ONE_LAUNCH // 2**16 + 1, 2**16 + 1, np.array([0, 2**12, 2**13]))]
+    else:
+        draws = [(3, 1000, np.arange(3)), (2, 2 * _resident_threads(device) + 1001, np.arange(2))]
+    known = all(_matches(*each, device, _uses_log1p(device)) for each in draws)
+    if not known:
+        _warn_of_unknown_noise()
+    return known
 
 
 @functools.lru_cache
 def can_recompute(elements: int, device: torch.device) -> bool:
     """Whether the kernels can work out the noise of single tokens in a draw of this size."""
-    if INTERPRETED or not elements or not _knows_layout(device, False):
+    if INTERPRETED or not elements or not _knows_noise(device, False):
         return False
-    return elements <= _MOST_IN_ONE_LAUNCH or _knows_layout(device, True)
+    return elements <= _MOST_IN_ONE_LAUNCH or _knows_noise(device, True)
 
 
 def next_noise(draw: Draw, step: int, rows: int, vocab: int, device: torch.device) -> Noise:
@@ -156,7 +188,7 @@ def next_noise(draw: Draw, step: int, rows: int, vocab: int, device: torch.devic
         return Noise(seeds=draw.seeds, steps=draw.steps, counter=Long(step))
     if draw.position is not None:
         (seed, offset), (threads, advance) = draw.position, _layout(rows * vocab, device)
-        return _at(seed, offset + step * advance, threads, _no_places(device))
+        return _with_formula(_at(seed, offset + step * advance, threads, _no_places(device)), _uses_log1p(device))
     if capturing(device):
         # A replay cannot read the generator from the host. Its own random ops do move on, so they supply seeds.
         seeds = torch.empty(rows, 2, dtype=torch.int64, device=device).random_(generator=draw.generator)
@@ -164,9 +196,11 @@ def next_noise(draw: Draw, step: int, rows: int, vocab: int, device: torch.devic
     if can_recompute((rows if placement is None else placement.total) * vocab, device):
         generator = draw.generator or global_generator(device)
         if placement is None:
-            return _for_all(generator, rows, vocab, device)
-        is_paced = isinstance(placement.first_steps, torch.Tensor)
-        return (_for_paced if is_paced else _for_some)(generator, placement, step, vocab, device)
+            noise = _for_all(generator, rows, vocab, device)
+        else:
+            is_paced = isinstance(placement.first_steps, torch.Tensor)
+            noise = (_for_paced if is_paced else _for_some)(generator, placement, step, vocab, device)
+        return _with_formula(noise, _uses_log1p(device))
     if placement is not None:
         return Noise(reference.placed_noise(placement, draw.generator, step, vocab, device))
     return Noise(torch.empty(rows, vocab, dtype=torch.float32, device=device).exponential_(generator=draw.generator))

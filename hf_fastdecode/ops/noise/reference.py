@@ -48,7 +48,7 @@ def _multiply(constant: int, words: torch.Tensor) -> tuple[torch.Tensor, torch.T
     return (product >> 32) & _WORD, product & _WORD
 
 
-def _seeded_uniform(seeds: torch.Tensor, streams: torch.Tensor, steps: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+def _seeded_words(seeds: torch.Tensor, streams: torch.Tensor, steps: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     """Philox4x32-10, keyed by the seed, on the counter (id, step, stream, 0). The int64 tensors broadcast together."""
     key_low, key_high = seeds & _WORD, (seeds >> 32) & _WORD
     a, b, c, d = ids, steps & _WORD, streams & _WORD, torch.zeros_like(ids)
@@ -56,16 +56,28 @@ def _seeded_uniform(seeds: torch.Tensor, streams: torch.Tensor, steps: torch.Ten
         (high_a, low_a), (high_c, low_c) = _multiply(0xD2511F53, a), _multiply(0xCD9E8D57, c)
         a, b, c, d = high_c ^ b ^ key_low, low_c, high_a ^ d ^ key_high, low_a
         key_low, key_high = (key_low + 0x9E3779B9) & _WORD, (key_high + 0xBB67AE85) & _WORD
-    return a.float() * 2.0**-32 + 2.0**-33
+    return a
+
+
+def _uniform(words: torch.Tensor) -> torch.Tensor:
+    return words.float() * 2.0**-32 + 2.0**-33
+
+
+def seeded_exponential(words: torch.Tensor) -> torch.Tensor:
+    """`-log(u)`. Near 1 a float32 `u` loses the word's low bits, so there it is the Taylor series in `v = 1 - u`."""
+    flipped = words ^ _WORD
+    near_one = flipped < 2**24 - 1
+    v = _uniform(flipped.where(near_one, words))
+    return torch.where(near_one, v * ((v * (1 / 3) + 0.5) * v + 1.0), -v.log())
 
 
 def seeded_noise(seeds: torch.Tensor, streams: torch.Tensor, steps: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    return _seeded_uniform(seeds, streams, steps, ids).log().neg().clamp(min=2.0**-24)
+    return seeded_exponential(_seeded_words(seeds, streams, steps, ids))
 
 
 def coins(seeds: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
     """Numbers above 0 and up to 1, for a column of steps. They take the place of an id that no token has."""
-    return _seeded_uniform(seeds[:, :1], seeds[:, 1:], steps, torch.full_like(steps, 2**31 - 1))
+    return _uniform(_seeded_words(seeds[:, :1], seeds[:, 1:], steps, torch.full_like(steps, 2**31 - 1)))
 
 
 def seeded_race(probs: torch.Tensor, seeds: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
