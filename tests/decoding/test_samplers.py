@@ -10,22 +10,27 @@ from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 
-from ..helpers import INF, KERNELS_ON_A_GPU, ON_GPU, assert_same_bits, on_both_backends, random_state, tensor
+from ..helpers import INF, ON_GPU, assert_same_bits, random_state, tensor
 from ..models import EOS, PAD, VOCAB, assert_as_stock, assert_same_output, prompts, rows_of, run, run_patched, tiny
 from ..processors.test_rules import slow_dry, slow_xtc
 from .test_sample_loop import DETAILS, ENDS
 
-LOOPS = pytest.mark.parametrize(
-    "loop", [{}, {"do_sample": True}, {"num_beams": 2}], ids=["greedy", "sampling", "beams"]
-)
+LOOPS = [{"do_sample": True}, {}, {"num_beams": 2}]
 FEW = {"suppress_tokens": [EOS, *range(5, VOCAB)], "max_new_tokens": 7}  # so that the output repeats
+
+
+def matrix(name, cases):
+    """The first case runs on both backends. The others run on the kernels with a GPU, and else on the references."""
+    main, other = ("triton", "torch") if ON_GPU else ("torch", "triton")
+    pairs = [(other, cases[0]), *((main, case) for case in cases)]
+    return pytest.mark.parametrize(("backend", name), pairs, indirect=["backend"], ids=str)
 
 
 def assert_fused(model):
     assert not fd.last_run(model).unfused and not any("written out" in each for each in fd.last_run(model).reasons)
 
 
-@LOOPS
+@pytest.mark.parametrize("loop", LOOPS, ids=str)
 def test_dry_counts_the_prompt_but_not_its_padding(backend, loop):
     ids = tensor([[3, 4, 3, 4, 3], [PAD, PAD, PAD, 4, PAD]])
     inputs = {"input_ids": ids, "attention_mask": tensor([[1] * 5, [0, 0, 0, 1, 1]])}
@@ -43,8 +48,7 @@ def test_dry_counts_the_prompt_but_not_its_padding(backend, loop):
     assert_fused(tiny("llama"))
 
 
-@KERNELS_ON_A_GPU
-@LOOPS
+@matrix("loop", LOOPS)
 def test_an_exempt_id_escapes_stock_s_penalties_and_ours(backend, loop):
     inputs = prompts()
 
@@ -59,8 +63,7 @@ def test_an_exempt_id_escapes_stock_s_penalties_and_ours(backend, loop):
     assert_fused(tiny("llama"))
 
 
-@KERNELS_ON_A_GPU
-@pytest.mark.parametrize("beams", [1, 2])
+@matrix("beams", [1, 2])
 def test_top_n_sigma_comes_before_the_warpers_and_xtc_after(backend, beams):
     def warp(ids, scores):
         scores = scores.masked_fill(scores < scores.amax(1, True) - 3 * scores.std(1, False, True), -INF)
@@ -73,10 +76,10 @@ def test_top_n_sigma_comes_before_the_warpers_and_xtc_after(backend, beams):
     assert_fused(tiny("llama"))
 
 
-@KERNELS_ON_A_GPU
-def test_xtc_tosses_the_same_coins_by_keyword_by_class_and_on_a_stock_model(backend):
+@matrix("steps", [3, 12])
+def test_xtc_tosses_the_same_coins_by_keyword_by_class_and_on_a_stock_model(backend, steps):
     model, xtc = tiny("llama"), {"xtc_probability": 0.5, "xtc_threshold": 0.02}
-    call = {**prompts(), "do_sample": True, "top_k": 0, "eos_token_id": None}
+    call = {**prompts(), "do_sample": True, "top_k": 0, "eos_token_id": None, "max_new_tokens": steps}
     by_class = call | {"logits_processor": [fd.FusedSamplingLogitsWarper(**xtc)]}
     plain, state = run(model, 3, **call), random_state()
     expected = run(model, 3, **by_class)
@@ -92,6 +95,13 @@ def test_with_a_seed_for_each_prompt_a_coin_does_not_depend_on_the_batch():
     assert torch.equal(both[1, 2:], alone[0])
 
 
+@matrix("ban", [{"min_new_tokens": 2, "remove_invalid_values": True}, {"logit_bias": {EOS: -1e9}}])
+def test_top_n_sigma_takes_a_finite_ban_as_an_infinite_one(backend, ban):
+    call = {**prompts(), **DETAILS, "do_sample": True, "top_k": 0, "top_n_sigma": 1, "max_new_tokens": 2}
+    expected = run_patched(tiny("llama"), **call, suppress_tokens=[EOS])
+    assert_same_bits(run_patched(tiny("llama"), **call, **ban).scores, expected.scores)
+
+
 def assert_top(output, steps, real, count):
     """`steps` are (sequence, step, id) log-probs."""
     expected = steps.topk(count).values * real[..., None]
@@ -102,9 +112,9 @@ def assert_top(output, steps, real, count):
     assert (output.top_logprob_ids.sort().values.diff()[real] > 0).all() and not real.all()
 
 
-@pytest.mark.parametrize("kind", [None, "processed"])
-@on_both_backends("count", [20, 1])
-def test_top_logprobs(backend, kind, count):
+@matrix("case", [("processed", 20), ("processed", 1), (None, 20), (None, 1)])
+def test_top_logprobs(backend, case):
+    kind, count = case
     call = {**prompts(3), "do_sample": True, "top_k": 12, "temperature": 2.0, "eos_token_id": list(range(2, 30))}
     stock = run(tiny("llama"), **call, **DETAILS)
     output = run_patched(tiny("llama"), **call, top_logprobs=count, output_logprobs=kind)
@@ -115,9 +125,9 @@ def test_top_logprobs(backend, kind, count):
     assert (output.top_logprob_ids[~real] == PAD).all() and output.scores is None
 
 
-@KERNELS_ON_A_GPU
-@pytest.mark.parametrize(("kind", "groups"), [(True, 1), ("processed", 1), ("processed", 2)])
-def test_top_logprobs_follow_each_hypothesis_s_beams(backend, kind, groups):
+@matrix("case", [(True, 1), ("processed", 1), ("processed", 2)])
+def test_top_logprobs_follow_each_hypothesis_s_beams(backend, case):
+    kind, groups = case
     call = {**prompts(), "num_beams": 4, "num_return_sequences": 4, "repetition_penalty": 1.5, "max_new_tokens": 4}
     call |= {"eos_token_id": ENDS} | ({"num_beam_groups": 2, "diversity_penalty": 1.0} if groups > 1 else {})
     full = run_patched(tiny("llama"), **call, **DETAILS)
@@ -158,7 +168,6 @@ def test_patience(backend, beams, patience, seed):
     assert scores == pytest.approx([sum(table[[1, *ids[:-1]], ids]).item() / len(ids) for ids in expected], abs=1e-5)
 
 
-@KERNELS_ON_A_GPU
 def test_a_patience_of_one_is_early_stopping_and_each_prompt_has_its_own(backend):
     model, call = (
         tiny("llama"),

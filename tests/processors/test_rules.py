@@ -171,8 +171,28 @@ def test_top_n_sigma(backend, sigmas, vocab, seed):
     finite = [each for each in scores[0].tolist() if each > -INF]
     floor = max(finite) - sigmas * statistics.pstdev(finite)
     assume(not ((scores[0] - floor).abs() < 2e-5).any())
+    assume(max(finite) - min(finite) < max(10, 3 * (max(finite) - statistics.mean(finite))))  # no outlier
     expected = torch.stack([scores[0].masked_fill(scores[0] < floor, -INF), scores[1]]) / 0.5
     assert_same_bits(fd.FusedSamplingLogitsWarper(0.5, top_n_sigma=[sigmas, 0])(None, scores), expected)
+
+
+@pytest.mark.parametrize("vocab", [64, 128_256 if ON_GPU else 9000])
+def test_top_n_sigma_leaves_bans_and_large_penalties_out_of_the_deviation(backend, vocab):
+    graded, largest = [20 * 1.75**n for n in range(8)], torch.finfo(torch.float32).max
+    costs = [[25], [60] * 4, graded, [1e30], [largest] * 3, [1e9] * (vocab * 3 // 4), [1e9] * (vocab // 2) + graded]
+    scores = randn(len(costs), vocab, scale=1.5)
+    banned = scores.clone()
+    for row, own in enumerate(costs):
+        scores[row, : len(own)] -= tensor(own)
+        banned[row, : len(own)] = -INF
+    warper = fd.FusedSamplingLogitsWarper(top_n_sigma=1.5)
+    expected = kept(warper(None, banned))
+    assert kept(warper(None, scores)) == expected and max(map(len, expected)) < vocab / 2
+
+
+def test_top_n_sigma_counts_a_score_near_the_best_however_close_the_others_lie(backend):
+    scores = tensor([[0, -0.1, -0.1, -0.2, -8], [0, -0.1, -0.1, -0.2, -1e9], [3, 0, INF, 0, 0], [-INF] * 5])
+    assert kept(fd.FusedSamplingLogitsWarper(top_n_sigma=1)(None, scores)) == [{0, 1, 2, 3}, {0}, {2}, set()]
 
 
 def slow_xtc(scores, threshold):

@@ -6,12 +6,15 @@ A program reads a whole row, or for `RESCUED` the rows that are rescued together
 import triton
 import triton.language as tl
 
+from . import outliers
 from .arguments import CELL, FACTS, FLOOR, LOG_MASS, PEAK, RESCUED, TEXT_ENDS, Rules, Step, value_of
 from .scan import highest, max_or_nan, row_mass
-from .scores import INF, load_scores, weight_of
+from .scores import INF, LARGEST, load_scores, weight_of
 from .selection import total_of
 
 SWATH = tl.constexpr(256)  # cells read at a time
+NEVER_BEYOND, MEAN_GAPS = tl.constexpr(outliers.NEVER_BEYOND), tl.constexpr(outliers.MEAN_GAPS)
+ALWAYS_WITHIN, ROUNDS = tl.constexpr(outliers.ALWAYS_WITHIN), tl.constexpr(outliers.ROUNDS)
 
 
 @triton.jit
@@ -50,23 +53,46 @@ def _log_mass(seen: tl.tuple, row: tl.tensor, span: tl.tuple, peak: tl.tensor, f
 
 
 @triton.jit
-def _finite_spread(seen: tl.tuple, row: tl.tensor, span: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """The best score, and the standard deviation of the finite ones. Each lane keeps Welford's sums."""
+def _statistics(
+    seen: tl.tuple, row: tl.tensor, span: tl.tuple, least: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The best score, and of the finite ones from `least` up the lowest, the mean and the standard deviation.
+
+    Each lane keeps Welford's sums.
+    """
     count = tl.zeros((SWATH, CELL), tl.float32)
-    mean, squares, peaks = count, count, count - INF
+    mean, squares, peaks, lowest = count, count, count - INF, count + INF
     start = 0
     while start * CELL < span[1]:
         x = _read(seen, row, start, span, FLOOR)
-        peaks, finite = max_or_nan(peaks, x), tl.abs(x) < INF
-        count += finite.to(tl.float32)
-        offset = tl.where(finite, x - mean, 0.0)
+        peaks, counts = max_or_nan(peaks, x), (x >= least) & (x < INF)
+        lowest = tl.minimum(lowest, tl.where(counts, x, INF))
+        count += counts.to(tl.float32)
+        offset = tl.where(counts, x - mean, 0.0)
         shift = offset / tl.maximum(count, 1.0)
         mean += shift
         squares += offset * (offset - shift)
         start += SWATH
-    total = total_of(count)
-    mean -= total_of(count * mean) / total
-    return highest(highest(peaks, False), False), tl.sqrt(total_of(squares + count * mean * mean) / total)
+    total = tl.maximum(total_of(count), 1.0)
+    overall = total_of(count * mean) / total
+    mean -= overall
+    deviation = tl.sqrt(total_of(squares + count * mean * mean) / total)
+    return highest(highest(peaks, False), False), tl.min(tl.min(lowest, 1), 0), overall, deviation
+
+
+@triton.jit
+def _clipped_spread(seen: tl.tuple, row: tl.tensor, span: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """The best score, and the standard deviation without outliers. A row that has none is read once."""
+    least = tl.full((), -LARGEST, tl.float32)
+    peak, deviation = least, least
+    rounds, again = tl.full((), 0, tl.int32), tl.full((), True, tl.int1)
+    while again:
+        peak, lowest, mean, deviation = _statistics(seen, row, span, least)
+        too_far = lowest < peak - NEVER_BEYOND
+        least = peak - tl.where(too_far, NEVER_BEYOND, tl.maximum((peak - mean) * MEAN_GAPS, ALWAYS_WITHIN))
+        rounds += tl.where(too_far, 0, 1)
+        again = (lowest < least) & (rounds <= ROUNDS)
+    return peak, deviation
 
 
 @triton.jit
@@ -92,7 +118,7 @@ def judge(step: Step, rules: Rules, masses: tl.tensor, fact: tl.constexpr) -> No
         outweighed = _log_mass(seen, row, times, peak, fact) > _peak(seen, row, text, fact) - peak
         tl.store(facts + TEXT_ENDS, tl.where(outweighed, extras.first_time, 0))
     elif fact == FLOOR:
-        peak, deviation = _finite_spread(seen, row, everything)
+        peak, deviation = _clipped_spread(seen, row, everything)
         sigmas = value_of(extras.sigmas, row)
         tl.store(facts + FLOOR, tl.where(sigmas > 0, peak - sigmas * deviation, -INF))
     else:

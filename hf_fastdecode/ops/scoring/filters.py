@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from ...kernels.sampling.outliers import ALWAYS_WITHIN, MEAN_GAPS, NEVER_BEYOND, ROUNDS
 from ..stage import Value
 
 AT_OR_ABOVE = 1 - 4e-6  # lets a probability that is XTC's threshold on paper reach it
@@ -73,6 +74,12 @@ def top_choices(scores: torch.Tensor, threshold: Value) -> torch.Tensor:
 
 
 def under_sigmas(scores: torch.Tensor, sigmas: Value) -> torch.Tensor:
-    finite = scores.where(scores.isfinite(), torch.nan)
-    variance = (finite - finite.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True)
-    return (scores < scores.amax(-1, keepdim=True) - sigmas * variance.sqrt()) & (sigmas > 0)
+    """The deviation leaves out the scores that `outliers.py` describes."""
+    peak = scores.amax(-1, keepdim=True)
+    counted = scores.where(scores.isfinite() & (scores >= peak - NEVER_BEYOND), torch.nan)
+    for _ in range(ROUNDS):
+        reach = (MEAN_GAPS * (peak - counted).nanmean(-1, keepdim=True)).clamp(min=ALWAYS_WITHIN)
+        counted = counted.where(counted >= peak - reach, torch.nan)
+    gaps = peak - counted
+    variance = (gaps - gaps.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True).nan_to_num()
+    return (scores < peak - sigmas * variance.sqrt()) & (sigmas > 0)
