@@ -159,7 +159,12 @@ class Stage:
 
     def passes(self) -> list["Stage"]:
         """Itself, unless a filter has to count the finite scores that an earlier one filled in."""
-        return [self] if self.filter_value == -math.inf else fuse([self]) or [self]
+        return [self] if self.filter_value == -math.inf else self._fused_anew or [self]
+
+    @cached_property
+    def _fused_anew(self) -> list["Stage"]:
+        """Always the same objects, because XTC's coins follow a stage from one step to the next."""
+        return fuse([self])
 
     def split(self) -> list["Stage"]:
         """One stage per step."""

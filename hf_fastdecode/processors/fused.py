@@ -125,7 +125,7 @@ class FusedSamplingLogitsWarper(FusedProcessor):
     Args:
         top_n_sigma: keeps the scores within so many standard deviations of the best. 0 keeps all, as `top_k=0` does.
         xtc_probability: the chance of dropping all but the least likely of the tokens at or above `xtc_threshold`.
-            The coin follows from the seed of the device's generator, the row, and the length of the ids.
+            The coin follows from the state of the device's generator, the row, and the length of the ids.
 
     All but `min_tokens_to_keep` and `filter_value` may be one value per row of the scores.
     """

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from ..ops.bindings import key_of, may_keep_counts, run_bound
-from ..ops.devices import global_generator
 from ..ops.sampling import bind_stage
 from ..ops.stage import Stage
 
@@ -18,7 +17,7 @@ def _own_key(stage: Stage, scores: torch.Tensor) -> Hashable | None:
         return None
     if (stage.counts or stage.dry_multiplier is not None or bias is not None) and not may_keep_counts(scores):
         return None
-    return stage if stage.xtc_probability is None else (stage, global_generator(scores.device).initial_seed())
+    return stage
 
 
 def run_for(owner: Any, stage: Stage, scores: torch.Tensor, ids: torch.Tensor | None, *, is_own: bool) -> torch.Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import checks
 from ..checks import check_ids, check_length
-from ..devices import global_generator, to_device, upload
+from ..devices import capturing, to_device, upload
+from ..noise.coins import seed_for_call, seed_for_step
 from ..stage import ABSENT, Bias, Source, Stage
 from .bias import BiasTable, Phrases
 
@@ -32,9 +32,9 @@ def check_ids_fit(stage: Stage, vocab: int) -> None:
 
 
 def seed_streams(seed: int | torch.Tensor | None, rows: int, device: torch.device) -> torch.Tensor:
-    """(rows, 2) on the host: the seeds shared out evenly, and each row's stream. None is the device generator's."""
+    """(rows, 2) on the host: the seeds shared out evenly, and each row's stream. None asks the device's generator."""
     if seed is None:
-        seed = checks.seed("seed", global_generator(device).initial_seed())
+        seed = seed_for_call(device)
     seeds = torch.as_tensor(seed, device="cpu").view(-1)
     return torch.cartesian_prod(seeds, torch.arange(rows // len(seeds), device="cpu"))
 
@@ -104,8 +104,19 @@ class BaseScoring:
 
     @cached_property
     def coin_seeds(self) -> torch.Tensor:
-        given = self.stage.coin_seeds
-        return seed_streams(None, self.rows, self.device) if given is None else given
+        """(rows, 2) on the device. Unless the stage has its own, `seed_coins` fills in the first column."""
+        if (given := self.stage.coin_seeds) is not None:
+            return to_device(given, self.device, torch.int64).contiguous()
+        return torch.arange(self.rows, device=self.device)[:, None].repeat(1, 2)
+
+    def seed_coins(self, ids: torch.Tensor) -> None:
+        """Before each step with XTC. A replay cannot read the generator from the host, so a graph draws the seeds."""
+        if self.stage.coin_seeds is not None:
+            return
+        if capturing(self.device):
+            self.coin_seeds[:, 0].random_()
+        else:
+            self.coin_seeds[:, 0].fill_(seed_for_step(self.stage, ids.shape[1], self.device))
 
     @property
     def rescued_together(self) -> int | None:

@@ -13,7 +13,7 @@ from ...kernels.sampling.filters import Scratch
 from ...kernels.sampling.histogram import SHARE, Histogram
 from ...kernels.sampling.scan import BINS, Summary
 from ...kernels.sampling.selection import LARGE_K, SHORTLIST
-from ..devices import multiprocessors, to_device
+from ..devices import multiprocessors
 from ..stage import BAND_FILTERS
 from .filters import AT_OR_ABOVE
 
@@ -61,8 +61,7 @@ class Cutting:
     def _bands(self) -> Bands:
         scoring, coins = self._scoring, (None, None, None)
         if scoring.stage.xtc_probability is not None:
-            seeds = to_device(scoring.coin_seeds, scoring.device, torch.int64).contiguous()
-            coins = (scoring.value("xtc_threshold"), seeds, scoring.value("coins_from"))  # type: ignore[assignment]
+            coins = (scoring.value("xtc_threshold"), scoring.coin_seeds, scoring.value("coins_from"))  # type: ignore[assignment]
         return Bands._make([*map(scoring.value, BAND_FILTERS), *coins, AT_OR_ABOVE])
 
     def bind(self, rules: Rules, summary: Summary) -> tuple[Summary, Launch, torch.Tensor]:

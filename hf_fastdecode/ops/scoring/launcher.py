@@ -129,6 +129,8 @@ class Scoring(BaseScoring):
                 self.recorded = width
         if self._follow is not None:
             self._follow(*id_arguments(ids), length)
+        if self.stage.xtc_probability is not None:
+            self.seed_coins(ids)
         if logits.dtype not in KERNEL_DTYPES:
             logits = logits.float()
         return self._step(logits, length)

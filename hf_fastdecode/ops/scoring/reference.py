@@ -193,7 +193,8 @@ class Scoring(BaseScoring):
             case "typical_p":
                 return filters.atypical(scores, values[step], keep)
             case "xtc_probability":
-                tossed = coins(to_device(self.coin_seeds, self.device, torch.int64), self._since("coins_from", ids))
+                self.seed_coins(ids)
+                tossed = coins(self.coin_seeds, self._since("coins_from", ids))
                 return filters.top_choices(scores, values["xtc_threshold"]) & (tossed <= values[step])
         return filters.under_cutoff(scores, values[step], keep, by_entropy=step == "eta_cutoff")
 
