@@ -29,6 +29,8 @@ import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
+from .failures import KernelUnavailable, log_failure, note_failure
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # A field of an argument struct: a torch tensor or a Python number on the host, a `tl.tensor` inside a kernel.
@@ -107,6 +109,7 @@ def extent(value: int) -> int:
 _SCALARS = {int: "i32", float: "fp32", Long: "i64", Aligned: "i64"}
 _KNOWN_BY_TYPE = {*_SCALARS, type(None)}
 _compiled: dict[Hashable, dict[Hashable, "_Code"]] = {}  # by the variant of the trailing arguments, then the leading
+_failed: dict[Hashable, str] = {}  # the reason, by both of those variants
 _compiling = threading.Lock()
 _numbers: dict[Hashable, int] = {}  # of the variants of shared structs, since a number is quicker to look up
 _counter = itertools.count()
@@ -241,11 +244,14 @@ def load_probe(device: torch.device) -> None:
     """Raises if kernels cannot be compiled for this device, or its driver refuses them. It launches nothing."""
     if not INTERPRETED:
         with torch.cuda.device(device):
-            Launch(_probe, device, (1, 1)).load((), (torch.empty(0, dtype=torch.int32, device="cpu"),))
+            _Code(compile_kernel(_probe, (torch.empty(0, dtype=torch.int32, device="cpu"),), SMALL))
 
 
 class Launch:
-    """A kernel bound to a device, a grid and its trailing arguments. Calling it passes the leading ones."""
+    """A kernel bound to a device, a grid and its trailing arguments. Calling it passes the leading ones.
+
+    If the kernel cannot be compiled or loaded, the call raises `KernelUnavailable` and launches nothing.
+    """
 
     def __init__(
         self, kernel: Any, device: torch.device, grid: tuple[int, int], *fixed: Any, size: Size = SMALL
@@ -254,7 +260,8 @@ class Launch:
         self._index, self._is_only_gpu = device.index, _has_one_gpu()
         variant: list[Hashable] = [kernel.fn, device.index, size]
         self._trailing = _lower(fixed, variant)
-        self._variants = _compiled.setdefault(tuple(variant), {})
+        self._key = tuple(variant)
+        self._variants = _compiled.setdefault(self._key, {})
 
     def __call__(self, *args: Any) -> None:
         if 0 in self.grid:
@@ -280,8 +287,18 @@ class Launch:
         code.run(*self.grid, 1, code.current_stream(self._index), *code.handles, *leading, *self._trailing)
 
     def load(self, variant: Hashable, args: tuple[Any, ...]) -> _Code:
-        """Once, and for good: Triton 3.8 unloads a kernel that is dropped, even if a graph still holds it."""
+        """Once, and for good: Triton 3.8 unloads a kernel that is dropped, even if a graph still holds it.
+
+        A failure is kept for good too, since every step would otherwise compile for seconds and fail again.
+        """
+        key = (self._key, variant)
         with _compiling:
-            if variant not in self._variants:
-                self._variants[variant] = _Code(compile_kernel(self.kernel, args + self.fixed, self.size))
-            return self._variants[variant]
+            if variant not in self._variants and key not in _failed:
+                try:
+                    self._variants[variant] = _Code(compile_kernel(self.kernel, args + self.fixed, self.size))
+                except Exception as error:  # such as too little shared memory, or a cache that cannot be written
+                    _failed[key] = log_failure(self.kernel.fn, error)
+        if key in _failed:
+            note_failure(_failed[key])
+            raise KernelUnavailable(_failed[key])
+        return self._variants[variant]

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..kernels.failures import KernelUnavailable as KernelUnavailable
+from ..kernels.failures import describe
+from ..kernels.failures import noting_failures as noting_failures
 from .protocols import Ops
 
 VARIABLE = "HF_FASTDECODE_BACKEND"
@@ -37,10 +40,6 @@ def is_interpreted() -> bool:
     return INTERPRETED
 
 
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-
-
 @functools.cache
 def _obstacle(device: torch.device) -> str | None:
     """Why compiled kernels cannot run on this device."""
@@ -57,13 +56,13 @@ def _obstacle(device: torch.device) -> str | None:
     try:
         importlib.import_module("triton").runtime.driver.active.get_current_target()
     except Exception as error:  # not installed, or its driver module did not build
-        return f"Triton did not start ({_describe(error)})"
+        return f"Triton did not start ({describe(error)})"
     try:
         from ..kernels.launch import load_probe
 
         load_probe(device)
     except Exception as error:  # a driver that is older than Triton's assembler, or a GPU that is newer
-        return f"a kernel could not be compiled and loaded for this GPU and driver ({_describe(error)})"
+        return f"a kernel could not be compiled and loaded for this GPU and driver ({describe(error)})"
     return None
 
 

@@ -1,4 +1,8 @@
-"""What both backends offer. An object of one backend is never given to the other."""
+"""What both backends offer.
+
+Where a kernel raises `KernelUnavailable`, its launcher runs the reference for that one call. A launcher writes shared
+state only in its last launch, so nothing has to be undone.
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol

@@ -12,8 +12,9 @@ from hf_fastdecode.ops.state import Draw
 
 from ..helpers import DEVICE, INF, randn, tensor
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
+import triton
 import triton.language as tl
 
 from hf_fastdecode.kernels.launch import Launch, Long
@@ -56,7 +57,7 @@ def test_a_very_unlikely_token_wins_a_seeded_draw_when_its_noise_is_small_enough
     logits = torch.full((1, LUCKY_ID + 1), -INF, device=DEVICE)
     rivals = seeded_noise(tensor(1), tensor(0), tensor(LUCKY_STEP), torch.arange(LUCKY_ID, device=DEVICE))
     logits[0, rivals.argmax()], logits[0, LUCKY_ID] = 0, np.log(5e-10)
-    assert 5e-10 / LUCKY_NOISE > 1 / rivals.max()
+    assert 1 / rivals.max() < 5e-10 / LUCKY_NOISE
     assert ops.sample(logits, seed=[1], step=LUCKY_STEP).tokens.tolist() == [LUCKY_ID]
 
 

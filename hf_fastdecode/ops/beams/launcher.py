@@ -1,11 +1,14 @@
 """The beam step on the kernels: selection, then the searches' bookkeeping."""
 
+from functools import cached_property
+
 import torch
 import triton
 import triton.language as tl
 
 from ...kernels.beams import select as beam_select
 from ...kernels.beams import update as beam_update
+from ...kernels.failures import KernelUnavailable
 from ...kernels.launch import SMALL, Launch, Long, Shared, can_overlap, ceil_div
 from ...kernels.sampling.arguments import Rules, Search
 from ...kernels.sampling.scan import TILE, Summary, scan
@@ -15,6 +18,7 @@ from ..scoring.cutting import SELECTING
 from ..scoring.following import judges
 from ..scoring.launcher import Scoring
 from ..state import Candidates, Contest, Pool
+from . import reference
 
 # Steps that only ban or force tokens, and so need no log-softmax to find the best of a row.
 _KEEP_ORDER = {"no_repeat_ngram_size", "encoder_ngrams", "min_length", "forced_bos", "forced_eos"}
@@ -37,7 +41,7 @@ def _parts(contest: Contest, device: torch.device) -> int:
 
 class Selector:
     def __init__(self, scoring: Scoring, contest: Contest, *, log_softmax: bool, processed: bool) -> None:
-        self.scoring = scoring
+        self.scoring, self._contest, self._log_softmax, self._processed = scoring, contest, log_softmax, processed
         rows, device = scoring.rows, scoring.device
         norms = scoring.empty(rows, 2, dtype=torch.float32) if log_softmax else None
         search = Search(
@@ -75,20 +79,38 @@ class Selector:
         self._selects = [Launch(beam_select.select_candidates, device, grid, *fixed, summary, raw or None, size=size)]
         if parts > 1:
             self._selects.append(Launch(beam_select.merge_candidates, device, grid, *fixed, size=size))
-        self._step: Shared | None = None
+        self._step: Shared | None = None  # None if a kernel of `begin` was unavailable
 
     def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
-        self._step = self.scoring.begin(logits, ids)
-        if self._scan_all is not None:
-            self._scan_all(self._step)
+        self._inputs = logits, ids
+        try:
+            self._step = self.scoring.begin(logits, ids)
+            if self._scan_all is not None:
+                self._scan_all(self._step)
+        except KernelUnavailable:
+            self._step = None
+
+    def _on_reference(self, group: int) -> Candidates:
+        select = reference.Selector(
+            self.scoring.reference, self._contest, log_softmax=self._log_softmax, processed=self._processed
+        )
+        select.begin(*self._inputs)
+        for whole, new in zip(self._found, select(group), strict=True):
+            whole.copy_(new)
+        return self._found
 
     def __call__(self, group: int) -> Candidates:
-        for judge in self._judges:
-            judge(self._step)
-        if self._scan_group is not None:
-            self._scan_group(self._step, group)
-        for select in self._selects:
-            select(self._step, group)
+        if self._step is None:
+            return self._on_reference(group)
+        try:
+            for judge in self._judges:
+                judge(self._step)
+            if self._scan_group is not None:
+                self._scan_group(self._step, group)
+            for select in self._selects:
+                select(self._step, group)
+        except KernelUnavailable:
+            return self._on_reference(group)
         return self._found
 
 
@@ -111,6 +133,11 @@ class Updater:
         self._size = SMALL._replace(overlaps=can_overlap(self._device))
         self._fixed = (searches, lists, block, self._size.overlaps)
         self._bound_to: tuple[object, object] = (None, None)
+        self._contest, self._pool = contest, pool
+
+    @cached_property
+    def _reference(self) -> reference.Updater:
+        return reference.Updater(self._contest, self._pool, with_ids=False)
 
     def __call__(
         self,
@@ -128,11 +155,23 @@ class Updater:
             fixed = (beam_select.Candidates(*found), _trail(trail), divisors, *self._fixed)
             self._update = Launch(beam_update.update_beams, self._device, self._grid, *fixed, size=self._size)
             self._bound_to = (found, trail)
-        self._update(index, group, int(last), stopped, ids and beam_update.Ids(*ids, ids[0].shape[1]))
+        try:
+            self._update(index, group, int(last), stopped, ids and beam_update.Ids(*ids, ids[0].shape[1]))
+        except KernelUnavailable:
+            self._reference(index, group, last, found, stopped, trail, divisors)
+            if ids is not None:
+                tokens, parents, rows = (
+                    reference.of_group(each, self._contest, group)
+                    for each in (trail.tokens[index, 0], trail.parents[index, 0], ids[1])
+                )
+                rows.copy_(reference.extend(ids[0], tokens.flatten(), parents.flatten()).view_as(rows))
 
 
 def trace_back(trail: Candidates, endings: torch.Tensor, steps: int) -> torch.Tensor:
     path = torch.empty(len(endings), steps, dtype=torch.int64, device=endings.device)
     grid = (ceil_div(len(endings), 128), 1)
-    Launch(beam_update.trace_back, endings.device, grid)(_trail(trail), endings, len(endings), steps, path)
+    try:
+        Launch(beam_update.trace_back, endings.device, grid)(_trail(trail), endings, len(endings), steps, path)
+    except KernelUnavailable:
+        return reference.trace_back(trail, endings, steps)
     return path

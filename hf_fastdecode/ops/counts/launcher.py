@@ -4,11 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
+from ...kernels.failures import KernelUnavailable
 from ...kernels.launch import Anywhere, Launch, Long
 from ...kernels.sampling import history as kernels
 from ...kernels.sampling.arguments import CELL, SATURATED, Settings, Tallies, count_quads
 from ..scoring.packing import pack_settings
 from ..stage import Stage
+from . import reference
 
 _WIDEST_IN_PLACE = 64
 
@@ -36,19 +38,30 @@ class History:
     def add(self, ids: torch.Tensor, slots: torch.Tensor | None, counted: bool) -> None:
         stage = Stage(count_from=0.0 if counted else float("inf"))
         settings = pack_settings(stage, False, self.slots, self.vocab, self.device)
-        self.recorder(len(ids), settings, slots)(*id_arguments(ids), 0, ids.shape[1], 0)
+        try:
+            self.recorder(len(ids), settings, slots)(*id_arguments(ids), 0, ids.shape[1], 0)
+        except KernelUnavailable:
+            dense, counts = reference.History(self.slots, self.vocab, self.device), self.tallies.counts is not None
+            dense.load(self.seen, self.counts if counts else dense.counts)
+            dense.add(ids, slots, counted)
+            self.load(dense.seen, dense.counts)
+
+    def _gather(self, parents: torch.Tensor) -> None:
+        for table in self.tallies:
+            if table is not None:
+                table.copy_(table[parents])
 
     def reorder(self, parents: torch.Tensor, width: int) -> None:
         if width > _WIDEST_IN_PLACE:
-            for table in self.tallies:
-                if table is not None:
-                    table.copy_(table[parents])
-            return
+            return self._gather(parents)
         if self._inherit is None:
             grid = (self.slots // width, kernels.count_runs(self.quads, self.tallies))
             block = tl.constexpr(max(triton.next_power_of_2(width), 4))
             self._inherit = Launch(kernels.inherit, self.device, grid, width, self.quads, self.tallies, block)
-        self._inherit(parents)
+        try:
+            self._inherit(parents)
+        except KernelUnavailable:
+            self._gather(parents)
 
     def clear(self, slots: torch.Tensor) -> None:
         """`slots` is a mask."""
@@ -63,11 +76,16 @@ class History:
         bits = torch.arange(CELL.value, dtype=torch.int32, device=self.device)
         return (self.tallies.seen[:, :, None] >> bits & 1).flatten(1)[:, : self.vocab].bool()
 
+    seen, counts = property(dense_seen), property(dense_counts)  # as the reference's scoring reads them
+
     def load(self, seen: torch.Tensor, counts: torch.Tensor) -> None:
-        """Fills a new history from dense tensors."""
-        self.add(torch.arange(self.vocab, device=self.device).where(seen, -1), None, counted=False)
-        self.tallies.counts[:, : self.vocab] = counts.clamp(max=SATURATED.value)
-        self.tallies.overflow[:, : self.vocab] = counts
+        """Replaces the history by dense tensors."""
+        bits = torch.arange(CELL.value, dtype=torch.int32, device=self.device)
+        padded = torch.nn.functional.pad(seen.int(), (0, 4 * self.quads * CELL.value - self.vocab))
+        self.tallies.seen.copy_((padded.unflatten(1, (-1, CELL.value)) << bits).sum(2))
+        if self.tallies.counts is not None:
+            self.tallies.counts[:, : self.vocab] = counts.clamp(max=SATURATED.value)
+            self.tallies.overflow[:, : self.vocab] = counts
 
 
 def id_arguments(ids: torch.Tensor) -> tuple[Anywhere, Long, Long]:

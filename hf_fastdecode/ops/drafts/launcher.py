@@ -3,9 +3,10 @@
 import torch
 import triton.language as tl
 
+from ...kernels.failures import KernelUnavailable
 from ...kernels.launch import Launch, Long
 from ...kernels.sampling import drafts as kernels
-from . import LONGEST_MATCH, WIDEST, Bound, Drawn, Running, Span, Window
+from . import LONGEST_MATCH, WIDEST, Bound, Drawn, Running, Span, Window, reference
 
 _WIDEST = tl.constexpr(WIDEST)
 
@@ -14,14 +15,26 @@ def _text(ids: torch.Tensor | None) -> kernels.Text:
     return kernels.Text(None, None) if ids is None else kernels.Text(ids.view(-1), Long(ids.shape[1]))
 
 
+def _either(launch: Launch, fallback: Bound) -> Bound:
+    def run() -> None:
+        try:
+            launch()
+        except KernelUnavailable:
+            fallback()
+
+    return run
+
+
 def look_up(ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | None, count: int) -> Bound:
     fixed = (_text(ids), lengths, _text(sources), count, tl.constexpr(LONGEST_MATCH), _WIDEST)
-    return Launch(kernels.look_up, ids.device, (len(ids), 1), *fixed)
+    launch = Launch(kernels.look_up, ids.device, (len(ids), 1), *fixed)
+    return _either(launch, reference.look_up(ids, lengths, sources, count))
 
 
 def lay_out(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None, out: Window) -> Bound:
     span = span._replace(last=min(span.last, 2**31 - 1))
-    return Launch(kernels.lay_out, ids.device, (len(ids), 1), _text(ids), lengths, span, running, out, _WIDEST)
+    launch = Launch(kernels.lay_out, ids.device, (len(ids), 1), _text(ids), lengths, span, running, out, _WIDEST)
+    return _either(launch, reference.lay_out(ids, lengths, span, running, out))
 
 
 def accept(
@@ -29,4 +42,5 @@ def accept(
 ) -> Bound:
     sizes = (Long(own.ids.shape[1]), window.lengths.shape[1], 0 if end_ids is None else end_ids.numel())
     fixed = (own, lengths, running, drawn, window.lengths, sizes, end_ids, _WIDEST)
-    return Launch(kernels.accept, lengths.device, (len(lengths), 1), *fixed)
+    launch = Launch(kernels.accept, lengths.device, (len(lengths), 1), *fixed)
+    return _either(launch, reference.accept(own, lengths, running, drawn, window, end_ids))

@@ -6,6 +6,7 @@ import logging
 import numpy as np
 import torch
 
+from ...kernels.failures import KernelUnavailable
 from ...kernels.launch import INTERPRETED, Aligned, Launch, Long, ceil_div
 from ...kernels.sampling.noise import Noise, write_noise
 from ..devices import capturing, generator_lock, global_generator, upload
@@ -87,7 +88,8 @@ def _for_all(generator: torch.Generator, rows: int, vocab: int, device: torch.de
     (seed, offset), threads = _claim(generator, rows * vocab, device), _layout(rows * vocab, device)[0]
     if rows * vocab <= _MOST_IN_ONE_LAUNCH:
         return _at(seed, offset, threads, _no_places(device))
-    return _at(seed, 0, threads, _places(np.arange(rows), offset, rows, vocab, device), rows * vocab)
+    # The kernels read the offset from the places, and `noise_values` reads it from the counter.
+    return _at(seed, offset, threads, _places(np.arange(rows), offset, rows, vocab, device), rows * vocab)
 
 
 def _for_some(generator: torch.Generator, placement: Placement, step: int, vocab: int, device: torch.device) -> Noise:
@@ -125,9 +127,13 @@ def give_back(draw: Draw, steps: int, vocab: int, device: torch.device) -> None:
 
 
 def _generator_at(seed: int, offset: int, device: torch.device) -> torch.Generator:
-    generator = torch.Generator(device).manual_seed(seed)
+    generator = torch.Generator(device).manual_seed(seed % 2**64)
     generator.set_offset(offset)
     return generator
+
+
+def _fill(whole: torch.Tensor, seed: int, offset: int) -> torch.Tensor:
+    return whole.exponential_(generator=_generator_at(seed, offset, whole.device))
 
 
 def _with_formula(noise: Noise, log1p: bool) -> Noise:
@@ -168,7 +174,10 @@ def _knows_noise(device: torch.device, in_pieces: bool) -> bool:
         draws = [(_MOST_IN_ONE_LAUNCH // 2**16 + 1, 2**16 + 1, np.array([0, 2**12, 2**13]))]
     else:
         draws = [(3, 1000, np.arange(3)), (2, 2 * _resident_threads(device) + 1001, np.arange(2))]
-    known = all(_matches(*each, device, _uses_log1p(device)) for each in draws)
+    try:
+        known = all(_matches(*each, device, _uses_log1p(device)) for each in draws)
+    except KernelUnavailable:  # which has been logged
+        return False
     if not known:
         _warn_of_unknown_noise()
     return known
@@ -204,3 +213,26 @@ def next_noise(draw: Draw, step: int, rows: int, vocab: int, device: torch.devic
     if placement is not None:
         return Noise(reference.placed_noise(placement, draw.generator, step, vocab, device))
     return Noise(torch.empty(rows, vocab, dtype=torch.float32, device=device).exponential_(generator=draw.generator))
+
+
+def noise_values(noise: Noise, draw: Draw, step: int, rows: int, vocab: int, device: torch.device) -> torch.Tensor:
+    """What the kernels would read from `next_noise`'s result, as (rows, vocab). The generator stays where it is.
+
+    PyTorch's stream is drawn again from a copy of the generator, since no other op has its approximate logarithm.
+    """
+    if noise.given is not None:
+        return noise.given
+    if noise.seeds is not None:
+        steps = torch.full_like(noise.seeds[:, :1], noise.counter)
+        steps = steps if noise.steps is None else steps + noise.steps[:, None]
+        return reference.seeded_noise(noise.seeds[:, :1], noise.seeds[:, 1:], steps, torch.arange(vocab, device=device))
+    if (placement := draw.placement) is None:
+        return _fill(torch.empty(rows, vocab, dtype=torch.float32, device=device), noise.seed, 4 * noise.counter)
+
+    def fill(whole: torch.Tensor, own: int) -> torch.Tensor:
+        if isinstance(placement.first_steps, np.ndarray):
+            return _fill(whole, *placement.claims[own])
+        seed, offset = placement.claims[0]
+        return _fill(whole, seed, offset + own * _advance(whole.numel(), device))
+
+    return reference.pick_rows(placement, step, vocab, device, fill)

@@ -1,5 +1,7 @@
 """Noise with PyTorch ops: a generator's for some rows of a call, and that of per-row seeds."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -9,23 +11,34 @@ from . import Placement
 _WORD = 2**32 - 1
 
 
+def pick_rows(
+    placement: Placement, step: int, vocab: int, device: torch.device, fill: Callable[[torch.Tensor, int], object]
+) -> torch.Tensor:
+    """Each row's noise at its own step. `fill(whole, step)` writes that of all rows of the call."""
+    noise = torch.ones(len(placement.rows), vocab, dtype=torch.float32, device=device)
+    whole, (steps, indices) = noise.new_empty(placement.total, vocab), placement.by_step(step)
+    for index, own in enumerate(steps):
+        fill(whole, own)
+        chosen = np.flatnonzero(indices == index)
+        noise[upload(chosen, device)] = whole[upload(placement.rows[chosen], device)]
+    return noise
+
+
 def placed_noise(
     placement: Placement, generator: torch.Generator | None, step: int, vocab: int, device: torch.device
 ) -> torch.Tensor:
     """It draws for all rows of the call, once for each own step. A claim is the generator's state before that."""
     generator = generator or global_generator(device)
-    noise = torch.ones(len(placement.rows), vocab, dtype=torch.float32, device=device)
-    whole, (steps, indices) = noise.new_empty(placement.total, vocab), placement.by_step(step)
-    for index, own in enumerate(steps):
+
+    def fill(whole: torch.Tensor, own: int) -> None:
         if own in placement.claims:
             whole.exponential_(generator=torch.Generator(device).set_state(placement.claims[own]))
         else:
             with generator_lock:
                 placement.claims[own] = generator.get_state()
                 whole.exponential_(generator=generator)
-        chosen = np.flatnonzero(indices == index)
-        noise[upload(chosen, device)] = whole[upload(placement.rows[chosen], device)]
-    return noise
+
+    return pick_rows(placement, step, vocab, device, fill)
 
 
 def give_back(

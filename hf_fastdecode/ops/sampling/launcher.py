@@ -2,20 +2,22 @@
 
 import torch
 
+from ...kernels.failures import KernelUnavailable
 from ...kernels.launch import Long
 from ...kernels.sampling import sample as kernels
 from ...kernels.sampling.scan import Summary
-from ..noise.launcher import give_back, next_noise
+from ..noise.launcher import give_back, next_noise, noise_values
 from ..scoring.cutting import Cutting
 from ..scoring.following import judges
 from ..scoring.launcher import Scoring
 from ..scoring.packing import pack_settings
 from ..state import Draw, Progress
+from . import reference
 
 
 class Sampler:
     def __init__(self, scoring: Scoring, draw: Draw, progress: Progress) -> None:
-        self.scoring, self.draw = scoring, draw
+        self.scoring, self.draw, self._progress = scoring, draw, progress
         rows, device, rules = scoring.rows, scoring.device, scoring.rules
         if isinstance(draw.greedy, torch.Tensor):
             rules = rules._replace(settings=pack_settings(scoring.stage, draw.greedy, rows, scoring.vocab, device))
@@ -53,14 +55,21 @@ class Sampler:
     def __call__(
         self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None
     ) -> None:
-        scoring = self.scoring
-        current = scoring.begin(logits, ids)
-        for launch in self._before:
-            launch(current)
-        noise = next_noise(self.draw, step, scoring.rows, scoring.vocab, scoring.device) if self._random else None
-        logprobs_stride = None if logprobs is None else Long(logprobs.stride(0))
-        self._sample(current, noise, kernels.Outputs(tokens, Long(tokens.stride(0)), logprobs, logprobs_stride))
-        scoring.recorded += 1  # by the kernel
+        scoring, noise = self.scoring, None
+        where = (self.draw, step, scoring.rows, scoring.vocab, scoring.device)
+        try:
+            current = scoring.begin(logits, ids)
+            for launch in self._before:
+                launch(current)
+            noise = next_noise(*where) if self._random else None
+            logprobs_stride = None if logprobs is None else Long(logprobs.stride(0))
+            self._sample(current, noise, kernels.Outputs(tokens, Long(tokens.stride(0)), logprobs, logprobs_stride))
+            scoring.recorded += 1  # by the kernel
+        except KernelUnavailable:
+            scoring.forget()  # its history will lack this token
+            # The noise is claimed once, and in the kernels' way, since other steps of the call may run on them.
+            values = noise_values(noise or next_noise(*where), *where) if self._random else None
+            reference.Sampler(scoring.reference, self.draw, self._progress)(logits, ids, step, tokens, logprobs, values)
 
     def give_back(self, steps: int) -> None:
         give_back(self.draw, steps, self.scoring.vocab, self.scoring.device)

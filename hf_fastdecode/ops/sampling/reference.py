@@ -8,14 +8,20 @@ from ..scoring.reference import Scoring
 from ..state import Draw, Progress
 
 
-def draw_tokens(scores: torch.Tensor, draw: Draw, step: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Draws `count` distinct columns a row. Also returns which rows could not be sampled, without synchronising."""
+def draw_tokens(
+    scores: torch.Tensor, draw: Draw, step: int, count: int, noise: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Draws `count` distinct columns a row. Also returns which rows could not be sampled, without synchronising.
+
+    `noise` is for a draw of one column whose numbers have already been taken from the generator.
+    """
     probs = scores.softmax(-1)
     failed = probs[:, 0].isnan()  # a NaN or an infinite maximum spoils the whole row
     if probs.device.type != "cpu" or failed.any():
         probs.masked_fill_(failed[:, None], 1.0)
-    if draw.seeds is None and draw.placement is not None:
+    if noise is None and draw.seeds is None and draw.placement is not None:
         noise = placed_noise(draw.placement, draw.generator, step, probs.shape[1], probs.device)
+    if noise is not None:
         return (probs / noise).argmax(-1, keepdim=True), failed
     if draw.seeds is None:
         return torch.multinomial(probs, count, generator=draw.generator), failed
@@ -30,23 +36,29 @@ class Sampler:
         if isinstance(draw.greedy, torch.Tensor):
             self._greedy = to_device(draw.greedy, scoring.device, torch.bool)
 
-    def _choose(self, scores: torch.Tensor, step: int) -> torch.Tensor:
+    def _choose(self, scores: torch.Tensor, step: int, noise: torch.Tensor | None) -> torch.Tensor:
         if self.draw.greedy is True:
             return scores.argmax(-1)
-        drawn, failed = draw_tokens(scores, self.draw, step, 1)
+        drawn, failed = draw_tokens(scores, self.draw, step, 1, noise)
         chosen = drawn[:, 0].masked_fill(failed, -1)
         return chosen if self.draw.greedy is False else torch.where(self._greedy, scores.argmax(-1), chosen)
 
     def __call__(
-        self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None
+        self,
+        logits: torch.Tensor,
+        ids: torch.Tensor,
+        step: int,
+        tokens: torch.Tensor,
+        logprobs: torch.Tensor | None,
+        noise: torch.Tensor | None = None,
     ) -> None:
         if (lengths := self.scoring.lengths) is None:
-            return self._draw(logits, ids, step, tokens, logprobs)
+            return self._draw(logits, ids, step, tokens, logprobs, noise)
         progress, columns = self.progress, lengths[:, None].clone()
         wholes = [each.as_strided(ids.shape, (each.stride(0), 1)) for each in (tokens, logprobs) if each is not None]
         new = [each.gather(1, columns)[:, 0] for each in wholes]
         drafts, idle = new[0].clone(), self._idle(logits)
-        self._draw(logits, ids, step, new[0], None if logprobs is None else new[1])
+        self._draw(logits, ids, step, new[0], None if logprobs is None else new[1], noise)
         for whole, each in zip(wholes, new, strict=True):
             whole.scatter_(1, columns, each[:, None])
         if progress.limits is not None and progress.skip is not None:
@@ -62,11 +74,17 @@ class Sampler:
         return idle
 
     def _draw(
-        self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None
+        self,
+        logits: torch.Tensor,
+        ids: torch.Tensor,
+        step: int,
+        tokens: torch.Tensor,
+        logprobs: torch.Tensor | None,
+        noise: torch.Tensor | None,
     ) -> None:
         progress = self.progress
         scores = self.scoring.scores(logits, ids)
-        chosen, idle = self._choose(scores, step), self._idle(logits)
+        chosen, idle = self._choose(scores, step, noise), self._idle(logits)
         tokens.copy_(torch.where(idle, tokens if progress.pad is None else progress.pad, chosen))
         moved = (chosen >= 0) & ~idle
         if logprobs is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...kernels.failures import KernelUnavailable
 from ...kernels.launch import LARGE, SMALL, Launch, Long, Shared, ceil_div, extent
 from ...kernels.sampling.arguments import CELL, Rules, Search, Step, Tallies, count_quads
 from ...kernels.sampling.scan import TILE, Summary, count_tiles, scan
@@ -15,7 +16,7 @@ from ..checks import KERNEL_DTYPES
 from ..counts.launcher import History, id_arguments
 from ..devices import per_row, to_device, upload
 from ..stage import Stage, Value
-from . import FORCING, BaseScoring
+from . import FORCING, BaseScoring, reference
 from .cutting import Cutting
 from .following import extras_of, follower, judges
 from .packing import pack_settings
@@ -26,7 +27,7 @@ _MOST_CACHED = 2**25  # logits
 class Scoring(BaseScoring):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        stage = self.stage
+        stage, self._arguments = self.stage, (args, options)
         self.quads = count_quads(self.vocab)
         self.tile_grid = (self.rows, count_tiles(self.quads))
         seen = stage.repetition_penalty is not None
@@ -60,6 +61,12 @@ class Scoring(BaseScoring):
         )
         self._follow = follower(self) if self.rows else None
         self._planes: dict[int, torch.Tensor] = {}  # by phase
+
+    @cached_property
+    def reference(self) -> reference.Scoring:
+        """The same work with PyTorch ops, which read the ids in place of any history that this one keeps."""
+        args, options = self._arguments
+        return reference.Scoring(*args, **options)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -178,11 +185,14 @@ class Scoring(BaseScoring):
             return out.copy_(self.write(logits, ids, self.empty(*out.shape, dtype=dtype)))
         if self.lengths is not None:  # Only a draw keeps such rows' history up to date.
             self.forget()
-        step, width = self.begin(logits, ids), out.shape[1]
-        if width not in self._writes:
+        if (width := out.shape[1]) not in self._writes:
             self._writes[width] = self._plan_write(width)
         *before, write = self._writes[width]
-        for launch in before:
-            launch(step)
-        write(step, out, extent(row_stride), extent(width))
+        try:
+            step = self.begin(logits, ids)
+            for launch in before:
+                launch(step)
+            write(step, out, extent(row_stride), extent(width))
+        except KernelUnavailable:
+            return self.reference.write(logits, ids, out)
         return self._renormalising.write(out, ids, out) if self.stage.renormalise and self.stage.filters else out

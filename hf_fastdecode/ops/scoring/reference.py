@@ -67,12 +67,14 @@ class Scoring(BaseScoring):
         scores.view(len(values), -1, self.vocab).add_(values[:, None])
 
     def _penalise_repeats(
-        self, scores: torch.Tensor, ids: torch.Tensor, penalty: Value, hit: torch.Tensor | bool
+        self, scores: torch.Tensor, ids: torch.Tensor | None, penalty: Value, hit: torch.Tensor | bool
     ) -> None:
+        """Without `ids`, it reads the history."""
+
         def penalised(values: torch.Tensor, hit: torch.Tensor) -> torch.Tensor:
             return self._hold(torch.where(values < 0, values * penalty, values / penalty), values).where(hit, values)
 
-        if self.history is not None:
+        if ids is None:
             scores.copy_(penalised(scores, self._by_row(self.history.seen)))
             return
         hit = hit & (ids >= 0) & (ids < self.vocab)
@@ -106,7 +108,9 @@ class Scoring(BaseScoring):
             self._penalise_repeats(scores, self.for_rows(stage.encoder_ids), penalty, True)
         if stage.repetition_penalty is not None:
             hit = self.history is not None or self._from("prompt_ignore_length", ids)
-            self._penalise_repeats(scores, ids, self._values["repetition_penalty"], hit)
+            self._penalise_repeats(
+                scores, ids if self.history is None else None, self._values["repetition_penalty"], hit
+            )
         if stage.counts:
             self._penalise_counts(scores, ids)
         if stage.dry_multiplier is not None:
