@@ -53,7 +53,7 @@ from .pages import (
     stored_at,
     stored_tails,
 )
-from .store import store_vectors
+from .store import confine_overflow, store_vectors
 from .vectors import Vectors, load_tails, load_vectors
 
 EVERYONE, NO_ONE = tl.constexpr(-1), tl.constexpr(-2)  # in place of the row that may see a position
@@ -296,11 +296,13 @@ def attend(
     elif grows and not causal:
         if split == splits - 1:
             cells = real[:, None] & (dims < shape.dim)[None, :]
-            key = load_vectors(new_keys, token, head + 0 * token, real, shape).to(shape.stored.dtype.element_ty)
+            key = load_vectors(new_keys, token, head + 0 * token, real, shape)
             if shape.tail > 0:
-                mixed, tail = key.to(tl.float32), load_tails(new_values, token, head, 0, real, shape)
+                key, tail = confine_overflow(key, load_tails(new_values, token, head, 0, real, shape), shape)
+                mixed = key.to(tl.float32)
             else:
                 mixed = load_vectors(new_values, token, head + 0 * token, real, shape)
+                value, key = confine_overflow(mixed, key, shape)
             home = tl.load(pages + member * table_width + (own_start + step) // shape.page, mask=real, other=0)
             home += in_page + step % shape.page * vector_bytes
             once = cells & (query % shape.group == 0)[:, None]
@@ -310,7 +312,7 @@ def attend(
                 store_tails(home, tail, real & (query % shape.group == 0), shape)
                 product += tl.sum(tails.to(tl.float32) * tail.to(tl.float32), 1)
             else:
-                tl.store(stored_at(home + plane, shape), mixed.to(shape.stored.dtype.element_ty), mask=once)
+                tl.store(stored_at(home + plane, shape), value, mask=once)
             top = _score(product, query_head, 0 * query, rule)
             mass += 1.0
             if rule.record is not None:

@@ -27,6 +27,22 @@ STORED_TOKENS = tl.constexpr(32)  # by one program
 
 
 @triton.jit
+def confine_overflow(values: tl.tensor, keys: tl.tensor, shape: Shape) -> tuple[tl.tensor, tl.tensor]:
+    """Both as they are stored: a value that is not finite becomes 0, and puts NaN into its key.
+
+    Other rows and earlier tokens multiply a masked value by a weight of 0, which would turn infinity into NaN for them.
+    A NaN key spoils only the queries that attend to it. In latent attention `keys` are the tails.
+    """
+    dtype: tl.constexpr = shape.stored.dtype.element_ty
+    is_finite = tl.abs(values.to(dtype).to(tl.float32)) < float("inf")
+    if shape.tail > 0:
+        keys = tl.where((tl.min(is_finite.to(tl.int32), 1) > 0)[:, None], keys.to(tl.float32), float("nan"))
+    else:
+        keys = tl.where(is_finite, keys, float("nan"))
+    return tl.where(is_finite, values, 0.0).to(dtype), keys.to(dtype)
+
+
+@triton.jit
 def store_vectors(
     new_keys: Vectors,
     new_values: Vectors,
@@ -40,12 +56,13 @@ def store_vectors(
     cells = real[:, None] & (tl.arange(0, shape.width) < shape.dim)[None, :]
     keys = load_vectors(new_keys, token, head + 0 * token, real, shape)
     if shape.tail > 0:
-        store_tails(home, load_tails(new_values, token, head, 0, real, shape), real, shape)
+        keys, tails = confine_overflow(keys, load_tails(new_values, token, head, 0, real, shape), shape)
+        store_tails(home, tails, real, shape)
     else:
-        values = load_vectors(new_values, token, head + 0 * token, real, shape)
+        values, keys = confine_overflow(load_vectors(new_values, token, head + 0 * token, real, shape), keys, shape)
         to_values: tl.constexpr = shape.heads * shape.page * shape.vector_bytes
-        tl.store(stored_at(home + to_values, shape), values.to(shape.stored.dtype.element_ty), mask=cells)
-    tl.store(stored_at(home, shape), keys.to(shape.stored.dtype.element_ty), mask=cells)
+        tl.store(stored_at(home + to_values, shape), values, mask=cells)
+    tl.store(stored_at(home, shape), keys, mask=cells)
 
 
 @triton.jit

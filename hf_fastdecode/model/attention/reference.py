@@ -20,6 +20,13 @@ def _finished(vectors: Vectors) -> torch.Tensor:
     return values if cos is None or sin is None else rotate(values, cos[:, None], sin[:, None])
 
 
+def _confine_overflow(values: torch.Tensor, keys: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    """As `confine_overflow` in the kernels does, for a cache of this dtype."""
+    is_finite = values.to(dtype).isfinite()
+    is_sound = is_finite if keys.shape == values.shape else is_finite.all(-1, keepdim=True)
+    return values.where(is_finite, 0), keys.where(is_sound, torch.nan)
+
+
 def _scores(queries: torch.Tensor, keys: torch.Tensor, live: torch.Tensor, origin: int, query: Query) -> torch.Tensor:
     """`queries` are (row, token, head, group, dim). Unless they attend across, they are the last of the positions.
 
@@ -88,8 +95,11 @@ class Attention:
         if query.keys is not None and query.values is not None:
             rows, positions = np.concatenate([self._places(each) for each in self._segments], 1)
             tokens = [token for each in self._segments for token in range(each.first, each.first + each.tokens)]
-            planes = [_finished(query.keys), _finished(query.values)]
-            new = torch.cat(planes, 2)[:, None] if query.latent else torch.stack(planes, 1)
+            keys, values, dtype = _finished(query.keys), _finished(query.values), self._kv.layers[layer].dtype
+            if query.latent:
+                new = torch.cat(_confine_overflow(keys, values, dtype), 2)[:, None]
+            else:
+                new = torch.stack(_confine_overflow(values, keys, dtype)[::-1], 1)
             self._kv.write(layer, rows, positions, new[tokens])
         queries = _finished(query.queries).unflatten(1, (self._kv.layers[layer].heads, -1))
         out = queries.new_zeros(*queries.shape[:3], query.shape[2], dtype=query.dtype)
