@@ -1,4 +1,5 @@
 """Triton kernels, one file per job. Private: `hf_fastdecode.ops` is the public face of this work.
 
-Importing any module here imports Triton. `docs/internals.md` explains how the pieces fit.
+Importing a module here imports Triton, except `failures.py` and `sampling/outliers.py`.
+`docs/internals.md` explains how the pieces fit.
 """

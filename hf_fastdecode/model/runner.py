@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..cache.states import Recurrence
+from ..ops.backend import KernelUnavailable
 from . import quirks, reasons
 from .graph_cache import GraphSet
 from .guards import Guards
@@ -21,6 +22,7 @@ from .step_graph import Shape, StepGraph
 
 Verdict = TypeVar("Verdict")
 NO_MEMORY = "there was no memory for the graph and its buffers"
+_NO_KERNEL = "a kernel of the step could not be compiled or loaded"
 CHANGED = "a processor, stopping criterion or streamer changed the model during the call"
 
 
@@ -148,7 +150,7 @@ class Runner:
 
     def _compute(self, step: StepGraph) -> torch.Tensor:
         with self._patched() as copy:
-            return step.compute(functools.partial(copy, fuses=self.setup.backend.name == "triton"))
+            return step.compute(functools.partial(copy, backend=step.backend))
 
     def _capture(self, step: StepGraph, logits: torch.Tensor) -> None:
         if Guards(self.model, self.device).state != self.guards.state:
@@ -168,7 +170,12 @@ class Runner:
         if step.graph is None:
             if not self.is_unchanged():
                 raise Inconclusive(CHANGED)
-            logits = self._compute(step)
+            try:
+                logits = self._compute(step)
+            except KernelUnavailable:  # Rows may have left or be queued, so this call cannot fall back to eager.
+                self.failure = self.graphs.failure = _NO_KERNEL
+                step.turn_to_references()
+                logits = self._compute(step)
             if capture and self.setup.captures and not self.failure:
                 self._capture(step, logits)
             if step.graph is None:

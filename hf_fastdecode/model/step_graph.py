@@ -53,10 +53,9 @@ class StepGraph:
     """Between calls it refers to no model and no cache."""
 
     def __init__(self, shape: Shape, backend: str, device: torch.device) -> None:
-        self.shape, self._experts, recurrence = shape, experts_for(backend), shape.form.recurrence
+        self.shape = shape
         with torch.inference_mode(False):  # a later call may not be in that mode
-            self.attention = attention_for(backend, shape.geometry, device)
-            self._states = recurrence and states_for(backend, recurrence.states, shape.tokens, device)
+            self._use(backend, device)
             # The starts are each token's position, on each axis, and last the length that stock's cache would have.
             sizes = [shape.tokens, (math.prod(shape.form.axes or ()) + 1) * shape.tokens, shape.picks, shape.tokens]
             self._inputs = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
@@ -64,6 +63,28 @@ class StepGraph:
         self.hidden: torch.Tensor | None = None  # the hidden states that the form asks for, one after another
         self.graph: Graph | None = None
         self._windows: dict[torch.Size, list[torch.Tensor]] = {}  # views of the tokens and the clock
+        self._bound: tuple[KVCache, np.ndarray] | None = None
+        self._scores: list[torch.Tensor] = []
+
+    def _use(self, backend: str, device: torch.device) -> None:
+        self.backend, self._experts, recurrence = backend, experts_for(backend), self.shape.form.recurrence
+        self.attention = attention_for(backend, self.shape.geometry, device)
+        self._states = recurrence and states_for(backend, recurrence.states, self.shape.tokens, device)
+
+    def turn_to_references(self) -> None:
+        """For a step that has its inputs, and one of whose kernels is unavailable. No graph can hold it afterwards."""
+        assert self._bound is not None
+        (kv, segments), clock = self._bound, self.attention.clock
+        self._use("torch", clock.device)
+        self.attention.clock = clock
+        self.attention.bind(kv, segments)
+        self.attention.record(self._scores)
+        if self._states is not None and kv.states is not None:
+            self._states.bind(kv.states)
+
+    def record(self, scores: list[torch.Tensor]) -> None:
+        self._scores = scores
+        self.attention.record(scores)
 
     def bind(
         self,
@@ -75,6 +96,7 @@ class StepGraph:
         tokens: np.ndarray | tuple[()] = (),
         picks: list[int] | tuple[()] = (),
     ) -> None:
+        self._bound = kv, segments
         self.attention.bind(kv, segments)
         inputs, size = np.zeros(len(self._inputs), np.int64), self.shape.tokens
         end = size + len(self._starts)
@@ -87,7 +109,7 @@ class StepGraph:
             self.attention.clock.zero_()
 
     def unbind(self) -> None:
-        self._windows = {}
+        self._windows, self._bound, self._scores = {}, None, []
         self.attention.unbind()
         if self._states is not None:
             self._states.unbind()

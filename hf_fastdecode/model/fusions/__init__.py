@@ -14,7 +14,6 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ...ops import layers as launch
 from ...ops.checks import KERNEL_DTYPES
 from ...ops.norms import Norm
 from ..attention import Vectors
@@ -23,6 +22,7 @@ from ..patched.stand_ins import METADATA, Opaque
 from ..patched.variants import recall
 from ..step import Step
 from . import formats, recognition
+from .backends import fused_ops_for
 from .lazy import Activated, Dressed, Lazy, Maker, Parts, Product, Sum, forced, form_of, is_pending
 from .linear import Products
 from .recurrent import Recurrent
@@ -59,13 +59,14 @@ def _is_foldable(norm: Norm | None) -> bool:
 class Fuser(TorchFunctionMode):
     """For one step. Each rule returns None where it does not apply."""
 
-    def __init__(self, findings: dict[Any, Any], step: Step) -> None:
+    def __init__(self, findings: dict[Any, Any], step: Step, backend: str) -> None:
         super().__init__()
-        maker = Maker()
+        maker, (self._layers, projections) = Maker(), fused_ops_for(backend)
         self._findings, self._lazy, self._pending = findings, maker.lazy, maker.pending
         self.recurrent = Recurrent(findings, step, lambda: forced(maker.pending()))
         # A cycle would keep the step's tensors, and so its graph's pool, until a garbage collection.
-        self._products = Products(findings, step, maker, functools.partial(Fuser._narrowed, weakref.proxy(self)))
+        narrowed = functools.partial(Fuser._narrowed, weakref.proxy(self))
+        self._products = Products(findings, step, maker, narrowed, projections)
         self._doubled: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # angles, by their `id`
 
     def _readers_of(self, target: Any) -> list[Lazy]:
@@ -120,7 +121,7 @@ class Fuser(TorchFunctionMode):
             return None
         gates, gelu = active.form
         fused = self._products.gated(gates, ups, gelu=gelu)
-        return launch.gate(forced(gates), forced(ups), gelu=gelu) if fused is None else fused
+        return self._layers.gate(forced(gates), forced(ups), gelu=gelu) if fused is None else fused
 
     def _view(self, function: Any, tensor: Any, *args: Any, **options: Any) -> Any:
         if options or not is_pending(tensor) or any(isinstance(each, torch.dtype | torch.Tensor) for each in args):
@@ -154,7 +155,7 @@ class Fuser(TorchFunctionMode):
             parts = form_of(branch).parts.view(-1, *branch.shape)
         elif (parts := self._products.in_parts(branch)) is None:
             parts = forced(branch)[None]
-        result, total = launch.normalise(parts, residual, norm, inputs.dtype, out_dtype=dtype)
+        result, total = self._layers.normalise(parts, residual, norm, inputs.dtype, out_dtype=dtype)
         if is_pending(inputs):
             inputs.settle(total)  # type: ignore[attr-defined]
         return result
@@ -189,7 +190,8 @@ class Fuser(TorchFunctionMode):
             if type(found) is recognition.Normalisation:
                 norm, dtype = found.norm._replace(**parameters), found.dtype
                 if len(args) == 2:
-                    return launch.normalise(forced(inputs)[None], None, norm, inputs.dtype, forced(args[1]), dtype)[0]
+                    values, gates = forced(args)
+                    return self._layers.normalise(values[None], None, norm, inputs.dtype, gates, dtype)[0]
                 form = Dressed(inputs, norm)
                 return self._lazy(inputs, lambda: self._normalise(inputs, norm, dtype), form, dtype=dtype)
             if found is None or vars(module).get("inplace"):

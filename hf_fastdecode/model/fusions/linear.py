@@ -4,12 +4,12 @@ Each rule returns None where it does not apply.
 """
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from ...ops import projections
 from ...ops.checks import KERNEL_DTYPES
 from ...ops.linear import Adapter, Layer, fit_one_launch
 from ..patched.stand_ins import Opaque
@@ -55,10 +55,16 @@ def _multiplied(inputs: torch.Tensor, layer: Layer, dtype: torch.dtype) -> torch
 
 class Products:
     def __init__(
-        self, findings: dict[Any, Any], step: Step, maker: Maker, cast: Callable[[Any, torch.dtype], torch.Tensor]
+        self,
+        findings: dict[Any, Any],
+        step: Step,
+        maker: Maker,
+        cast: Callable[[Any, torch.dtype], torch.Tensor],
+        projections: ModuleType,
     ) -> None:
         """`cast` gives a tensor's values in a narrower dtype."""
         self._findings, self._tokens, self._maker, self._cast = findings, step.tokens.shape, maker, cast
+        self._projections = projections
         self.last_cast: tuple[torch.Tensor, torch.Tensor] | None = None  # a source and its values
 
     def _lazy(self, product: Product, dtype: torch.dtype) -> Lazy:
@@ -81,7 +87,7 @@ class Products:
         is_half = product.layer.is_bare and product.layer.weight.dtype == inputs.dtype != torch.float32
         if is_small or (not others and is_half and _rows(inputs) > 1 and product.layer.size % 8 == 0):
             return _multiplied(inputs, product.layer, inputs.dtype).to(dtype)
-        result, *rest = projections.project(inputs, layers, dtype)
+        result, *rest = self._projections.project(inputs, layers, dtype)
         for lazy, value in zip(others, rest, strict=True):
             lazy.settle(value)
         return result
@@ -175,7 +181,7 @@ class Products:
             return None
         if not fit_one_launch([first.layer, second.layer]) or all(map(_is_not_worth_compiling, (first, second))):
             return None
-        return projections.project_gated(_inputs_of(first), first.layer, second.layer, gates.dtype, gelu=gelu)
+        return self._projections.project_gated(_inputs_of(first), first.layer, second.layer, gates.dtype, gelu=gelu)
 
     def in_parts(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """For a norm to add up."""
@@ -188,4 +194,4 @@ class Products:
             and _rows(tensor) > _MOST_ROWS_IN_PARTS
         ):
             return None
-        return projections.project_in_parts(_inputs_of(product), product.layer)
+        return self._projections.project_in_parts(_inputs_of(product), product.layer)

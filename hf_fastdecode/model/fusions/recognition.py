@@ -8,11 +8,11 @@ import torch
 
 from ...ops.norms import Norm
 from ..attention.reference import rotate
-from ..patched.variants import SCALES, agree, noise, spread_noise
+from ..patched.variants import SCALES, agree, noise, shallow_copy, spread_noise
 
 ACTIVATIONS: dict[bool, Callable[[torch.Tensor], torch.Tensor]] = {  # by whether it is GELU
-    False: torch.nn.functional.silu,
-    True: lambda inputs: torch.nn.functional.gelu(inputs, approximate="tanh"),
+    False: torch._C._nn.silu,  # Users replace the ones in `torch.nn.functional`.
+    True: lambda inputs: torch._C._nn.gelu(inputs, approximate="tanh"),
 }
 _WIDEST_NORM = 2**15
 
@@ -33,9 +33,7 @@ class Rotation(NamedTuple):
 
 
 def _call(function: Callable[..., Any], module: Any, parameters: dict[str, Any], inputs: torch.Tensor) -> Any:
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _parameters=module._parameters | parameters)
-    return function(twin, inputs.clone())
+    return function(shallow_copy(module, _parameters=module._parameters | parameters), inputs.clone())
 
 
 def _as_norm(
@@ -86,7 +84,7 @@ def gated_norm(function: Callable[..., Any], module: Any, like: torch.Tensor) ->
     def ungated(module: Any, inputs: torch.Tensor) -> torch.Tensor:
         own = gates[: len(inputs)]
         result = function(module, inputs, own.to(inputs.dtype))
-        return (result / torch.nn.functional.silu(own)).to(result.dtype)
+        return (result / ACTIVATIONS[False](own)).to(result.dtype)
 
     found = leaf(ungated, module, like)
     return found if isinstance(found, Normalisation) else None

@@ -32,7 +32,7 @@ from . import adapters, latents, masks, mixing, rebinding
 from .attending import Attending, by_token
 from .recurring import Recurring
 from .stand_ins import AlwaysUpdated, Opaque, StepCache, meaning_of
-from .variants import unobserved
+from .variants import shallow_copy, unobserved
 
 if TYPE_CHECKING:
     from ..fusions import Fuser
@@ -91,9 +91,8 @@ class PatchedCopy:
     def _copy(self, module: nn.Module) -> Any:
         if module in self._copies:
             return self._copies[module]
-        copy = self._copies[module] = object.__new__(type(module))
+        copy = self._copies[module] = shallow_copy(module)
         attributes = vars(copy)
-        attributes.update(vars(module))
         for name in attributes.keys() - _LEFT_ALONE:
             if type(value := attributes[name]) in _TABLES:
                 attributes[name] = value.copy()
@@ -200,16 +199,16 @@ class PatchedCopy:
             inputs.update(attention_mask=padding("attention_mask", 1), encoder_outputs=step.form.encoded.cls(**fields))
         return inputs
 
-    def _new_fuser(self, step: Step) -> "Fuser":
-        from ..fusions import Fuser  # which imports Triton
+    def _new_fuser(self, step: Step, backend: str) -> "Fuser":
+        from ..fusions import Fuser  # which imports this package
 
-        return Fuser(self._findings, step)
+        return Fuser(self._findings, step, backend)
 
-    def __call__(self, step: Step, *, fuses: bool = False, others: dict[str, Any] | None = None) -> Outputs:
-        """`others` are further inputs of the model."""
+    def __call__(self, step: Step, *, backend: str | None = None, others: dict[str, Any] | None = None) -> Outputs:
+        """The fusions run on `backend`, and with None there are none. `others` are further inputs of the model."""
         cache = StepCache(step, self._like)
         inputs, padding = self._inputs(step, cache), "decoder_" * (step.form.encoded is not None) + "attention_mask"
-        fuser = self._fuser = self._new_fuser(step) if fuses else None
+        fuser = self._fuser = None if backend is None else self._new_fuser(step, backend)
         vectors = fuser.vectors if fuser else lambda tensor: Vectors(by_token(tensor))
         self._step, self._attending = step, Attending(step, self._findings, vectors, padding)
         self._masks, recurring = itertools.count(), None

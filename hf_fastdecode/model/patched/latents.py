@@ -14,14 +14,14 @@ from ... import compat
 from .. import quirks
 from ..reasons import Unsupported
 from .stand_ins import Opaque, Stored, meaning_of
-from .variants import agree, noise, recall
+from .variants import agree, noise, recall, shallow_copy
 
 
 def _expands_as_usual(module: Any, rank: int, turned: int) -> tuple[int, int] | None:
     """The heads, and the size of `K c`, if the module's method does the above on random float32 inputs."""
-    projection, twin = getattr(module, compat.EXPANSION), object.__new__(type(module))
+    projection = getattr(module, compat.EXPANSION)
     weight, latents, keys = noise(projection.out_features, rank), noise(2, 1, 3, rank, seed=1), noise(2, 1, 3, turned)
-    vars(twin).update(vars(module), **{compat.EXPANSION: lambda inputs: inputs @ weight.T})
+    twin = shallow_copy(module, **{compat.EXPANSION: lambda inputs: inputs @ weight.T})
     actual = getattr(type(module), compat.EXPAND)(twin, latents, keys)
     heads, size = actual[0].shape[1], actual[0].shape[3] - turned
     both = latents @ weight.view(heads, -1, rank).mT

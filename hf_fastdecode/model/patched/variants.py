@@ -1,6 +1,7 @@
 """Finds what a model's attention function computes, by calling it on random float32 inputs."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -34,6 +35,18 @@ def recall(findings: dict[Any, Any], key: Any, observe: Callable[[], Any]) -> An
         with unobserved(), torch.autocast("cpu", enabled=False):
             findings[key] = observe()
     return findings[key]
+
+
+@functools.lru_cache
+def _without_finaliser(cls: type) -> type:
+    """A finaliser would act on what a copy shares with its module, such as the handles of hooks."""
+    return type(cls.__name__, (cls,), {"__del__": lambda self: None}) if hasattr(cls, "__del__") else cls
+
+
+def shallow_copy(module: Any, **changes: Any) -> Any:
+    copy: Any = object.__new__(_without_finaliser(module.__class__))
+    vars(copy).update(vars(module), **changes)
+    return copy
 
 
 def noise(*shape: int, seed: int = 0) -> torch.Tensor:

@@ -1,7 +1,9 @@
 """Recurrent state with PyTorch ops. No graph can hold `States`, whose tensors change from step to step."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from torch.nn import functional
 
 from ...cache.states import StateSlots
 
@@ -23,6 +25,19 @@ class States:
     def store(self, index: int, rows: torch.Tensor) -> None:
         self._slots.new[index].copy_(rows[: len(self._slots.sources)])
 
+    def _step(self, index: int, update: Callable[..., Any], tensors: Any, **options: bool) -> torch.Tensor:
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            wide = (each if each is None else each.float() for each in (self.load(index), *tensors))
+            results, state = update(*wide, **options)
+        self.store(index, state)
+        return results.to(tensors[0].dtype)
+
+    def convolve(self, index: int, *tensors: torch.Tensor | None, silu: bool) -> torch.Tensor:
+        return self._step(index, convolve, tensors, silu=silu)
+
+    def delta_rule(self, index: int, *tensors: torch.Tensor) -> torch.Tensor:
+        return self._step(index, delta_rule, tensors)
+
 
 def convolve(
     state: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *, silu: bool
@@ -30,7 +45,7 @@ def convolve(
     """Takes (row, channel, tap) and (row, channel). Returns the results and the new state."""
     window = torch.cat([state[..., 1:], inputs[..., None]], -1)
     results = (window * weight).sum(-1) + (0 if bias is None else bias)
-    return functional.silu(results) if silu else results, window
+    return results * results.sigmoid() if silu else results, window
 
 
 def delta_rule(
