@@ -16,10 +16,18 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from packaging.version import Version
-from transformers import GenerationMixin, cache_utils, modeling_flash_attention_utils, modeling_layers, modeling_utils
+from transformers import (
+    GenerationMixin,
+    cache_utils,
+    masking_utils,
+    modeling_flash_attention_utils,
+    modeling_layers,
+    modeling_utils,
+)
 from transformers.generation import utils as generation
 
 GENERATE = "generate"
+PREPARE_CONFIG = "_prepare_generation_config"
 GET_PROCESSORS = "_get_logits_processor"
 GET_CRITERIA = "_get_stopping_criteria"
 SAMPLE = "_sample"
@@ -53,7 +61,12 @@ _REPLACED = {
     ),
 }
 
-OTHER_DRAFTERS = ("assistant_early_exit", "use_mtp")  # of stock's assisted decoding
+DRAFTERS = (
+    "assistant_model",
+    "prompt_lookup_num_tokens",
+    "assistant_early_exit",
+    "use_mtp",
+)  # of stock's assisted decoding
 # Its other options, with the values that stock fills in.
 ASSISTANT_OPTIONS = {
     "num_assistant_tokens": 20,
@@ -75,6 +88,18 @@ STEP_METHODS = (
 # Globals of a modeling file, which its attention layers use.
 ATTENTION_TABLE = "ALL_ATTENTION_FUNCTIONS"
 ROTATE = "apply_rotary_pos_emb"
+_DENSE = "sdpa"  # the attention implementation whose masks are tensors of booleans
+_USUAL_MASKS = {  # by the file of an attention function
+    "eager": "eager_mask",
+    "sdpa_attention": "sdpa_mask",
+    "flash_attention": "flash_attention_mask",
+    "flex_attention": "flex_attention_mask",
+}
+# The files that a step runs through and that call PyTorch alone.
+PLAIN_PYTORCH = tuple(
+    f"transformers.{name}"
+    for name in ("models.", "masking_utils", "integrations.sdpa_attention", "pytorch_utils", "modeling_rope_utils")
+)
 # Those of its recurrent layers: one token's convolution and gated delta rule, and a mask that one token has no need of.
 CONVOLVE, DELTA_RULE = "causal_conv1d_update", "torch_recurrent_gated_delta_rule"
 _RECURRENT_MASK = "create_recurrent_attention_mask"
@@ -147,6 +172,34 @@ def overrides(model: Any, name: str) -> bool:
     return inspect.getattr_static(model, name, None) is not stock
 
 
+def _is_transformers_own(function: Any) -> bool:
+    home = getattr(function, "__globals__", {}).get("__name__", "")  # which, unlike `__module__`, no decorator copies
+    return home.startswith("transformers.")
+
+
+@functools.lru_cache
+def _methods_of(cls: type) -> frozenset[str]:
+    found = (name for each in cls.__mro__ for name, value in vars(each).items() if inspect.isfunction(value))
+    return frozenset(name for name in found if name == "__call__" or not name.startswith("__"))
+
+
+def replaced_method(instance: Any, cls: type) -> str | None:
+    """A method of one of transformers' classes that somebody has replaced, on the class or on this instance."""
+    own = vars(instance)
+    names = (name for name in _methods_of(cls) if name in own or not _is_transformers_own(getattr(cls, name, None)))
+    return min(names, default=None)
+
+
+def is_as_shipped(instance: Any, *classes: type) -> bool:
+    """Whether it is of exactly one of these classes, and runs transformers' own code."""
+    return type(instance) in classes and replaced_method(instance, type(instance)) is None
+
+
+def unregistered_subclass(cls: type, namespace: dict[str, Any]) -> type:
+    """Of a cache or its layer. An ordinary subclass of a layer would take its place in transformers' tables."""
+    return type(cls.__name__, (cls,), {"_layer_type": None, "__module__": cls.__module__, **namespace})
+
+
 def overridden_piece(model: Any, loop: str) -> str | None:
     return next((name for name in _REPLACED[loop] if overrides(model, name)), None)
 
@@ -157,10 +210,46 @@ def generate_wrapper(model: Any) -> str | None:
     return owner.__name__ if owner is not GenerationMixin and owner.__module__.startswith("transformers") else None
 
 
+def enters_loop_directly(model: Any) -> bool:
+    """Whether such a `generate` calls the sampling loop itself and never the ordinary `generate`, as MusicGen's."""
+    return generate_wrapper(model) is not None and SAMPLE in inspect.unwrap(type(model).generate).__code__.co_names
+
+
 def loop_for(config: Any, assistant: Any) -> str | None:
     """The name of the method that will decode, or None if it is not one of the two ordinary loops."""
     method = generation.GENERATION_MODES_MAPPING.get(config.get_generation_mode(assistant))
     return method if method in _SIGNATURES else None
+
+
+def functions_that_choose_tokens() -> dict[str, Any]:
+    """Those of PyTorch that stock's loops call, and whose work the kernels do."""
+    functional = torch.nn.functional
+    found = {f"torch.{name}": getattr(torch, name) for name in ("argmax", "multinomial", "topk")}
+    return found | {f"torch.nn.functional.{name}": getattr(functional, name) for name in ("softmax", "log_softmax")}
+
+
+def was_dequantised(model: Any) -> bool:
+    """Whether a model that still has its quantiser was expanded on loading, as GGUF files are."""
+    config = getattr(model.hf_quantizer, "quantization_config", None)
+    if getattr(config, "quant_method", None) == "gguf":
+        return not getattr(model.hf_quantizer, "packed_modules", None)
+    return getattr(config, "dequantize", False) or not getattr(config, "run_compressed", True)
+
+
+def expanded_for_want_of_a_gpu(model: Any) -> str | None:
+    """The format of its checkpoint, if transformers dequantises that on a CPU and keeps it on a GPU.
+
+    Loading leaves no trace of that on the model, so this reads the checkpoint's config, from local files only.
+    """
+    if not model.name_or_path or getattr(model, "hf_quantizer", None) is not None:
+        return None
+    try:
+        stored = transformers.PretrainedConfig.get_config_dict(model.name_or_path, local_files_only=True)[0]
+    except (OSError, ValueError):
+        return None
+    settings = stored.get("quantization_config") or stored.get("text_config", {}).get("quantization_config") or {}
+    method = settings.get("quant_method")
+    return method if method in ("fp8", "mxfp4") and not settings.get("dequantize") else None
 
 
 def rows_per_prompt(config: Any) -> int:
@@ -372,8 +461,32 @@ def attention_named(name: str | None) -> Any:
     return getattr(modeling_utils, ATTENTION_TABLE).get(name)
 
 
-def attention_function(config: Any) -> Any:
-    return attention_named(config._attn_implementation)
+def _mask_named(name: str | None) -> Any:
+    """None where transformers builds no mask at all."""
+    table = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    return table[name] if name in table._global_mapping else None
+
+
+def registered_functions(config: Any) -> tuple[Any, ...]:
+    """What the config's implementations stand for in transformers' tables, and the mask of `with_dense_masks`."""
+    name, experts = config._attn_implementation, _experts_table().get(config._experts_implementation)
+    return attention_named(name), _mask_named(name), _mask_named(_DENSE), experts
+
+
+def function_tables() -> list[dict[str, Any]]:
+    """The dictionaries behind `registered_functions`."""
+    tables = (getattr(modeling_utils, ATTENTION_TABLE), masking_utils.ALL_MASK_ATTENTION_FUNCTIONS, _experts_table())
+    return [each for table in tables for each in (table._global_mapping, table._local_mapping)]
+
+
+def masks_of(config: Any) -> Iterator[tuple[str, Any, bool]]:
+    """The config's attention implementation, and the one of `with_dense_masks`.
+
+    Each comes with its mask function, and with whether that is the one which transformers gives such attention.
+    """
+    for name in (config._attn_implementation, _DENSE):
+        home, mask = str(getattr(attention_named(name), "__module__", "eager")).rpartition(".")[2], _mask_named(name)
+        yield name, mask, mask is not None and mask is getattr(masking_utils, _USUAL_MASKS.get(home, ""), mask)
 
 
 def attention_table(attend: Callable[..., Any]) -> Any:
@@ -430,7 +543,7 @@ def keywords_for(function: Callable[..., Any], keywords: dict[str, Any]) -> dict
 
 def with_dense_masks(config: Any) -> Any:
     """Changes the config, so that its masks are built as tensors of booleans."""
-    config._attn_implementation = "sdpa"
+    config._attn_implementation = _DENSE
     return config
 
 
@@ -439,10 +552,14 @@ def chooses_experts(module: torch.nn.Module) -> bool:
     return "_experts_implementation" in getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
 
 
+@functools.cache
+def _experts_table() -> Any:
+    return importlib.import_module("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS
+
+
 def experts_function(module: Any) -> Any:
     """None for the loop that each modeling file has."""
-    table = importlib.import_module("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS
-    return table.get(module.config._experts_implementation)
+    return _experts_table().get(module.config._experts_implementation)
 
 
 class ExpertLayer(NamedTuple):

@@ -48,6 +48,23 @@ def obstacle(cache: Any) -> str | None:
     return None
 
 
+def objects_of(cache: Any) -> list[Any]:
+    """Itself, its parts and their layers."""
+    parts = _parts(cache)
+    return [*[cache] * (len(parts) > 1), *parts, *(layer for part in parts for layer in part.layers)]
+
+
+def replaced_method(cache: Any) -> str | None:
+    """Names one, in a cache that has no `obstacle`. A step on our pages would skip it."""
+    growth = (part.layer_class_to_replicate for part in _parts(cache))
+    objects = [*objects_of(cache), *(object.__new__(cls) for cls in growth if cls is not None)]
+    # Objects of one class with the same attributes need one look.
+    for each in {(type(each), *vars(each)): each for each in objects}.values():
+        if name := compat.replaced_method(each, type(each)):
+            return f"{type(each).__name__}.{name}"
+    return None
+
+
 def tensors_of(cache: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """The keys and values of each layer that has any."""
     return [(layer.keys, layer.values) for part in _parts(cache) for layer in _filled(part)]

@@ -23,7 +23,7 @@ from transformers import PretrainedConfig
 
 from .. import compat
 from . import obstacles, quirks, rotations
-from .code import Code, code_of
+from .code import Code, code_of, reached_from
 from .snapshot import Snapshot
 from .wrappers import foreign_author, is_hub_kernel, is_library, is_own_method, liger_forward, unwrap_forward
 
@@ -46,7 +46,7 @@ def uses_tf32() -> bool:
     return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
 
 
-def _settings(device: torch.device, config: Any) -> tuple[Any, ...]:
+def _settings(device: torch.device) -> tuple[Any, ...]:
     """What the process has set that a step follows."""
     matmul = torch.backends.cuda.matmul
     return (
@@ -54,9 +54,14 @@ def _settings(device: torch.device, config: Any) -> tuple[Any, ...]:
         uses_tf32(),
         matmul.allow_bf16_reduced_precision_reduction,
         matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_fp16_accumulation,
+        torch._C._get_blas_preferred_backend(),
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_fp32_precision_getter("cuda", "conv"),
+        torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
         torch._C._len_torch_dispatch_stack(),
-        compat.attention_function(config),
+        len(obstacles.function_modes()),
     )
 
 
@@ -70,14 +75,15 @@ class Guards:
         self._found: dict[str, list[nn.Module]] = {}  # by what to say about them
         self._seen: dict[int, int] = {}  # an object that is met again is noted by its place in the order of meeting
         self._classes: set[type] = set()
+        self._codes: list[Code] = []
         self._is_quantised = False
         self._module: nn.Module = model  # that is being visited
-        self._containers: list[Any] = [*obstacles.GLOBAL_HOOKS]
+        self._containers: list[Any] = [*obstacles.GLOBAL_HOOKS, *compat.function_tables()]
         self.tensors: list[torch.Tensor] = []  # all that a step may read
         self.towers = quirks.towers(model)
         self.rotations: list[nn.Module] = []  # that follow the length
         self._model_s_code = code_of(type(model), compat.STEP_METHODS)
-        self._settings = _settings(device, model.config)
+        self._settings = _settings(device)
         self.autocast: torch.dtype | None = self._settings[0] or None  # that the step runs under
 
         self._refuse(*obstacles.in_process(), *obstacles.in_model(model))
@@ -88,7 +94,7 @@ class Guards:
             self._visit(model)
             self._memory = [tensor.untyped_storage() for tensor in self.tensors]
         self.state: Hashable = (self._settings, self.autocast, *self._state)
-        self._snapshot = Snapshot(self._containers, self.tensors) if watch else None
+        self._snapshot = Snapshot(self._containers, self._codes, self.tensors) if watch else None
 
     @property
     def obstacles(self) -> list[str]:
@@ -111,7 +117,7 @@ class Guards:
     def still_hold(self) -> bool:
         """Quick while nothing was touched. Otherwise the model is looked over again."""
         assert self._snapshot is not None
-        if self._snapshot.is_current() and _settings(self._device, self._model.config) == self._settings:
+        if self._snapshot.is_current() and _settings(self._device) == self._settings:
             return True
         now = Guards(self._model, self._device, watch=True)
         if now.state != self.state or now._found:
@@ -149,7 +155,6 @@ class Guards:
         """Its scales and settings are attributes. So are its values, if it only wraps other tensors."""
         cls, attributes = type(tensor), vars(tensor)
         self._is_quantised = True
-        self._refuse(*obstacles.in_weight(tensor))
         self._containers.append(attributes)
         state = [(name, self._freeze(each, name)) for name, each in attributes.items() if name != quirks.OWNER]
         if hasattr(cls, "__tensor_flatten__"):
@@ -161,13 +166,13 @@ class Guards:
         """Something that is equal exactly when the value is, or else an obstacle."""
         if type(value) in _PLAIN:
             return value
+        if id(value) in self._seen:  # as the config is, in most layers
+            return self._seen[id(value)], None
         if isinstance(value, _COLLECTIONS):
             if not isinstance(value, _FIXED):
                 self._containers.append(value)
             entries = (*value, *value.values()) if isinstance(value, dict) else value
             return tuple([each if type(each) in _PLAIN else self._freeze(each, name) for each in entries])
-        if id(value) in self._seen:
-            return self._seen[id(value)], None
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
         if isinstance(value, np.generic | np.ndarray) and value.dtype != object:
@@ -193,16 +198,22 @@ class Guards:
             return self._refuse(f"{found}, whose changes could not be seen (keep it on the model itself, or elsewhere)")
         self._seen[id(value)] = len(self._seen)
         if isinstance(value, PretrainedConfig):
-            self._state.append(compat.attention_function(value))
+            self._state.append(functions := compat.registered_functions(value))
+            for root in (cls, *filter(None, functions)):
+                if (code := reached_from(root)) not in self._codes:
+                    self._visit_code(code)
         return cls, self._freeze(vars(value), name)
 
-    def _visit_class(self, cls: type[nn.Module]) -> None:
-        code = self._model_s_code if cls is type(self._model) else code_of(cls)
-        if code.obstacles:
-            return self._refuse(*code.obstacles)
-        self._classes.add(cls)
-        self._containers += code.namespaces
+    def _visit_code(self, code: Code) -> None:
+        self._refuse(*code.obstacles)
+        self._codes.append(code)
         self._state.append(code.state)
+        self._state += [self._freeze(value, name) for name, value in code.data.items()]
+
+    def _visit_class(self, cls: type[nn.Module]) -> None:
+        self._visit_code(code := self._model_s_code if cls is type(self._model) else code_of(cls))
+        if not code.obstacles:  # which are noted for each module of the class
+            self._classes.add(cls)
 
     def _visit_forward(self, module: nn.Module) -> None:
         """A replay runs the forward of the module's class, so one on the instance must do the same."""

@@ -48,7 +48,10 @@ def _cache_obstacle(model: Any, cache: Any, use_cache: bool) -> str | None:
         return "the model takes none of transformers' ordinary caches"
     if bool(model.config.is_encoder_decoder) != hasattr(cache, "cross_attention_cache"):
         return f"the cache is a {type(cache).__name__}, which is not this model's kind"
-    return stock_caches.obstacle(cache)
+    if obstacle := stock_caches.obstacle(cache):
+        return obstacle
+    method = stock_caches.replaced_method(cache)
+    return method and f"the cache's `{method}` has been replaced"
 
 
 def input_obstacles(model: Any, inputs: dict[str, Any], rows: int) -> Iterator[str]:

@@ -11,18 +11,25 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._device import DeviceContext
 from transformers import PreTrainedModel
 
 from .. import compat
 from ..ops.checks import KERNEL_DTYPES
 from . import quirks
 from .code import code_of
+from .reasons import UNCHECKED
 from .wrappers import author
 
 GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 # `in_module` finds nothing in a module that has none of these, has no hook, and is not in training.
 TELLING_ATTRIBUTES = ("_hf_hook", "_compiled_call_impl", "state")
 _UNCOMPILE = "leave `torch.compile` out"
+
+
+def function_modes() -> list[Any]:
+    """Those that are active, but for the one behind `torch.set_default_device`, which changes no result."""
+    return [mode for mode in torch.overrides._get_current_function_mode_stack() if type(mode) is not DeviceContext]
 
 
 def in_process() -> Iterator[str]:
@@ -32,14 +39,16 @@ def in_process() -> Iterator[str]:
     for index in range(torch._C._len_torch_dispatch_stack()):
         mode = torch._C._get_dispatch_stack_at(index)
         yield f"the dispatch mode `{author(mode)}` is watching PyTorch's operations (leave it for the call)"
+    for mode in function_modes():
+        yield f"the function mode `{author(mode)}` is watching PyTorch's functions (leave it for the call)"
 
 
 def in_model(model: Any) -> Iterator[str]:
-    if (quantiser := getattr(model, "hf_quantizer", None)) is not None:
+    if (quantiser := getattr(model, "hf_quantizer", None)) is not None and not compat.was_dequantised(model):
         method = getattr(getattr(quantiser, "quantization_config", None), "quant_method", None)
         if method not in quirks.QUANTISING_LIBRARIES:
             remedy = f"use {' or '.join(sorted(quirks.QUANTISING_LIBRARIES))}"
-            yield f"the model is quantised by {type(quantiser).__name__}, whose layers have not been checked ({remedy})"
+            yield f"the model is quantised by {type(quantiser).__name__}, {UNCHECKED} ({remedy})"
     if model.dtype not in KERNEL_DTYPES:
         yield f"the weights are {model.dtype} (use float32, float16 or bfloat16)"
     owners = (getattr(getattr(model, name), "__self__", None) for name in compat.STEP_METHODS)
@@ -47,13 +56,6 @@ def in_model(model: Any) -> Iterator[str]:
         yield "PEFT's adapter adds virtual tokens"
     if compat.reorders_its_cache(model):
         yield f"{type(model).__name__} keeps its cache in a way of its own"
-
-
-def in_weight(weight: torch.Tensor) -> Iterator[str]:
-    """For a quantised one."""
-    if quirks.scales_all_rows_alike(weight):
-        found = "{} quantises its inputs with one scale for the whole batch, which a graph's filler rows would change"
-        yield f"{found} (use `granularity=PerRow()`)"
 
 
 def of_forward(forward: Any, module: nn.Module) -> str:
@@ -78,6 +80,21 @@ def _in_training(module: nn.Module) -> Iterator[str]:
         yield "{} is in training mode, with gradient checkpointing (call `model.eval()`)"
 
 
+def _of_hook(name: str) -> str:
+    known = next((text for start, text in quirks.HOOKS_OF_FEATURES.items() if name.startswith(start)), None)
+    return known or f"{{}} has a hook, `{name}` (remove it for the call)"
+
+
+def has_hooks(model: nn.Module) -> bool:
+    """Whether a forward of the model runs any hook, or a `forward` that was set on a module."""
+
+    def has_own(module: nn.Module) -> bool:
+        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        return "forward" in vars(module) or not all(compat.is_idle_hook(hook, module) for hook in hooks)
+
+    return any(GLOBAL_HOOKS) or any(map(has_own, model.modules()))
+
+
 def in_module(module: nn.Module) -> Iterator[str]:
     attributes = vars(module)
     if "_hf_hook" in attributes:
@@ -85,7 +102,7 @@ def in_module(module: nn.Module) -> Iterator[str]:
     if attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]:
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
             if not compat.is_idle_hook(hook, module):
-                yield f"{{}} has a hook, `{author(hook)}` (remove it for the call)"
+                yield _of_hook(author(hook))
     if attributes["training"]:
         yield from _in_training(module)
     if attributes.get("_compiled_call_impl") is not None:

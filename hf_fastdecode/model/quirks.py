@@ -16,6 +16,13 @@ WRITTEN_OUT_ATTENTION = ("TrOCRAttention", "XGLMAttention")
 UNREAD_ATTRIBUTES = ("rope_deltas",)
 # These have been run beside stock. Others may hand tensors to kernels that neither a trace nor a lazy tensor sees.
 QUANTISING_LIBRARIES = frozenset({"bitsandbytes", "torchao"})
+# Hooks that a library sets for one of its features, so that no user could remove them. By the start of their names.
+HOOKS_OF_FEATURES = {
+    "peft.tuners.lora.model._adapter_names": "`adapter_names` chooses an adapter for each row "
+    "(call `set_adapter`, and generate for one adapter at a time)",
+    "peft.tuners.lora.model._alora": "PEFT switches an aLoRA adapter on with hooks, at its invocation tokens",
+    "torch.distributed.fsdp.": "FSDP gathers the weights in each forward (generate with an unsharded model)",
+}
 OWNER = "module"  # by which a weight of bitsandbytes points back at its layer
 
 
@@ -42,13 +49,6 @@ def has_bias_by_distance(module: nn.Module) -> bool:
 def looks_for_outliers(module: nn.Module) -> bool:
     """bitsandbytes' 8-bit layers count them on the host."""
     return bool(getattr(vars(module).get("state"), "threshold", 0))
-
-
-def scales_all_rows_alike(weight: torch.Tensor) -> bool:
-    """torchao can take the scale of a layer's inputs from the largest of them all."""
-    attributes = vars(weight)
-    settings = attributes.get("act_quant_kwargs") or attributes.get("quant_kwargs")
-    return settings is not None and "PerTensor" in repr(settings) and attributes.get("act_quant_scale") is None
 
 
 def settle(module: Any, dtype: torch.dtype) -> bool:

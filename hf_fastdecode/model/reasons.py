@@ -6,6 +6,7 @@ from collections.abc import Sequence
 ONE_TOKEN = "No graph was replayed, because the call ended with its first token."
 ON_CPU = "No graph was replayed, because the inputs are on cpu."
 EAGERLY = "ran eagerly"
+UNCHECKED = "whose layers have not been checked"
 _PLUMBING = ("torch", "hf_fastdecode", "contextlib")
 
 
@@ -46,6 +47,11 @@ def ran_without_graph(cause: str) -> str:
 
 def prefilled_itself(cause: str) -> str:
     return f"The model's own forward took the prompts, with their padding, because {cause}."
+
+
+def mixes_rows(culprit: str) -> str:
+    example = "as a layer does that has one router or one scale for the whole batch"
+    return f"a row's result in {culprit} depends on the other rows, {example} (in torchao, use `granularity=PerRow()`)"
 
 
 def was_given(name: str) -> str:

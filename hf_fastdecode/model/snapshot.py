@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .code import Code, GlobalNames
+
 
 class Snapshot:
     """Lists compare their entries by identity first, in C, so a live container equals its shallow copy at little cost.
@@ -13,7 +15,9 @@ class Snapshot:
     Most of a module's tables are empty, and those need only stay so.
     """
 
-    def __init__(self, containers: list[Any], tensors: list[torch.Tensor]) -> None:
+    def __init__(self, containers: list[Any], codes: list[Code], tensors: list[torch.Tensor]) -> None:
+        self._globals = GlobalNames({place: table for code in codes for place, table in code.places.items()})
+        containers = [*containers, *{cls: table for code in codes for cls, table in code.namespaces.items()}.values()]
         self._arrays = [each for each in containers if isinstance(each, np.ndarray)]
         others = [each for each in containers if not isinstance(each, np.ndarray)]
         self._empty = list(itertools.filterfalse(None, others))
@@ -30,6 +34,7 @@ class Snapshot:
 
     def is_current(self) -> bool:
         try:
-            return not any(self._empty) and self._live == self._copies and self._read_facts() == self._facts
+            same = not any(self._empty) and self._live == self._copies and self._globals.are_current()
+            return same and self._read_facts() == self._facts
         except Exception:  # an entry was replaced, and is a tensor or something else that `==` cannot answer for
             return False

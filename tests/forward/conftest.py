@@ -6,12 +6,20 @@ import torch
 import hf_fastdecode as fd
 from hf_fastdecode.model.step_graph import StepGraph
 
+from ..conftest import use_backend
+from ..helpers import ON_GPU
 from .helpers import DETAILS, compare, inputs_for, steps
 
 
 @pytest.fixture(autouse=True)
 def captures(graphs):
     return graphs
+
+
+@pytest.fixture(params=["triton"] if ON_GPU else ["torch", "triton"])
+def backend_of_replay(request, graphs, monkeypatch, launches):
+    """On a GPU only the kernels replay the forward."""
+    yield from use_backend(request.param, monkeypatch, launches)
 
 
 @pytest.fixture

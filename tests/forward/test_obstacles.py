@@ -30,7 +30,6 @@ from .helpers import (
     run_stock,
     small,
     steps,
-    with_lora,
 )
 
 CALL = steps(6) | DETAILS
@@ -188,11 +187,6 @@ def test_an_adapter_with_virtual_tokens():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     model = peft.get_peft_model(fresh("llama"), config).eval()
     compare(model, "virtual tokens", **prompts(), **CALL)
-
-
-def test_adapters_chosen_by_row():
-    model = with_lora(fresh("llama"), task_type="CAUSAL_LM")
-    compare(model, "has a hook", **prompts(), **CALL, adapter_names=["default", "__base__"])
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "bart"])

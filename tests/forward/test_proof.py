@@ -10,7 +10,7 @@ from hf_fastdecode.model.patched import PatchedCopy
 from hf_fastdecode.model.step_graph import StepGraph
 
 from .. import architectures
-from ..helpers import DEVICE, ON_GPU, gpu_after, random_state
+from ..helpers import DEVICE, ON_GPU, random_state
 from ..models import prompts, run
 from .helpers import (
     CACHE,
@@ -136,7 +136,7 @@ def assert_near_stock(model, count):
 
 
 # The interpreter has no products of bfloat16.
-@pytest.mark.parametrize("dtype", gpu_after(1, [torch.float32, torch.bfloat16 if ON_GPU else torch.float16]), ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16 if ON_GPU else torch.float16], ids=str)
 @pytest.mark.parametrize("is_planted", [False, True])
 def test_a_rotation_is_fused_only_if_it_is_the_kernel_s(kernels, queries, is_planted, dtype, monkeypatch):
     def one_pair_backwards(vectors):
@@ -163,7 +163,7 @@ def test_a_window_that_is_really_chunks_is_refused_while_a_call_is_still_inside_
     def overlay(size):
         return lambda row, head, query, key: key // size == query // size
 
-    monkeypatch.setattr(masking_utils, "sliding_window_overlay", overlay)
+    plant(monkeypatch, masking_utils, "sliding_window_overlay", overlay)
     model = fresh("mistral", sliding_window=4096).to(dtype)
     compare(model, "neither full, sliding nor chunked", **prompts(), **steps(4))
 
@@ -201,7 +201,7 @@ def test_the_proof_is_paid_once_for_a_model(name, monkeypatch):
         lambda self, step, **more: traces.append(step.layers is None) or call(self, step, **more),
     )
     compare(model := fresh(name), **prompts(), **steps(3))
-    assert sum(traces) == (4 if name == "llama" else 2)  # two of a step, and two of a prefill
+    assert sum(traces) == (8 if name == "llama" else 4)  # two traces and two runs with NaN, of a step and of a prefill
     traces.clear()
     for rows, settings in [(1, {}), (5, {"num_beams": 2}), (3, {"do_sample": True})]:
         compare(model, **prompts(rows, 9), **steps(3), **settings)

@@ -12,6 +12,7 @@ from transformers import Cache
 from ... import compat
 from ..reasons import Unsupported, caller
 from ..step import Step
+from ..wrappers import author, foreign_author
 from .stand_ins import Opaque, meaning_of
 
 _TOKENS, _PADDING, _NEAREST = 3, 5, 2**14
@@ -75,6 +76,10 @@ def _build_far(create: Callable[..., Any], given: dict[str, Any], lengths: list[
 
 def _observe(create: Callable[..., Any], given: dict[str, Any], padding: str | None) -> Any:
     """A rule, or a dictionary of them where `create` gives a mask for each kind of layer."""
+    for name, mask, is_usual in compat.masks_of(given["config"]):
+        if not is_usual or foreign_author(mask):
+            found = "has no mask" if mask is None else f"has the mask `{author(mask)}`"
+            raise Unsupported(f"the attention implementation {name!r} {found} (use transformers' own)")
     config = given["config"].get_text_config()
     window, chunk = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
     size = max(each if isinstance(each, int) else 0 for each in (window, chunk, _NEAREST))

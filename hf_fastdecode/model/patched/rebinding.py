@@ -65,4 +65,4 @@ def methods_with_seams(code: Code) -> tuple[str, ...]:
         is_plain = isinstance(method, types.FunctionType) and inspect.isfunction(inspect.unwrap(method))
         return is_plain and bool(_seams_of(inspect.unwrap(method)))
 
-    return tuple(name for name in code.names if has_seam(inspect.getattr_static(code.cls, name, None)))
+    return tuple(name for name in code.names if has_seam(inspect.getattr_static(code.root, name, None)))

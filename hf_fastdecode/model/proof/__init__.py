@@ -12,9 +12,10 @@ import torch
 
 from ..details import Layout, layout_of
 from ..patched import PatchedCopy
-from ..reasons import Unsupported
+from ..reasons import Unsupported, mixes_rows
 from ..step import Form, Outputs, Step
 from .kernels import Kernels
+from .row_mixing import TOKENS, PerTokenKernels, code_that_mixes_rows
 from .tracing import Node, Trace
 
 _CAUSAL_TOKENS, _PICKS = 3, 2
@@ -45,7 +46,7 @@ class Prover:
     def __init__(self, copy: PatchedCopy, weights: list[torch.Tensor], vocab: int, device: torch.device) -> None:
         self._copy, self._weights, self._vocab, self._device = copy, [*weights, *copy.pinned], vocab, device
 
-    def _step(self, form: Form, moment: _Moment, shape: tuple[int, int], kernels: Kernels) -> Step:
+    def _step(self, form: Form, moment: _Moment, shape: tuple[int, int], kernels: Kernels | PerTokenKernels) -> Step:
         def full(size: tuple[int, ...], value: int) -> torch.Tensor:
             return torch.full(size, value, device=self._device)
 
@@ -63,13 +64,13 @@ class Prover:
             picks=full((_PICKS,), 0) if shape[1] > 1 else None,
             encoded=encoded,
             stated_length=moment.stated_length,
-            is_constant=lambda tensor: not kernels.trace.node_of(tensor).sources,
         )
 
     def _trace(self, form: Form, moment: _Moment, shape: tuple[int, int], others: Any) -> tuple[Kernels, Node, Outputs]:
         trace = Trace(self._weights)
         kernels = Kernels(trace, form.recurrence, shape[0], self._device)
         step = self._step(form, moment, shape, kernels)
+        step = step._replace(is_constant=lambda tensor: not trace.node_of(tensor).sources)
         for name, value in (*((name, getattr(step, name)) for name in _INPUTS), *others.items()):
             trace.take(name, value)
         with self._copy.refusing_changes(), trace.watching():
@@ -81,6 +82,14 @@ class Prover:
         sources = node.sources.union(*(each.sources for each in trace.escaped))
         return kernels, Node(hash((node.digest, *(each.digest for each in trace.escaped))), sources), outputs
 
+    def _check_rows_apart(self, form: Form, *, causal: bool) -> None:
+        shape, places = (1, TOKENS) if causal else (TOKENS, 1), torch.arange(TOKENS, device=self._device)
+        step = self._step(form, _NEAR, shape, PerTokenKernels(form.recurrence, shape[0], self._device))
+        step = step._replace(picks=places if causal else None)
+        tokens = ((places + _NEAR.token) % self._vocab).view(shape)
+        if culprit := code_that_mixes_rows(lambda tokens: self._copy(step._replace(tokens=tokens)), tokens):
+            raise Unsupported(mixes_rows(culprit))
+
     def prove(self, form: Form, *, causal: bool = False) -> Proof:
         """Raises `Unsupported` if it cannot."""
         shape = (1, _CAUSAL_TOKENS) if causal else (2, 1)
@@ -89,6 +98,7 @@ class Prover:
             raise Unsupported("the step's operations change with the length, or from call to call")
         if "encoded" in node.sources:
             raise Unsupported("the step reads the encoder's output other than through the cache")
+        self._check_rows_apart(form, causal=causal)
         positions, length = (
             min(
                 _NEAR.position + near.trace.room.get(name, math.inf), _FAR.position + far.trace.room.get(name, math.inf)
