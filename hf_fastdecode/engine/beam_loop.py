@@ -61,10 +61,11 @@ class _Loop:
             if self.show is not None:
                 self.show(int(self.idle.sum()) // self._beams, self._tokens)
 
-    def run(self, step: SearchStep, prefill: Callable[[], torch.Tensor], rows: np.ndarray) -> bool:
-        """Searches on these rows of the call. Returns whether the last forward ran ahead of the end."""
+    def run(self, step: SearchStep, prefill: Callable[[], torch.Tensor], rows: np.ndarray) -> None:
+        """Searches on these rows of the call."""
         forward, search, logits = self._forward, step.search, prefill()
         while True:
+            forward.commit()
             parents = step(logits)
             del logits
             self._request.stopping.warn_of_length(step.ids)
@@ -79,7 +80,7 @@ class _Loop:
             done = last or is_done(status)
             self._note(status, search, rows, done=done)
             if done or not len(forward.running):
-                return ahead
+                return
             if not ahead:
                 logits = self._next_logits(step.ids)
 
@@ -96,7 +97,8 @@ def beam_search(forward: Forward, request: Request, search: SearchState, found: 
     with progress_bar(search.items) if request.progress_bar else contextlib.nullcontext() as loop.show:
         if (admission := loop.admission) is None:
             step = SearchStep(request, search)
-            forward.finish(ran_ahead=loop.run(step, lambda: forward.prefill(request.prompts), everyone))
+            loop.run(step, lambda: forward.prefill(request.prompts), everyone)
+            forward.finish()
             found.add(step, request.prompts, everyone)
         while admission is not None and admission.admit(loop.idle):
             rows = np.array(admission.forward.admitted)

@@ -1,21 +1,38 @@
-"""Keeps what a processor or a stopping criterion writes into the ids that it is given, as stock's loops do."""
+"""Keeps what a callback writes into the ids that it is given, through any alias, as stock's loops do."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 
-def lend(callback: Callable[[torch.Tensor, Any], Any], ids: torch.Tensor, scores: Any) -> tuple[Any, bool]:
-    """Calls back with a dense copy of `ids`. Returns the result, and whether the ids were edited."""
-    with torch.inference_mode(False):  # only an ordinary tensor counts its writes
-        lent = ids.clone(memory_format=torch.contiguous_format)
-    version = lent._version
-    result = callback(lent, scores)
-    edited = lent._version != version
-    if edited:
-        ids.copy_(lent)
-    return result, edited
+class LentIds:
+    """The dense copy of the loop's ids that callbacks get. As in stock, all of one step's get the same tensor.
+
+    A write through `.data` or NumPy leaves no mark on a tensor, so the copy's values are always taken back.
+    """
+
+    def __init__(self) -> None:
+        self._source: torch.Tensor | None = None
+        # Tokens that callbacks see where the ids have padding, or -1. See `TokenStep._run_on`.
+        self.overlay: torch.Tensor | None = None
+
+    def lend(self, ids: torch.Tensor) -> torch.Tensor:
+        if ids is not self._source:
+            self._source, self._copy = ids, ids.clone(memory_format=torch.contiguous_format)
+            if self.overlay is not None:
+                torch.where(self.overlay < 0, self._copy, self.overlay, out=self._copy)
+        return self._copy
+
+    def take_back(self, ids: torch.Tensor, *, compares: bool) -> bool:
+        """Returns whether the ids may have changed. If it `compares` it is sure, but waits for the device."""
+        if ids is not self._source or (compares and torch.equal(ids, self._copy)):
+            return False
+        ids.copy_(self._copy if self.overlay is None else self._copy.where(self.overlay < 0, ids))
+        return True
+
+    def expire(self) -> None:
+        """The loop has changed its ids."""
+        self._source = None
 
 
 class BeamEdit(NamedTuple):

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from transformers import LogitsProcessorList
 from transformers.generation.logits_process import WhisperNoSpeechDetection
 
+from ..compat import is_as_shipped
 from ..ops.backend import Backend, reference_because
 from ..ops.checks import past_limits
 from ..ops.devices import to_device
@@ -20,8 +21,8 @@ from ..ops.scoring.bias import Phrases
 from ..ops.stage import NOTHING, Stage, fuse
 from ..processors.fast import FastProcessor
 from ..processors.fused import StageProcessor
-from ..processors.twins import label_of, stage_of, watched
-from .edits import lend
+from ..processors.twins import can_change_in_place, label_of, stage_of, watched
+from .edits import LentIds
 from .rows import stage_for
 
 _BIASES = ("logit_bias", "sequence_bias", "bad_words")
@@ -67,10 +68,10 @@ class Link:
         self._selected, self._lengths, self.scoring = pick(self.stage), lengths, None
 
 
-def _link(processors: Iterable[Any]) -> list[Link]:
+def _link(processors: Iterable[Any], exposed: Sequence[Any] = ()) -> list[Link]:
     links: list[Link] = []
     for processor in processors:
-        stage = stage_of(processor)
+        stage = None if can_change_in_place(processor, exposed) else stage_of(processor)
         if stage is None or len(stage.passes()) > 1:
             links.append(Link([processor], None))
             continue
@@ -98,7 +99,7 @@ class Plan:
         """`length` is that of the prompts, if all rows are to take their first step together."""
         self.backend, self._rows, self._length = backend, rows, length
         self._opening: list[Any] = []  # are shown a copy of the first step's scores, for the last one's sake
-        if type(processors) in (list, LogitsProcessorList):
+        if type(processors) is list or is_as_shipped(processors, LogitsProcessorList):
             if (place := _first_step_only(processors, length)) is not None:
                 self._opening, processors = processors[: place + 1], [*processors[:place], *processors[place + 1 :]]
             self.links = _link(processors)
@@ -108,7 +109,15 @@ class Plan:
         for link in self.links:
             check_fits(link.stage or NOTHING, rows)
         self._nothing = Link([], NOTHING)
+        self.lent = LentIds()
+        self.counts_edits = False  # which costs a wait for the device after each callback
         self.edits = 0  # how often a callback has written into the ids
+
+    def expose(self, passed: Sequence[Any]) -> None:
+        """Callbacks can reach these objects. A processor among them with a table to edit runs its own code."""
+        processors = [each for link in self.links for each in link.processors]
+        if any(can_change_in_place(each, passed) for each in processors):
+            self.links = _link(processors, passed)
 
     def seed_coins(self, seed: int | torch.Tensor | None, prompts: torch.Tensor) -> None:
         """With a seed for each prompt, XTC's steps are counted from its end, so that its padding does not matter."""
@@ -201,11 +210,15 @@ class Plan:
 
     def call_back(self, callback: Callable[[torch.Tensor, Any], Any], ids: torch.Tensor, scores: Any) -> Any:
         """Calls processors or stopping criteria, which may write into `ids`."""
-        result, edited = lend(callback, ids, scores)
-        if edited:
+        result = callback(self.lent.lend(ids), scores)
+        self.keep_edits(ids)
+        return result
+
+    def keep_edits(self, ids: torch.Tensor) -> None:
+        """After any of the user's code has run, which may have kept the ids that an earlier callback was given."""
+        if self.lent.take_back(ids, compares=self.counts_edits):
             self.edits += 1
             self.forget()
-        return result
 
     def forget(self) -> None:
         """The next ids need not extend the last ones."""

@@ -44,6 +44,10 @@ class Request:
         limits = np.full(rows, max(self.stopping.max_length - length, 1))
         return limits if self.limits is None else np.minimum(limits, self.limits)
 
+    def lowered(self, limits: np.ndarray, steps: int) -> np.ndarray:
+        """The rows' `limits` in a call that has been cut short. All may still reach the `steps` that some have made."""
+        return np.minimum(limits, max(self.stopping.max_length - self.prompts.shape[1], steps))
+
     def top_table(self) -> TopTable | None:
         return None if self.top is None else TopTable(self.top, self.prompts, self.pad)
 

@@ -23,6 +23,7 @@ def sample(forward: Forward, request: Request) -> Result:
     batch, stopping, streamer = Batch(request), request.stopping, request.streamer
     scheduler = Scheduler(forward, batch, request)
     streams_first = streamer is not None and stopping.calls_back and compat.streams_before_stopping()
+    has_processors = bool(request.plan.unfused)
 
     with contextlib.ExitStack() as stack:
         show = stack.enter_context(progress_bar(len(batch.rows))) if request.progress_bar else None
@@ -30,7 +31,10 @@ def sample(forward: Forward, request: Request) -> Result:
         stack.enter_context(forward.sampling_steps())
         while True:
             step, rows = batch.step, batch.rows
+            if has_processors:  # which may raise, and in stock the cache then holds this step
+                forward.commit()
             tokens = batch.draw(logits)
+            forward.commit()
             del logits
             scheduler.count_draw()
             streamed = None if streamer is None else Readback(tokens)
@@ -46,19 +50,26 @@ def sample(forward: Forward, request: Request) -> Result:
 
             # The next forward keeps the device busy while the host reads. If the call has ended, nobody sees it.
             ahead = not request.calls_back and not scheduler.is_done and forward.can_run_ahead()
-            if ahead:
-                logits = scheduler.next_logits()
-            _check_draw(read := flags.wait().numpy(), rows, batch)
+            try:
+                if ahead:
+                    logits = scheduler.next_logits()
+                read = flags.wait().numpy()
+            except BaseException:  # such as Ctrl-C. Stock streams a token before it begins the next forward.
+                if ahead and streamed is not None and not flags.wait()[1].any():
+                    streamer.put(streamed.wait())
+                raise
+            _check_draw(read, rows, batch)
             scheduler.note_finished(rows[read[0]])
             if streamed is not None and not streams_first:
                 streamer.put(streamed.wait())
+                request.plan.keep_edits(step.ids)
             if show is not None:
                 show(int(scheduler.ended.sum()), int(batch.steps.sum()))
             if scheduler.is_done:
                 break
             if not ahead:
                 logits = scheduler.next_logits()
-    forward.finish(ran_ahead=ahead)
+    forward.finish()
     if streamer is not None:
         streamer.end()
     return batch.result()

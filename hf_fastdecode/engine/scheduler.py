@@ -55,6 +55,8 @@ class Scheduler:
         """After each draw. The host knows at once which rows have reached their limit."""
         batch = self._batch
         batch.steps[batch.rows] += ~batch.idle[batch.rows]
+        if self._request.stopping.is_cut_short():
+            self._limits = self._request.lowered(self._limits, int(batch.steps.max()))
         at_limit = batch.steps >= self._limits
         self._departures.count_step()
         if (at_limit & ~batch.idle).any():

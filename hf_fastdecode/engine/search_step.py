@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import compat
@@ -27,7 +28,8 @@ class SearchStep:
 
     def __init__(self, request: Request, search: SearchState) -> None:
         self.plan, self.draw, self.record, self.search = request.plan, request.draw, request.record, search
-        self.criteria = request.stopping.others
+        self._request, self.criteria = request, request.stopping.others
+        self.plan.counts_edits = True
         self.ids = request.prompts.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
         self._limits = None if request.limits is None else request.most_tokens()
         self.edits: list[BeamEdit] = []
@@ -97,6 +99,8 @@ class SearchStep:
 
     def _stop(self, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
         candidates, edits = extend(self.ids, tokens, parents), self.plan.edits
+        if not self._request.stopping.calls_back:
+            return self.criteria(candidates, self.record.scores)
         stopped = self.plan.call_back(self.criteria, candidates, self.record.scores)
         if self.plan.edits != edits:
             self.edits.append(BeamEdit(self.search.steps, candidates, parents, tokens))
@@ -105,6 +109,9 @@ class SearchStep:
     def _advance(self, select: Any) -> None:
         """A search that reaches its own limit stops all its candidates, and closes."""
         search, stop = self.search, self._stop if self.criteria else None
+        if self._request.stopping.is_cut_short():
+            limits = np.full(search.rows, search.limits.steps) if self._limits is None else self._limits
+            self._limits = self._request.lowered(limits, search.steps + 1)
         if self._limits is None or not (ending := self._limits == search.steps + 1).any():
             self.ids = search.advance(select, stop, self.ids)
             return
@@ -139,4 +146,5 @@ class SearchStep:
         for edit in self.edits[earlier:]:
             edit.apply(self.ids, parents, self.search.tokens)
         self.plan.reorder(parents, self.search.contest.width)
+        self.plan.lent.expire()
         return parents

@@ -2,10 +2,13 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
+
+from ..compat import is_as_shipped
 
 
 def whole_length(limit: Any) -> int:
@@ -18,30 +21,40 @@ def cannot_sample(row: int, step: int, unit: str = "row") -> NoReturn:
 
 
 class Stopping:
-    def __init__(self, criteria: Any, *, pads_finished: bool) -> None:
-        """Unless the loop `pads_finished` rows, the kernels know nothing of their ends."""
+    def __init__(self, criteria: Any, *, pads_finished: bool, exposed: Sequence[Any] = ()) -> None:
+        """Unless the loop `pads_finished` rows, the kernels know nothing of their ends.
+
+        Callbacks may change the `exposed` criteria at any time, so those are called.
+        """
         self.pads_finished = pads_finished
         self.end_ids: list[int] = []
-        self.max_length = sys.maxsize
-        self._lengths: list[Any] = []
+        self.max_length = self.stated_length = sys.maxsize  # The second also counts criteria that are called.
+        self._lengths: list[tuple[Any, Any]] = []  # each criterion, with the limit that it began with
+        self._is_cut_short = False
         self.others = criteria
-        if type(criteria) is not StoppingCriteriaList:
+        self.calls_back = True  # unless the `others` are stock's stop strings, which stay on the device
+        if not is_as_shipped(criteria, StoppingCriteriaList):
             return
         self.others = StoppingCriteriaList()
         for criterion in criteria:
-            if type(criterion) is MaxLengthCriteria:
+            is_fixed = not any(criterion is each for each in exposed)
+            if is_length := is_as_shipped(criterion, MaxLengthCriteria):
+                self.stated_length = min(self.stated_length, whole_length(criterion.max_length))
+            if is_fixed and is_length:
                 self.max_length = min(self.max_length, whole_length(criterion.max_length))
-                self._lengths.append(criterion)
-            elif type(criterion) is EosTokenCriteria and pads_finished:
+                self._lengths.append((criterion, criterion.max_length))
+            elif is_fixed and is_as_shipped(criterion, EosTokenCriteria) and pads_finished:
                 self.end_ids += criterion.eos_token_id.flatten().tolist()
             else:
                 self.others.append(criterion)
+        self.calls_back = not all(is_as_shipped(each, StopStringCriteria) for each in self.others)
 
-    @property
-    def calls_back(self) -> bool:
-        """Whether any of the `others` is more than stock's stop strings, which stay on the device and keep no state."""
-        is_list = type(self.others) is StoppingCriteriaList
-        return not is_list or any(type(each) is not StopStringCriteria for each in self.others)
+    def is_cut_short(self) -> bool:
+        """Whether another thread has lowered a criterion's `max_length`, a common way to cancel. Ours follows it."""
+        for criterion, first in self._lengths:
+            if criterion.max_length is not first and (length := whole_length(criterion.max_length)) < self.max_length:
+                self.max_length, self._is_cut_short = length, True
+        return self._is_cut_short
 
     @property
     def longest_string(self) -> int:
@@ -54,6 +67,6 @@ class Stopping:
 
     def warn_of_length(self, ids: torch.Tensor) -> None:
         length = ids.shape[1]
-        for criterion in self._lengths:
+        for criterion, _ in self._lengths:
             if length > (criterion.max_position_embeddings or length):
                 criterion(ids, None)

@@ -62,6 +62,7 @@ class TokenStep:
             pad=ends.pad if ends.pads_finished or ends.has_limits else None,
         )
         self._sampler: Any = None
+        self._prompts, self._runs_on = ids, ends.has_limits and bool(plan.unfused)
 
     @property
     def logprobs(self) -> torch.Tensor | None:
@@ -70,12 +71,29 @@ class TokenStep:
     def _takes(self, stage: Stage) -> bool:
         return not self._writes_scores and draw_takes(self.draw, stage)
 
-    def _make_room(self) -> None:
-        more = (0, max(self.steps, 256))
-        self._buffer = torch.nn.functional.pad(self._buffer, more).contiguous()
-        self.ids = self._buffer.narrow(1, 0, self.ids.shape[1])
-        if self.draw.logprobs:
-            self._logprobs = torch.nn.functional.pad(self._logprobs, more)
+    def _set_length(self, length: int) -> None:
+        """Of `ids`, with room for one more."""
+        if length == self._buffer.shape[1]:
+            more = (0, max(self.steps, 256))
+            self._buffer = torch.nn.functional.pad(self._buffer, more).contiguous()
+            if self.draw.logprobs:
+                self._logprobs = torch.nn.functional.pad(self._logprobs, more)
+        self.ids = self._buffer.narrow(1, 0, length)
+
+    def _run_on(self, scores: torch.Tensor) -> None:
+        """Shows callbacks their best token for a row that is past its own limit, in place of its padding.
+
+        A grammar's processor cannot know of that limit, and would reject the padding.
+        """
+        lent, finished = self.plan.lent, self._progress.finished
+        is_cut = self.at_limit if finished is None else self.at_limit & ~finished
+        before = torch.full_like(self.ids, -1) if lent.overlay is None else lent.overlay
+        lent.overlay = torch.cat([before, scores.argmax(1).where(is_cut, -1)[:, None]], 1)
+
+    def _keep_edits_of_prompts(self, before: torch.Tensor) -> None:
+        """In stock the first step's ids are the caller's own tensor, which a processor may write into."""
+        self.ids.copy_(self.ids.where(self._prompts == before, self._prompts))
+        self.plan.forget()
 
     def _scores(self, logits: torch.Tensor) -> tuple[torch.Tensor, Any]:
         """The scores so far, and the bound stage that the draw is to finish."""
@@ -93,9 +111,14 @@ class TokenStep:
         length = self.ids.shape[1]
         if not self.steps:
             self.plan.fit(logits, self.ids)
-        if length == self._buffer.shape[1]:
-            self._make_room()
+            self._set_length(length)
+        self.plan.keep_edits(self.ids)
+        before = self.ids.clone() if not self.steps and self.plan.unfused else None
         scores, scoring = self._scores(logits)
+        if before is not None:
+            self._keep_edits_of_prompts(before)
+        if self._runs_on:
+            self._run_on(scores)
         if observe is not None:
             observe(logits, scores)
 
@@ -115,5 +138,6 @@ class TokenStep:
             if apart:
                 logprobs.copy_(logprobs_of(logits, tokens))
             logprobs.masked_fill_(ended, 0.0)
-        self.ids, self.steps = self._buffer.narrow(1, 0, length + 1), self.steps + 1
+        self.steps += 1
+        self._set_length(length + 1)
         return tokens

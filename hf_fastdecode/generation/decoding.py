@@ -18,6 +18,7 @@ from ..engine.stopping import Stopping, whole_length
 from ..engine.top_logprobs import TopFinder
 from ..model.details import asks_of
 from ..model.eager import Forward
+from ..model.obstacles import has_hooks
 from ..model.reasons import because
 from ..ops.devices import to_device
 from ..ops.scoring import seed_streams
@@ -30,7 +31,7 @@ _PLAIN_STREAMERS = (hf.TextStreamer, hf.TextIteratorStreamer, hf.AsyncTextIterat
 
 
 def _is_plain(streamer: Any) -> bool:
-    return type(streamer) in _PLAIN_STREAMERS and not vars(streamer).keys() & {"put", "on_finalized_text"}
+    return streamer is None or compat.is_as_shipped(streamer, *_PLAIN_STREAMERS)
 
 
 def _draw(keywords: Keywords, do_sample: bool, rows: int, device: torch.device) -> Draw:
@@ -66,10 +67,16 @@ class Decoding:
         }
         return because([cause for cause, holds in causes.items() if holds]) or None
 
-    def request(self, plan: Plan, ids: torch.Tensor, criteria: Any, streamer: Any) -> Request:
+    def request(
+        self, model: Any, plan: Plan, ids: torch.Tensor, criteria: Any, streamer: Any, passed: list[Any]
+    ) -> Request:
+        """`passed` are the processors and criteria that the caller holds, and that a callback could change."""
         config, keywords, pad = self.config, self._keywords, compat.special_tokens(self.config).pad
         has_end = pad is not None and any(hasattr(each, "eos_token_id") for each in criteria)
         stopping = Stopping(criteria, pads_finished=self.searches or has_end)
+        if passed and (plan.unfused or stopping.calls_back or not _is_plain(streamer) or has_hooks(model)):
+            plan.expose(passed)
+            stopping = Stopping(criteria, pads_finished=stopping.pads_finished, exposed=passed)
         as_dict, draws = config.return_dict_in_generate, len(ids) // int(config.num_beams)
         record = Record(
             () if as_dict and config.output_scores else None, () if as_dict and config.output_logits else None
@@ -90,7 +97,7 @@ class Decoding:
             pad=pad,
             limits=limits,
             streamer=streamer,
-            calls_back=stopping.calls_back or (streamer is not None and not _is_plain(streamer)),
+            calls_back=stopping.calls_back or not _is_plain(streamer),
             shows_ended_rows=self._shows_ended_rows(plan, record),
             progress_bar=keywords.progress_bar,
             top=top,

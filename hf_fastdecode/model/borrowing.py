@@ -9,8 +9,10 @@ import torch
 from .. import compat
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
+from ..cache.states import Recurrence
 from ..ops.checks import KERNEL_DTYPES
 from ..ops.drafts import Window
+from . import reasons
 from .checks import check_borrowed, check_logits
 from .details import Recorder, asks_of, repeated
 from .eager import Forward
@@ -32,13 +34,13 @@ class BorrowingForward(ReplayedForward):
         ids: torch.Tensor,
         runner: Runner,
         proof: Proof | None,
-        reasons: tuple[str, ...],
+        notes: tuple[str, ...],
     ) -> None:
         """With no `proof`, it makes one after the prefill."""
         super().__init__(config, inputs, len(ids), runner)
         self._early_proof, self._is_checked = proof, False
         self._early_logits: list[torch.Tensor] = []  # of a prefill that has been made before it was asked for
-        self._names, self._slow = names_of(self.model, inputs), reasons
+        self._names, self._slow = names_of(self.model, inputs), notes
         check_encoder_mask(encoder_mask(inputs, proof and proof.encoder_mask), len(ids))
         count, thinned = compat.rows_per_prompt(config), None
         if not stock_caches.has_rows(self.cache, len(ids)) or not stock_caches.has_equal_rows(self.cache, count):
@@ -61,6 +63,9 @@ class BorrowingForward(ReplayedForward):
         own = Forward(self.model, self.config, self._own_inputs, sampling=False)
         given = own.cache
         logits = own.prefill(ids[::count])
+        cause = self._prove_late(ids, own.cache)
+        if cause is not None and count > 1:
+            return self._start_again(ids, cause, own.prefill_tokens)
         if own.cache is not given:  # the model has started another
             self.inputs[names.cache] = own.cache
         self._own_inputs, self._prefilled, self.prefill_tokens = own.inputs, own.cache, own.prefill_tokens
@@ -68,8 +73,20 @@ class BorrowingForward(ReplayedForward):
         self._vocab, self._dtypes = logits.shape[1], stock_caches.dtypes_of(own.cache)
         self._prompt_length = stock_caches.length_of(own.cache) or ids.shape[1]
         self._borrow(ids.device)
+        if cause is not None:
+            self._hand_over(cause)
+            return logits
         self._note_step(has_graph=False)
-        return logits if count == 1 else logits.repeat_interleave(count, 0)
+        return self._watch_cache(logits if count == 1 else logits.repeat_interleave(count, 0))
+
+    def _start_again(self, ids: torch.Tensor, cause: str, wasted_tokens: int) -> torch.Tensor:
+        """A model that fails the proof may keep state of its own, or mix rows, so it must prefill every row itself."""
+        self._is_eager, self.reasons = True, (reasons.ran_eagerly(cause),)
+        self._runner.close()
+        self._setup.on_eager(cause, self.reasons[0])
+        logits = Forward.prefill(self, ids)
+        self.prefill_tokens += wasted_tokens
+        return logits
 
     def _borrow(self, device: torch.device) -> None:
         count, cache, proof = self._rows_per_prompt, self._prefilled, self._early_proof
@@ -80,10 +97,17 @@ class BorrowingForward(ReplayedForward):
         self._states = tuple(stock_caches.states_of(cache))
         self.kv.borrow(stock_caches.borrow(cache, masks, layers), count, stock_caches.borrow_states(cache))
 
-    def _prove(self, prompts: torch.Tensor) -> Proof:
-        """For a model with recurrent layers."""
+    def _prove_late(self, prompts: torch.Tensor, prefilled: Any) -> str | None:
+        """For a model with recurrent layers, whose shapes only a prefill shows. Returns why the proof fails."""
+        if self._early_proof is None and (self._setup.steps or self._rows_per_prompt > 1):
+            try:
+                self._early_proof = self._prove(prompts, stock_caches.recurrence_of(prefilled))
+            except Unsupported as error:
+                return str(error)
+        return None
+
+    def _prove(self, prompts: torch.Tensor, recurrence: Recurrence) -> Proof:
         self._runner.settle()
-        recurrence = stock_caches.recurrence_of(self._prefilled)
         if not recurrence.states or any(each.dtype not in KERNEL_DTYPES for each in recurrence.states):
             raise Unsupported("the cache's recurrent layers hold no state, or one of integers")
         proof = self._runner.proof(self.inputs, prompts, asks_of(self.config, self.inputs), recurrence)
@@ -94,10 +118,7 @@ class BorrowingForward(ReplayedForward):
     def _before_first_step(self, ids: torch.Tensor, tokens: torch.Tensor) -> None:
         if self._is_checked:
             return
-        if self._early_proof is None:
-            self._early_proof = self._prove(ids[:, :-1])
-            if self._early_proof.is_latent:
-                self._borrow(ids.device)
+        assert self._early_proof is not None
         count, inputs, self._proof = self._rows_per_prompt, vars(self).pop("_own_inputs"), self._early_proof
         self._recorder = Recorder(self._proof.layout) if self.fields else None
         check_borrowed(self.kv, self._prompt_length)
@@ -143,6 +164,8 @@ class BorrowingForward(ReplayedForward):
         """Only its first step shows whether it is replayed, so it prefills at once, and tries the likeliest tokens."""
         if self._early_proof is None:
             raise Unsupported("the model has recurrent layers, whose state cannot be taken back")
+        if ids.shape[1] >= min(self._early_proof.limits):  # A draft model's prefill would fail.
+            raise Unsupported("the prompts reach the model's last position")
         self._early_logits.append(self.prefill(ids))
         tokens = self._early_logits[0].argmax(1)
         try:

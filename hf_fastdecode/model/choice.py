@@ -74,4 +74,5 @@ def open_forward(
             stack.close()
             forward.reasons = (reasons.ran_eagerly(cause),)
             setup.on_eager(cause, forward.reasons[0])
+        stack.callback(forward.close)
         yield forward

@@ -75,8 +75,14 @@ class Forward:
         """Whether a step that follows at once is harmless if it turns out to lie past the end of the call."""
         return False
 
-    def finish(self, *, ran_ahead: bool) -> None:
-        """Brings `cache` up to date, without the last step if that `ran_ahead` of the end."""
+    def commit(self, generated: int | None = None) -> None:
+        """Stock's cache would by now hold so many generated tokens, by default those of all steps so far."""
+
+    def finish(self) -> None:
+        """Brings `cache` up to date with the last `commit`. A step that ran ahead of that leaves no trace."""
+
+    def close(self) -> None:
+        """Does the same for a cache that the caller passed, if an exception has kept the loop from it."""
 
     @property
     def cache(self) -> Any:

@@ -11,6 +11,7 @@ from .. import compat
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
 from ..cache.states import State
+from ..cache.tripwire import Tripwire
 from ..ops.devices import upload
 from ..ops.drafts import Window
 from . import quirks, reasons, rotations
@@ -24,6 +25,7 @@ from .step_graph import StepGraph, decode_shape, paced_shape
 MOST_SHARED = 16  # samples of a prompt that read it together
 _FEWEST_ROWS = 16  # A smaller graph is hardly quicker, unless it has one row.
 _FEWEST_PACED = 32  # tokens
+_CACHE_TOUCHED = "a processor, stopping criterion or streamer used the cache that was passed in"
 
 
 class _Subset:
@@ -54,10 +56,12 @@ class ReplayedForward(Forward):
         self.running = self._loop_rows = np.arange(rows)  # The loop may keep rows that have been dropped here.
         self.most_steps = sys.maxsize
         self.is_replayed = False  # whether some step has had a graph, or would have on a GPU
-        self._steps = self._bound_at = self._most_rows = self._most_segments = 0
+        self._steps = self._committed = self._bound_at = self._most_rows = self._most_segments = 0
         self._step: StepGraph | None = None
         self._subset: _Subset | None = None
         self._is_eager = False
+        self._tripwire: Tripwire | None = None
+        self._kept: torch.Tensor | None = None  # the rows that the loop had left at a hand-over, unless it had all
         self._is_vouched_for = False  # whether the guards have been checked for the next step
         self._slow: tuple[str, ...] = ()  # reasons that were known before the prefill
 
@@ -127,7 +131,7 @@ class ReplayedForward(Forward):
         if self._recorder and (
             scores := self._recorder.room_for_scores(self.kv, self._prompt_length + self._steps + 1)
         ):
-            self._step.attention.record(scores)
+            self._step.record(scores)
         return self._runner.run(self._step)[: len(tokens)]
 
     def _before_first_step(self, ids: torch.Tensor, tokens: torch.Tensor) -> None:
@@ -195,35 +199,48 @@ class ReplayedForward(Forward):
         self._note_step(has_graph=True)
         return logits
 
-    def finish_paced(self, cached: int) -> None:
-        """Once every row that is left has so many generated tokens in `kv`."""
-        self._steps = cached
-        self.finish(ran_ahead=False)
-
     @property
     def has_experts(self) -> bool:
         return bool(self._proof.expert_bytes)
 
     def step(self, ids: torch.Tensor) -> torch.Tensor:
+        self._unwatch_cache()
         if not self._is_eager:
             try:
-                return self._replay(ids)
+                return self._watch_cache(self._replay(ids))
             except Unsupported as error:
                 cause = str(error)
+            self._kept = upload(self.running, ids.device) if len(ids) < self._rows else None
             self._hand_over(cause)
-        return super().step(ids)
+        if self._kept is None:
+            return super().step(ids)
+        return super().step(ids.new_zeros(self._rows, ids.shape[1]).index_copy_(0, self._kept, ids))[self._kept]
+
+    def _watch_cache(self, logits: torch.Tensor) -> torch.Tensor:
+        """Until the next step. A callback that touches a passed cache must find it as in stock, and may change it."""
+        if not (self._setup.cache_was_passed and self._setup.watch):
+            return logits
+        self._tripwire = Tripwire(stock_caches.objects_of(self.cache), lambda: self._hand_over(_CACHE_TOUCHED))
+        self._tripwire.arm()
+        return logits.clone()  # The graph that holds them goes back to the model at a hand-over.
+
+    def _unwatch_cache(self) -> None:
+        if self._tripwire is not None:
+            self._tripwire.disarm()
+            self._tripwire = None
 
     def _hand_over(self, cause: str) -> None:
+        self._unwatch_cache()
         steps = self._steps
         reason = reasons.ran_eagerly(cause, steps + 1 if steps else 0)
         self.reasons = (*(self.reasons if steps else ()), reason)
         self.shared_cache, self.cuda_graph = steps > 0, self.cuda_graph and steps > 0
-        self._setup.on_eager(cause, reason)
         self._hand_back(steps, lazily=False)
         self._is_eager, self.can_drop_rows, self.needs_all_rows = True, False, True
         self.running = np.arange(self._rows)
         for _ in range(steps + 1):
             self.inputs = compat.carry_over(self.model, {}, self.inputs)
+        self._setup.on_eager(cause, reason)
 
     def sampling_steps(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -242,18 +259,27 @@ class ReplayedForward(Forward):
         self._is_vouched_for = self.can_drop_rows and self._steps < self.most_steps and self._runner.is_unchanged()
         return self._is_vouched_for
 
-    def finish(self, *, ran_ahead: bool) -> None:
+    def commit(self, generated: int | None = None) -> None:
+        self._committed = self._steps if generated is None else generated
+
+    def finish(self) -> None:
+        self._unwatch_cache()
         passed = self._setup.cache_was_passed
-        del self.details[len(self.details) - ran_ahead :]
-        if not self._is_eager and (passed or self._setup.cache_is_returned):
-            self._hand_back(self._steps - ran_ahead, lazily=not passed)
+        if "kv" in vars(self):
+            del self.details[self._committed + 1 :]
+            if passed or self._setup.cache_is_returned:
+                self._hand_back(self._committed, lazily=not passed)
+
+    def close(self) -> None:
+        if self._setup.cache_was_passed:
+            self.finish()
 
     def _hand_back(self, generated: int, *, lazily: bool) -> None:
+        kv = vars(self).pop("kv")
         self._runner.close()
-        if self.kv.states is not None and generated < self._steps:
-            self.kv.states.retreat()
+        if kv.states is not None and generated < self._steps:
+            kv.states.retreat()
         sizes = (self._rows, self.running, self._prompt_length, generated)
         shape = stock_caches.Rectangle(*sizes, self._dtypes, self._states)
-        stock_caches.hand_back(self.kv, shape, self._prefilled, self.cache, lazily=lazily)
-        del self.kv
+        stock_caches.hand_back(kv, shape, self._prefilled, self.cache, lazily=lazily)
         self._prefilled = self._step = None

@@ -1,10 +1,13 @@
 """Relates this package's processors to the stock ones that they stand in for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 import transformers as hf
 
+from .. import compat
 from ..ops.stage import Stage
 from .fast import FastProcessor
 from .fused import FusedPenaltyLogitsProcessor, FusedSamplingLogitsWarper, PartOfFused, StageProcessor
@@ -37,16 +40,30 @@ def stage_of(processor: Any) -> Stage | None:
         return processor._stage
     if isinstance(processor, FastProcessor) and cls.__module__ == FastProcessor.__module__:
         cls = processor.twin
-    return read_as(cls, processor) if cls in READERS else None
+    return read_as(cls, processor) if cls in READERS and not compat.replaced_method(processor, cls) else None
 
 
 def label_of(processor: Any) -> str:
     return getattr(processor, "_label", type(processor).__name__)
 
 
+def _whole(processor: Any) -> Any:
+    return _whole(processor._whole) if isinstance(processor, PartOfFused) else processor
+
+
 def watched(processor: Any) -> Iterable[Any]:
-    """A live view of objects that stay the same for as long as `stage_of(processor)` does."""
-    return vars(processor._whole if isinstance(processor, PartOfFused) else processor).values()
+    """A live view of objects that stay the same for as long as nobody assigns to the processor's attributes."""
+    return vars(_whole(processor)).values()
+
+
+def can_change_in_place(processor: Any, among: Sequence[Any]) -> bool:
+    """Whether it is one of these, and its code reads a tensor or a container that could be edited unseen."""
+    if not any(_whole(processor) is each for each in among):
+        return False
+    if isinstance(processor, StageProcessor):  # whose other tensors are copies
+        return (bias := processor._stage.logit_bias) is not None and bias.dense is not None
+    attributes = getattr(processor, "__dict__", {})
+    return any(isinstance(each, torch.Tensor | np.ndarray | list | dict | set) for each in attributes.values())
 
 
 def steps_set_by(processor: Any) -> list[str]:

@@ -1,5 +1,7 @@
 """`max_new_tokens` with one value per prompt. Each row is what stock gives for it alone, padded."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,8 @@ import torch
 import hf_fastdecode as fd
 
 from ..forward.helpers import assert_fast, run_stock, small
-from ..models import PAD, prompts, rows_of, run
+from ..helpers import ON_GPU
+from ..models import EOS, PAD, VOCAB, prompts, rows_of, run, tokenizer
 
 LIMITS = [7, 1, 12, 4]
 
@@ -78,3 +81,28 @@ def test_a_row_leaves_at_once_and_its_log_probs_are_zero_from_there(form):
 def test_a_setting_that_cannot_be_honoured_is_named(keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         run(fd.patch(small("llama")), **prompts(), **keywords)
+
+
+@pytest.mark.parametrize("mode", [{}, {"do_sample": True, "num_return_sequences": 2}], ids=["greedy", "samples"])
+def test_a_grammar_is_never_shown_the_padding_after_a_row_s_own_limit(mode, monkeypatch):
+    xgrammar, words, limits = pytest.importorskip("xgrammar"), tokenizer(), [2, 9, 5]
+    monkeypatch.setattr(
+        xgrammar,
+        "apply_token_bitmask_inplace",
+        partial(xgrammar.apply_token_bitmask_inplace, backend="torch_native" if ON_GPU else "cpu"),
+    )
+    symbols = words.convert_ids_to_tokens(range(VOCAB))
+    compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo(symbols, stop_token_ids=[EOS]))
+    grammar = compiler.compile_regex("[a-f]{3}[0-9]{3}[A-Z]{20}")
+
+    def generate(call, **more):
+        return call(
+            model, **prompts(3), **mode, logits_processor=[xgrammar.contrib.hf.LogitsProcessor(grammar)], **more
+        )
+
+    model = fd.patch(small("llama"))
+    actual, expected = generate(run, max_new_tokens=limits), generate(run_stock, max_new_tokens=9)
+    assert_fast(model)
+    for row, each in enumerate(expected):
+        each[5 + limits[row * 3 // len(expected)] :] = PAD
+    assert actual.tolist() == expected.tolist()

@@ -88,7 +88,7 @@ def test_a_chunk_that_does_not_fit_is_halved_while_that_helps(most, monkeypatch)
 
 def test_the_estimate_of_a_token_s_activations_covers_wide_attention(monkeypatch):
     sizes, model = [], fresh("llama", head_dim=256, num_attention_heads=16, num_key_value_heads=16)
-    monkeypatch.setattr(PagedForward, "finish", lambda forward, ran_ahead: sizes.append(forward.sizes))
+    monkeypatch.setattr(PagedForward, "finish", lambda forward: sizes.append(forward.sizes))
     run(fd.patch(model), **ragged([3]), **steps(1))
     assert sizes[0].token_bytes >= 4 * 16 * 256 * 4  # queries, keys, values and the result, in float32
 

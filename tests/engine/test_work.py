@@ -16,7 +16,7 @@ from hf_fastdecode.model.replay import ReplayedForward
 from hf_fastdecode.model.step_graph import StepGraph
 
 from ..forward.helpers import CACHE, assert_alike, assert_fast, compare, fresh, run_stock, small, steps
-from ..models import PAD, Spy, in_the_stock_loop, run, tokenizer
+from ..models import PAD, Spy, in_the_stock_loop, prompts, run, tokenizer
 from .helpers import audited, ending_often, ragged
 
 LENGTHS = [5, 40, 17, 3, 9, 70]
@@ -106,7 +106,7 @@ def test_ended_rows_run_on_where_they_can_be_seen(keywords, because):
 @pytest.mark.parametrize("kind", [True, "processed"])
 def test_without_the_cache_rows_leave_and_keep_their_log_probs(kind):
     model, call = fd.patch(small("llama")), ROLLOUT | {"output_logprobs": kind, "temperature": 1.5}
-    expected, whole = run(model, **call), fd.last_run(model).decode_tokens
+    expected, whole = run(model, **call, return_cache=True), fd.last_run(model).decode_tokens
     actual = run(model, **call, return_cache=False)
     assert list(actual) == ["sequences", "logprobs"] and fd.last_run(model).decode_tokens < 0.7 * whole
     assert_alike(actual.to_tuple(), (expected.sequences, expected.logprobs))
@@ -216,3 +216,14 @@ def test_the_progress_bar_counts_rows_and_tokens(beams, capsys):
     run(model, **ROLLOUT, num_beams=beams, progress_bar=True)
     last = capsys.readouterr().err.splitlines()[-1]
     assert "6/6" in last and "tokens/s" in last
+
+
+@pytest.mark.parametrize("keyword", [{"output_logprobs": True}, {"top_logprobs": 2}], ids=str)
+def test_log_probs_alone_return_no_cache_and_let_ended_rows_leave(keyword):
+    model, call = fd.patch(small("llama")), prompts(8) | ending_often(12) | {"max_new_tokens": 30} | keyword
+    alone, decoded = run(model, **call), fd.last_run(model).decode_tokens
+    assert CACHE not in alone and not any("had ended" in each for each in fd.last_run(model).reasons)
+    for asking in ({"return_dict_in_generate": True}, {"return_cache": True}):
+        output = run(model, **call, **asking)
+        assert output.sequences.equal(alone.sequences) and output[CACHE].get_seq_length()
+        assert fd.last_run(model).decode_tokens > decoded

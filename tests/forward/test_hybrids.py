@@ -15,7 +15,7 @@ from hf_fastdecode.cache.states import StateSlots
 
 from ..architectures import build
 from ..engine.helpers import ending_often
-from ..helpers import DEVICE, assert_same_bits
+from ..helpers import DEVICE
 from ..models import prompts, run
 from .helpers import (
     CACHE,
@@ -26,9 +26,7 @@ from .helpers import (
     logits_along_a_path,
     plant,
     run_stock,
-    states_of,
     steps,
-    tensors_of,
 )
 
 TYPES = ["qwen3_5_text", "falcon_h1", "mamba"]
@@ -95,22 +93,6 @@ def test_a_passed_cache_is_continued(beams):
     assert ours.layers == layers
 
 
-@pytest.mark.parametrize("beams", [1, 2])
-@pytest.mark.parametrize("length", [8, 11])
-def test_an_interrupted_call_leaves_a_passed_cache_as_it_was(length, beams):
-    def interrupt(ids, scores):
-        if ids.shape[1] == length:
-            raise KeyboardInterrupt
-        return scores
-
-    model = fd.patch(model_of(), require_graph=True)
-    cache, inputs = begun(model, beams)
-    before = copy.deepcopy(cache)
-    with pytest.raises(KeyboardInterrupt):
-        run(model, **inputs, num_beams=beams, logits_processor=[interrupt], **{CACHE: cache})
-    assert_same_bits((states_of(cache), tensors_of(cache)), (states_of(before), tensors_of(before)))
-
-
 @pytest.mark.parametrize("mode", MODES)
 def test_the_eager_forward_takes_the_states_over(mode):
     def change(ids, scores):
@@ -125,14 +107,6 @@ def test_the_eager_forward_takes_the_states_over(mode):
     model.model.norm.eps = 1e-6
     assert_alike(actual, run_stock(model, **call))
     assert "After 4 tokens the forward ran eagerly" in str(used)
-
-
-def test_with_no_memory_for_a_second_set_of_slots_it_runs_eagerly(monkeypatch):
-    def make_room(self):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(StateSlots, "make_room", make_room)
-    compare(model_of(), "there was no memory", **prompts(), **MODES["beams"], **DETAILS)
 
 
 def test_hidden_states_are_returned():

@@ -37,6 +37,8 @@ class Speculation:
         self._stops = np.full(rows, _NEVER)  # for each row, the step after its end id or stop string
         self._in_flight: Report | None = None
         self._departures = Departures(forward)
+        # An interrupted call leaves a passed cache at its slowest row, unless a window may have moved on from there.
+        self._commits = rows == 1 or not any(layer.window for layer in forward.kv.layers)
 
     def _end_rows(self, report: Report, steps: np.ndarray, finished: np.ndarray) -> None:
         """Lowers the limit of each row whose end has become known."""
@@ -67,7 +69,9 @@ class Speculation:
         if np.count_nonzero(failed) and (stuck := rows[failed & (steps < batch.limits[rows])]).size:
             cannot_sample(int(stuck[0]), int(steps[rows == stuck[0]][0]))
         batch.steps[rows] = steps
-        if report.stops is not None:
+        if is_cut_short := self._request.stopping.is_cut_short():
+            batch.limits = self._request.lowered(batch.limits, int(batch.steps.max()))
+        if report.stops is not None or is_cut_short:
             batch.steps = np.minimum(batch.steps, batch.limits)
             if (stopped := np.flatnonzero((batch.steps == batch.limits) & ~batch.idle)).size:
                 batch.halt(stopped)
@@ -84,8 +88,11 @@ class Speculation:
             self._length.note(int(hits.sum()) / gains.size, int(trials.sum()) / gains.size)
         if report.tokens is not None:
             new = np.s_[before[0] - report.first_token : batch.steps[rows[0]] - report.first_token]
-            for tokens in report.tokens.wait().T[new]:
+            for earlier, tokens in enumerate(report.tokens.wait().T[new], int(before[0])):
+                self._forward.commit(earlier)
                 streamer.put(tokens)
+        elif self._commits:
+            self._forward.commit(max(int(batch.steps.min()) - 1, 0))
 
     def _replace_in_flight(self, report: Report | None) -> None:
         older, self._in_flight = self._in_flight, report
@@ -142,7 +149,8 @@ class Speculation:
             self._request.note_ended_rows()
         batch.last = steps - 2
         self._follower.catch_up(batch, np.full(len(batch.steps), steps - 1))
-        self._forward.finish_paced(steps - 1)
+        self._forward.commit(steps - 1)
+        self._forward.finish()
 
     def run(self) -> Result:
         batch, request = self._batch, self._request

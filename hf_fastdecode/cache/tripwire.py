@@ -1,0 +1,47 @@
+"""Notices when a callback touches a cache whose newest keys and values are still in our pages."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .. import compat
+
+_armed: dict[int, "Tripwire"] = {}  # by the id of a watched object
+
+
+def _touch(watched: Any) -> None:
+    if (wire := _armed.get(id(watched))) is not None and wire.thread == threading.get_ident():
+        wire.disarm()
+        wire.on_touch()
+
+
+@functools.cache
+def _watching(cls: type) -> type:
+    def read(self: Any, name: str) -> Any:
+        _touch(self)
+        return object.__getattribute__(self, name)
+
+    def write(self: Any, name: str, value: Any) -> None:
+        _touch(self)
+        object.__setattr__(self, name, value)
+
+    return compat.unregistered_subclass(cls, {"__getattribute__": read, "__setattr__": write})
+
+
+class Tripwire:
+    """Until it is disarmed, the objects have subclasses that call `on_touch` before this thread uses an attribute."""
+
+    def __init__(self, objects: list[Any], on_touch: Callable[[], None]) -> None:
+        self.thread, self.on_touch = threading.get_ident(), on_touch
+        self._classes: list[tuple[Any, Any]] = [(each, type(each)) for each in objects]
+
+    def arm(self) -> None:
+        for each, cls in self._classes:
+            _armed[id(each)] = self
+            object.__setattr__(each, "__class__", _watching(cls))
+
+    def disarm(self) -> None:
+        for each, cls in self._classes:
+            object.__setattr__(each, "__class__", cls)
+            _armed.pop(id(each), None)
