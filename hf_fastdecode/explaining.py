@@ -20,7 +20,7 @@ def _some_prompts(model: Any, kwargs: dict[str, Any]) -> dict[str, torch.Tensor]
     """As many as the call has settings for."""
     if model.main_input_name != "input_ids":
         raise ValueError(f"{type(model).__name__} takes no text, so `explain` needs its `{model.main_input_name}`.")
-    settings = take_keywords(kwargs, model.generation_config)[0].per_prompt().values()
+    settings = take_keywords(kwargs, None, vars(model.generation_config))[0].per_prompt().values()
     rows = next((each.rows or 1 if isinstance(each, Bias) else len(each) for each in settings), 1)
     device = "cpu" if model.device.type == "meta" else model.device  # where accelerate has offloaded the first layer
     ids = torch.ones(rows, 2, dtype=torch.int64, device=device)

@@ -1,6 +1,6 @@
 """`patch`, `unpatch`, `patched` and `last_run`: the only code that changes transformers' classes.
 
-`generate()` looks its loops up on the class, so five methods of `GenerationMixin`, and one of Whisper's, are wrapped
+`generate()` looks its loops up on the class, so six methods of `GenerationMixin`, and one of Whisper's, are wrapped
 while any model is patched, and each wrapper steps aside for the other models. Nothing is stored on a model, so its
 copies and saved files carry no trace. The tables here are weak, and their values never refer to a model.
 """
@@ -16,11 +16,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import GenerationMixin
 
 from . import compat
 from .generation.alignment import warp
 from .generation.call import Call, Options, unknown_loop
+from .generation.keywords import NEW
 from .generation.report import Run, logger
 from .generation.stop_strings import with_built_criterion
 from .model.graph_cache import GraphCache
@@ -30,11 +32,14 @@ from .switches import Switches
 
 Model = TypeVar("Model")
 Method = Callable[..., Any]
+Runs = weakref.WeakKeyDictionary[Any, tuple[int, Run]]  # each model's last, with its time
 
 _lock = threading.RLock()
 _switches = Switches()
 _holders: set[object] = set()  # of the wrappers: a call in progress needs them to its end, whoever unpatches meanwhile
-_runs: "weakref.WeakKeyDictionary[Any, tuple[int, Run]]" = weakref.WeakKeyDictionary()
+_runs: Runs = weakref.WeakKeyDictionary()
+_thread = threading.local()  # whose `runs` are those of this thread's calls
+_keywords_beside = WeakIdKeyDictionary()  # by a config: this package's keywords, for a loop that is entered directly
 _graph_caches: "weakref.WeakKeyDictionary[Any, GraphCache]" = weakref.WeakKeyDictionary()
 _clock = itertools.count()
 _installed: dict[str, tuple[Method, Method]] = {}  # name -> (stock, wrapper)
@@ -47,6 +52,10 @@ _interceptor: contextvars.ContextVar[Callable[[Any, Options | None], Call] | Non
 def _options(model: Any) -> Options | None:
     with _lock:
         return _switches.get(model)
+
+
+def _own_runs() -> Runs:
+    return vars(_thread).setdefault("runs", weakref.WeakKeyDictionary())
 
 
 @contextlib.contextmanager
@@ -90,8 +99,12 @@ def _new_call(model: Any) -> Iterator[Call | None]:
                 yield call
             finally:
                 if call.run is not None:
-                    _runs[model] = (next(_clock), call.run)
+                    _runs[model] = _own_runs()[model] = (next(_clock), call.run)
                     logger.debug("%s.generate()\n%s", type(model).__name__, call.run)
+
+
+def _keywords_for(config: Any) -> dict[str, Any]:
+    return {} if config is None else _keywords_beside.get(config, {})
 
 
 @contextlib.contextmanager
@@ -103,7 +116,7 @@ def _call_for(model: Any, config: Any) -> Iterator[Call | None]:
         return
     with _new_call(model) as call:
         if call is not None:
-            call.take({"generation_config": config}, None)
+            call.take({"generation_config": config, **_keywords_for(config)}, None)
         yield call
 
 
@@ -121,6 +134,19 @@ def _wrap_generate(stock: Method) -> Method:
                 _current.reset(token)
 
     return generate
+
+
+def _wrap_prepare_config(stock: Method) -> Method:
+    def prepare(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = _options(self) is not None or _interceptor.get() is not None
+        if not is_ours or not compat.enters_loop_directly(self):
+            return stock(self, generation_config, *args, **kwargs)
+        keywords = _keywords_for(generation_config) | {name: kwargs.pop(name) for name in NEW if name in kwargs}
+        config, rest = stock(self, generation_config, *args, **kwargs)
+        _keywords_beside[config] = keywords
+        return config, rest
+
+    return prepare
 
 
 def _wrap_get_processors(stock: Method) -> Method:
@@ -172,6 +198,7 @@ def _wrap_align(stock: Method) -> Method:
 
 _WRAPPERS: dict[str, Callable[[Method], Method]] = {
     compat.GENERATE: _wrap_generate,
+    compat.PREPARE_CONFIG: _wrap_prepare_config,
     compat.GET_PROCESSORS: _wrap_get_processors,
     compat.GET_CRITERIA: _wrap_get_criteria,
     compat.SAMPLE: functools.partial(_wrap_loop, compat.SAMPLE),
@@ -262,6 +289,12 @@ def patched(
 
 
 def last_run(model: Any) -> Run | None:
-    """What the model's last patched `generate()` used, and why. None before the first; it survives `unpatch`."""
-    runs = [_runs[each] for each in generators(model) if each in _runs]
-    return max(runs, key=lambda entry: entry[0])[1] if runs else None
+    """What the model's last patched `generate()` in this thread used, and why, or else the last in any thread.
+
+    None before the first. It survives `unpatch`.
+    """
+    models = generators(model)
+    for table in (_own_runs(), _runs):
+        if runs := [table[each] for each in models if each in table]:
+            return max(runs, key=lambda entry: entry[0])[1]
+    return None

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import Cache, GenerationMixin
 
 from .. import compat
-from .keywords import Arguments, Keywords, Wish
+from .keywords import Arguments, Wish, other_drafters
 from .refusals import draft_misfit
 from .speculating import main_input
 
@@ -29,15 +29,10 @@ def _stays(arguments: Arguments, rows: int) -> bool:
     )
 
 
-def moved(
-    model: Any, keywords: Keywords, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Wish, dict[str, Any]] | None:
+def moved(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Wish, dict[str, Any]] | None:
     """What to speculate with, and the call without stock's keyword. None if it has no such keyword, or stays."""
     arguments = Arguments(kwargs, model.generation_config)
-    names = [name for name in (_MODEL, _LOOKUP, *compat.OTHER_DRAFTERS) if arguments.get(name) not in (None, False)]
-    if names and keywords.speculate is not None:
-        raise ValueError(f"`speculate` and `{names[0]}` both name a source of drafts. Give one of them.")
-    if names not in ([_MODEL], [_LOOKUP]):
+    if (names := other_drafters(arguments)) not in ([_MODEL], [_LOOKUP]):
         return None
     if _stays(arguments, next(map(len, main_input(model, args, kwargs).values()), 1)):
         return None

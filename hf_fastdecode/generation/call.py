@@ -3,12 +3,12 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from transformers import Cache
+from transformers import Cache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from .. import compat
 from ..engine.plan import Plan
@@ -18,10 +18,13 @@ from ..model import graphs
 from ..model.choice import device_obstacle, open_forward
 from ..model.eager import Forward
 from ..model.graph_cache import GraphCache
-from ..model.reasons import Unsupported, because
+from ..model.reasons import Unsupported, because, ran_without_graph
+from ..model.replay import ReplayedForward
 from ..model.setup import Setup
+from ..model.wrappers import foreign_author
 from ..ops import backend
 from . import assisted, report
+from .checkpoint import CheckpointKeys
 from .decoding import Decoding
 from .keywords import NEW, Keywords, take_keywords
 from .outputs import without_cache
@@ -30,6 +33,10 @@ from .refusals import check_fit, check_mode, check_plan
 from .report import Run
 from .speculating import Speculator, main_input
 
+Result = TypeVar("Result")
+Needing = Callable[[Keywords], Iterable[str]]  # names the keywords that the stock loop could not honour
+
+_GUIDANCE = "`guidance_scale` runs the model's own forward for its unconditional rows"
 _warned: set[Callable[..., Any]] = set()
 
 
@@ -59,12 +66,33 @@ class Call:
         self._assistant: Any = None
         self._cache_was_passed = True
         self._given: dict[str, Any] = {}
+        self._passed: list[Any] | None = None  # the caller's own processors and criteria, if they are known
         self._speculator: Speculator | None = None
         self._may_decline = False  # whether it was moved from stock's assisted decoding, and can still go back
 
     def take(self, kwargs: dict[str, Any], defaults: Any) -> dict[str, Any]:
         """Keeps this package's keywords, and returns those for stock."""
-        self.keywords, kwargs = take_keywords(kwargs, defaults)
+
+        def log(name: str, why: str) -> None:
+            self._warn(name, why, f"ignores `{name}` in the model's generation config")
+
+        self._arguments, self._checkpoint = (kwargs, defaults), CheckpointKeys(self.model, kwargs, log)
+        return self._skipping_unusable_keys(lambda: self._take(self._checkpoint.skipped), self._take)
+
+    def _skipping_unusable_keys(
+        self, work: Callable[[], Result], attempt: Callable[[frozenset[str]], Result] | None = None
+    ) -> Result:
+        """Does `work`, without any key of the checkpoint's config for which it would raise."""
+        try:
+            return work()
+        except (TypeError, ValueError):
+            if not self._checkpoint.in_use:
+                raise
+        return self._checkpoint.sift(attempt or (lambda skipped: (self._take(skipped), work())[1]))
+
+    def _take(self, skipped: frozenset[str]) -> dict[str, Any]:
+        keywords, kwargs = take_keywords(*self._arguments, skipped)
+        self.keywords = replace(keywords, speculate=self.keywords.speculate) if self._may_decline else keywords
         for name in ("output_logprobs", "top_logprobs"):
             if self._wrapper and getattr(self.keywords, name):
                 raise ValueError(f"`{name}` cannot be honoured, because {self._wrapper}.generate would drop it.")
@@ -79,16 +107,18 @@ class Call:
         if not compat.has_known_seams():
             # Nothing can be added to such a release's call, so every keyword of this package is refused.
             kwargs = self.take(kwargs, defaults)
-            self.fall_back(unknown_loop(stock), device, list(self.keywords.given()))
+            self.fall_back(unknown_loop(stock), device, Keywords.given)
         elif custom or paged:
             # Such a loop may have keywords of the same names. Those in a config are this package's, and would be lost.
             stock_s = ("generation_config", "do_sample", "num_beams")
-            configured = take_keywords({name: kwargs[name] for name in kwargs if paged or name in stock_s}, defaults)[0]
+            self.take({name: kwargs[name] for name in kwargs if paged or name in stock_s}, defaults)
             reason = "`custom_generate` was given" if custom else "continuous batching has a loop of its own"
-            self.fall_back(reason, device, [name for name in configured.given() if name in NEW])
+            self.fall_back(reason, device, lambda keywords: [name for name in keywords.given() if name in NEW])
+            self.keywords = Keywords()
         else:
             kwargs = self.take(kwargs, defaults)
             self._assistant, self._given = kwargs.get("assistant_model"), kwargs
+            self._passed = [*(kwargs.get("logits_processor") or ()), *(kwargs.get("stopping_criteria") or ())]
             self._cache_was_passed = any(isinstance(value, Cache) for value in kwargs.values())
             if (output := self._as_speculation(stock, args, kwargs)) is not None:
                 return output
@@ -102,7 +132,7 @@ class Call:
 
     def _as_speculation(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The output of a call that asks for stock's assisted decoding, or None if it does not move."""
-        moved = assisted.moved(self.model, self.keywords, args, kwargs)
+        moved = assisted.moved(self.model, args, kwargs)
         if moved is None or not self.options.fast_forward or self._device_obstacle(self.model.device):
             return None
         before = self.keywords, self._assistant
@@ -144,12 +174,15 @@ class Call:
         if self.options.fast_forward and could_be_fast:
             self._warn(cause, reason)
 
-    def fall_back(self, cause: str, device: torch.device, needing: list[str] | None = None) -> None:
+    def fall_back(self, cause: str, device: torch.device, needing: Needing = Keywords.needing_the_fused_loop) -> None:
         """Notes that the stock loop is about to run, or raises if it may not."""
+
+        def refuse() -> None:
+            for name in needing(self.keywords):
+                raise ValueError(f"`{name}` as given needs the fused loop, which cannot run because {cause}.")
+
         self._decline()
-        needing = self.keywords.needing_the_fused_loop() if needing is None else needing
-        if needing:
-            raise ValueError(f"`{needing[0]}` as given needs the fused loop, which cannot run because {cause}.")
+        self._skipping_unusable_keys(refuse)
         if self.options.strict:
             raise RuntimeError(
                 f"The model was patched with strict=True, and the fused loop cannot run because {cause}."
@@ -162,8 +195,6 @@ class Call:
     def processors(self, built: Any, given: dict[str, Any]) -> Any:
         """Completes the list that stock has `built` from the arguments `given`."""
         config, inputs = given["generation_config"], given.get("encoder_input_ids")
-        check_mode(self.keywords, config, may_sample_later=self._wrapper is not None)
-        check_fit(self.keywords, self.model, None if inputs is None else len(inputs))
         mask_name = "decoder_attention_mask" if self.model.config.is_encoder_decoder else "attention_mask"
         layout = Layout(
             rows_per_prompt=compat.rows_per_prompt(config),
@@ -171,8 +202,13 @@ class Call:
             mask=(given.get("model_kwargs") or {}).get(mask_name),
             samples=bool(config.do_sample),
         )
-        built[:] = build_processors(built, list(given.get("logits_processor") or ()), self.keywords, layout)
 
+        def complete() -> list[Any]:
+            check_mode(self.keywords, config, may_sample_later=self._wrapper is not None)
+            check_fit(self.keywords, self.model, None if inputs is None else len(inputs))
+            return build_processors(built, list(given.get("logits_processor") or ()), self.keywords, layout)
+
+        built[:] = self._skipping_unusable_keys(complete)
         loop = compat.loop_for(config, self._assistant)
         device = torch.device(given.get("device") or self.model.device)
         if self.run is None and loop is None:
@@ -193,6 +229,9 @@ class Call:
             yield f"the sequences are {ids.dtype} of shape {tuple(ids.shape)}, not rows of ids"
         if piece := compat.overridden_piece(self.model, loop):
             yield f"{type(self.model).__name__} overrides `{piece}`"
+        for name, function in compat.functions_that_choose_tokens().items():
+            if culprit := foreign_author(function):
+                yield f"`{name}` has been replaced with `{culprit}`"
 
     def decode(
         self,
@@ -209,14 +248,17 @@ class Call:
         obstacles = list(self._obstacles(loop, ids, config, inputs.get("synced_gpus", False)))
         length = ids.shape[1] if self.model.config.is_encoder_decoder and not obstacles else None
         plan = Plan(logits_processor, len(ids), self._backend(ids.device), length)
+        passed = [*logits_processor, *stopping_criteria] if self._passed is None else self._passed
         if obstacles:
+            plan.expose(passed)
             processors = plan.for_stock_loop()
-            try:
-                self.fall_back(because(obstacles), ids.device)
-                return stock(self.model, ids, processors, stopping_criteria, config, **inputs)
-            finally:
-                if self.run is not None:
-                    self._report(plan, self.run)
+            with backend.noting_failures() as failures:
+                try:
+                    self.fall_back(because(obstacles), ids.device)
+                    return stock(self.model, ids, processors, stopping_criteria, config, **inputs)
+                finally:
+                    if self.run is not None:
+                        self._report(plan, replace(self.run, reasons=(*self.run.reasons, *failures)))
 
         check_plan(plan, self.model, ids.shape[1])
         inputs.pop("synced_gpus", None)
@@ -226,7 +268,7 @@ class Call:
             raise ValueError("`streamer` cannot be used with `beam_scorer`.")
 
         decoding = Decoding(config, self.keywords, searches=searching, cache_was_passed=self._cache_was_passed)
-        request = decoding.request(plan, ids, stopping_criteria, streamer)
+        request = decoding.request(self.model, plan, ids, stopping_criteria, streamer, passed)
         setup = Setup(
             self.graph_cache,
             plan.backend,
@@ -257,6 +299,12 @@ class Call:
         self._may_decline = False
         return speculation
 
+    def _note_guidance(self, request: Request) -> None:
+        """For a call whose other forwards are replayed."""
+        if any(isinstance(each, UnbatchedClassifierFreeGuidanceLogitsProcessor) for each in request.plan.unfused):
+            request.note(reason := ran_without_graph(_GUIDANCE))
+            self._is_slow(_GUIDANCE, reason, request.prompts.device)
+
     def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
         model, config, ids = self.model, decoding.config, request.prompts
         opening: contextlib.AbstractContextManager[Forward]
@@ -264,8 +312,10 @@ class Call:
             opening = open_forward(model, config, inputs, ids, setup, self._device_obstacle(ids.device))
         else:
             opening = contextlib.nullcontext(Forward(model, config, inputs, sampling=not setup.beams))
-        with opening as forward, contextlib.ExitStack() as stack:
+        with backend.noting_failures() as failures, opening as forward, contextlib.ExitStack() as stack:
             try:
+                if isinstance(forward, ReplayedForward):
+                    self._note_guidance(request)
                 return decoding.run(forward, request, self._speculation(forward, request, setup, stack))
             finally:
                 tally = self._speculator.tally if self._speculator else Tally()
@@ -274,7 +324,7 @@ class Call:
                     request.plan.backend.name,
                     forward.cuda_graph,
                     forward.shared_cache,
-                    reasons=(*forward.reasons, *request.reasons),
+                    reasons=(*forward.reasons, *request.reasons, *failures),
                     prefill_tokens=forward.prefill_tokens,
                     decode_tokens=forward.decode_tokens,
                     **vars(tally),

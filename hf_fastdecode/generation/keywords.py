@@ -4,6 +4,7 @@ import copy
 import numbers
 import reprlib
 import warnings
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from transformers import GenerationMixin
 
+from .. import compat
 from ..beams import FusedBeamScorer
 from ..beams.settings import stopping_modes
 from ..ops import checks
@@ -64,6 +66,7 @@ _FOR_BEAMS = {
     "num_beam_groups": 1,
     "diversity_penalty": 0.0,
 }
+_NOT_FOR_BEAMS = {"speculate": None, "speculate_tokens": None}
 
 
 @dataclass(frozen=True)
@@ -142,12 +145,13 @@ class Keywords:
 class Arguments:
     """A call's keywords over its config over the model's config. Changes touch neither of the caller's configs."""
 
-    def __init__(self, kwargs: dict[str, Any], defaults: Any) -> None:
-        self.kwargs, self._defaults = dict(kwargs), defaults
+    def __init__(self, kwargs: dict[str, Any], defaults: Any, skipped: Container[str] = ()) -> None:
+        """Neither config is asked for the `skipped` names."""
+        self.kwargs, self._defaults, self._skipped = dict(kwargs), defaults, skipped
 
     def get(self, name: str) -> Any:
-        if name in self.kwargs:
-            return self.kwargs[name]
+        if name in self.kwargs or name in self._skipped:
+            return self.kwargs.get(name)
         value = getattr(self.kwargs.get("generation_config"), name, None)
         return getattr(self._defaults, name, None) if value is None else value
 
@@ -177,7 +181,8 @@ def _needs_converting(value: Any, wanted: type) -> bool:
 def _drop_unused(arguments: Arguments) -> None:
     """A config serves calls of every kind, so its settings for another kind are unused, as stock's own are."""
     searches = (arguments.get("num_beams") or 1) > 1 or arguments.get("beam_scorer") is not None
-    for name, off in (({} if arguments.get("do_sample") else FOR_SAMPLING) | ({} if searches else _FOR_BEAMS)).items():
+    unused = ({} if arguments.get("do_sample") else FOR_SAMPLING) | (_NOT_FOR_BEAMS if searches else _FOR_BEAMS)
+    for name, off in unused.items():
         value = None if name in arguments.kwargs else arguments.get(name)
         if value is not None and name in NEW:
             arguments.kwargs[name] = off  # which `take` removes again
@@ -215,6 +220,11 @@ def _take_wish(arguments: Arguments) -> Wish | None:
     if not value and tokens is not None and not is_switched_off:
         raise ValueError("`speculate_tokens` needs `speculate=True` or a draft model.")
     return Wish(None, tokens) if value else None
+
+
+def other_drafters(arguments: Arguments) -> list[str]:
+    """Stock's keywords for assisted decoding that the call has."""
+    return [name for name in compat.DRAFTERS if arguments.get(name) not in (None, False)]
 
 
 def _take_top(arguments: Arguments) -> int | None:
@@ -293,16 +303,20 @@ def _take_scorer(arguments: Arguments, beams: dict[str, Any], explicit: dict[str
     return scorer
 
 
-def take_keywords(kwargs: dict[str, Any], defaults: Any) -> tuple[Keywords, dict[str, Any]]:
+def take_keywords(
+    kwargs: dict[str, Any], defaults: Any, skipped: Container[str] = ()
+) -> tuple[Keywords, dict[str, Any]]:
     """Returns this package's settings, and the keywords to call stock's `generate` with."""
-    arguments = Arguments(kwargs, defaults)
+    arguments = Arguments(kwargs, defaults, skipped)
     if arguments.get("is_assistant"):  # it inherits the main call's config, and gets that call's processors too
         return Keywords(), kwargs
     _drop_unused(arguments)
     seed = arguments.take("seed")
     if seed is not None:
         seed = checks.seeds(seed) if checks.is_per_row(seed) else checks.seed("seed", seed)
-    beams = _take_beams(arguments)
+    beams, top = _take_beams(arguments), _take_top(arguments)
+    logprobs = checks.logprob_kind("output_logprobs", arguments.take("output_logprobs"))
+    is_only_for_logprobs = bool(logprobs or top) and not arguments.get("return_dict_in_generate")
     keywords = Keywords(
         logit_bias=checks.logit_bias(arguments.take("logit_bias")),
         presence_penalty=_optional("presence_penalty", arguments.take("presence_penalty"), checks.FINITE),
@@ -310,18 +324,20 @@ def take_keywords(kwargs: dict[str, Any], defaults: Any) -> tuple[Keywords, dict
         penalize_prompt=_take_flag(arguments, "penalize_prompt", False),
         prompt_ignore_length=_optional("prompt_ignore_length", arguments.take("prompt_ignore_length"), checks.COUNT),
         seed=seed,
-        output_logprobs=checks.logprob_kind("output_logprobs", arguments.take("output_logprobs")),
+        output_logprobs=logprobs,
         beam_scorer=_take_scorer(arguments, beams, kwargs),
         max_new_tokens=_take_limits(arguments),
-        return_cache=_take_flag(arguments, "return_cache", True),
+        return_cache=_take_flag(arguments, "return_cache", not is_only_for_logprobs),
         progress_bar=_take_flag(arguments, "progress_bar", False),
         speculate=_take_wish(arguments),
-        top_logprobs=_take_top(arguments),
+        top_logprobs=top,
         penalty_exempt_ids=checks.token_ids("penalty_exempt_ids", arguments.take("penalty_exempt_ids")) or None,
         extras=_take_extras(arguments),
         stock=_take_stock(arguments),
         beams=beams,
     )
-    if keywords.output_logprobs or keywords.top_logprobs:
+    if keywords.speculate is not None and (names := other_drafters(arguments)):
+        raise ValueError(f"`speculate` and `{names[0]}` both name a source of drafts. Give one of them.")
+    if is_only_for_logprobs:
         arguments.set("return_dict_in_generate", True)
     return keywords, arguments.kwargs

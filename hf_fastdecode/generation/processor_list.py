@@ -107,7 +107,8 @@ def _set_per_prompt(processors: list[Any], own: list[Any], name: str, values: to
         raise ValueError(f"`{name}` has one value per prompt, but this decoding mode would not use it.")
     for stand_in in stand_ins:
         stage, value = stage_of(stand_in), layout.expand(values)
-        assert stage is not None
+        if stage is None:
+            raise ValueError(f"`{name}` has one value per prompt, but {label_of(stand_in)}'s code has been replaced.")
         if step == "min_length":
             value = value + layout.prompt_length
         elif step == "top_k":  # stock has raised the stand-in's 1 to the fewest tokens that beams need
@@ -118,8 +119,8 @@ def _set_per_prompt(processors: list[Any], own: list[Any], name: str, values: to
 def _force_each_end(processors: list[Any], own: list[Any], limits: torch.Tensor) -> None:
     """Stock has built its processor for the largest of the limits."""
     for built in _built(processors, own, (hf.ForcedEOSTokenLogitsProcessor,)):
-        forced = (stage_of(built) or Stage()).forced_eos
-        assert forced is not None
+        if (forced := (stage_of(built) or Stage()).forced_eos) is None:
+            raise ValueError(f"`max_new_tokens` has one value per prompt, but {label_of(built)} has been replaced.")
         stage = Stage(forced_eos=forced._replace(length=forced.length - (limits.max() - limits).long().numpy()))
         processors[_index(processors, built)] = StageProcessor(stage, label_of(built))
 
@@ -149,6 +150,12 @@ def _after_leading(processors: list[Any], classes: tuple[type, ...]) -> int:
     return next((index for index, each in enumerate(processors) if type(each) not in classes), len(processors))
 
 
+def _place_after(processors: list[Any], classes: tuple[type, ...]) -> int:
+    """After the leading ones of these classes, and after MusicGen's guidance, which halves the rows of scores."""
+    guided = [i + 1 for i, each in enumerate(processors) if type(each) is hf.ClassifierFreeGuidanceLogitsProcessor]
+    return max([_after_leading(processors, classes), *guided])
+
+
 def _penalises(processor: Any) -> bool:
     if isinstance(processor, StageProcessor):
         return processor._stage.has(PENALTIES)
@@ -176,7 +183,7 @@ def _add_penalty(processors: list[Any], stage: Stage) -> None:
     if places:
         _split_at(processors, places[-1], stage.steps[-1], new, after=True)
     else:
-        processors.insert(_after_leading(processors, _BEFORE_COUNTS), new)
+        processors.insert(_place_after(processors, _BEFORE_COUNTS), new)
 
 
 def _counts(keywords: Keywords, layout: Layout) -> Stage:
@@ -241,7 +248,7 @@ def build_processors(processors: list[Any], own: list[Any], keywords: Keywords, 
         processors = [_exempt(each, keywords.penalty_exempt_ids) for each in processors]
     if (bias := keywords.logit_bias) is not None:
         bias = bias if bias.rows is None else replace(bias, rows=bias.rows * layout.rows_per_prompt)
-        processors.insert(_after_leading(processors, _BEFORE_BIAS), StageProcessor(Stage(logit_bias=bias), _PENALTIES))
+        processors.insert(_place_after(processors, _BEFORE_BIAS), StageProcessor(Stage(logit_bias=bias), _PENALTIES))
     if keywords.greedy is not None:
         processors = [_spare_greedy(each, layout.expand(keywords.greedy)) for each in processors]
     return processors

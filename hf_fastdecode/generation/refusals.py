@@ -58,6 +58,8 @@ def check_fit(keywords: Keywords, model: Any, prompts: int | None) -> None:
     if (vocab := _sure_vocabulary(model)) is not None:
         if keywords.logit_bias is not None:
             checks.check_bias_fits(keywords.logit_bias, vocab)
+        checks.check_ids("penalty_exempt_ids", keywords.penalty_exempt_ids or (), vocab)
+        checks.check_ids("dry_sequence_breakers", keywords.extras.get("dry_sequence_breakers", ()), vocab)
         if keywords.top_logprobs is not None:
             checks.count("top_logprobs", keywords.top_logprobs, vocab)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import compat
 from ..beams.settings import SearchSettings
 from ..engine.request import Request
 from ..model import reasons
@@ -17,7 +18,7 @@ from ..model.replay import ReplayedForward
 from ..model.setup import Setup
 from ..ops import backend
 from ..ops.beams import backend_for_search
-from .call import Call, Options
+from .call import Call, Needing, Options
 from .decoding import Decoding
 from .keywords import vocabulary_of
 from .report import Run
@@ -73,10 +74,16 @@ class Rehearsal(Call):
         pass
 
     def _device_obstacle(self, device: torch.device) -> str | None:
-        return super()._device_obstacle(device) if "cuda" in (device.type, self.model.device.type) else None
+        if "cuda" in (device.type, self.model.device.type):
+            return super()._device_obstacle(device)
+        method = compat.expanded_for_want_of_a_gpu(self.model)
+        return (
+            method
+            and f"a GPU would keep this checkpoint in {method}, {reasons.UNCHECKED} (load it with `dequantize=True`)"
+        )
 
-    def fall_back(self, cause: str, device: torch.device, needing: list[str] | None = None) -> None:
-        super().fall_back(cause, device, needing)
+    def fall_back(self, cause: str, device: torch.device, *needing: Needing) -> None:
+        super().fall_back(cause, device, *needing)
         raise Decided
 
     def decode(self, *args: Any, **inputs: Any) -> Any:
@@ -113,12 +120,13 @@ class Rehearsal(Call):
                 open_forward(self.model, config, inputs, ids, setup, self._device_obstacle(ids.device))
             )
             assert isinstance(forward, ReplayedForward)
+            self._note_guidance(request)
             self._speculation(forward, request, setup, stack)
             logits, later = forward.prefill(ids), []
             if setup.steps:
                 forward.step(torch.cat([ids, logits.argmax(1, keepdim=True)], 1))
                 try:
-                    forward.check_length(setup.steps - 1)
+                    forward.check_length(min(setup.steps, request.stopping.stated_length - ids.shape[1] - 1) - 1)
                 except reasons.Unsupported as cause:
                     later.append(reasons.ran_eagerly(str(cause), forward.most_steps + 1))
         found = [each for each in forward.reasons if each != reasons.ON_CPU]

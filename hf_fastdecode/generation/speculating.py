@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,7 +47,7 @@ def _obstacles(forward: Forward, request: Request) -> Iterator[str]:
     if request.shows_ended_rows and stopping.others and not stopping.pads_finished and rows > 1:
         yield "the cache takes rows that run on past their stop strings (set `eos_token_id`)"
     if not request.noise_can_wait(vocabulary_of(forward.model) or 1):
-        yield "this release of PyTorch draws its noise in a way that the kernels do not know"
+        yield "the kernels cannot reproduce PyTorch's noise here"
     if past_limits(rows, vocabulary_of(forward.model) or 1, request.prompts.shape[1]):
         yield "the call is larger than the kernels take"
 
@@ -73,6 +74,9 @@ class Speculator:
                 raise Unsupported("the draft model is in training mode (call its `eval()`)")
             if draft.main_input_name not in given:
                 raise Unsupported(f"the draft model needs `{draft.main_input_name}`")
+            positions = getattr(draft.config, "max_position_embeddings", math.inf)
+            if "input_ids" in given and given["input_ids"].shape[1] > positions:
+                raise Unsupported(f"the input is longer than the draft model's {positions} positions")
         if not request.prompts.shape[1]:
             raise Unsupported("the draft model needs `input_ids`")
         given[f"{prefix}input_ids"] = request.prompts[::count]

@@ -1,9 +1,12 @@
 """Warnings, `require_graph`, `explain`, and the first line of a printed `Run`."""
 
+import contextlib
 import copy
 import dataclasses
 import logging
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,7 +17,7 @@ from hf_fastdecode.model import graphs
 
 from ..helpers import DEVICE, ON_GPU, random_state
 from ..models import FAMILIES, Spy, in_the_stock_loop, prompts, run, tokenizer
-from .helpers import CACHE, DETAILS, assert_alike, assert_fast, fresh, inputs_for, small, steps, with_lora
+from .helpers import CACHE, DETAILS, assert_alike, assert_fast, compare, fresh, inputs_for, small, steps, with_lora
 
 STOCK_LOOP = {"prompt_lookup_num_tokens": 2, "max_matching_ngram_size": 1}
 
@@ -226,7 +229,7 @@ def test_explain_changes_nothing(warned, captures):
 
     callbacks = {"streamer": streamer, "logits_processor": [spy], "stopping_criteria": [spy]}
     assert fd.explain(model, **prompts(), **{CACHE: cache}, **callbacks, do_sample=True).cuda_graph
-    assert "has a hook" in fd.explain(model, **prompts(), adapter_names=["default", "__base__"]).reasons[0]
+    assert "`adapter_names`" in fd.explain(model, **prompts(), adapter_names=["default", "__base__"]).reasons[0]
     assert "training mode" in fd.explain(model.train(), do_sample=True).reasons[0]
 
     assert_alike(cache, cached)
@@ -250,3 +253,50 @@ def test_explain_changes_nothing(warned, captures):
 def test_explain_names_a_bad_argument(model, keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fd.explain(model(), **keywords)
+
+
+def test_each_thread_reads_its_own_report():
+    model, barrier = fd.patch(small("llama")), threading.Barrier(2)
+
+    def prefilled(length):
+        run(model, **prompts(1, length))
+        barrier.wait()
+        return fd.last_run(model).prefill_tokens
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(prefilled, (4, 9))) == [4, 9]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(run, model, **prompts(1, 7)).result()
+    with ThreadPoolExecutor(1) as pool:  # a thread that has made no call
+        assert pool.submit(fd.last_run, model).result().prefill_tokens == 7
+
+
+def test_guidance_is_reported_as_partly_eager(warned, monkeypatch):
+    model, call = small("llama"), steps(3) | {"guidance_scale": 1.5}
+    assert "`guidance_scale`" in assert_explained(model, prompts(1), monkeypatch, **call).reasons[0]
+    assert verdict(model).startswith("in part") and "`guidance_scale`" in warned()[0]
+    with pytest.raises(RuntimeError, match=r"require_graph=True.*`guidance_scale`"):
+        run(fd.patch(model, require_graph=True), **prompts(1), **call)
+
+
+@contextlib.contextmanager
+def sharded(tmp_path):
+    backend = "nccl" if ON_GPU else "gloo"
+    torch.distributed.init_process_group(backend, f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        yield pytest.importorskip("torch.distributed.fsdp").fully_shard(fresh("llama")), {"synced_gpus": False}
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("feature", ["`adapter_names`", "aLoRA", "FSDP"])
+def test_a_hook_that_a_library_has_set_is_named_by_its_feature(feature, tmp_path):
+    if feature == "FSDP":
+        context = sharded(tmp_path)
+    else:
+        settings = {"alora_invocation_tokens": [9]} if feature == "aLoRA" else {}
+        keywords = {} if settings else {"adapter_names": ["default", "__base__"]}
+        context = contextlib.nullcontext((with_lora(fresh("llama"), task_type="CAUSAL_LM", **settings), keywords))
+    with context as (model, keywords):
+        compare(model, feature, **prompts(), **steps(3), **keywords)
+    assert "remove it" not in fd.last_run(model).reasons[0]
