@@ -84,6 +84,10 @@ _CHANGES = {
         "attention_head_dim": 32,
     },
     "zaya": {"num_experts_per_tok": 1, "router_hidden_size": 16},
+    "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+    "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
+    "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
+    "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"]},
     "mpt": {"use_cache": True},
     "mamba2": {"num_heads": 4},
     "nemotron_h": {"ssm_state_size": 4, "mamba_num_heads": 4, "mamba_head_dim": 16},
@@ -172,6 +176,20 @@ def _config(model_type):
     encoder, decoder = _config(parts["encoder"]), _config(parts["decoder"])
     encoder.is_decoder = False
     return cls.from_encoder_decoder_configs(encoder, decoder, **_TOKENS)
+
+
+def missing_layers(model_type):
+    """The kinds of module that the type's default config has, and its tiny model lacks."""
+
+    def kinds(config):
+        with torch.device("meta"):
+            return {type(each).__name__ for each in getattr(hf, CATALOGUE[model_type][1])(config).modules()}
+
+    try:
+        real = kinds(_config_class(model_type)())
+    except (TypeError, ValueError):  # Its default config leaves sizes open.
+        return set()
+    return real - kinds(_config(model_type))
 
 
 def _on(device, inputs):

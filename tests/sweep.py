@@ -22,7 +22,7 @@ import hf_fastdecode as fd
 from hf_fastdecode import compat
 from hf_fastdecode.cache.kv_cache import PAGE
 
-from .architectures import CATALOGUE, build
+from .architectures import CATALOGUE, build, missing_layers
 from .helpers import ON_GPU, random_state
 from .models import VOCAB, run
 from .speculation.helpers import knowing
@@ -114,15 +114,40 @@ def why_no_drafts(model, results):
     )
 
 
+def compare_across_a_hand_over(model, results):
+    """A criterion adds a hook after a search's third token, so the rest of the call runs eagerly."""
+    call = (results.get("beams") or results["greedy"])[0] | {"min_new_tokens": 5, "max_new_tokens": 5}
+    lengths, hooks = [], []
+
+    def add_hook(ids, scores):
+        lengths.append(ids.shape[1])
+        if ids.shape[1] == lengths[0] + 2 and not hooks:
+            hooks.append(torch.nn.modules.module.register_module_forward_hook(lambda *args: None))
+        return ids[:, 0] < 0
+
+    expected = run(model, **call)
+    try:
+        with fd.patched(model):
+            assert_same(model, run(model, **call, stopping_criteria=[add_hook]), expected, "hand-over")
+    finally:
+        for hook in hooks:
+            hook.remove()
+    assert "After 3 tokens" in str(fd.last_run(model)), fd.last_run(model)
+
+
 def outcome(model_type, tokens=PAGE + 4):
     try:
         model, kind, inputs = build(model_type)
+        if missing := missing_layers(model_type):
+            raise ValueError(f"it has no {', '.join(sorted(missing))}")
         results = stock_results(model, inputs, tokens)
     except Exception as error:
         return {"type": model_type, "forward": "not built", "reasons": [f"{type(error).__name__}: {error}"[:200]]}
     try:
         reasons = compare(model, results)
         plain = None if reasons else why_no_drafts(model, results)
+        if not reasons:
+            compare_across_a_hand_over(model, results)
     except Exception:
         return {"type": model_type, "kind": kind, "forward": "wrong", "reasons": [traceback.format_exc(limit=-3)]}
     finally:

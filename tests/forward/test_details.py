@@ -7,7 +7,6 @@ import hf_fastdecode as fd
 from hf_fastdecode.cache.kv_cache import PAGE
 
 from .. import architectures
-from ..helpers import gpu_after
 from ..models import assert_as_stock, prompts, run, tiny
 from .helpers import DETAILS, MODES, compare, fresh, inputs_for, small, steps
 
@@ -33,7 +32,7 @@ def test_with_sinks_chunks_shared_keys_and_images(model_type):
     compare(model, **inputs, **steps(12), num_beams=2, **BOTH)
 
 
-@pytest.mark.parametrize("name", gpu_after(1, ["qwen3", "whisper"]))
+@pytest.mark.parametrize("name", ["qwen3", "whisper"])
 def test_from_the_kernels(kernels, name, monkeypatch):
     model = eager(name)
     if name == "whisper":  # whose own `generate` regroups them

@@ -1,5 +1,7 @@
 """Models of the commonest families give stock's results on the shared cache, from a graph."""
 
+import gc
+
 import pytest
 import torch
 import transformers as hf
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 import hf_fastdecode as fd
 from hf_fastdecode.cache.kv_cache import PAGE
 
-from ..helpers import gpu_after, randint
+from ..helpers import randint
 from ..models import FAMILIES, VOCAB, WINDOW, prompts, run
 from .helpers import DETAILS, MODES, assert_fast, compare, fresh, inputs_for, run_stock, small, steps, with_lora
 
@@ -22,7 +24,7 @@ def test_results_are_stock_s_past_a_page_and_a_window(name, mode):
     compare(model, **inputs_for(model, rows=3), **steps(PAGE + 6), **MODES[mode], **settings, **DETAILS)
 
 
-@pytest.mark.parametrize("name", gpu_after(3, FAMILIES))
+@pytest.mark.parametrize("name", FAMILIES)
 def test_the_kernels_serve_every_family(kernels, launches, name):
     model = small(name)
     compare(model, **inputs_for(model, rows=1, length=WINDOW + 1), **steps(3), **DETAILS)
@@ -135,3 +137,15 @@ def test_half_precision_is_as_near_to_float32_as_stock_is(name, dtype):
     ours, stock = (torch.stack(each(model, **inputs, **settings).logits) for each in (run, run_stock))
     assert_fast(model)
     assert (ours - exact).norm() < 2 * (stock - exact).norm()
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_copies_of_modules_run_no_finaliser():
+    """That of PEFT's OSF adapter takes off the hooks which keep its training in a subspace."""
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(fresh("llama"), peft.OSFConfig(target_modules=["q_proj"], effective_rank=4)).eval()
+    layer = model.get_base_model().model.layers[0].self_attn.q_proj
+    hooks = list(layer.hook_handles)
+    compare(model, **prompts(), **steps(3), **DETAILS)
+    gc.collect()
+    assert layer.hook_handles == hooks != []

@@ -7,7 +7,7 @@ from transformers.models.llama import modeling_llama
 import hf_fastdecode as fd
 
 from .. import architectures
-from ..helpers import DEVICE, gpu_after
+from ..helpers import DEVICE
 from ..models import prompts, rows_of, run
 from .helpers import (
     LLAMA_S_LAYER,
@@ -25,7 +25,7 @@ def of_type(model_type):
     return model, rows_of(inputs, 0)
 
 
-@pytest.mark.parametrize("model_type", gpu_after(1, ["llama", "smollm3", "ministral", "seed_oss", "qwen3", "gemma"]))
+@pytest.mark.parametrize("model_type", ["llama", "smollm3", "ministral", "seed_oss", "qwen3", "gemma"])
 def test_a_layer_like_llama_s_takes_seven_launches_whatever_its_name(step_of, model_type):
     launches, ops = step_of(*of_type(model_type))
     assert launches == LLAMA_S_LAYER * 2 + ["normalise", "project"]
@@ -34,17 +34,14 @@ def test_a_layer_like_llama_s_takes_seven_launches_whatever_its_name(step_of, mo
 
 @pytest.mark.parametrize(
     ("model_type", "norms", "projections"),
-    gpu_after(
-        1,
-        [
-            ("granite", 5, 7),
-            ("olmo2", 9, 7),
-            ("cohere", 3, 7),
-            ("phi", 3, 9),
-            ("m2m_100", 7, 13),
-            ("gemma4_text", 22, 22),
-        ],
-    ),
+    [
+        ("granite", 5, 7),
+        ("olmo2", 9, 7),
+        ("cohere", 3, 7),
+        ("phi", 3, 9),
+        ("m2m_100", 7, 13),
+        ("gemma4_text", 22, 22),
+    ],
 )
 def test_other_layers_take_the_kernels_that_fit(step_of, model_type, norms, projections):
     launches, ops = step_of(*of_type(model_type))
@@ -52,7 +49,7 @@ def test_other_layers_take_the_kernels_that_fit(step_of, model_type, norms, proj
     assert not {"aten::rsqrt", "aten::layer_norm", "aten::linear"} & set(ops)
 
 
-@pytest.mark.parametrize("model_type", gpu_after(1, ["qwen3_moe", "gpt_oss"]))
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
 def test_experts_take_two_launches_and_a_norm_adds_them_up(step_of, model_type):
     launches, ops = step_of(*of_type(model_type))
     assert launches == [*LLAMA_S_LAYER[:5], "project_experts", "project_experts"] * 2 + ["normalise", "project"]
@@ -72,7 +69,7 @@ def test_latents_are_attended_to_as_they_are(step_of):
     assert step_of(*of_type("deepseek_v3"))[0].count("attend") == 2
 
 
-@pytest.mark.parametrize("saved", gpu_after(1, [None, "norm", "post_attention_layernorm", "mlp"]))
+@pytest.mark.parametrize("saved", [None, "norm", "post_attention_layernorm", "mlp"])
 def test_layers_that_peft_has_wrapped(step_of, saved):
     model = with_lora(fresh("llama"), target_modules=["v_proj", "down_proj"], modules_to_save=saved and [saved])
     assert step_of(model)[0].count("normalise") == 5
@@ -84,9 +81,7 @@ def test_a_norm_that_computes_something_else_runs_its_own_code(step_of, monkeypa
     assert "normalise" not in step_of(fresh("llama"))[0]
 
 
-@pytest.mark.parametrize(
-    "copied", gpu_after(1, [torch.clone, lambda inputs: inputs + inputs]), ids=["a tensor", "a lazy sum"]
-)
+@pytest.mark.parametrize("copied", [torch.clone, lambda inputs: inputs + inputs], ids=["a tensor", "a lazy sum"])
 def test_a_lazy_product_is_computed_before_its_input_is_overwritten(step_of, monkeypatch, copied):
     def forward(self, inputs):
         inputs = copied(inputs)
@@ -98,7 +93,7 @@ def test_a_lazy_product_is_computed_before_its_input_is_overwritten(step_of, mon
     assert "project_gated" not in step_of(fresh("llama"))[0]
 
 
-@pytest.mark.parametrize("name", gpu_after(1, ["llama", "gemma2"]))
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_under_autocast_the_residual_stream_keeps_its_dtype(kernels, name):
     model = fd.patch(fresh(name))
     exact = logits_along_a_path(run_stock, model, prompts(2), 3)
@@ -108,9 +103,7 @@ def test_under_autocast_the_residual_stream_keeps_its_dtype(kernels, name):
     assert (ours - exact).norm() < 2 * (stock - exact).norm()
 
 
-@pytest.mark.parametrize(
-    ("name", "changes"), gpu_after(1, [("llama", {"attention_bias": True, "mlp_bias": True}), ("gemma3", {})])
-)
+@pytest.mark.parametrize(("name", "changes"), [("llama", {"attention_bias": True, "mlp_bias": True}), ("gemma3", {})])
 def test_several_rows_in_half_precision(kernels, launches, name, changes):
     model = fd.patch(fresh(name, **changes).half().float())
     exact = logits_along_a_path(run_stock, model, prompts(3), 3)

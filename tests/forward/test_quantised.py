@@ -13,7 +13,7 @@ import hf_fastdecode as fd
 from hf_fastdecode.model.proof.tracing import Trace
 
 from .. import architectures
-from ..helpers import DEVICE, ON_GPU, gpu_after
+from ..helpers import DEVICE, ON_GPU
 from ..models import prompts, rows_of, run
 from .helpers import (
     DETAILS,
@@ -77,13 +77,13 @@ def assert_close_to_stock(model, tolerance):
     assert (ours - stock).norm() < tolerance * stock.norm()
 
 
-@pytest.mark.parametrize("format", gpu_after(1, IN_PLACE))
+@pytest.mark.parametrize("format", IN_PLACE)
 def test_the_commonest_formats_keep_a_layer_s_seven_launches(step_of, format):
     launches, ops = step_of(load(IN_PLACE[format]()))
     assert launches == LLAMA_S_LAYER + HEAD and not OWN_PRODUCTS & set(ops)
 
 
-@pytest.mark.parametrize("format", gpu_after(1, [None, "nf4", "int8"]))
+@pytest.mark.parametrize("format", [None, "nf4", "int8"])
 def test_adapters_add_one_launch_to_each_projection(step_of, format):
     launches, ops = step_of(with_lora(load(format and IN_PLACE[format]())))
     assert launches == ADAPTED_LAYER + HEAD and not OWN_PRODUCTS & set(ops)
@@ -141,7 +141,7 @@ HALF_PRECISION = {  # a model, and whether it runs under autocast
 }
 
 
-@pytest.mark.parametrize("case", gpu_after(1, HALF_PRECISION))
+@pytest.mark.parametrize("case", HALF_PRECISION)
 def test_several_rows_in_half_precision_take_the_kernels(step_of, case):
     make, autocasts = HALF_PRECISION[case]
     with torch.autocast(DEVICE.type, HALF, autocasts):
