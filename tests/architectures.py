@@ -88,6 +88,8 @@ _CHANGES = {
     "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"]},
+    "beam": {"mlp_layer_types": ["dense", "sparse"]},
+    "flint": {"mlp_only_layers": [0]},
     "mpt": {"use_cache": True},
     "mamba2": {"num_heads": 4},
     "nemotron_h": {"ssm_state_size": 4, "mamba_num_heads": 4, "mamba_head_dim": 16},

@@ -1,11 +1,15 @@
-"""A part of the sweep of all model types. `python -m tests.sweep` runs the whole."""
+"""The sweep of all model types. `python -m tests.sweep` runs it too, and writes the manual's tables."""
 
 import re
+from unittest.mock import ANY
 
 import pytest
+import torch
+import transformers as hf
 
 from hf_fastdecode import compat
 
+from .architectures import CATALOGUE
 from .helpers import ON_GPU
 from .sweep import PAGE_OF_MODELS, outcome
 
@@ -22,18 +26,35 @@ EXPECTED = {name: (kind, "replayed") for kind, names in REPLAYED.items() for nam
 EXPECTED |= dict.fromkeys(EAGER.split(), ("text", "eager"))
 
 
+MANUAL = PAGE_OF_MODELS.read_text()
+
+
+def path_in_the_manual(model_type):
+    replayed, eager, _ = re.split(r"\| Eager, because|\| Replayed, but", MANUAL)
+    if row := re.search(rf"^\| (\w+) \| \d+ \|.*`{model_type}`", replayed, re.MULTILINE):
+        return row[1], "replayed"
+    return (ANY, "eager") if re.search(rf"\| [^|]*`{model_type}`[^|]* \|$", eager, re.MULTILINE) else None
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(bool(compat.too_old_to_replay()), reason="the tiny configs are those of transformers 5")
-@pytest.mark.parametrize("model_type", EXPECTED)
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param(name, marks=[pytest.mark.every_transformers] * (name in EXPECTED)) for name in CATALOGUE],
+)
 def test_results_are_stock_s(model_type, monkeypatch):
+    """On any release no type is wrong, and the commonest keep their path. On the manual's release all do."""
     if not ON_GPU:
         monkeypatch.setenv("HF_FASTDECODE_BACKEND", "torch")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # with which features follow the size of a batch
     found = outcome(model_type)
-    assert (found.get("kind"), found["forward"]) == EXPECTED[model_type], found
+    assert found["forward"] != "wrong", found
+    is_manual_s = f"wrote these tables with transformers {hf.__version__} " in MANUAL
+    if expected := path_in_the_manual(model_type) if is_manual_s else EXPECTED.get(model_type):
+        assert (found.get("kind"), found["forward"]) == expected, found
+    elif found["forward"] == "not built":
+        pytest.skip(f"no tiny model of it works: {found['reasons'][0]}")
 
 
 def test_the_manual_lists_each_by_its_path():
-    replayed, eager = re.split(r"\| Eager, because", PAGE_OF_MODELS.read_text().partition("The sweep could make")[0])
-    for model_type, (kind, forward) in EXPECTED.items():
-        pattern = rf"^\| {kind} \|.*`{model_type}`" if forward == "replayed" else f"`{model_type}`"
-        assert re.search(pattern, replayed if forward == "replayed" else eager, re.MULTILINE), model_type
+    assert {name: path_in_the_manual(name) for name in EXPECTED} == EXPECTED
