@@ -1,6 +1,5 @@
 """Tests run on the GPU if there is one. Otherwise they run on the CPU, with the kernels in Triton's interpreter."""
 
-import dataclasses
 import importlib.util
 import os
 
@@ -32,49 +31,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
-def once_for_each_type(function):
-    """Triton's block types have no hash, and their names say all that there is to them."""
-    results = {}
-
-    def remembered(*types):
-        key = tuple(map(str, types))
-        if key not in results:
-            results[key] = function(*types)
-        return results[key]
-
-    return remembered
-
-
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """The interpreter spends most of its time patching `triton.language` again for each helper that is called, on
-    overflow checks whose results it drops, and on building the same few types over and over."""
-    if not HAS_TRITON or not os.environ.get("TRITON_INTERPRET"):
-        return
-    from triton.language import block_type
-    from triton.runtime import interpreter
+    if HAS_TRITON and os.environ.get("TRITON_INTERPRET"):
+        from . import interpreter
 
-    block_type.to_ir = once_for_each_type(block_type.to_ir)
-    block_type.with_element_ty = once_for_each_type(block_type.with_element_ty)
-    interpreter._get_np_dtype = once_for_each_type(interpreter._get_np_dtype)
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    patch_language = interpreter._patch_lang
-    patched_modules = set()
-
-    def patch_for_launch(function):
-        patched_modules.clear()
-        return patch_language(function)
-
-    def call_helper(self, *args, **kwargs):
-        module = self.fn.__module__.partition(".")[0]
-        if module in patched_modules:
-            return self.rewrite()(*args, **kwargs)
-        patch_language(self.fn)
-        patched_modules.add(module)
-        return call_helper(self, *args, **kwargs)
-
-    interpreter._patch_lang, interpreter.InterpretedFunction.__call__ = patch_for_launch, call_helper
+        interpreter.install()
 
 
 @pytest.fixture(autouse=True)
