@@ -76,7 +76,6 @@ def test_a_fast_processor_leaves_it_to_stock_s_code(wanting_kernels, monkeypatch
     assert not launches
 
 
-@pytest.mark.gpu
 def test_the_largest_vocabulary(kernels):
     logits = randn(1, checks.MAX_VOCAB, scale=3)
     torch.manual_seed(0)
@@ -85,7 +84,6 @@ def test_the_largest_vocabulary(kernels):
     assert torch.equal(ops.sample(logits, top_k=50).tokens, expected)
 
 
-@pytest.mark.gpu
 def test_the_widest_search(kernels):
     logits = randn(beams.MOST_BEAMS, 4000, scale=3)
     search = fd.FusedBeamScorer(beams.MOST_BEAMS).start(1, max_new_tokens=2)

@@ -120,9 +120,7 @@ def test_any_input(kernels, dtype, layout, shape, history, penalty, filters, bea
 
     penalised = ops.apply_penalties(logits, ids, repetition_penalty=penalty, out=logits.new_empty(logits.shape).float())
     assert_same_bits(penalised, hf.RepetitionPenaltyLogitsProcessor(penalty)(ids, logits.float()))
-    # The interpreter truncates to bfloat16, where a GPU rounds.
-    masks = filters if ON_GPU or dtype != torch.bfloat16 else filters | {"temperature": 1.0}
-    assert_filtered_as_stock(ops.filter_logits(logits, **masks), logits, kernels, **masks)
+    assert_filtered_as_stock(ops.filter_logits(logits, **filters), logits, kernels, **filters)
     assert torch.equal(ops.sample(logits, temperature=0, logprobs=False).tokens, logits.float().argmax(-1))
     check_draw(logits, ids, penalty, filters, kernels, seed)
     check_beams(logits, 1 + (beams - 1) % len(logits))

@@ -225,7 +225,7 @@ def test_attention_is_exact_at_any_length(backend, case):
     assert_exact(case)
 
 
-HALF = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]  # the interpreter has no bf16 products
+HALF = [torch.float16, torch.bfloat16]
 REAL = {
     "llama": Case(heads=8, group=4, dim=64, turned=64, length=700, padded=True),
     "llama beams": Case(heads=8, group=4, dim=64, turned=64, length=700, copies=16, beams=True),

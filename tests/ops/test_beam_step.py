@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hf_fastdecode import ops
 
-from ..helpers import DEVICE, INF, randint, randn, tensor
+from ..helpers import DEVICE, INF, ON_GPU, randint, randn, tensor
 
 
 def slow_step(totals, offsets, widths, ended=None, ids=None):
@@ -91,10 +91,10 @@ def test_a_result_is_the_next_step_s_arguments(backend):
     assert scores[:2].tolist() == pytest.approx([math.log(0.6), math.log(0.25 * 0.8)])
 
 
-@pytest.mark.gpu
-def test_a_hundred_thousand_items(backend):
-    scores = randn(100000, 6)
-    result = ops.beam_step(scores, torch.arange(100001, device=DEVICE), 2)
+def test_many_items(backend):
+    items = 40 if backend == "triton" and not ON_GPU else 100000
+    scores = randn(items, 6)
+    result = ops.beam_step(scores, torch.arange(items + 1, device=DEVICE), 2)
     assert torch.equal(result.ids, scores.topk(2).indices.flatten())
 
 

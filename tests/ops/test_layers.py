@@ -11,8 +11,7 @@ from hf_fastdecode.ops.norms import Norm
 
 from ..helpers import DEVICE, assert_same_bits, randn
 
-BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # the interpreter rounds it otherwise
-DTYPES = [torch.float32, torch.float16, BF16]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def launch():

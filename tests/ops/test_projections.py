@@ -9,11 +9,11 @@ import torch
 from hf_fastdecode.ops.linear import Adapter, Format, Layer, Quantisation, fit_one_launch
 from hf_fastdecode.ops.norms import Norm
 
-from ..helpers import DEVICE, assert_same_bits, randn
+from ..helpers import DEVICE, ON_GPU, assert_same_bits, randn
 from .test_layers import assert_near
 
 formats = pytest.importorskip("hf_fastdecode.model.fusions.formats")
-GPU, SIZES = pytest.mark.gpu, (600, 136, 136)
+SIZES = (600, 136, 136)
 
 
 def launch():
@@ -28,9 +28,8 @@ INPUTS = pytest.mark.parametrize(
         (5, 136, torch.float16),
         (70, 72, torch.float16),
         (3, 72, torch.float32),
-        pytest.param(64, 1024, torch.float32, marks=GPU),
-        pytest.param(128, 1024, torch.float32, marks=GPU),
-        *(pytest.param(rows, 4096, torch.bfloat16, marks=GPU) for rows in (1, 32, 64, 128)),
+        *((rows, 1024 if ON_GPU else 136, torch.float32) for rows in (64, 128)),
+        *((rows, 4096 if ON_GPU or rows == 1 else 264, torch.bfloat16) for rows in (1, 32, 64, 128)),
     ],
     ids=str,
 )
@@ -118,9 +117,7 @@ def test_float32_adapters(kernels, rows, depth, dtype, ranks):
     assert_as_exact_as(list(map(as_peft_does, layers)), [exact(inputs, each) for each in layers], inputs, layers)
 
 
-@pytest.mark.parametrize(
-    ("rows", "dtype"), [(1, torch.float16), (5, torch.float16), pytest.param(64, torch.bfloat16, marks=GPU)], ids=str
-)
+@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.float16), (5, torch.float16), (64, torch.bfloat16)], ids=str)
 def test_float32_weights_under_autocast(kernels, rows, dtype):
     inputs, layers = (
         randn(rows, 1, 200, dtype=dtype),
@@ -174,8 +171,8 @@ FORMATS = {
     [
         (1, 96, torch.float32, ()),  # a block of 4-bit weights then runs on into the next row
         (5, 320, torch.float16, (8,)),
-        pytest.param(20, 320, torch.float32, (), marks=GPU),
-        *(pytest.param(rows, 2304, torch.bfloat16, (16,) * (rows < 32), marks=GPU) for rows in (1, 32, 128)),
+        (20, 320, torch.float32, ()),
+        *((rows, 2304 if ON_GPU or rows == 1 else 320, torch.bfloat16, (16,) * (rows < 32)) for rows in (1, 32, 128)),
     ],
     ids=str,
 )
