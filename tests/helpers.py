@@ -9,22 +9,12 @@ import transformers as hf
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"
 INF = math.inf
-# For a test with the `backend` fixture that is slow in the interpreter, where others run the same kernels.
-KERNELS_ON_A_GPU = pytest.mark.parametrize(
-    "backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 def gpu_after(count, cases):
     """For a test that takes seconds a case in the interpreter: the later cases are left to a GPU."""
     values = [case if isinstance(case, tuple) else (case,) for case in cases]
     return [pytest.param(*case, marks=[pytest.mark.gpu] * (index >= count)) for index, case in enumerate(values)]
-
-
-def on_both_backends(name, cases, quick=1):
-    """Like `KERNELS_ON_A_GPU`, but the interpreter takes the first `quick` cases."""
-    pairs = [(backend, case) for backend in ("torch", "triton") for case in cases]
-    return pytest.mark.parametrize(("backend", name), gpu_after(len(cases) + quick, pairs), indirect=["backend"])
 
 
 def tensor(values, dtype=None):

@@ -10,7 +10,7 @@ import hf_fastdecode as fd
 
 from ..decoding.test_beam_loop import FOUR_TOKENS
 from ..decoding.test_sample_loop import DETAILS, ENDS
-from ..helpers import on_both_backends, randn, tensor
+from ..helpers import randn, tensor
 from ..models import VOCAB, assert_as_stock, prompts, run, run_patched, tiny
 
 TABLE = randn(VOCAB, VOCAB, scale=2).log_softmax(-1)  # the next token's log-probs, by last token
@@ -69,7 +69,7 @@ SEARCHES = {
 }
 
 
-@on_both_backends("search", SEARCHES, quick=2)
+@pytest.mark.parametrize("search", SEARCHES)
 def test_own_loops_and_generate_match_a_slow_search(backend, search):
     scorer, reference = SEARCHES[search]
     starts, beams = [4, 9], scorer.num_beams

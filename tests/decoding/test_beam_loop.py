@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 
-from ..helpers import KERNELS_ON_A_GPU, ON_GPU, on_both_backends, tensor
+from ..helpers import ON_GPU, tensor
 from ..models import VOCAB, Markov, Spy, assert_as_stock, build, prompts, run, run_patched, tiny
 from .test_sample_loop import CHECKPOINT, DETAILS, ENDS, RARER
 
@@ -23,7 +23,7 @@ GRID = [
 
 
 @pytest.mark.parametrize("settings", GRID, ids=range(len(GRID)))
-@on_both_backends("name", ["llama", "bart"])
+@pytest.mark.parametrize("name", ["llama", "bart"])
 def test_beams_are_stock_s(backend, launches, name, settings):
     assert_as_stock(tiny(name), **prompts(), **settings, return_dict_in_generate=True)
     report = fd.last_run(tiny(name))
@@ -33,7 +33,6 @@ def test_beams_are_stock_s(backend, launches, name, settings):
 
 @pytest.mark.parametrize("settings", [GRID[1], GRID[2], GRID[5]], ids=range(3))
 @pytest.mark.parametrize("name", ["llama", "bart"])
-@KERNELS_ON_A_GPU
 def test_scores_and_transition_scores_are_stock_s(backend, name, settings):
     model, inputs = tiny(name), {**prompts(), **settings, **DETAILS}
     transitions = [
@@ -54,7 +53,7 @@ def test_any_beam_settings(backend, **settings):
     assert_as_stock(tiny("llama"), **inputs, **settings, return_dict_in_generate=True, output_logits=True)
 
 
-@on_both_backends("num_beams", [33, 64, 70])
+@pytest.mark.parametrize("num_beams", [33, 64, 70])
 def test_wide_searches(backend, num_beams):
     """With more beams than tokens some start out dead, and the order of those is unspecified."""
     model, inputs = tiny("llama"), {**prompts(1), "max_new_tokens": 4 if ON_GPU else 3, "repetition_penalty": 1.3}
@@ -65,7 +64,7 @@ def test_wide_searches(backend, num_beams):
 @pytest.mark.parametrize(
     "settings", [{"top_k": 0}, {"top_k": 20, "top_p": 0.95, "temperature": 2.0, "eos_token_id": [2, 7]}], ids=str
 )
-@on_both_backends("name", ["llama", "bart"])
+@pytest.mark.parametrize("name", ["llama", "bart"])
 def test_beam_sampling(backend, name, settings):
     assert_as_stock(tiny(name), **prompts(), num_beams=3, do_sample=True, num_return_sequences=2, **settings, **DETAILS)
 

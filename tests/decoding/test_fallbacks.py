@@ -11,7 +11,6 @@ import hf_fastdecode as fd
 from hf_fastdecode import compat
 from hf_fastdecode.generation import call
 
-from ..helpers import KERNELS_ON_A_GPU
 from ..models import EOS, assert_same_output, build, in_the_stock_loop, prompts, run, run_patched, tiny
 
 STOCK_ONLY = [
@@ -36,7 +35,6 @@ def test_the_stock_loop_runs_with_a_reason_unless_strict(settings, reason):
 
 
 @pytest.mark.parametrize("mode", [{}, {"num_beams": 2}], ids=str)
-@KERNELS_ON_A_GPU
 def test_the_stock_loop_uses_fused_processors_and_honours_penalties(backend, mode):
     model = tiny("llama")
     inputs = {

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 
 import hf_fastdecode as fd
 
-from ..helpers import INF, KERNELS_ON_A_GPU, on_both_backends, randint, random_state, slow_penalties, tensor
+from ..helpers import INF, randint, random_state, slow_penalties, tensor
 from ..models import VOCAB, Spy, assert_as_stock, assert_same_output, build, prompts, rows_of, run, run_patched, tiny
 from .test_sample_loop import DETAILS, ENDS, Recorder
 
@@ -33,7 +33,7 @@ class SlowPenalties(hf.LogitsProcessor):
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
-@on_both_backends("penalize_prompt", [False, True])
+@pytest.mark.parametrize("penalize_prompt", [False, True])
 def test_presence_and_frequency_match_a_slow_processor(backend, launches, mode, penalize_prompt):
     # A bias on the padding id shows whether padding is counted, and negative penalties bring tokens back often.
     ours = {
@@ -50,7 +50,6 @@ def test_presence_and_frequency_match_a_slow_processor(backend, launches, mode, 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
 @pytest.mark.parametrize("ignored", [3, 7])
-@KERNELS_ON_A_GPU
 def test_prompt_ignore_length(backend, mode, ignored):
     ours = {"repetition_penalty": 0.3, "prompt_ignore_length": ignored}
     theirs = {"logits_processor": [hf.RepetitionPenaltyLogitsProcessor(0.3, ignored)]}
@@ -88,7 +87,6 @@ BEAMS = {
     ],
     ids=["greedy", "sampling", "beams", "beam sampling"],
 )
-@KERNELS_ON_A_GPU
 def test_a_mixed_batch_equals_its_rows_one_at_a_time(backend, shared, mixed):
     shared = {"eos_token_id": ENDS, "pad_token_id": 1, "output_logprobs": True} | shared
     together = run_patched(tiny("llama"), **EVEN, **shared, **mixed)
@@ -118,7 +116,6 @@ def test_equal_values_per_prompt_are_stock_s_scalars(backend, mode):
 
 
 @pytest.mark.parametrize("extra", [{}, {"typical_p": 0.05}, DETAILS], ids=["fused", "typical", "scores"])
-@KERNELS_ON_A_GPU
 def test_temperature_zero_makes_a_row_greedy(backend, extra):
     inputs = {**EVEN, "min_new_tokens": 6, "repetition_penalty": 1.3}
     greedy, extra = run(tiny("llama"), **inputs), {**extra, "return_dict_in_generate": True}
@@ -127,7 +124,6 @@ def test_temperature_zero_makes_a_row_greedy(backend, extra):
 
 
 @pytest.mark.parametrize("mode", [{}, {"num_beams": 2}], ids=str)
-@KERNELS_ON_A_GPU
 def test_one_seed_is_manual_seed_on_a_private_generator(backend, mode):
     expected = run(tiny("llama"), 123, **prompts(), do_sample=True, **mode)
     state = random_state()
@@ -151,7 +147,6 @@ def test_a_prompt_s_seed_does_not_depend_on_its_place_or_its_batch_mates(backend
 @pytest.mark.parametrize(
     "mode", [*MODES, {"num_beams": 2, "do_sample": True, "temperature": 2.0, "eos_token_id": [2, 7]}], ids=str
 )
-@KERNELS_ON_A_GPU
 def test_logprobs_are_stock_s_transition_scores(backend, mode, kind, extra):
     model, inputs = tiny("bart"), {**prompts(), "eos_token_id": ENDS, "repetition_penalty": 1.4, **extra} | mode
     output, stock = run_patched(model, **inputs, output_logprobs=kind), run(model, **inputs, **DETAILS)
@@ -324,7 +319,6 @@ def test_settings_that_have_a_penalty_to_act_on_do_not_warn():
 
 @pytest.mark.parametrize("mode", MODES, ids=range(3))
 @pytest.mark.parametrize("form", ["mapping", "dense"])
-@KERNELS_ON_A_GPU
 def test_the_lowest_float_bans_a_token(backend, mode, form):
     banned, lowest = list(range(3, VOCAB, 2)), torch.finfo(torch.float32).min
     bias = dict.fromkeys(banned, lowest)

@@ -39,7 +39,7 @@ def load(name):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", [GPT2, T5, pytest.param(PYTHIA, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", [GPT2, T5, PYTHIA])
 def test_tokens_are_stock_s(backend, name, mode):
     model, tokenizer = load(name)
     steps = 3 if backend == "triton" and not ON_GPU else 64 if ON_GPU else 20
@@ -144,7 +144,7 @@ def test_whisper_takes_scalar_keywords_and_refuses_what_it_would_lose(sound):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", [GPT2, T5, pytest.param(PYTHIA, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", [GPT2, T5, PYTHIA])
 def test_the_shared_cache_gives_stock_s_tokens(graphs, name, mode):
     model, tokenizer = load(name)
     inputs = tokenizer(TEXTS, padding=True, return_tensors="pt").to(DEVICE)

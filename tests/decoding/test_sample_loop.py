@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 
-from ..helpers import DEVICE, INF, KERNELS_ON_A_GPU, on_both_backends, randint, tensor
+from ..helpers import DEVICE, INF, randint, tensor
 from ..models import EOS, VOCAB, Spy, assert_as_stock, assert_same_output, build, prompts, run, run_patched, tiny
 
 DETAILS = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
@@ -46,7 +46,7 @@ GRID = [
 
 
 @pytest.mark.parametrize("settings", GRID, ids=range(len(GRID)))
-@on_both_backends("name", ["llama", "bart"])
+@pytest.mark.parametrize("name", ["llama", "bart"])
 def test_tokens_are_stock_s(backend, launches, name, settings):
     assert_as_stock(tiny(name), **prompts(), **settings)
     report = fd.last_run(tiny(name))
@@ -56,7 +56,6 @@ def test_tokens_are_stock_s(backend, launches, name, settings):
 
 @pytest.mark.parametrize("settings", [GRID[0], GRID[1], GRID[5], GRID[7], GRID[9]], ids=range(5))
 @pytest.mark.parametrize("name", ["llama", "bart"])
-@KERNELS_ON_A_GPU
 def test_scores_and_logits_are_stock_s(backend, name, settings):
     assert_as_stock(tiny(name), **prompts(), **settings, **DETAILS)
 
@@ -202,7 +201,7 @@ def test_inference_mode_int32_ids_and_a_static_cache(backend):
 
 
 @pytest.mark.parametrize("mode", [{}, {"num_beams": 2}], ids=["sampling", "beam sampling"])
-@on_both_backends("value", [torch.nan, INF, -INF])
+@pytest.mark.parametrize("value", [torch.nan, INF, -INF])
 def test_a_row_that_cannot_be_sampled_is_named_and_the_next_call_works(backend, value, mode):
     def spoil(input_ids, scores):
         rows = torch.arange(len(scores), device=DEVICE) // mode.get("num_beams", 1) == 1

@@ -65,7 +65,7 @@ def test_a_million_sequences(backend):
     ],
     ids=["greedy", "sampling", "beams", "forced end", "no token left"],
 )
-@pytest.mark.parametrize(("name", "start"), [("llama", 5), pytest.param("bart", 1, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("name", "start"), [("llama", 5), ("bart", 1)])
 def test_a_call_is_stock_s(backend, launches, name, start, call):
     sequences = catalogue(60)
     ours = {"prefix_allowed_tokens_fn": fd.TokenTrie(sequences, start=0).at(start)}

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from hf_fastdecode.ops.scoring.bias import BiasTable, Phrases
 from hf_fastdecode.ops.stage import Phrase, Stage
 
-from ..helpers import DEVICE, KERNELS_ON_A_GPU, randint
+from ..helpers import DEVICE, randint
 from ..models import VOCAB, assert_as_stock, build, prompts, run_patched, tiny
 from .test_sample_loop import DETAILS, ENDS
 
@@ -44,7 +44,6 @@ def editing_criterion(input_ids, scores):
 @pytest.mark.parametrize(
     "editor", [{"logits_processor": [editing_processor]}, {"stopping_criteria": [editing_criterion]}], ids=range(2)
 )
-@KERNELS_ON_A_GPU
 def test_an_edit_to_the_ids_stays(backend, mode, editor):
     settings = {"repetition_penalty": 3.0, "eos_token_id": [2, 7], "min_new_tokens": 2} | mode | editor
     output = assert_as_stock(tiny("llama"), ours=prompts(), theirs=prompts(), **settings, return_dict_in_generate=True)

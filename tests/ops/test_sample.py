@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from hf_fastdecode import ops
 
-from ..helpers import DEVICE, INF, ON_GPU, assert_same_bits, on_both_backends, randn, random_state, stock_filter, tensor
+from ..helpers import DEVICE, INF, ON_GPU, assert_same_bits, randn, random_state, stock_filter, tensor
 from .test_filter_logits import EXTREMES, ROWS
 
 
@@ -77,7 +77,7 @@ def test_more_than_2_to_the_31_elements(kernels):
     torch.cuda.empty_cache()
 
 
-@on_both_backends("seeded", [True, False])
+@pytest.mark.parametrize("seeded", [True, False])
 @pytest.mark.parametrize(
     ("probs", "settings", "expected"),
     [

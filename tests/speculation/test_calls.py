@@ -23,7 +23,7 @@ from ..forward.helpers import (
     steps,
     with_lora,
 )
-from ..helpers import DEVICE, INF, KERNELS_ON_A_GPU, on_both_backends, random_state
+from ..helpers import DEVICE, INF, random_state
 from ..models import VOCAB, prompts, run, tokenizer
 from .helpers import assert_speculated, knowing, nearly, speculate
 
@@ -36,7 +36,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
-@on_both_backends("name", ["llama", "bart"])
+@pytest.mark.parametrize("name", ["llama", "bart"])
 def test_tokens_are_stock_s(backend, launches, name, settings):
     assert speculate(small(name, 1), THREE, **prompts(), **SETTINGS[settings]).accepted
     assert "write_scores" not in launches
@@ -51,7 +51,6 @@ def test_the_drafters_themselves(backend, launches, source):
     assert ("look_up" in launches) == (backend == "triton" and source == "n-grams")
 
 
-@KERNELS_ON_A_GPU
 def test_processors_in_several_passes(backend):
     later = [hf.TemperatureLogitsWarper(2.0), hf.RepetitionPenaltyLogitsProcessor(1.5)]
     model, call = fd.patch(small("llama", 1)), prompts() | SAMPLE | {"logits_processor": later, "output_logprobs": True}
