@@ -35,6 +35,7 @@ def test_imports_point_down(layer):
     assert [(path.name, name) for path in paths for name in imports_of(path) if name.startswith(tuple(forbidden))] == []
 
 
+@pytest.mark.every_transformers
 def test_private_names_of_transformers_stand_in_one_module():
     owners = (hf.GenerationMixin, hf.PreTrainedModel, hf.PretrainedConfig(), hf.GenerationConfig(), hf.DynamicCache())
     owners += (hf.cache_utils.DynamicSlidingWindowLayer,)
@@ -56,6 +57,7 @@ def test_every_public_name_is_in_the_manual():
     assert [name for name in [*fd.__all__, *fd.ops.__all__] if name not in manual] == []
 
 
+@pytest.mark.every_transformers
 def test_the_code_in_the_manual_runs():
     manual = "".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
     blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)

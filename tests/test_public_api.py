@@ -4,11 +4,14 @@ import dataclasses
 import inspect
 from pathlib import Path
 
+import pytest
 import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode.generation.keywords import NEW, PER_PROMPT
 from hf_fastdecode.generation.report import Run
+
+pytestmark = pytest.mark.every_transformers
 
 
 def parameters(function):

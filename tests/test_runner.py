@@ -109,6 +109,7 @@ def test_no_command():
     assert (result := run()).returncode == 2 and "a command is needed" in result.stderr
 
 
+@pytest.mark.slow
 @NEEDS_5_17
 def test_lm_eval(folder):
     rows = [{"question": text, "answer": "a"} for text in ("the cat", "a dog sat", "why")]
@@ -130,6 +131,7 @@ def test_lm_eval(folder):
     assert verdicts(folder) == ["yes", "yes"]
 
 
+@pytest.mark.slow
 @NEEDS_5_17
 def test_transformers_serve(folder):
     program = installed("transformers", "fastapi", "uvicorn", "openai")

@@ -17,6 +17,8 @@ from hf_fastdecode.ops.state import Draw
 
 from .helpers import DEVICE, INF, ON_GPU, assert_filtered_as_stock, assert_same_bits, stock_filter
 
+pytestmark = pytest.mark.every_triton
+
 LARGEST = 300_000 if ON_GPU else 5000
 SHAPES = st.one_of(
     st.tuples(st.integers(1, 6 if ON_GPU else 2), st.integers(1, 300) | st.integers(300, LARGEST)),

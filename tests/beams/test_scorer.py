@@ -13,6 +13,8 @@ from ..decoding.test_sample_loop import DETAILS, ENDS
 from ..helpers import randn, tensor
 from ..models import VOCAB, assert_as_stock, prompts, run, run_patched, tiny
 
+pytestmark = [pytest.mark.every_triton, pytest.mark.every_transformers]
+
 TABLE = randn(VOCAB, VOCAB, scale=2).log_softmax(-1)  # the next token's log-probs, by last token
 
 

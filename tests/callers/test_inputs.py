@@ -14,6 +14,8 @@ from ..forward.helpers import DETAILS, MODES, compare, inputs_for, run_stock, sm
 from ..helpers import DEVICE
 from ..models import prompts, run, tokenizer
 
+pytestmark = pytest.mark.every_transformers
+
 CALL = steps(6) | DETAILS
 
 

@@ -19,6 +19,7 @@ def compare(pipeline, *inputs, **settings):
     assert_fast(pipeline.model)
 
 
+@pytest.mark.every_transformers
 @pytest.mark.parametrize(
     ("inputs", "settings"),
     [
@@ -38,7 +39,7 @@ def test_text_generation(inputs, settings):
 @pytest.mark.parametrize(
     ("seconds", "settings"),
     [
-        (2, {}),
+        pytest.param(2, {}, marks=pytest.mark.every_transformers),
         pytest.param(2, {"return_timestamps": True}, marks=pytest.mark.slow),
         pytest.param(2, {"return_timestamps": "word"}, marks=pytest.mark.slow),
         pytest.param(35, {"return_timestamps": True}, marks=pytest.mark.slow),

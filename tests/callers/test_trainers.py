@@ -10,11 +10,16 @@ from ..forward.helpers import fresh
 from ..helpers import ON_GPU
 from ..models import tokenizer
 
-trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-pytestmark = pytest.mark.usefixtures("hub_kernels")
+trl = pytest.importorskip("trl")
+pytestmark = [pytest.mark.usefixtures("hub_kernels"), pytest.mark.every_transformers]
 
 TEXTS = ["the cat", "a dog sat", "why", "two birds"]
 QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": not ON_GPU}
+
+
+def dataset(columns):
+    """Imported late, because `datasets` does not import beside transformers 4.57, where these tests are skipped."""
+    return pytest.importorskip("datasets").Dataset.from_dict(columns)
 
 
 def assert_replayed(runs, count):
@@ -38,7 +43,7 @@ def train(tmp_path, kind="GRPO", lora=None, quantisation=None, **settings):
         model=str(tmp_path),
         reward_funcs=reward,
         args=getattr(trl, f"{kind}Config")(tmp_path / "run", **QUIET, **sizes, **settings),
-        train_dataset=datasets.Dataset.from_dict({"prompt": TEXTS}),
+        train_dataset=dataset({"prompt": TEXTS}),
         processing_class=tokenizer(),
         quantization_config=quantisation,
         peft_config=None if lora is None else peft.LoraConfig(task_type="CAUSAL_LM", **lora),
@@ -94,7 +99,7 @@ def test_a_model_generates_after_its_trainer_has_run(tmp_path, runs, kind):
     trainer = getattr(trl, f"{kind}Trainer")(
         model=str(tmp_path),
         args=getattr(trl, f"{kind}Config")(tmp_path / "run", **QUIET, max_steps=1),
-        train_dataset=datasets.Dataset.from_dict(data),
+        train_dataset=dataset(data),
         processing_class=tokenizer(),
     )
     trainer.train()

@@ -16,6 +16,8 @@ from hf_fastdecode.generation.alignment import warp
 from ..forward.helpers import fresh
 from ..helpers import DEVICE, randint, randn
 
+pytestmark = pytest.mark.every_transformers
+
 
 @settings(max_examples=150)
 @given(st.integers(1, 7), st.integers(0, 12), st.sampled_from(["plain", "ties", "nan"]), st.integers(0, 999))

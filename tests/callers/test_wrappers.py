@@ -16,6 +16,8 @@ from ..forward.helpers import DETAILS, assert_fast, compare, fresh, inputs_for, 
 from ..helpers import DEVICE
 from ..models import FAMILIES, prompts, run
 
+pytestmark = pytest.mark.every_transformers
+
 CALL = steps(6) | DETAILS
 
 

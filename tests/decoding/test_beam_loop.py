@@ -10,6 +10,8 @@ from ..helpers import ON_GPU, tensor
 from ..models import VOCAB, Markov, Spy, assert_as_stock, build, prompts, run, run_patched, tiny
 from .test_sample_loop import CHECKPOINT, DETAILS, ENDS, RARER
 
+pytestmark = pytest.mark.every_transformers
+
 FOUR_TOKENS = [[0, 0.15, 0.25, 0.6], [0.02, 0.9, 0.03, 0.05], [0.04, 0.1, 0.06, 0.8], [0.25] * 4]
 GRID = [
     {"num_beams": 2},
@@ -22,6 +24,7 @@ GRID = [
 ]
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("settings", GRID, ids=range(len(GRID)))
 @pytest.mark.parametrize("name", ["llama", "bart"])
 def test_beams_are_stock_s(backend, launches, name, settings):
@@ -61,6 +64,7 @@ def test_wide_searches(backend, num_beams):
     assert_as_stock(model, **inputs)
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize(
     "settings", [{"top_k": 0}, {"top_k": 20, "top_p": 0.95, "temperature": 2.0, "eos_token_id": [2, 7]}], ids=str
 )

@@ -13,6 +13,8 @@ from hf_fastdecode.generation import call
 
 from ..models import EOS, assert_same_output, build, in_the_stock_loop, prompts, run, run_patched, tiny
 
+pytestmark = pytest.mark.every_transformers
+
 STOCK_ONLY = [
     ({"prompt_lookup_num_tokens": 2}, "assisted generation has a loop of its own"),
     ({"custom_generate": lambda model, input_ids, **_: input_ids}, "`custom_generate` was given"),

@@ -13,6 +13,8 @@ from ..helpers import INF, randint, random_state, slow_penalties, tensor
 from ..models import VOCAB, Spy, assert_as_stock, assert_same_output, build, prompts, rows_of, run, run_patched, tiny
 from .test_sample_loop import DETAILS, ENDS, Recorder
 
+pytestmark = pytest.mark.every_transformers
+
 MODES = [{}, {"do_sample": True, "temperature": 0.8, "top_k": 10}, {"num_beams": 3}]
 EVEN = {"input_ids": randint(VOCAB, 3, 5, low=3)}  # no padding, so that a row gives the same logits alone
 
@@ -77,6 +79,7 @@ BEAMS = {
 }
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize(
     ("shared", "mixed"),
     [

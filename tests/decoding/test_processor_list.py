@@ -10,6 +10,8 @@ from ..helpers import randint
 from ..models import VOCAB, Spy, assert_as_stock, build, run, run_patched, tiny
 from .test_sample_loop import DETAILS
 
+pytestmark = pytest.mark.every_transformers
+
 PROMPT = {"inputs": randint(VOCAB, 2, 5, low=3), **DETAILS}
 
 

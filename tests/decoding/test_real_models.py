@@ -56,6 +56,7 @@ def test_the_kernels_are_the_default_on_a_gpu_pythia():
     assert (fd.last_run(model).loop, fd.last_run(model).backend) == ("fused", "triton")
 
 
+@pytest.mark.every_transformers
 def test_beam_groups_give_what_transformers_4_55_gave():
     """The expected values are from 4.55.4, the last release with diverse beam search built in."""
     model, tokenizer = load(T5)
@@ -72,6 +73,7 @@ def test_beam_groups_give_what_transformers_4_55_gave():
     assert output.sequences_scores.tolist() == pytest.approx([-0.214196, -0.962602, -1.251339, -1.421376], abs=1e-4)
 
 
+@pytest.mark.every_transformers
 @pytest.mark.parametrize("mode", [{}, {"num_beams": 2}], ids=str)
 def test_stop_strings(mode):
     model, tokenizer = load(GPT2)
@@ -82,6 +84,7 @@ def test_stop_strings(mode):
     assert output.shape[1] < 30
 
 
+@pytest.mark.every_transformers
 def test_the_text_generation_pipeline():
     model, tokenizer = load(GPT2)
     pipeline = hf.pipeline("text-generation", model=model, tokenizer=tokenizer, device=DEVICE)
@@ -107,6 +110,7 @@ def sound():
     return np.sin(2 * np.pi * 220 * time * (1 + time)) * np.sin(9 * time) ** 2
 
 
+@pytest.mark.every_transformers
 @pytest.mark.parametrize(
     ("settings", "timestamps"), [({"num_beams": 1}, False), ({"num_beams": 2}, True)], ids=["greedy", "beams"]
 )
@@ -128,6 +132,7 @@ def test_the_speech_recognition_pipeline(sound, settings, timestamps):
     assert ("WhisperTimeStampLogitsProcessor" in fd.last_run(model).fused) == timestamps
 
 
+@pytest.mark.every_transformers
 def test_whisper_takes_scalar_keywords_and_refuses_what_it_would_lose(sound):
     model, _ = load(WHISPER)
     features = hf.AutoFeatureExtractor.from_pretrained(WHISPER)(sound, sampling_rate=16000, return_tensors="pt")

@@ -11,6 +11,8 @@ import hf_fastdecode as fd
 from ..helpers import DEVICE, INF, randint, tensor
 from ..models import EOS, VOCAB, Spy, assert_as_stock, assert_same_output, build, prompts, run, run_patched, tiny
 
+pytestmark = pytest.mark.every_transformers
+
 DETAILS = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 ENDS = list(range(EOS, VOCAB, 5))
 CHECKPOINT = {
@@ -45,6 +47,7 @@ GRID = [
 ]
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("settings", GRID, ids=range(len(GRID)))
 @pytest.mark.parametrize("name", ["llama", "bart"])
 def test_tokens_are_stock_s(backend, launches, name, settings):

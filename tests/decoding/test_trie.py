@@ -13,6 +13,8 @@ from ..helpers import ON_GPU, assert_same_bits, randint, randn, tensor
 from ..models import EOS, VOCAB, assert_as_stock, prompts, run, run_patched, tiny
 from ..processors.test_rules import fused, odd_scores
 
+pytestmark = [pytest.mark.every_triton, pytest.mark.every_transformers]
+
 
 def by_dictionary(sequences, start):
     children = {}

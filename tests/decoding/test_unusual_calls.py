@@ -15,6 +15,8 @@ from ..helpers import DEVICE, randint
 from ..models import VOCAB, assert_as_stock, build, prompts, run_patched, tiny
 from .test_sample_loop import DETAILS, ENDS
 
+pytestmark = pytest.mark.every_transformers
+
 MODES = pytest.mark.parametrize(
     "mode",
     [{}, {"do_sample": True}, {"num_beams": 3, "num_return_sequences": 3}],

@@ -69,6 +69,7 @@ PLACEMENTS = {
 }
 
 
+@pytest.mark.every_transformers
 @pytest.mark.filterwarnings("ignore:You are calling .generate")
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_a_placed_model_gives_stock_s_results(tmp_path, placement):

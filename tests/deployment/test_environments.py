@@ -15,6 +15,8 @@ from hf_fastdecode.ops import backend
 from ..helpers import DEVICE, ON_GPU
 from ..models import assert_as_stock, assert_same_output, build, prompts, run, tiny
 
+pytestmark = pytest.mark.every_transformers
+
 MODES = pytest.mark.parametrize(
     "mode", [{}, {"do_sample": True, "top_p": 0.9}, {"num_beams": 2}], ids=["greedy", "sampling", "beams"]
 )

@@ -63,5 +63,6 @@ print(sorted(keys.items()))
 """
 
 
+@pytest.mark.every_triton
 def test_a_kernel_compiles_under_one_key_whichever_came_before_it():
     assert python("-c", IN_ORDER, "scan", "sample", "beams") == python("-c", IN_ORDER, "beams", "sample", "scan")

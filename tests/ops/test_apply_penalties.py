@@ -10,6 +10,8 @@ from hf_fastdecode import ops
 
 from ..helpers import DEVICE, INF, assert_same_bits, randint, randn, slow_penalties, tensor
 
+pytestmark = pytest.mark.every_triton
+
 ALL = {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.2}
 
 

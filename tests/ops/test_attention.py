@@ -17,6 +17,8 @@ from hf_fastdecode.ops.norms import Norm
 
 from ..helpers import DEVICE, INF, assert_same_bits, randint, randn
 
+pytestmark = pytest.mark.every_triton
+
 
 @dataclasses.dataclass
 class Case:

@@ -10,6 +10,8 @@ from hf_fastdecode import ops
 
 from ..helpers import DEVICE, INF, ON_GPU, randint, randn, tensor
 
+pytestmark = pytest.mark.every_triton
+
 
 def slow_step(totals, offsets, widths, ended=None, ids=None):
     """Each item's (id, score, parent) triples. `ended` maps a row to its (id, frozen score)."""

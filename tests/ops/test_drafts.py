@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,6 +7,8 @@ from hf_fastdecode.ops.backend import choose
 from hf_fastdecode.ops.drafts import LONGEST_MATCH, Running, Span, Window
 
 from ..helpers import DEVICE, randint, tensor
+
+pytestmark = pytest.mark.every_triton
 
 
 def drafts_for(row, source, count):

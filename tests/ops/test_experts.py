@@ -15,7 +15,7 @@ from ..forward.helpers import NEEDS_5_17
 from ..helpers import DEVICE, assert_same_bits, randn
 from .test_layers import DTYPES
 
-pytestmark = NEEDS_5_17
+pytestmark = [NEEDS_5_17, pytest.mark.every_triton, pytest.mark.every_transformers]
 KINDS = {  # the module, its config, and its gate
     "gated": ("qwen3_moe", "Qwen3Moe", {}, Gate()),
     "gelu": ("qwen3_moe", "Qwen3Moe", {"hidden_act": "gelu_pytorch_tanh"}, Gate(gelu=True)),

@@ -8,6 +8,8 @@ from hf_fastdecode import ops
 
 from ..helpers import DEVICE, INF, assert_filtered_as_stock, assert_same_bits, kept, randn, tensor
 
+pytestmark = pytest.mark.every_triton
+
 
 @pytest.mark.parametrize(
     ("scores", "settings", "expected"),

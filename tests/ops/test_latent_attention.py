@@ -14,6 +14,8 @@ from ..helpers import DEVICE, assert_same_bits, randn
 from .test_attention import spoil_free_pages
 from .test_layers import DTYPES
 
+pytestmark = pytest.mark.every_triton
+
 PROMPT, STEPS, SIZE = 70, 3, 16
 
 

@@ -11,6 +11,8 @@ from hf_fastdecode.ops.norms import Norm
 
 from ..helpers import DEVICE, assert_same_bits, randn
 
+pytestmark = pytest.mark.every_triton
+
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 

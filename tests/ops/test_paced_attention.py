@@ -13,6 +13,8 @@ from hf_fastdecode.ops.drafts import WIDEST
 from ..helpers import DEVICE, randn, tensor
 from .test_attention import REAL, Case, query_of, spoil_free_pages
 
+pytestmark = pytest.mark.every_triton
+
 GAINS = [(4, 1), (1, 3), (4, 4)]  # the tokens that each row keeps, step by step. The others were wrong drafts.
 CASES = {
     "over the edge of a page": Case(group=3, turned=16, padded=True, steps=PAGE - 6),

@@ -12,6 +12,8 @@ from hf_fastdecode.ops.norms import Norm
 from ..helpers import DEVICE, ON_GPU, assert_same_bits, randn
 from .test_layers import assert_near
 
+pytestmark = pytest.mark.every_triton
+
 formats = pytest.importorskip("hf_fastdecode.model.fusions.formats")
 SIZES = (600, 136, 136)
 

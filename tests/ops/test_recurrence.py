@@ -14,7 +14,7 @@ from ..forward.helpers import NEEDS_5_17
 from ..helpers import DEVICE, assert_same_bits, randint, randn, tensor
 from .test_layers import DTYPES
 
-pytestmark = NEEDS_5_17
+pytestmark = [NEEDS_5_17, pytest.mark.every_triton, pytest.mark.every_transformers]
 SOURCES, ROWS = [1, 0, 1], 4  # of three beams, in a step that has one row of filler
 
 

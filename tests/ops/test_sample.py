@@ -9,6 +9,8 @@ from hf_fastdecode import ops
 from ..helpers import DEVICE, INF, ON_GPU, assert_same_bits, randn, random_state, stock_filter, tensor
 from .test_filter_logits import EXTREMES, ROWS
 
+pytestmark = pytest.mark.every_triton
+
 
 def assert_draws_as_stock(logits, backend, seed=0, logprobs=True, **settings):
     scores, _ = stock_filter(logits, backend, **settings)

@@ -12,6 +12,8 @@ from hf_fastdecode.kernels.launch import Launch
 
 from ..helpers import INF, ON_GPU, assert_filtered_as_stock, randn, stock_filter
 
+pytestmark = pytest.mark.every_triton
+
 VOCAB = 128_256 if ON_GPU else 9000
 
 

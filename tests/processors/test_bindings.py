@@ -13,6 +13,8 @@ from hf_fastdecode.ops import bindings
 
 from ..helpers import DEVICE, assert_filtered_as_stock, assert_same_bits, randint, randn, slow_penalties, tensor
 
+pytestmark = pytest.mark.every_triton
+
 
 def test_a_binding_is_reused_until_the_shape_or_a_setting_changes(kernels):
     warper, used = fd.FusedSamplingLogitsWarper(top_k=5), []

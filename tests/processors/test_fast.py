@@ -8,6 +8,8 @@ import hf_fastdecode as fd
 
 from ..helpers import assert_same_bits, kept, randint, randn, tensor
 
+pytestmark = [pytest.mark.every_triton, pytest.mark.every_transformers]
+
 S = [[2.0, -2.0, 1.0, 0.0]]
 CASES = [
     (fd.FastRepetitionPenaltyLogitsProcessor, (1.3,), (0.0,)),

@@ -27,6 +27,8 @@ from ..helpers import DEVICE, INF, random_state
 from ..models import VOCAB, prompts, run, tokenizer
 from .helpers import assert_speculated, knowing, nearly, speculate
 
+pytestmark = pytest.mark.every_transformers
+
 THREE = {"speculate_tokens": 3}
 SAMPLE = {"do_sample": True, "top_k": 20}
 SETTINGS = {
@@ -35,6 +37,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("name", ["llama", "bart"])
 def test_tokens_are_stock_s(backend, launches, name, settings):
@@ -42,6 +45,7 @@ def test_tokens_are_stock_s(backend, launches, name, settings):
     assert "write_scores" not in launches
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("source", ["n-grams", "a model"])
 def test_the_drafters_themselves(backend, launches, source):
     model, call = fd.patch(small("llama", 1)), prompts(1) | steps(8) | SAMPLE | {"repetition_penalty": 0.05}

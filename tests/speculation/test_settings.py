@@ -17,6 +17,8 @@ from ..helpers import DEVICE, random_state
 from ..models import Spy, in_the_stock_loop, prompts, run, tokenizer
 from .helpers import assert_speculated, nearly
 
+pytestmark = pytest.mark.every_transformers
+
 LOOPING = steps(24) | {"repetition_penalty": 0.05}  # so that n-grams repeat
 
 
