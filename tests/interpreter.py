@@ -12,7 +12,6 @@ import functools
 import types
 
 import numpy as np
-import torch
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
@@ -150,12 +149,14 @@ def widened(handle):
 
 
 def rounded(handle):
-    bits = torch.from_numpy(np.array(handle.data)).bfloat16().view(torch.uint16)
-    return TensorHandle(bits.numpy(), tl.bfloat16)
+    """To the nearest, and ties to even. PyTorch's cast would be seen by the modes that record a step."""
+    bits = handle.data.view(np.uint32)
+    nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return TensorHandle(np.where(np.isnan(handle.data), 0x7FFF, nearest).astype(np.uint16), tl.bfloat16)
 
 
 def add_bfloat16():
-    """The interpreter holds it as 16-bit integers, which it truncates in a cast and multiplies as they are."""
+    """Casts and `tl.dot`. The interpreter truncates in a cast, and multiplies the bits as if they were integers."""
     cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
 
     def cast_impl(self, source, kind):
