@@ -15,7 +15,7 @@ from hf_fastdecode.model.step import Form
 from hf_fastdecode.ops.backend import choose
 from hf_fastdecode.ops.norms import Norm
 
-from ..helpers import DEVICE, INF, assert_same_bits, randint, randn
+from ..helpers import DEVICE, INF, ON_GPU, assert_same_bits, randint, randn
 
 pytestmark = pytest.mark.every_triton
 
@@ -237,10 +237,12 @@ REAL = {
     "phi": Case(items=9, heads=32, dim=96, turned=96, length=200),
     "bart": Case(items=32, heads=16, dim=64, length=1024, copies=4, cross=True, padded=True),
 }
+if not ON_GPU:  # the interpreter gets the same sizes of head and group, and less of everything else
+    REAL = {name: dataclasses.replace(case, items=2, heads=1, length=70) for name, case in REAL.items()}
 
 
 @pytest.mark.parametrize("dtype", HALF, ids=str)
-@pytest.mark.parametrize("name", ["small", *(pytest.param(name, marks=pytest.mark.gpu) for name in REAL)])
+@pytest.mark.parametrize("name", ["small", *REAL])
 def test_half_precision_is_within_twice_sdpa_s_error(kernels, name, dtype):
     case = REAL.get(name, Case(group=2, copies=2, beams=True, length=150, turned=16))
     for ours, exact, sdpa in decode(dataclasses.replace(case, dtype=dtype, steps=PAGE + 2, every=PAGE + 1)):
@@ -354,9 +356,7 @@ def test_a_prefill_and_the_steps_after_it_are_exact(backend, name):
 
 
 @pytest.mark.parametrize("dtype", HALF, ids=str)
-@pytest.mark.parametrize(
-    "name", ["small", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("llama", "qwen", "gemma", "gemma 4"))]
-)
+@pytest.mark.parametrize("name", ["small", "llama", "qwen", "gemma", "gemma 4"])
 def test_a_prefill_in_half_precision_is_within_twice_sdpa_s_error(kernels, name, dtype):
     case = dataclasses.replace(REAL.get(name, Case(group=2, length=70, turned=16)), dtype=dtype)
     for ours, exact, sdpa in paged(case, with_one_prefix([min(case.length, 1500), 50], 40), 1024):

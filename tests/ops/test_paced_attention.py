@@ -74,7 +74,6 @@ def test_paced_attention_is_exact(backend, name):
         torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "qwen", "gemma 4"])
 def test_real_shapes(kernels, name):
     case = dataclasses.replace(REAL[name], dtype=torch.bfloat16)
