@@ -52,6 +52,16 @@ def clean_state(monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)  # which a trainer leaves set for the process
 
 
+@pytest.fixture(autouse=True)
+def kernel_failures():
+    """The references would hide a kernel that does not compile. A test that makes one fail clears this list."""
+    from hf_fastdecode.ops.backend import noting_failures
+
+    with noting_failures() as reasons:
+        yield reasons
+    assert not reasons
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The names of the kernels launched so far."""

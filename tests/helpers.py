@@ -2,19 +2,12 @@
 
 import math
 
-import pytest
 import torch
 import transformers as hf
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"
 INF = math.inf
-
-
-def gpu_after(count, cases):
-    """For a test that takes seconds a case in the interpreter: the later cases are left to a GPU."""
-    values = [case if isinstance(case, tuple) else (case,) for case in cases]
-    return [pytest.param(*case, marks=[pytest.mark.gpu] * (index >= count)) for index, case in enumerate(values)]
 
 
 def tensor(values, dtype=None):

@@ -19,6 +19,8 @@ from hf_fastdecode.generation.call import Options
 from .helpers import ON_GPU
 from .models import assert_as_stock, assert_same_output, build, prompts, run, tiny
 
+pytestmark = pytest.mark.every_transformers
+
 
 def is_patched(model):
     """Stock refuses this package's keywords."""

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -72,25 +72,25 @@ class Call:
 
     def take(self, kwargs: dict[str, Any], defaults: Any) -> dict[str, Any]:
         """Keeps this package's keywords, and returns those for stock."""
+        self._arguments, self._checkpoint = (kwargs, defaults), CheckpointKeys(self.model, kwargs)
+        return self._skipping_unusable_keys(lambda: self._take(self._checkpoint.skipped), takes_them=True)
 
-        def log(name: str, why: str) -> None:
-            self._warn(name, why, f"ignores `{name}` in the model's generation config")
-
-        self._arguments, self._checkpoint = (kwargs, defaults), CheckpointKeys(self.model, kwargs, log)
-        return self._skipping_unusable_keys(lambda: self._take(self._checkpoint.skipped), self._take)
-
-    def _skipping_unusable_keys(
-        self, work: Callable[[], Result], attempt: Callable[[frozenset[str]], Result] | None = None
-    ) -> Result:
+    def _skipping_unusable_keys(self, work: Callable[[], Result], *, takes_them: bool = False) -> Result:
         """Does `work`, without any key of the checkpoint's config for which it would raise."""
+        checkpoint = self._checkpoint
         try:
-            return work()
+            result = work()
         except (TypeError, ValueError):
-            if not self._checkpoint.in_use:
+            if not checkpoint.in_use:
                 raise
-        return self._checkpoint.sift(attempt or (lambda skipped: (self._take(skipped), work())[1]))
+            checkpoint.sift(self._take if takes_them else lambda skipped: (self._take(skipped), work()))
+            self._take(checkpoint.skipped)
+            result = work()
+        for name, why in checkpoint.skipped.items():
+            self._warn(name, why, f"ignores `{name}` in the model's generation config")
+        return result
 
-    def _take(self, skipped: frozenset[str]) -> dict[str, Any]:
+    def _take(self, skipped: Container[str]) -> dict[str, Any]:
         keywords, kwargs = take_keywords(*self._arguments, skipped)
         self.keywords = replace(keywords, speculate=self.keywords.speculate) if self._may_decline else keywords
         for name in ("output_logprobs", "top_logprobs"):

@@ -5,12 +5,10 @@ would change a program in another way are skipped, and so is any value for which
 """
 
 import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Container
+from typing import Any
 
 from .keywords import NEW
-
-Result = TypeVar("Result")
 
 _FOR_CALLS_ONLY = ("seed", "output_logprobs", "top_logprobs", "return_cache", "progress_bar")
 _KEYS = (*NEW, "num_beam_groups", "diversity_penalty")  # A sampler's switch comes before its other settings.
@@ -28,31 +26,27 @@ def _is_called_by_transformers() -> bool:
 class CheckpointKeys:
     """Our keys that one call gets from the model's config, either directly or in a copy that is passed to it."""
 
-    def __init__(self, model: Any, kwargs: dict[str, Any], log: Callable[[str, str], None]) -> None:
-        """`log` is told the name of each key that is skipped, and why."""
-        own, passed, self._log = vars(model.generation_config), kwargs.get("generation_config"), log
+    def __init__(self, model: Any, kwargs: dict[str, Any]) -> None:
+        own, passed = vars(model.generation_config), kwargs.get("generation_config")
         self.in_use: list[str] = []
-        self.skipped: frozenset[str] = frozenset()
+        self.skipped: dict[str, str] = {}  # each with the reason
         for name in (name for name in _KEYS if own.get(name) is not None and name not in kwargs):
             value = getattr(passed, name, None)
             if value is not None and repr(value) != repr(own[name]):
                 continue
             if name in _FOR_CALLS_ONLY and (value is None or _is_called_by_transformers()):
-                self.skipped |= {name}
-                log(name, "Pass it to `generate()` if you want it.")
+                self.skipped[name] = "Pass it to `generate()` if you want it."
             else:
                 self.in_use.append(name)
 
-    def sift(self, attempt: Callable[[frozenset[str]], Result]) -> Result:
-        """Calls `attempt` with the keys to skip: those for which it raises, unless it raises without them too."""
-        skipped, names = self.skipped | set(self.in_use), list(self.in_use)
-        attempt(skipped)
-        for name in names:
+    def sift(self, attempt: Callable[[Container[str]], object]) -> None:
+        """Skips the keys for which `attempt` raises, which is given those to leave out. It may raise without any."""
+        untried, self.in_use = self.in_use, []
+        attempt({*self.skipped, *untried})
+        while untried:
+            name = untried.pop(0)
             try:
-                attempt(skipped - {name})
-                skipped -= {name}
+                attempt({*self.skipped, *untried})
+                self.in_use.append(name)
             except (TypeError, ValueError) as error:
-                self.in_use.remove(name)
-                self._log(name, str(error))
-        self.skipped = skipped
-        return attempt(skipped)
+                self.skipped[name] = str(error)

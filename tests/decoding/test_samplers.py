@@ -15,6 +15,7 @@ from ..models import EOS, PAD, VOCAB, assert_as_stock, assert_same_output, promp
 from ..processors.test_rules import slow_dry, slow_xtc
 from .test_sample_loop import DETAILS, ENDS
 
+pytestmark = pytest.mark.every_transformers
 LOOPS = [{"do_sample": True}, {}, {"num_beams": 2}]
 FEW = {"suppress_tokens": [EOS, *range(5, VOCAB)], "max_new_tokens": 7}  # so that the output repeats
 

@@ -40,9 +40,7 @@ def inputs():
     return dict(tokenizer.apply_chat_template(chats, **options).to(DEVICE))
 
 
-@pytest.mark.parametrize(
-    "mode", [{}, pytest.param({"do_sample": True}, marks=pytest.mark.gpu)], ids=["greedy", "sampling"]
-)
+@pytest.mark.parametrize("mode", [{}, {"do_sample": True}], ids=["greedy", "sampling"])
 @pytest.mark.slow
 def test_float32_gives_stock_s_tokens(inputs, mode):
     compare(model := load(torch.float32), **inputs, **mode, max_new_tokens=64 if ON_GPU else 8)

@@ -16,6 +16,7 @@ from ..helpers import DEVICE
 from ..models import prompts, run
 from .helpers import CACHE, DETAILS, MODES, assert_alike, assert_fast, compare, run_stock, small, steps
 
+pytestmark = pytest.mark.every_transformers
 CALL = steps(12) | DETAILS | {"output_logits": True}
 
 

@@ -16,6 +16,7 @@ from ..models import prompts, run, tokenizer
 from ..speculation.helpers import knowing
 from .helpers import CACHE, DETAILS, MODES, assert_alike, assert_fast, fresh, run_stock, small, steps
 
+pytestmark = pytest.mark.every_transformers
 KINDS = ["processor", "criterion", "streamer", "hook"]
 
 

@@ -14,6 +14,8 @@ from ..helpers import DEVICE, ON_GPU
 from ..models import VOCAB, prompts, run
 from .helpers import DETAILS, compare, fresh, steps
 
+pytestmark = pytest.mark.every_transformers
+
 
 def test_a_gguf_file_is_replayed(tmp_path):
     gguf, model = pytest.importorskip("gguf"), fresh("llama", layers=1)

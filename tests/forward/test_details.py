@@ -10,6 +10,7 @@ from .. import architectures
 from ..models import assert_as_stock, prompts, run, tiny
 from .helpers import DETAILS, MODES, compare, fresh, inputs_for, small, steps
 
+pytestmark = pytest.mark.every_transformers
 BOTH = {"return_dict_in_generate": True, "output_hidden_states": True, "output_attentions": True}
 
 

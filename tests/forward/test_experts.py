@@ -13,6 +13,8 @@ from ..helpers import ON_GPU
 from ..models import prompts, run
 from .helpers import DETAILS, MODES, compare, plant, steps, with_lora
 
+pytestmark = pytest.mark.every_transformers
+
 
 def model_of(model_type):
     return build(model_type)[0]

@@ -15,6 +15,8 @@ from ..helpers import randint
 from ..models import FAMILIES, VOCAB, WINDOW, prompts, run
 from .helpers import DETAILS, MODES, assert_fast, compare, fresh, inputs_for, run_stock, small, steps, with_lora
 
+pytestmark = pytest.mark.every_transformers
+
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", FAMILIES)
@@ -124,7 +126,7 @@ def test_each_prompt_is_prefilled_once(name, tokens):
     assert fd.last_run(model).prefill_tokens == tokens
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["qwen3", "gemma3", "t5", "whisper"])
 def test_half_precision_is_as_near_to_float32_as_stock_is(name, dtype):
     model, path = fresh(name).to(dtype).float(), randint(VOCAB, 30, low=3).tolist()

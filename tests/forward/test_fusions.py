@@ -49,6 +49,7 @@ def test_other_layers_take_the_kernels_that_fit(step_of, model_type, norms, proj
     assert not {"aten::rsqrt", "aten::layer_norm", "aten::linear"} & set(ops)
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
 def test_experts_take_two_launches_and_a_norm_adds_them_up(step_of, model_type):
     launches, ops = step_of(*of_type(model_type))
@@ -56,6 +57,7 @@ def test_experts_take_two_launches_and_a_norm_adds_them_up(step_of, model_type):
     assert not {"aten::neg", "aten::clamp", "aten::silu", "aten::sigmoid"} & set(ops)
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize(
     ("model_type", "counts"), [("qwen3_5_text", (1, 1, 0)), ("qwen3_next", (1, 1, 0)), ("mamba2", (2, 0, 4))]
 )
@@ -65,6 +67,7 @@ def test_states_are_stepped_where_they_lie_if_a_kernel_fits(step_of, model_type,
     assert "aten::conv1d" not in ops and ("aten::rsqrt" in ops) == (model_type == "mamba2")
 
 
+@pytest.mark.every_triton
 def test_latents_are_attended_to_as_they_are(step_of):
     assert step_of(*of_type("deepseek_v3"))[0].count("attend") == 2
 
@@ -103,6 +106,7 @@ def test_under_autocast_the_residual_stream_keeps_its_dtype(kernels, name):
     assert (ours - exact).norm() < 2 * (stock - exact).norm()
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize(("name", "changes"), [("llama", {"attention_bias": True, "mlp_bias": True}), ("gemma3", {})])
 def test_several_rows_in_half_precision(kernels, launches, name, changes):
     model = fd.patch(fresh(name, **changes).half().float())

@@ -29,6 +29,7 @@ from .helpers import (
     steps,
 )
 
+pytestmark = pytest.mark.every_transformers
 TYPES = ["qwen3_5_text", "falcon_h1", "mamba"]
 
 

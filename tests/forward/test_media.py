@@ -11,6 +11,8 @@ from ..helpers import randn
 from ..models import prompts
 from .helpers import DETAILS, MODES, compare, steps
 
+pytestmark = pytest.mark.every_transformers
+
 
 @pytest.mark.parametrize("mode", ["samples", "beams"])
 @pytest.mark.parametrize("model_type", ["llava", "qwen3_vl", "smolvlm", "qwen2_audio"])

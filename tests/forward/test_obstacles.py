@@ -32,6 +32,7 @@ from .helpers import (
     steps,
 )
 
+pytestmark = pytest.mark.every_transformers
 CALL = steps(6) | DETAILS
 SIZES = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 

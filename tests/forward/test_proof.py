@@ -10,7 +10,7 @@ from hf_fastdecode.model.patched import PatchedCopy
 from hf_fastdecode.model.step_graph import StepGraph
 
 from .. import architectures
-from ..helpers import DEVICE, ON_GPU, random_state
+from ..helpers import DEVICE, random_state
 from ..models import prompts, run
 from .helpers import (
     CACHE,
@@ -25,6 +25,7 @@ from .helpers import (
     steps,
 )
 
+pytestmark = pytest.mark.every_transformers
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 FAINT = 1 + 2**-20  # No comparison of logits could see a factor like this.
 
@@ -135,8 +136,7 @@ def assert_near_stock(model, count):
     assert (ours - stock).norm() < (1e-4 if model.dtype == torch.float32 else 0.1) * stock.norm()
 
 
-# The interpreter has no products of bfloat16.
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16 if ON_GPU else torch.float16], ids=str)
+@DTYPES
 @pytest.mark.parametrize("is_planted", [False, True])
 def test_a_rotation_is_fused_only_if_it_is_the_kernel_s(kernels, queries, is_planted, dtype, monkeypatch):
     def one_pair_backwards(vectors):

@@ -83,6 +83,7 @@ def test_the_commonest_formats_keep_a_layer_s_seven_launches(step_of, format):
     assert launches == LLAMA_S_LAYER + HEAD and not OWN_PRODUCTS & set(ops)
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("format", [None, "nf4", "int8"])
 def test_adapters_add_one_launch_to_each_projection(step_of, format):
     launches, ops = step_of(with_lora(load(format and IN_PLACE[format]())))

@@ -19,6 +19,7 @@ from ..helpers import DEVICE, ON_GPU, random_state
 from ..models import FAMILIES, Spy, in_the_stock_loop, prompts, run, tokenizer
 from .helpers import CACHE, DETAILS, assert_alike, assert_fast, compare, fresh, inputs_for, small, steps, with_lora
 
+pytestmark = pytest.mark.every_transformers
 STOCK_LOOP = {"prompt_lookup_num_tokens": 2, "max_matching_ngram_size": 1}
 
 

@@ -49,6 +49,7 @@ def assert_only_the_first_row_overflows(model, inputs):
     assert_fast(model)
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
 def test_an_overflow_stays_off_a_shared_page(backend_of_replay, name):
     assert_only_the_first_row_overflows(overflowing(name), sharing(PAGE + 1))

@@ -17,6 +17,7 @@ from ..helpers import DEVICE
 from ..models import assert_same_output, prompts, run
 from .helpers import CACHE, DETAILS, MODES, assert_alike, assert_eager, compare, fresh, run_stock, small, steps
 
+pytestmark = pytest.mark.every_transformers
 CALL = steps(4) | DETAILS
 WHEN = pytest.mark.parametrize("is_warm", [False, True], ids=["before the first call", "between calls"])
 

@@ -14,6 +14,7 @@ from ..helpers import DEVICE, ON_GPU
 from ..models import prompts, run
 from .helpers import DETAILS, assert_alike, compare, fresh, plant, run_stock, steps
 
+pytestmark = pytest.mark.every_transformers
 CALL = prompts() | steps(5) | DETAILS
 
 

@@ -101,7 +101,8 @@ def exercise_sampling():
     plain._state.advance(plain._selectors[True], None, ids)
     kernels.trace_back(search._state.trail, no_ids(1, CPU).new_zeros(4), 1)
     launch.Launch(launch._probe, CPU, (1, 1))(flags.int())
-    launch.Launch(write_noise, CPU, (1, 1))(TORCH_NOISE, logits.float(), launch.Long(1024))
+    for noise in (TORCH_NOISE, TORCH_NOISE._replace(log1p=1)):
+        launch.Launch(write_noise, CPU, (1, 1))(noise, logits.float(), launch.Long(1024))
 
 
 def attend(query, *, share=4, causal=False, borrowed=False, paced=False):

@@ -30,7 +30,7 @@ ALWAYS, FIRST, SECOND = range(10**6), [0], [1]
 
 
 @pytest.fixture
-def fail(monkeypatch):
+def fail(monkeypatch, kernel_failures):
     """`fail(name, launches)` makes those launches of a kernel fail to load. None stands for every kernel."""
     monkeypatch.setenv("HF_FASTDECODE_BACKEND", "triton")
     monkeypatch.setattr(launch, "_failed", {}, raising=False)
@@ -56,6 +56,7 @@ def fail(monkeypatch):
         noise.can_recompute(1, DEVICE)  # whose result is kept for the process
     yield arm
     assert failed, f"no kernel failed, of {dict(seen)}"
+    kernel_failures.clear()
 
 
 def failures(*names, once=()):
@@ -244,7 +245,7 @@ def test_claimed_noise_is_drawn_again_as_the_kernels_would_recompute_it(monkeypa
         assert torch.equal(random_state(), state) and source.given is None
 
 
-def test_a_failure_is_compiled_once_logged_once_and_noted_in_each_block(monkeypatch, caplog):
+def test_a_failure_is_compiled_once_logged_once_and_noted_in_each_block(monkeypatch, caplog, kernel_failures):
     from hf_fastdecode.kernels import failures
 
     def run_out(*args):
@@ -269,6 +270,7 @@ def test_a_failure_is_compiled_once_logged_once_and_noted_in_each_block(monkeypa
             pool.submit(attempt).result()
     assert len(compiled) == 2 and [record.name for record in caplog.records] == ["hf_fastdecode"]
     assert len(outer) == 1 and later == outer and not elsewhere
+    kernel_failures.clear()
 
 
 def test_the_exception_is_imported_without_triton():

@@ -22,6 +22,8 @@ from hf_fastdecode.kernels.sampling.noise import Noise, pytorch_exponential, wri
 from hf_fastdecode.ops.noise import launcher as noise
 from hf_fastdecode.ops.sampling import launcher as sampling
 
+pytestmark = pytest.mark.every_triton
+
 
 def written(source, rows, vocab):
     out = torch.full((rows, vocab), torch.nan, device=DEVICE)
