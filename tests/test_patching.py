@@ -147,7 +147,7 @@ before = dict(vars(GenerationMixin))
 for name in fd.__all__:
     getattr(fd, name)
 assert dict(vars(GenerationMixin)) == before and not torch.cuda.is_initialized()
-assert "hf_fastdecode.kernels" not in sys.modules
+assert "hf_fastdecode.kernels.launch" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

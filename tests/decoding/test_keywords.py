@@ -189,7 +189,8 @@ def test_settings_work_in_a_config_and_leave_it_as_it_was(backend):
     assert_same_output(fd.patch(model).generate(prompts()["input_ids"], config), expected)
     assert config.to_dict() == before
     vars(model.generation_config).update(settings)
-    assert_same_output(run_patched(model, **prompts(), do_sample=True, temperature=2.0), expected)
+    for_calls_only = {"seed": 3, "output_logprobs": True}
+    assert_same_output(run_patched(model, **prompts(), do_sample=True, temperature=2.0, **for_calls_only), expected)
 
 
 def test_a_seed_in_a_config_does_not_stop_a_greedy_call():

@@ -15,7 +15,7 @@ from hf_fastdecode.model import paged
 from hf_fastdecode.model.replay import ReplayedForward
 from hf_fastdecode.model.step_graph import StepGraph
 
-from ..forward.helpers import CACHE, assert_alike, assert_fast, compare, fresh, run_stock, small, steps
+from ..forward.helpers import CACHE, assert_alike, assert_fast, compare, fresh, plant, run_stock, small, steps
 from ..models import PAD, Spy, in_the_stock_loop, prompts, run, tokenizer
 from .helpers import audited, ending_often, ragged
 
@@ -179,7 +179,7 @@ def test_transformers_streamers_are_fed_behind_the_next_forward(monkeypatch):
     model, texts, order, replay = fd.patch(small("llama")), [], [], ReplayedForward._replay
     put = hf.TextStreamer.put
     monkeypatch.setattr(ReplayedForward, "_replay", lambda *args: order.append("forward") or replay(*args))
-    monkeypatch.setattr(hf.TextStreamer, "put", lambda *args: order.append("put") or put(*args))
+    plant(monkeypatch, hf.TextStreamer, "put", lambda *args: order.append("put") or put(*args))
     for call in (run_stock, run):
         order.clear()
         call(

@@ -69,7 +69,7 @@ def test_explain_knows_what_a_gpu_would_keep_quantised(method, tmp_path, monkeyp
     expanding = {"quantization_config": config_class(**settings, dequantize=True)}
     with monkeypatch.context() as patch:  # Without Hub kernels a CPU expands both by itself.
         patch.setattr("transformers.quantizers.quantizer_mxfp4.is_kernels_available", lambda: False)
-        loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path, **expanding if ON_GPU else {})
+        loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16, **expanding if ON_GPU else {})
     explained = fd.explain(loaded)
     assert not explained.cuda_graph and method in explained.reasons[0] and "`dequantize=True`" in explained.reasons[0]
     run(fd.patch(loaded.to(DEVICE), require_graph=True), **prompts(), **steps(3))

@@ -21,7 +21,8 @@ OVERLAPPING = {*LAYERS, "route", "convolve", "select_candidates", "merge_candida
 
 def python(*arguments):
     """Runs a program with the interpreter off, and returns the last line that it prints."""
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    unset = ("TRITON_INTERPRET", "TRITON_STORE_BINARY_ONLY")  # The tests read the PTX.
+    env = {name: value for name, value in os.environ.items() if name not in unset}
     env["TRITON_DISABLE_LINE_INFO"] = "1"  # which only slows the compiler here
     command = [sys.executable, *arguments]
     result = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -151,8 +151,8 @@ def test_stop_strings(rows, end):
 
 def test_a_streamer_gets_each_token_once_and_none_past_the_end(monkeypatch):
     seen = []
-    monkeypatch.setattr(hf.TextStreamer, "put", lambda self, ids: seen.append(ids.tolist()))
-    monkeypatch.setattr(hf.TextStreamer, "end", lambda self: seen.append("end"))
+    plant(monkeypatch, hf.TextStreamer, "put", lambda self, ids: seen.append(ids.tolist()))
+    plant(monkeypatch, hf.TextStreamer, "end", lambda self: seen.append("end"))
     model, call = small("llama"), prompts(1) | steps(30) | {"no_repeat_ngram_size": 1, "suppress_tokens": [0, 1, 3]}
     thirteenth = tokenizer().decode(run_stock(model, **call)[0, 5 + 12])
     call |= {"stop_strings": [thirteenth], "tokenizer": tokenizer(), "streamer": hf.TextStreamer(tokenizer())}
