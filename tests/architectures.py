@@ -189,7 +189,7 @@ def missing_layers(model_type):
 
     try:
         real = kinds(_config_class(model_type)())
-    except (TypeError, ValueError):  # Its default config leaves sizes open.
+    except (AssertionError, TypeError, ValueError):  # Its default config leaves sizes open, or they do not fit.
         return set()
     return real - kinds(_config(model_type))
 

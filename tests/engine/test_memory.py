@@ -201,3 +201,11 @@ def test_a_process_with_a_cap_on_its_memory():
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert waited(model) and torch.cuda.max_memory_allocated() - before <= 0.9 * free
     assert torch.equal(actual, expected)
+
+
+def test_no_row_starts_late_where_stop_strings_pad_no_row():
+    """With no end id, stock runs all rows until the last has met its string."""
+    strings = {"stop_strings": list("abcdef"), "tokenizer": tokenizer(), "eos_token_id": None}
+    with room_for(8):
+        compare(model := small("llama"), **JOB | strings)
+    assert not waited(model)

@@ -11,10 +11,11 @@ import transformers as hf
 from torch.utils._pytree import tree_leaves
 
 import hf_fastdecode as fd
+from hf_fastdecode.cache.kv_cache import PAGE
 
 from ..helpers import DEVICE
 from ..models import prompts, run
-from .helpers import CACHE, DETAILS, MODES, assert_alike, assert_fast, compare, run_stock, small, steps
+from .helpers import CACHE, DETAILS, MODES, assert_alike, assert_fast, compare, fresh, run_stock, small, steps
 
 pytestmark = pytest.mark.every_transformers
 CALL = steps(12) | DETAILS | {"output_logits": True}
@@ -208,3 +209,12 @@ def test_a_patched_assistant_crops_and_continues_its_cache():
     expected = run(model, **prompts(1), **steps(12), assistant_model=assistant)
     assert_alike(run(model, **prompts(1), **steps(12), assistant_model=fd.patch(assistant)), expected)
     assert fd.last_run(assistant).shared_cache
+
+
+@pytest.mark.parametrize("window", [2, PAGE + 1, PAGE + 2])
+def test_a_window_keeps_its_oldest_positions_at_the_edge_of_a_page(window):
+    """The call ends on an end id just as pages are freed, so the step that ran ahead must be taken back."""
+    ending = {"min_new_tokens": 2 * PAGE, "max_new_tokens": 99, "sequence_bias": [[[2], 99.0]]}
+    model = fresh("mistral", layers=1, sliding_window=window)
+    for call in (ending, steps(2 * PAGE + 2)):
+        compare(model, **prompts(1), **call, **DETAILS)

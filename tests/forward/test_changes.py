@@ -13,6 +13,7 @@ import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode.model import guards
+from hf_fastdecode.model.step_graph import StepGraph
 
 from ..helpers import DEVICE, ON_GPU, randn
 from ..models import VOCAB, prompts, run
@@ -341,3 +342,34 @@ def test_graphs_that_are_dropped_give_their_memory_back():
         assert_fast(model)
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] <= reserved[20] + 2**22
+
+
+def test_an_array_that_a_callback_edits_in_place_is_seen():
+    def make():
+        model = fresh("llama")
+        model.model.layers[0].mlp.notes = np.zeros(3)
+        return model
+
+    assert assert_handed_over(make, lambda model: model.model.layers[0].mlp.notes.fill(1))
+
+
+def test_the_object_behind_a_bound_method_is_guarded():
+    activation = (model := fresh("llama")).model.layers[0].mlp.act_fn = hf.activations.GELUActivation().eval()
+    inner = torch.nn.Softplus(beta=1.0).eval()
+    activation.act = inner.forward
+    assert_reflected(model, lambda _: setattr(inner, "beta", 9.0))
+
+
+def test_no_graph_is_captured_of_a_model_that_another_thread_has_changed(monkeypatch):
+    """Such a graph would be kept under the state from before the change."""
+    compare(model := fresh("llama"), **prompts(1), **CALL)
+    attention, bind = model.model.layers[1].self_attn, StepGraph.bind
+    scaling = attention.scaling
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            StepGraph, "bind", lambda *args, **more: setattr(attention, "scaling", 0.01) or bind(*args, **more)
+        )
+        run(model, **prompts(3), **CALL)
+    assert "another thread changed the model" in str(fd.last_run(model))
+    attention.scaling = scaling
+    compare(model, **prompts(3), **CALL)

@@ -92,3 +92,9 @@ def test_another_expansion_of_latents_is_refused(monkeypatch):
     own = attention.expand_kv
     plant(monkeypatch, attention, "expand_kv", lambda self, latents, keys: own(self, latents, 1.01 * keys))
     compare(model_of("deepseek_v3"), "`DeepseekV3Attention.expand_kv` computes something", **prompts(), **DETAILS)
+
+
+def test_ended_rows_read_their_experts_where_their_logits_are_returned():
+    call = prompts(6) | ending_often(16) | {"do_sample": True, "max_new_tokens": 8, "output_logits": True}
+    output = compare(model_of("qwen3_moe"), **call, **DETAILS)
+    assert (output.sequences[:, -3] == 0).any()

@@ -10,12 +10,15 @@ from .. import architectures
 from ..helpers import DEVICE
 from ..models import prompts, rows_of, run
 from .helpers import (
+    DETAILS,
     LLAMA_S_LAYER,
     assert_fast,
+    compare,
     fresh,
     logits_along_a_path,
     plant,
     run_stock,
+    steps,
     with_lora,
 )
 
@@ -115,3 +118,53 @@ def test_several_rows_in_half_precision(kernels, launches, name, changes):
     assert_fast(model)
     assert {"project", "project_gated"} <= set(launches)
     assert (ours - exact).norm() < 2 * (stock - exact).norm()
+
+
+def assert_mlp_is_stock_s(monkeypatch, forward, model=None):
+    """With the fusions of the default backend."""
+    plant(monkeypatch, modeling_llama.LlamaMLP, "forward", forward)
+    compare(model or fresh("llama"), **prompts(1), **steps(3), **DETAILS)
+
+
+def test_a_lazy_product_is_computed_before_an_out_argument_overwrites_its_input(monkeypatch):
+    def forward(self, inputs):
+        inputs = inputs.clone()
+        gates = self.gate_proj(inputs)
+        torch.mul(inputs, 2, out=inputs)
+        return self.down_proj(self.act_fn(gates) * self.up_proj(inputs))
+
+    assert_mlp_is_stock_s(monkeypatch, forward)
+
+
+def test_inputs_that_were_overwritten_are_cast_again_under_autocast(monkeypatch):
+    def forward(self, inputs):
+        inputs = inputs.float().clone()
+        gates = self.gate_proj(inputs)
+        inputs *= -1
+        return self.down_proj(self.act_fn(gates) * self.up_proj(inputs))
+
+    plant(monkeypatch, modeling_llama.LlamaMLP, "forward", forward)
+    model = fd.patch(fresh("llama"))
+    with torch.autocast(DEVICE.type, torch.float16):
+        ours, stock = (logits_along_a_path(each, model, prompts(2), 3) for each in (run, run_stock))
+    assert_fast(model)
+    assert (ours - stock).norm() < 0.02 * stock.norm()
+
+
+def test_two_small_layers_on_other_inputs_are_no_adapter(monkeypatch):
+    def forward(self, inputs):
+        own = self.up_proj(inputs)
+        return self.down_proj(own + self.second(self.first(inputs.tanh())))
+
+    model = fresh("llama")
+    for layer in model.model.layers:
+        layer.mlp.first, layer.mlp.second = (torch.nn.Linear(*each, bias=False) for each in ((32, 8), (8, 64)))
+    assert_mlp_is_stock_s(monkeypatch, forward, model.to(DEVICE).eval())
+
+
+def test_a_layer_norm_of_queries_and_keys_is_not_taken_for_an_rms_norm():
+    model = fresh("qwen3")
+    for layer in model.model.layers:
+        layer.self_attn.q_norm, layer.self_attn.k_norm = (torch.nn.LayerNorm(16, device=DEVICE) for _ in range(2))
+        layer.self_attn.q_norm.bias.data.fill_(0.5)
+    compare(model.eval(), **prompts(1), **steps(3), **DETAILS)

@@ -132,8 +132,9 @@ def test_a_function_mode_acts_in_its_block_alone(is_first):
 
 
 def test_a_default_device_is_no_obstacle():
+    model, inputs = fresh("llama"), prompts()
     with torch.device(DEVICE):
-        compare(small("llama"), **prompts(), **CALL)
+        compare(model, **inputs, **CALL)
 
 
 @pytest.mark.parametrize(
@@ -166,17 +167,22 @@ def test_an_attribute_of_a_config_s_class(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(torch.backends.cuda.matmul, "allow_fp16_accumulation"), (torch.backends.cudnn, "enabled")]
+    ("owner", "name"),
+    [
+        (torch.backends.cuda.matmul, "allow_fp16_accumulation"),
+        (torch.backends.cuda.matmul, "allow_tf32"),
+        (torch.backends.cudnn, "enabled"),
+    ],
 )
 def test_a_switch_of_pytorch_s_gets_graphs_of_its_own(owner, name, captures):
     model = llama(is_warm=True)
     before = len(captures)
     setattr(owner, name, not getattr(owner, name))
     try:
-        compare(model, **prompts(), **CALL)
+        run(model, **prompts(), **CALL)
     finally:
         setattr(owner, name, not getattr(owner, name))
-    assert len(captures) == 2 * before
+    assert fd.last_run(model).cuda_graph and len(captures) == 2 * before
 
 
 def tripling(update):
