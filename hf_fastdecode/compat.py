@@ -222,9 +222,10 @@ def loop_for(config: Any, assistant: Any) -> str | None:
 
 
 def functions_that_choose_tokens() -> dict[str, Any]:
-    """Those of PyTorch that stock's loops call, and whose work the kernels do."""
+    """Those of PyTorch that stock's loops and filters call, and whose work the kernels do."""
     functional = torch.nn.functional
-    found = {f"torch.{name}": getattr(torch, name) for name in ("argmax", "multinomial", "topk")}
+    names = ("argmax", "multinomial", "topk", "sort", "softmax", "log_softmax")
+    found = {f"torch.{name}": getattr(torch, name) for name in names}
     return found | {f"torch.nn.functional.{name}": getattr(functional, name) for name in ("softmax", "log_softmax")}
 
 

@@ -1,7 +1,6 @@
 """Notices when a callback touches a cache whose newest keys and values are still in our pages."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +10,7 @@ _armed: dict[int, "Tripwire"] = {}  # by the id of a watched object
 
 
 def _touch(watched: Any) -> None:
-    if (wire := _armed.get(id(watched))) is not None and wire.thread == threading.get_ident():
-        wire.disarm()
+    if (wire := _armed.get(id(watched))) is not None:
         wire.on_touch()
 
 
@@ -30,10 +28,10 @@ def _watching(cls: type) -> type:
 
 
 class Tripwire:
-    """Until it is disarmed, the objects have subclasses that call `on_touch` before this thread uses an attribute."""
+    """Until it is disarmed, the objects have subclasses that call `on_touch` before an attribute is used."""
 
     def __init__(self, objects: list[Any], on_touch: Callable[[], None]) -> None:
-        self.thread, self.on_touch = threading.get_ident(), on_touch
+        self.on_touch = on_touch
         self._classes: list[tuple[Any, Any]] = [(each, type(each)) for each in objects]
 
     def arm(self) -> None:

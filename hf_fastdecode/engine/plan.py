@@ -1,7 +1,6 @@
 """Turns a processor list into as few passes over the scores as its order allows, and runs them."""
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -37,8 +36,8 @@ class Link:
         self._selected: Stage | None = None  # the stage for some rows
         self._phrases: Phrases | None = None
         self._lengths: torch.Tensor | None = None
-        self._watched = [] if stage is None else list(map(watched, processors))
-        self._state = list(itertools.chain(*self._watched))
+        self._watched = [] if stage is None else processors
+        self._state = watched(self._watched)
 
     def bind(self, backend: Backend, scores: torch.Tensor, ids: torch.Tensor) -> Any:
         """The stage bound to such scores, or None if the processors must run themselves.
@@ -46,7 +45,7 @@ class Link:
         They must once somebody assigns to their attributes in mid-call, as a temperature schedule does, and when the
         scores are not one row per sequence, as before some models' guidance.
         """
-        state = list(itertools.chain(*self._watched))
+        state = watched(self._watched)
         unchanged = len(state) == len(self._state) and all(map(operator.is_, state, self._state))
         if self.stage is None or not unchanged or scores.ndim != 2 or scores.shape[0] != ids.shape[0]:
             self.stage = self.scoring = None
@@ -231,11 +230,11 @@ class Plan:
             if link.scoring is not None:
                 link.scoring.reorder(parents, width)
 
-    def for_stock_loop(self) -> LogitsProcessorList:
+    def for_stock_loop(self, *, fuses: bool) -> LogitsProcessorList:
         """The same work as stateless processors. Only a pass with a filter gains from the kernels there."""
         processors = LogitsProcessorList()
         for link in self.links:
-            if link.stage is not None and not link.stage.filters:
+            if link.stage is not None and not (fuses and link.stage.filters):
                 link.stage = None
             processors.append(_Stateless(link, self))
         return processors

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
+from transformers import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria, StoppingCriteriaList, StopStringCriteria
 
 from ..compat import is_as_shipped
 
@@ -48,6 +48,13 @@ class Stopping:
             else:
                 self.others.append(criterion)
         self.calls_back = not all(is_as_shipped(each, StopStringCriteria) for each in self.others)
+
+    @property
+    def runs_other_code(self) -> bool:
+        """Whether a criterion that is called may do more than give its answer."""
+        if not is_as_shipped(self.others, StoppingCriteriaList):
+            return True
+        return not all(is_as_shipped(each, StopStringCriteria, MaxTimeCriteria) for each in self.others)
 
     def is_cut_short(self) -> bool:
         """Whether another thread has lowered a criterion's `max_length`, a common way to cancel. Ours follows it."""

@@ -18,13 +18,14 @@ from ..model import graphs
 from ..model.choice import device_obstacle, open_forward
 from ..model.eager import Forward
 from ..model.graph_cache import GraphCache
+from ..model.obstacles import dispatch_modes, function_modes
 from ..model.reasons import Unsupported, because, ran_without_graph
 from ..model.replay import ReplayedForward
 from ..model.setup import Setup
-from ..model.wrappers import foreign_author
+from ..model.wrappers import author, foreign_author
 from ..ops import backend
 from . import assisted, report
-from .checkpoint import CheckpointKeys
+from .checkpoint import UNUSABLE, CheckpointKeys
 from .decoding import Decoding
 from .keywords import NEW, Keywords, take_keywords
 from .outputs import without_cache
@@ -57,6 +58,15 @@ def unknown_loop(method: Callable[..., Any]) -> str:
     return reason
 
 
+def _interceptions() -> Iterator[str]:
+    """The user's code that would take part in stock's choice of tokens, and that the kernels would skip."""
+    for name, function in compat.functions_that_choose_tokens().items():
+        if foreign_author(function) or getattr(function, "__name__", None) != name.rpartition(".")[2]:
+            yield f"`{name}` has been replaced with `{author(function)}`"
+    for culprit in filter(None, map(foreign_author, (*function_modes(), *dispatch_modes()))):
+        yield f"the mode `{culprit}` would not see the kernels' work (leave it for the call)"
+
+
 class Call:
     def __init__(self, model: Any, options: Options, graph_cache: GraphCache) -> None:
         self.model, self.options, self.graph_cache = model, options, graph_cache
@@ -80,7 +90,7 @@ class Call:
         checkpoint = self._checkpoint
         try:
             result = work()
-        except (TypeError, ValueError):
+        except UNUSABLE:
             if not checkpoint.in_use:
                 raise
             checkpoint.sift(self._take if takes_them else lambda skipped: (self._take(skipped), work()))
@@ -229,9 +239,6 @@ class Call:
             yield f"the sequences are {ids.dtype} of shape {tuple(ids.shape)}, not rows of ids"
         if piece := compat.overridden_piece(self.model, loop):
             yield f"{type(self.model).__name__} overrides `{piece}`"
-        for name, function in compat.functions_that_choose_tokens().items():
-            if culprit := foreign_author(function):
-                yield f"`{name}` has been replaced with `{culprit}`"
 
     def decode(
         self,
@@ -245,13 +252,14 @@ class Call:
     ) -> Any:
         """Takes the arguments of stock's loops."""
         ids, config = input_ids, generation_config
-        obstacles = list(self._obstacles(loop, ids, config, inputs.get("synced_gpus", False)))
+        interceptions = list(_interceptions())
+        obstacles = [*self._obstacles(loop, ids, config, inputs.get("synced_gpus", False)), *interceptions]
         length = ids.shape[1] if self.model.config.is_encoder_decoder and not obstacles else None
         plan = Plan(logits_processor, len(ids), self._backend(ids.device), length)
         passed = [*logits_processor, *stopping_criteria] if self._passed is None else self._passed
         if obstacles:
             plan.expose(passed)
-            processors = plan.for_stock_loop()
+            processors = plan.for_stock_loop(fuses=not interceptions)
             with backend.noting_failures() as failures:
                 try:
                     self.fall_back(because(obstacles), ids.device)

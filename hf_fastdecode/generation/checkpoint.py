@@ -4,23 +4,20 @@ Its authors wrote it for stock or for another engine. Their penalties, samplers 
 would change a program in another way are skipped, and so is any value for which the call would raise.
 """
 
-import inspect
 from collections.abc import Callable, Container
+from traceback import walk_stack
 from typing import Any
 
 from .keywords import NEW
 
+UNUSABLE = (TypeError, ValueError, OverflowError)  # what a bad value raises
 _FOR_CALLS_ONLY = ("seed", "output_logprobs", "top_logprobs", "return_cache", "progress_bar")
 _KEYS = (*NEW, "num_beam_groups", "diversity_penalty")  # A sampler's switch comes before its other settings.
-_WRAPPERS = ("hf_fastdecode", "torch", "peft")
 
 
 def _is_called_by_transformers() -> bool:
     """Pipelines, Whisper and trainers pass on a copy of the model's config, which their own caller never chose."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _WRAPPERS:
-        frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__", "").startswith("transformers.")
+    return any(frame.f_globals.get("__name__", "").startswith("transformers.") for frame, _ in walk_stack(None))
 
 
 class CheckpointKeys:
@@ -34,7 +31,9 @@ class CheckpointKeys:
             value = getattr(passed, name, None)
             if value is not None and repr(value) != repr(own[name]):
                 continue
-            if name in _FOR_CALLS_ONLY and (value is None or _is_called_by_transformers()):
+            if name in _FOR_CALLS_ONLY and (
+                value is None or passed is model.generation_config or _is_called_by_transformers()
+            ):
                 self.skipped[name] = "Pass it to `generate()` if you want it."
             else:
                 self.in_use.append(name)
@@ -48,5 +47,5 @@ class CheckpointKeys:
             try:
                 attempt({*self.skipped, *untried})
                 self.in_use.append(name)
-            except (TypeError, ValueError) as error:
+            except UNUSABLE as error:
                 self.skipped[name] = str(error)

@@ -74,7 +74,7 @@ class Decoding:
         config, keywords, pad = self.config, self._keywords, compat.special_tokens(self.config).pad
         has_end = pad is not None and any(hasattr(each, "eos_token_id") for each in criteria)
         stopping = Stopping(criteria, pads_finished=self.searches or has_end)
-        if passed and (plan.unfused or stopping.calls_back or not _is_plain(streamer) or has_hooks(model)):
+        if passed and (plan.unfused or stopping.runs_other_code or not _is_plain(streamer) or has_hooks(model)):
             plan.expose(passed)
             stopping = Stopping(criteria, pads_finished=stopping.pads_finished, exposed=passed)
         as_dict, draws = config.return_dict_in_generate, len(ids) // int(config.num_beams)

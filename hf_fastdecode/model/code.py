@@ -1,10 +1,12 @@
 """The Python that a class's methods or a function can reach, and whose it is."""
 
+import collections
 import functools
 import inspect
 import numbers
 import operator
 import types
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -159,17 +161,20 @@ class Code:
             self._follow(function, is_method=False)
 
 
-@functools.lru_cache(maxsize=1024)
-def _slot(root: Any, entrances: tuple[str, ...]) -> list[Code]:
-    return [Code(root, entrances)]
+_known: weakref.WeakValueDictionary[tuple[Any, tuple[str, ...]], Code] = weakref.WeakValueDictionary()
+_kept: collections.deque[Code] = collections.deque(
+    maxlen=1024
+)  # but none with a user's closure, which may hold a model
 
 
 def reached_from(root: Any, methods: tuple[str, ...] = ()) -> Code:
     """What a call of this function can reach, or of these methods of a class."""
-    slot = _slot(root, methods)
-    if not slot[0].is_current():
-        slot[0] = Code(root, methods)
-    return slot[0]
+    code = _known.get((root, methods))
+    if code is None or not code.is_current():
+        code = _known[root, methods] = Code(root, methods)
+        if not code.obstacles and (isinstance(root, type) or foreign_author(root) is None):
+            _kept.append(code)
+    return code
 
 
 def code_of(cls: type, more: tuple[str, ...] = ()) -> Code:

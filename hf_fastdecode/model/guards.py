@@ -235,7 +235,8 @@ class Guards:
     def _visit_behaviour(self, module: nn.Module, attributes: dict[str, Any]) -> None:
         """It runs for every module in every call, so a usual one passes through as few lines as can be."""
         cls, hooks = type(module), (attributes["_forward_hooks"], attributes["_forward_pre_hooks"])
-        names, is_unusual = _layout(tuple(attributes), self._model_s_code if module is self._model else None)
+        mentioned = frozenset(self._model_s_code.names) if module is self._model else None
+        names, is_unusual = _layout(tuple(attributes), mentioned)
         self._containers += hooks
         if cls not in self._classes:
             self._visit_class(cls)
@@ -285,9 +286,9 @@ class Guards:
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(attributes: tuple[str, ...], model_s_code: Code | None) -> tuple[tuple[str, ...], bool]:
+def _layout(attributes: tuple[str, ...], mentioned: frozenset[str] | None) -> tuple[tuple[str, ...], bool]:
     """Which of a module's attributes are state, and whether any needs a closer look."""
     names = set(attributes) - _NOT_STATE
-    if model_s_code is not None:  # Other code leaves all sorts of things on the model, of which it reads few.
-        names &= {"training", "config", *model_s_code.names} - set(compat.STEP_METHODS)
+    if mentioned is not None:  # Other code leaves all sorts of things on the model, of which it reads few.
+        names &= {"training", "config", *mentioned} - set(compat.STEP_METHODS)
     return tuple(sorted(names)), not _UNUSUAL.isdisjoint(attributes)

@@ -19,7 +19,7 @@ from ..ops.checks import KERNEL_DTYPES
 from . import quirks
 from .code import code_of
 from .reasons import UNCHECKED
-from .wrappers import author
+from .wrappers import author, is_hub_kernel, liger_forward, unwrap_forward
 
 GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 # `in_module` finds nothing in a module that has none of these, has no hook, and is not in training.
@@ -32,12 +32,15 @@ def function_modes() -> list[Any]:
     return [mode for mode in torch.overrides._get_current_function_mode_stack() if type(mode) is not DeviceContext]
 
 
+def dispatch_modes() -> list[Any]:
+    return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
+
+
 def in_process() -> Iterator[str]:
     for hooks in GLOBAL_HOOKS:
         for hook in hooks.values():
             yield f"`{author(hook)}` is registered as a hook for all modules (remove it for the call)"
-    for index in range(torch._C._len_torch_dispatch_stack()):
-        mode = torch._C._get_dispatch_stack_at(index)
+    for mode in dispatch_modes():
         yield f"the dispatch mode `{author(mode)}` is watching PyTorch's operations (leave it for the call)"
     for mode in function_modes():
         yield f"the function mode `{author(mode)}` is watching PyTorch's functions (leave it for the call)"
@@ -86,11 +89,15 @@ def _of_hook(name: str) -> str:
 
 
 def has_hooks(model: nn.Module) -> bool:
-    """Whether a forward of the model runs any hook, or a `forward` that was set on a module."""
+    """Whether a forward of the model runs any hook, or a `forward` on a module that is not a known library's."""
 
     def has_own(module: nn.Module) -> bool:
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        return "forward" in vars(module) or not all(compat.is_idle_hook(hook, module) for hook in hooks)
+        if not all(compat.is_idle_hook(hook, module) for hook in hooks):
+            return True
+        if "forward" not in vars(module) or is_hub_kernel(module) or liger_forward(module):
+            return False
+        return unwrap_forward(module).unknown is not None
 
     return any(GLOBAL_HOOKS) or any(map(has_own, model.modules()))
 

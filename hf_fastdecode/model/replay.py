@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,7 @@ class ReplayedForward(Forward):
         self._subset: _Subset | None = None
         self._is_eager = False
         self._tripwire: Tripwire | None = None
+        self._lock = threading.RLock()  # A callback may leave the cache to another thread, which then hands over.
         self._kept: torch.Tensor | None = None  # the rows that the loop had left at a hand-over, unless it had all
         self._is_vouched_for = False  # whether the guards have been checked for the next step
         self._slow: tuple[str, ...] = ()  # reasons that were known before the prefill
@@ -220,14 +222,25 @@ class ReplayedForward(Forward):
         """Until the next step. A callback that touches a passed cache must find it as in stock, and may change it."""
         if not (self._setup.cache_was_passed and self._setup.watch):
             return logits
-        self._tripwire = Tripwire(stock_caches.objects_of(self.cache), lambda: self._hand_over(_CACHE_TOUCHED))
-        self._tripwire.arm()
-        return logits.clone()  # The graph that holds them goes back to the model at a hand-over.
+        logits = logits.clone()  # The graph that holds them goes back to the model at a hand-over.
+        stream = torch.cuda.current_stream(logits.device) if logits.is_cuda else None
+        is_inference = torch.is_inference_mode_enabled()
+
+        def on_touch() -> None:
+            with self._lock, torch.cuda.stream(stream), torch.inference_mode(is_inference), torch.no_grad():
+                if self._tripwire is not None:
+                    self._hand_over(_CACHE_TOUCHED)
+
+        with self._lock:
+            self._tripwire = Tripwire(stock_caches.objects_of(self.cache), on_touch)
+            self._tripwire.arm()
+        return logits
 
     def _unwatch_cache(self) -> None:
-        if self._tripwire is not None:
-            self._tripwire.disarm()
-            self._tripwire = None
+        with self._lock:
+            if self._tripwire is not None:
+                self._tripwire.disarm()
+                self._tripwire = None
 
     def _hand_over(self, cause: str) -> None:
         self._unwatch_cache()
@@ -250,10 +263,11 @@ class ReplayedForward(Forward):
         self.running, self._subset = self.running[kept], None
 
     def reorder(self, parents: torch.Tensor) -> None:
-        if self._is_eager:
-            return super().reorder(parents)
-        subset = self._subset_for(len(parents))
-        self.kv.reorder(parents if subset is None else subset.nearest[parents[subset.rows]])
+        with self._lock:
+            if self._is_eager:
+                return super().reorder(parents)
+            subset = self._subset_for(len(parents))
+            self.kv.reorder(parents if subset is None else subset.nearest[parents[subset.rows]])
 
     def can_run_ahead(self) -> bool:
         self._is_vouched_for = self.can_drop_rows and self._steps < self.most_steps and self._runner.is_unchanged()

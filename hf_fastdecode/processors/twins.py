@@ -51,9 +51,12 @@ def _whole(processor: Any) -> Any:
     return _whole(processor._whole) if isinstance(processor, PartOfFused) else processor
 
 
-def watched(processor: Any) -> Iterable[Any]:
-    """A live view of objects that stay the same for as long as nobody assigns to the processor's attributes."""
-    return vars(_whole(processor)).values()
+def watched(processors: Iterable[Any]) -> list[Any]:
+    """Objects that stay the same for as long as nobody assigns to the processors' attributes or replaces their code."""
+    state: list[Any] = []
+    for processor in map(_whole, processors):
+        state += type(processor).__call__, *vars(processor).values()
+    return state
 
 
 def can_change_in_place(processor: Any, among: Sequence[Any]) -> bool:

@@ -71,13 +71,25 @@ def test_they_work_in_a_call_and_in_a_config_that_is_passed_to_it(checkpoint, ig
     assert not ignored()
 
 
-def test_a_pipeline_does_not_pass_them_off_as_its_caller_s(checkpoint, ignored):
+def test_they_are_ignored_when_the_model_s_own_config_is_passed(checkpoint, ignored):
+    model = checkpoint(seed=42, top_logprobs=2, max_new_tokens=6, **SAMPLING)
+    torch.manual_seed(0)
+    output = model.generate(**prompts(), generation_config=model.generation_config)
+    assert output.tolist() == run(tiny("llama"), 0, **prompts(), **SAMPLING).tolist()
+    assert ignored() == ["seed", "top_logprobs"]
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_pipeline_does_not_pass_them_off_as_its_caller_s(checkpoint, ignored, is_wrapped):
     def texts(model, **more):
         pipeline = hf.pipeline("text-generation", model=model, tokenizer=tokenizer(), device=model.device)
         torch.manual_seed(0)
         return [pipeline("some text", max_new_tokens=6, **SAMPLING, **more) for _ in range(2)]
 
     model = checkpoint(seed=42, top_logprobs=2)
+    if is_wrapped:
+        generate = model.generate
+        model.generate = lambda *args, **keywords: generate(*args, **keywords)
     first, second = texts(model)
     assert [first, second] == texts(tiny("llama")) and first != second and ignored() == ["seed", "top_logprobs"]
     first, second = texts(model, seed=42)
@@ -112,6 +124,11 @@ def test_penalties_and_samplers_keep_their_effect_beside_one_that_is_skipped(che
     expected = run(fd.patch(build("llama"), fast_forward=False), **prompts(), **SAMPLING, **usable)
     assert actual.tolist() == expected.tolist() != run(tiny("llama"), **prompts(), **SAMPLING).tolist()
     assert ignored() == ["top_n_sigma"]
+
+
+def test_a_number_that_no_float_holds_is_skipped(checkpoint, ignored):
+    assert_as_without_the_keys(checkpoint(frequency_penalty=10**400))
+    assert ignored() == ["frequency_penalty"]
 
 
 def test_a_mistake_in_the_call_is_still_named(checkpoint):

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -109,9 +110,26 @@ def test_a_callback_edits_a_passed_processor_in_place(edit, kind, beams):
     assert_change_is_followed(kind, "logits_processor", *EDITS[edit], num_beams=beams)
 
 
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_a_callback_replaces_a_passed_processor_s_code(kind):
+    class Flipping(hf.RepetitionPenaltyLogitsProcessor):
+        def __call__(self, ids, scores):
+            return scores.flip(1)
+
+    make = lambda: hf.RepetitionPenaltyLogitsProcessor(2.0)  # noqa: E731
+    assert_change_is_followed(kind, "logits_processor", make, lambda each: setattr(each, "__class__", Flipping))
+
+
+def test_a_time_limit_is_no_callback():
+    model, call = fd.patch(small("llama")), prompts() | {"logits_processor": [EDITS["a tensor"][0]()], "max_time": 999}
+    assert run(model, **call).tolist() == run_stock(model, **call).tolist()
+    assert fd.last_run(model).fused == ("SuppressTokensLogitsProcessor",)
+
+
 def test_without_callbacks_passed_objects_stay_fused_and_drafts_are_made():
     passed = {"logits_processor": [EDITS["a tensor"][0]()], "stopping_criteria": [hf.MaxLengthCriteria(12)]}
-    model, streamer = fd.patch(small("llama")), hf.TextIteratorStreamer(tokenizer())
+    model, streamer = fd.patch(fresh("llama")), hf.TextIteratorStreamer(tokenizer())
+    model.lm_head.forward = model.lm_head.forward  # as PEFT and accelerate leave it
     output = run(model, **prompts(1), **passed, speculate=True, speculate_tokens=1, streamer=streamer)
     used = fd.last_run(model)
     assert used.fused == ("SuppressTokensLogitsProcessor",) and used.drafted
@@ -224,7 +242,13 @@ def cache_for(model):
     return hf.DynamicCache(config=model.config)
 
 
+def in_a_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
 USES = {
+    "in another thread": lambda cache, layers: in_a_thread(copy.deepcopy, cache),
     "length": lambda cache, layers: cache.get_seq_length(),
     "len": lambda cache, layers: len(cache),
     "copy": lambda cache, layers: copy.deepcopy(cache),
@@ -253,6 +277,11 @@ def assert_cache_is_stock_s(name, use, kind, length=7, **mode):
 @pytest.mark.parametrize("use", USES)
 def test_a_callback_finds_a_passed_cache_as_in_stock(use, kind):
     assert_cache_is_stock_s("gemma3", use, kind)
+
+
+def test_another_thread_hands_over_in_the_call_s_inference_mode():
+    with torch.inference_mode():
+        assert_cache_is_stock_s("gemma3", "in another thread", "criterion", **MODES["beams"])
 
 
 @pytest.mark.parametrize("length", [5, 7])

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
 import transformers as hf
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils
 from transformers.models.llama import modeling_llama
 
@@ -110,11 +113,55 @@ def test_a_replaced_helper_of_the_masks(monkeypatch):
     compare(model, "`causal_mask_function` has been replaced", **prompts(), **CALL)
 
 
-def test_a_replaced_draw_runs_in_stock_s_loop(monkeypatch):
-    monkeypatch.setattr(torch, "multinomial", lambda probs, num_samples: probs.argmin(1, keepdim=True))
-    model, call = fd.patch(small("llama")), prompts() | CALL | {"do_sample": True, "top_k": 0}
+def assert_stock_s_loop(cause, **keywords):
+    model, call = fd.patch(small("llama")), prompts() | CALL | keywords
     assert_same_output(run(model, **call), run_stock(model, **call))
-    assert "`torch.multinomial` has been replaced" in fd.last_run(model).reasons[0]
+    assert fd.last_run(model).loop == "stock" and cause in fd.last_run(model).reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "call"),
+    [
+        ("multinomial", lambda probs, num_samples: probs.argmin(1, keepdim=True), {"do_sample": True}),
+        ("multinomial", functools.partial(torch.multinomial, replacement=True), {"do_sample": True}),
+        ("argmax", torch.argmin, {}),
+    ],
+    ids=["own", "partial", "another of PyTorch's"],
+)
+def test_a_replaced_draw_runs_in_stock_s_loop(name, function, call, monkeypatch):
+    monkeypatch.setattr(torch, name, function)
+    assert_stock_s_loop(f"`torch.{name}` has been replaced", **call)
+
+
+def test_a_replaced_function_that_a_filter_calls(monkeypatch):
+    monkeypatch.setattr(torch, "softmax", lambda scores, dim: (-scores).softmax(dim))
+    assert_stock_s_loop("`torch.softmax` has been replaced", do_sample=True, min_p=0.9)
+
+
+class LeastByFunction(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return (torch.argmin if function is torch.argmax else function)(*args, **kwargs or {})
+
+
+class LeastByDispatch(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return (torch.argmin if op is torch.ops.aten.argmax.default else op)(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("mode", [LeastByFunction, LeastByDispatch])
+def test_a_mode_sees_the_choice_of_tokens(mode):
+    with mode():
+        assert_stock_s_loop(mode.__name__)
+
+
+def test_a_replacement_that_has_been_undone_does_not_keep_its_model():
+    model, silu = fresh("llama"), functional.silu
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(functional, "silu", lambda inputs, inplace=False, held=model: silu(inputs))
+        compare(model, "silu` has been replaced", **prompts(), **CALL)
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None
 
 
 class Amplifying(TorchFunctionMode):
@@ -128,7 +175,8 @@ def test_a_function_mode_acts_in_its_block_alone(is_first):
     model = fresh("llama")
     for is_inside in (is_first, not is_first, is_first):
         with Amplifying() if is_inside else contextlib.nullcontext():
-            compare(model, "Amplifying" if is_inside else None, **prompts(), **CALL)
+            assert_alike(run(fd.patch(model), **prompts(), **CALL), run_stock(model, **prompts(), **CALL))
+        assert fd.last_run(model).cuda_graph != is_inside == ("Amplifying" in str(fd.last_run(model)))
 
 
 def test_a_default_device_is_no_obstacle():
