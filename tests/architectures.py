@@ -187,6 +187,8 @@ def missing_layers(model_type):
         with torch.device("meta"):
             return {type(each).__name__ for each in getattr(hf, CATALOGUE[model_type][1])(config).modules()}
 
+    if "decoder" in _CHANGES.get(model_type, {}):  # It joins any two types, which are swept themselves.
+        return set()
     try:
         real = kinds(_config_class(model_type)())
     except (AssertionError, TypeError, ValueError):  # Its default config leaves sizes open, or they do not fit.

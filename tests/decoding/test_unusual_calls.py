@@ -132,6 +132,7 @@ def test_end_ids_take_the_twins_memory_in_proportion_to_their_number(monkeypatch
     model, ends = build("llama", vocab_size=4000), [*ENDS, *range(1000, 2000)]
     call = {**prompts(), "num_beams": 2, "eos_token_id": ends, "max_new_tokens": 3}
     assert_as_stock(model, **call)
+    monkeypatch.setattr("hf_fastdecode.generation.call.dispatch_modes", list)  # which would send it to stock's loop
     with Largest() as seen:
         run_patched(model, **call)
     assert seen.size <= model.lm_head.weight.numel()
