@@ -162,7 +162,7 @@ def test_two_small_layers_on_other_inputs_are_no_adapter(monkeypatch):
     assert_mlp_is_stock_s(monkeypatch, forward, model.to(DEVICE).eval())
 
 
-def test_a_layer_norm_of_queries_and_keys_is_not_taken_for_an_rms_norm():
+def test_a_layer_norm_of_queries_and_keys_is_not_taken_for_an_rms_norm(kernels):
     model = fresh("qwen3")
     for layer in model.model.layers:
         layer.self_attn.q_norm, layer.self_attn.k_norm = (torch.nn.LayerNorm(16, device=DEVICE) for _ in range(2))
