@@ -61,12 +61,8 @@ _REPLACED = {
     ),
 }
 
-DRAFTERS = (
-    "assistant_model",
-    "prompt_lookup_num_tokens",
-    "assistant_early_exit",
-    "use_mtp",
-)  # of stock's assisted decoding
+# The keywords that turn on stock's assisted decoding.
+DRAFTERS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 # Its other options, with the values that stock fills in.
 ASSISTANT_OPTIONS = {
     "num_assistant_tokens": 20,
@@ -211,7 +207,7 @@ def generate_wrapper(model: Any) -> str | None:
 
 
 def enters_loop_directly(model: Any) -> bool:
-    """Whether such a `generate` calls the sampling loop itself and never the ordinary `generate`, as MusicGen's."""
+    """Whether the model's own `generate` calls the sampling loop directly, as MusicGen's does."""
     return generate_wrapper(model) is not None and SAMPLE in inspect.unwrap(type(model).generate).__code__.co_names
 
 

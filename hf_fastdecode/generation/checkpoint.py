@@ -39,7 +39,10 @@ class CheckpointKeys:
                 self.in_use.append(name)
 
     def sift(self, attempt: Callable[[Container[str]], object]) -> None:
-        """Skips the keys for which `attempt` raises, which is given those to leave out. It may raise without any."""
+        """Adds the keys one at a time, and skips each that makes `attempt(keys_to_leave_out)` raise.
+
+        An error with all of them left out is the call's own, and is raised.
+        """
         untried, self.in_use = self.in_use, []
         attempt({*self.skipped, *untried})
         while untried:
