@@ -7,8 +7,8 @@ import torch
 from transformers import Cache
 
 from .generation.call import Options
+from .generation.dry_run import DryRun, Muted
 from .generation.keywords import take_keywords
-from .generation.rehearsal import Muted, Rehearsal
 from .generation.report import Run
 from .ops.stage import Bias
 from .patching import generators, intercepting
@@ -40,21 +40,21 @@ def explain(model: Any, **generate_kwargs: Any) -> Run:
     if all(kwargs.get(name) is None for name in (*_INPUTS, inner.main_input_name)):
         kwargs |= _some_prompts(inner, kwargs)
 
-    rehearsals: list[Rehearsal] = []
+    dry_runs: list[DryRun] = []
 
-    def rehearse(generator: Any, options: Options | None) -> Rehearsal:
-        rehearsals.append(Rehearsal(generator, options))
-        return rehearsals[-1]
+    def dry_run(generator: Any, options: Options | None) -> DryRun:
+        dry_runs.append(DryRun(generator, options))
+        return dry_runs[-1]
 
     limits = (kwargs.get(name) or getattr(inner.generation_config, name) for name in ("max_length", "max_new_tokens"))
     if kwargs.get("generation_config") is None and not any(limits):
         kwargs["max_new_tokens"] = 20  # stock's default, about which it would warn
     gpus = {each.device.index for each in model.parameters() if each.is_cuda}
-    with torch.random.fork_rng(gpus, device_type="cuda"), intercepting(rehearse):
+    with torch.random.fork_rng(gpus, device_type="cuda"), intercepting(dry_run):
         try:
             model.generate(**kwargs)
-        except Exception:  # a rehearsal has no output for whatever wraps `generate`
-            if not any(each.run for each in rehearsals):
+        except Exception:  # a dry run has no output for whatever wraps `generate`
+            if not any(each.run for each in dry_runs):
                 raise
     unseen = Run("stock", "triton", reasons=(f"{type(inner).__name__}.generate does not use transformers' loops.",))
-    return next((each.run for each in rehearsals if each.run), unseen)
+    return next((each.run for each in dry_runs if each.run), unseen)

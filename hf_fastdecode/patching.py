@@ -19,15 +19,15 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import GenerationMixin
 
-from . import compat
 from .generation.alignment import warp
 from .generation.call import Call, Options, unknown_loop
 from .generation.keywords import NEW
 from .generation.report import Run, logger
 from .generation.stop_strings import with_built_criterion
-from .model.graph_cache import GraphCache
+from .hf import loops
 from .model.patched.rebinding import with_global
 from .ops import checks
+from .runner.graph_cache import GraphCache
 from .switches import Switches
 
 Model = TypeVar("Model")
@@ -139,7 +139,7 @@ def _wrap_generate(stock: Method) -> Method:
 def _wrap_prepare_config(stock: Method) -> Method:
     def prepare(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         is_ours = _options(self) is not None or _interceptor.get() is not None
-        if not is_ours or not compat.enters_loop_directly(self):
+        if not is_ours or not loops.enters_loop_directly(self):
             return stock(self, generation_config, *args, **kwargs)
         keywords = _keywords_for(generation_config) | {name: kwargs.pop(name) for name in NEW if name in kwargs}
         config, rest = stock(self, generation_config, *args, **kwargs)
@@ -154,7 +154,7 @@ def _wrap_get_processors(stock: Method) -> Method:
 
     def get_processors(self: Any, *args: Any, **kwargs: Any) -> Any:
         built = stock(self, *args, **kwargs)
-        if not compat.has_known_seams():
+        if not loops.has_known_seams():
             return built
         given = signature.bind(self, *args, **kwargs).arguments
         with _call_for(self, given["generation_config"]) as call:
@@ -178,9 +178,9 @@ def _wrap_loop(name: str, stock: Method) -> Method:
 
     def loop(self: Any, *args: Any, **kwargs: Any) -> Any:
         with _call_for(self, kwargs.get("generation_config")) as call:
-            if call is None or not compat.has_known_seams():
+            if call is None or not loops.has_known_seams():
                 return stock(self, *args, **kwargs)
-            if not compat.is_known_loop(name, stock, kwargs.get("generation_config")):
+            if not loops.is_known_loop(name, stock, kwargs.get("generation_config")):
                 call.fall_back(unknown_loop(stock), self.device)
                 return stock(self, *args, **kwargs)
             named = dict(zip(names, args, strict=False))
@@ -191,19 +191,19 @@ def _wrap_loop(name: str, stock: Method) -> Method:
 
 def _wrap_align(stock: Method) -> Method:
     def align(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (stock if _options(self) is None else with_global(stock, compat.WARP, warp))(self, *args, **kwargs)
+        return (stock if _options(self) is None else with_global(stock, loops.WARP, warp))(self, *args, **kwargs)
 
     return align
 
 
 _WRAPPERS: dict[str, Callable[[Method], Method]] = {
-    compat.GENERATE: _wrap_generate,
-    compat.PREPARE_CONFIG: _wrap_prepare_config,
-    compat.GET_PROCESSORS: _wrap_get_processors,
-    compat.GET_CRITERIA: _wrap_get_criteria,
-    compat.SAMPLE: functools.partial(_wrap_loop, compat.SAMPLE),
-    compat.BEAM_SEARCH: functools.partial(_wrap_loop, compat.BEAM_SEARCH),
-    compat.ALIGN: _wrap_align,
+    loops.GENERATE: _wrap_generate,
+    loops.PREPARE_CONFIG: _wrap_prepare_config,
+    loops.GET_PROCESSORS: _wrap_get_processors,
+    loops.GET_CRITERIA: _wrap_get_criteria,
+    loops.SAMPLE: functools.partial(_wrap_loop, loops.SAMPLE),
+    loops.BEAM_SEARCH: functools.partial(_wrap_loop, loops.BEAM_SEARCH),
+    loops.ALIGN: _wrap_align,
 }
 
 
@@ -214,7 +214,7 @@ def _apply() -> None:
             del _graph_caches[model]
     wanted = bool(_switches or _holders)
     for name, wrap in _WRAPPERS.items():
-        owner = compat.owner_of(name)
+        owner = loops.owner_of(name)
         present = vars(owner).get(name)
         if wanted and name not in _installed and present is not None:
             _installed[name] = (present, functools.wraps(present)(wrap(present)))

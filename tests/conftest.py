@@ -102,12 +102,12 @@ def kernels(monkeypatch, launches):
 @pytest.fixture
 def graphs(clean_state, monkeypatch):
     """Steps are captured and replayed, on the CPU by a stand-in. The list grows by one with each capture."""
-    from hf_fastdecode import compat
-    from hf_fastdecode.model import graphs
+    from hf_fastdecode.hf import loops
+    from hf_fastdecode.runner import graphs
 
     from .recorded_graph import RecordedGraph
 
-    if reason := compat.too_old_to_replay():
+    if reason := loops.too_old_to_replay():
         pytest.skip(reason)
     captured, graph = [], graphs.Graph
     if not torch.cuda.is_available():

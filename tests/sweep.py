@@ -19,8 +19,8 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode import compat
 from hf_fastdecode.cache.kv_cache import PAGE
+from hf_fastdecode.hf import cache_api, loops
 
 from .architectures import CATALOGUE, build, missing_layers
 from .helpers import ON_GPU, random_state
@@ -51,11 +51,11 @@ def stock_results(model, inputs, tokens):
 
 def continued(model, call, output):
     """The logits of two more tokens that stock makes on a returned cache. None where that takes other inputs."""
-    cache = output.get(compat.cache_field())
-    if model.config.is_encoder_decoder or compat.generate_wrapper(model) or type(cache) is not hf.DynamicCache:
+    cache = output.get(cache_api.cache_field())
+    if model.config.is_encoder_decoder or loops.generate_wrapper(model) or type(cache) is not hf.DynamicCache:
         return None
     ids, mask = output.sequences, call["attention_mask"]
-    key = "cache_params" if "cache_params" in inspect.signature(model.forward).parameters else compat.cache_field()
+    key = "cache_params" if "cache_params" in inspect.signature(model.forward).parameters else cache_api.cache_field()
     inputs = {"input_ids": ids, "attention_mask": torch.nn.functional.pad(mask, (0, len(output.logits)), value=1)}
     settings = {"max_new_tokens": 2, "min_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
     return run(model, **inputs, **settings, **{key: cache}, do_sample=False).logits

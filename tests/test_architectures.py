@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 
-from hf_fastdecode import compat
+from hf_fastdecode.hf import loops
 
 from .architectures import CATALOGUE
 from .helpers import ON_GPU
@@ -37,7 +37,7 @@ def path_in_the_manual(model_type):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(bool(compat.too_old_to_replay()), reason="the tiny configs are those of transformers 5")
+@pytest.mark.skipif(bool(loops.too_old_to_replay()), reason="the tiny configs are those of transformers 5")
 @pytest.mark.parametrize(
     "model_type",
     [pytest.param(name, marks=[pytest.mark.every_transformers] * (name in EXPECTED)) for name in CATALOGUE],

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from hf_fastdecode import __main__ as demo
 from hf_fastdecode.bench import __main__ as bench
 from hf_fastdecode.bench import job_list, step, workloads
-from hf_fastdecode.model.step_graph import StepGraph
+from hf_fastdecode.runner.step_graph import StepGraph
 
 from .forward.helpers import NEEDS_5_17
 from .models import build, tiny, tokenizer

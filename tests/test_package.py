@@ -11,8 +11,8 @@ import hf_fastdecode as fd
 from .models import build, prompts
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["explaining", "patching", "switches", "generation", "engine", "model", "cache"]
-LAYERS += ["processors", "compat", "beams", "ops", "kernels"]
+LAYERS = ["explaining", "patching", "switches", "generation", "engine", "runner", "model", "cache"]
+LAYERS += ["processors", "hf", "beams", "ops", "kernels", "fallbacks"]
 
 
 def imports_of(path):
@@ -29,14 +29,14 @@ def imports_of(path):
 def test_imports_point_down(layer):
     paths = [*ROOT.glob(f"hf_fastdecode/{layer}.py"), *ROOT.glob(f"hf_fastdecode/{layer}/**/*.py")]
     forbidden = [f"hf_fastdecode.{above}" for above in LAYERS[: LAYERS.index(layer)]]
-    if LAYERS.index(layer) > LAYERS.index("compat"):
+    if LAYERS.index(layer) > LAYERS.index("hf"):
         forbidden.append("transformers")
     assert paths
     assert [(path.name, name) for path in paths for name in imports_of(path) if name.startswith(tuple(forbidden))] == []
 
 
 @pytest.mark.every_transformers
-def test_private_names_of_transformers_stand_in_one_module():
+def test_private_names_of_transformers_stand_in_one_folder():
     owners = (hf.GenerationMixin, hf.PreTrainedModel, hf.PretrainedConfig(), hf.GenerationConfig(), hf.DynamicCache())
     owners += (hf.cache_utils.DynamicSlidingWindowLayer,)
     private = {name for owner in owners for name in dir(owner) if re.match("_[a-z]", name)}
@@ -45,7 +45,7 @@ def test_private_names_of_transformers_stand_in_one_module():
     found = [
         (path.name, name)
         for path in ROOT.glob("hf_fastdecode/**/*.py")
-        if path.name != "compat.py"
+        if path.parent.name != "hf"
         for name in re.findall(r'(?:(?<!self)\.|")(_[a-z]\w*)', path.read_text())
         if name in private
     ]

@@ -66,7 +66,9 @@ class BeamSearch:
         if normalise not in self._selectors:
             ops = state.backend.ops
             scoring = ops.Scoring(NOTHING, state.rows, state.vocab, state.device)
-            self._selectors[normalise] = ops.Selector(scoring, state.contest, log_softmax=normalise, processed=False)
+            self._selectors[normalise] = ops.Selector(
+                scoring, state.beam_groups, log_softmax=normalise, processed=False
+            )
         select = self._selectors[normalise]
         select.begin(logits, no_ids(state.rows, state.device))
         state.advance(select, stop)

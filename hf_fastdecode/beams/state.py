@@ -13,7 +13,7 @@ from ..ops.beams import backend_for_search
 from ..ops.beams.reference import extend
 from ..ops.devices import per_row, to_device
 from ..ops.penalties import row_flags
-from ..ops.state import DEAD, Candidates, Contest, Pool
+from ..ops.state import DEAD, BeamGroups, Candidates, Pool
 from .settings import SearchSettings
 
 Stop = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -70,6 +70,8 @@ class SearchState:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if "contest" in state:  # stored format 2
+            self.beam_groups = vars(self).pop("contest")
         if self.steps:
             self._set_trail(self.trail)
             self._bind(choose(self.trail.tokens.device), with_ids=False)
@@ -106,7 +108,7 @@ class SearchState:
         # All beams start alike, so only the first is alive. Twice the beams, or more, leaves enough that do not end.
         running = torch.zeros(rows, dtype=torch.float32, device=device).masked_fill_(rank > 0, DEAD)
         count = width * min(max(2, 1 + self.limits.end_count), vocab)
-        self.contest = Contest(items, width, count, settings.groups, running, bonus, chosen, penalty)
+        self.beam_groups = BeamGroups(items, width, count, settings.groups, running, bonus, chosen, penalty)
         missing = None
         if settings.patience is not None:
             wanted = (per_row(settings.patience, items, torch.device("cpu"), torch.float64) * width).round()
@@ -124,9 +126,9 @@ class SearchState:
         self._start_trail(self._first_divisors)
 
     def _bind(self, backend: Backend, *, with_ids: bool) -> None:
-        self.device, width = self._pool.scores.device, self.contest.width
+        self.device, width = self._pool.scores.device, self.beam_groups.width
         self.backend = backend_for_search(backend, width, width, self.vocab)
-        self._update = self.backend.ops.Updater(self.contest, self._pool, with_ids=with_ids)
+        self._update = self.backend.ops.Updater(self.beam_groups, self._pool, with_ids=with_ids)
 
     def _start_trail(self, divisors: torch.Tensor) -> None:
         self._divisors = to_device(divisors, self.device, torch.float32)
@@ -147,7 +149,7 @@ class SearchState:
         index, last, rows = self.steps, self.steps + 1 == self.limits.steps, None
         if index == self._divisors.shape[0]:
             self._grow()
-        for group in range(self.contest.groups):
+        for group in range(self.beam_groups.groups):
             found, stopped = select(group), None
             if stop is not None:
                 answer = stop(found.tokens.flatten().clone(), found.parents.flatten().clone())
@@ -171,9 +173,9 @@ class SearchState:
 
     def last_parents(self) -> torch.Tensor:
         """At the limit all candidates stop, and `DEAD` makes them tie. Stock's cache follows what `topk` takes."""
-        if self.contest.groups > 1:
+        if self.beam_groups.groups > 1:
             return self.parents
-        taken = (self._found.totals + DEAD).topk(self.contest.width).indices
+        taken = (self._found.totals + DEAD).topk(self.beam_groups.width).indices
         return self._found.parents.gather(1, taken).flatten()
 
     @property

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .. import compat
 from ..commands import DEFAULT_MODEL, CommandError, timed
+from ..hf import experts_api
 from ..patching import last_run, patched
 from . import memory
 from .job_list import JOBS, PAD, Job, Props
@@ -68,7 +68,7 @@ def _experts_read(model: Any, output: Any, steps: int) -> float | None:
     with contextlib.ExitStack() as hooks, torch.no_grad():
         layers = [
             hooks.enter_context(each.register_forward_pre_hook(count))
-            for each in filter(compat.chooses_experts, model.modules())
+            for each in filter(experts_api.chooses_experts, model.modules())
         ]
         if layers:
             model(output, logits_to_keep=1, use_cache=False)

@@ -13,8 +13,8 @@ import torch
 import transformers as hf
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .. import compat
 from ..commands import CommandError, load_model
+from ..hf import experts_api
 from ..patching import unpatch
 from .logits import history
 
@@ -135,7 +135,7 @@ def build_model(name: str, device: torch.device, format: str | None = None) -> A
     torch.manual_seed(0)
     with device:
         model = auto.from_config(config, dtype=dtype).eval()
-    if any(map(compat.chooses_experts, model.modules())):
+    if any(map(experts_api.chooses_experts, model.modules())):
         # Random layers draw all tokens' states together, and so to the same experts. Large embeddings keep them apart.
         torch.nn.init.normal_(model.get_input_embeddings().weight, std=16.0)
     return model

@@ -3,7 +3,7 @@
 A row is its prompt and then its generated tokens. These begin on a page of their own, so a page that rows share is
 never written again. A *position* counts a row's paged tokens, and its *slot* also counts the gap after the prompt.
 
-A prompt that the model prefilled itself, like an encoder's output, is *borrowed*: it stays in the model's tensors, and
+A prompt that the model prefilled itself, like an encoder's output, is *imported*: it stays in the model's tensors, and
 takes no positions. When beams change places only the *cache indirection* does, a table that says which beam of the same
 search wrote each generated token.
 """
@@ -40,7 +40,7 @@ class Layer(NamedTuple):
         return 1 if self.latent else 2
 
 
-class Borrowed(NamedTuple):
+class ImportedKV(NamedTuple):
     keys: torch.Tensor  # (prompts, heads, length, dim), contiguous
     values: torch.Tensor
     mask: torch.Tensor  # (prompts, all positions), of which the keys are the last `length`
@@ -52,7 +52,7 @@ class Segment(NamedTuple):
     first: int  # among the step's tokens
     tokens: int
     row: int  # the first
-    prompt: int  # which one, where they are borrowed
+    prompt: int  # which one, where they are imported
     prompt_length: int  # in positions
     position: int  # of the first token
 
@@ -82,7 +82,7 @@ class KVCache:
             if layer.grows
         }
         self.limit = math.inf  # on the pools' bytes
-        self.borrowed: dict[int, Borrowed] = {}  # by layer
+        self.imported: dict[int, ImportedKV] = {}  # by layer
         self.states: StateSlots | None = None  # of recurrent layers, which only the model itself prefills
 
         self.prompts, self.prompt_lengths, self.lengths = np.zeros((3, 0), np.int64)
@@ -152,11 +152,11 @@ class KVCache:
             self.tables[:, index, : each.pages.shape[1]] = each.pages
         return arriving
 
-    def borrow(self, borrowed: list[Borrowed], rows_per_prompt: int, states: Sequence[torch.Tensor] = ()) -> None:
+    def import_kv(self, imported: list[ImportedKV], rows_per_prompt: int, states: Sequence[torch.Tensor] = ()) -> None:
         """Begins with all rows running, and with the prompts that the model has left in these tensors."""
-        self.borrowed = dict(enumerate(borrowed))
+        self.imported = dict(enumerate(imported))
         self.states = StateSlots(list(states), rows_per_prompt) if states else None
-        prompts = np.arange(len(states[0] if states else borrowed[0].keys)).repeat(rows_per_prompt)
+        prompts = np.arange(len(states[0] if states else imported[0].keys)).repeat(rows_per_prompt)
         self._append(prompts, np.zeros_like(prompts))
 
     def _append(self, prompts: np.ndarray, lengths: np.ndarray) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
-from .. import compat
+from ..hf import as_shipped, cache_api
 from ..ops.devices import upload
-from .kv_cache import Borrowed, KVCache, Layer
+from .kv_cache import ImportedKV, KVCache, Layer
 from .lazy_layers import LazyLayers
 from .states import Recurrence, State
 
@@ -25,7 +25,7 @@ def _parts(cache: Any) -> list[Any]:
 
 
 def _attending(part: Any) -> list[Any]:
-    return [layer for layer in part.layers if compat.holds_keys(layer)]
+    return [layer for layer in part.layers if cache_api.holds_keys(layer)]
 
 
 def _filled(part: Any) -> list[Any]:
@@ -41,7 +41,7 @@ def obstacle(cache: Any) -> str | None:
         if part.offloading:
             return f"the cache is offloaded ({remedy})"
         for layer in part.layers:
-            if not compat.is_ordinary(layer) or (compat.is_recurrent(layer) and part is not cache):
+            if not cache_api.is_ordinary(layer) or (cache_api.is_recurrent(layer) and part is not cache):
                 return f"the cache has a {type(layer).__name__}, which holds more than keys, values and states"
             if getattr(layer, "record_past", False) or getattr(layer, "sliding_window", 2) < 2:
                 return f"the cache has a {type(layer).__name__} that keeps other positions than usual"
@@ -60,7 +60,7 @@ def replaced_method(cache: Any) -> str | None:
     objects = [*objects_of(cache), *(object.__new__(cls) for cls in growth if cls is not None)]
     # Objects of one class with the same attributes need one look.
     for each in {(type(each), *vars(each)): each for each in objects}.values():
-        if name := compat.replaced_method(each, type(each)):
+        if name := as_shipped.replaced_method(each, type(each)):
             return f"{type(each).__name__}.{name}"
     return None
 
@@ -71,7 +71,7 @@ def tensors_of(cache: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
 
 
 def is_recurrent(cache: Any) -> bool:
-    return any(map(compat.is_recurrent, _parts(cache)[0].layers))
+    return any(map(cache_api.is_recurrent, _parts(cache)[0].layers))
 
 
 def length_of(cache: Any) -> int:
@@ -83,8 +83,8 @@ def states_of(cache: Any) -> dict[State, torch.Tensor]:
     return {
         State(index, kind, key, tuple(tensor.shape[1:]), tensor.dtype): tensor
         for index, layer in enumerate(_parts(cache)[0].layers)
-        if compat.is_recurrent(layer)
-        for kind in compat.KINDS_OF_STATE
+        if cache_api.is_recurrent(layer)
+        for kind in cache_api.KINDS_OF_STATE
         for key, tensor in getattr(layer, kind).items()
         if tensor is not None
     }
@@ -93,7 +93,7 @@ def states_of(cache: Any) -> dict[State, torch.Tensor]:
 def recurrence_of(cache: Any) -> Recurrence:
     """Of a cache that has been prefilled."""
     keyed = tuple(index for index, layer in enumerate(cache.layers) if layer in _filled(cache))
-    flags = (tuple(each.has_previous_state.values()) if compat.is_recurrent(each) else None for each in cache.layers)
+    flags = (tuple(each.has_previous_state.values()) if cache_api.is_recurrent(each) else None for each in cache.layers)
     return Recurrence(tuple(states_of(cache)), keyed, tuple(flags))
 
 
@@ -124,10 +124,10 @@ def _with_layers(cache: Any, change: Callable[[Any], Any]) -> Any:
 def _own_copy(layer: Any, stride: int = 1) -> Any:
     """A recurrent layer changes its dictionaries and their tensors in place. Of those it takes every `stride`th row."""
     layer = copy.copy(layer)
-    for name, value in vars(layer).items() if compat.is_recurrent(layer) else ():
-        if name in compat.KINDS_OF_STATE:
+    for name, value in vars(layer).items() if cache_api.is_recurrent(layer) else ():
+        if name in cache_api.KINDS_OF_STATE:
             setattr(layer, name, {key: None if each is None else each[::stride].clone() for key, each in value.items()})
-        elif type(value) is dict or name == compat.COUNT_OF_TOKENS:
+        elif type(value) is dict or name == cache_api.COUNT_OF_TOKENS:
             setattr(layer, name, copy.deepcopy(value))
     return layer
 
@@ -135,13 +135,13 @@ def _own_copy(layer: Any, stride: int = 1) -> Any:
 def first_rows(cache: Any, rows_per_prompt: int) -> Any:
     """Another cache, with each prompt's first row."""
 
-    def thinned(layer: Any) -> Any:
+    def deduplicated(layer: Any) -> Any:
         layer = _own_copy(layer, rows_per_prompt)
-        if compat.holds_keys(layer) and layer.keys is not None and len(layer.keys):
+        if cache_api.holds_keys(layer) and layer.keys is not None and len(layer.keys):
             layer.keys, layer.values = layer.keys[::rows_per_prompt], layer.values[::rows_per_prompt]
         return layer
 
-    return _with_layers(cache, thinned)
+    return _with_layers(cache, deduplicated)
 
 
 def read_only(cache: Any) -> Any:
@@ -180,23 +180,23 @@ def dtypes_of(cache: Any) -> tuple[Dtypes, ...]:
     return tuple((keys.dtype, values.dtype) for keys, values in tensors_of(cache))
 
 
-def borrow(cache: Any, masks: list[torch.Tensor | None], layers: tuple[Layer, ...]) -> list[Borrowed]:
+def import_kv(cache: Any, masks: list[torch.Tensor | None], layers: tuple[Layer, ...]) -> list[ImportedKV]:
     """The tensors of a cache that has one row per prompt. `masks` are the decoder's and the encoder's."""
-    borrowed: list[Borrowed] = []
+    imported: list[ImportedKV] = []
     for part, mask in zip(map(_filled, _parts(cache) if layers else ()), masks, strict=False):
         if mask is None:
             mask = part[0].keys.new_ones(len(part[0].keys), part[0].get_seq_length(), dtype=torch.bool)
         mask = mask.to(part[0].keys.device, torch.bool, copy=True, memory_format=torch.contiguous_format)
         for layer in part:
-            dtype, latent = layers[0].dtype, layers[len(borrowed)].latent
+            dtype, latent = layers[0].dtype, layers[len(imported)].latent
             if latent:
                 keys = values = torch.cat([layer.keys, layer.values], 3).to(dtype)
                 layer.keys, layer.values = keys[..., :latent].to(layer.keys), keys[..., latent:].to(layer.values)
             else:
                 layer.keys, layer.values = _tight(layer.keys), _tight(layer.values)
                 keys, values = layer.keys.to(dtype), layer.values.to(dtype)
-            borrowed.append(Borrowed(keys, values, mask))
-    return borrowed
+            imported.append(ImportedKV(keys, values, mask))
+    return imported
 
 
 def put_states(cache: Any, states: Iterable[State], tensors: Iterable[torch.Tensor | None]) -> None:
@@ -204,13 +204,13 @@ def put_states(cache: Any, states: Iterable[State], tensors: Iterable[torch.Tens
         getattr(cache.layers[state.layer], state.kind)[state.key] = tensor
 
 
-def borrow_states(cache: Any) -> list[torch.Tensor]:
+def import_states(cache: Any) -> list[torch.Tensor]:
     states = states_of(cache)
     put_states(cache, states, tensors := list(map(_tight, states.values())))
     return tensors
 
 
-class Rectangle(NamedTuple):
+class PaddedBatch(NamedTuple):
     """What stock's cache holds at some point of a call."""
 
     rows: int
@@ -228,9 +228,9 @@ class Rectangle(NamedTuple):
 
 
 class _Expansion:
-    """Copies layers out of the KV cache, and lets go of what each had borrowed."""
+    """Copies layers out of the KV cache, and lets go of what each had imported."""
 
-    def __init__(self, kv: KVCache, shape: Rectangle) -> None:
+    def __init__(self, kv: KVCache, shape: PaddedBatch) -> None:
         self._kv, self._shape = kv, shape
         self._readers: dict[int, Callable[[int], torch.Tensor]] = {}
 
@@ -243,12 +243,12 @@ class _Expansion:
 
     def fill(self, index: int, layer: Any) -> None:
         kv, shape = self._kv, self._shape
-        borrowed, window, grows = kv.borrowed.get(index), kv.layers[index].window, kv.layers[index].grows
+        imported, window, grows = kv.imported.get(index), kv.layers[index].window, kv.layers[index].grows
         length = shape.prompt_length + shape.generated
         kept = length if window is None else min(length, window - 1)
-        paged = kept if borrowed is None else min(shape.generated, kept)
+        paged = kept if imported is None else min(shape.generated, kept)
         parts = [[each] for each in self._paged(index, paged)] if grows else [[], []]
-        for part, prompts in zip(parts, borrowed[:2] if borrowed else (), strict=False):
+        for part, prompts in zip(parts, imported[:2] if imported else (), strict=False):
             prompts = prompts[:, :, prompts.shape[2] - (kept - paged) :] if grows else prompts
             part.insert(0, prompts.repeat_interleave(shape.rows // len(prompts), 0))
         planes: Any = (torch.cat(part, 2) if len(part) > 1 else part[0] for part in parts)
@@ -260,7 +260,7 @@ class _Expansion:
         layer.keys, layer.values = keys, values
         if layer.is_sliding:
             layer.cumulative_length = length
-        kv.borrowed.pop(index, None)
+        kv.imported.pop(index, None)
 
 
 def _later(fill: Callable[[], None], device: torch.device) -> Callable[[], None]:
@@ -280,7 +280,7 @@ def _later(fill: Callable[[], None], device: torch.device) -> Callable[[], None]
     return run
 
 
-def hand_back(kv: KVCache, shape: Rectangle, prefilled: Any, cache: Any, *, lazily: bool) -> None:
+def hand_back(kv: KVCache, shape: PaddedBatch, prefilled: Any, cache: Any, *, lazily: bool) -> None:
     """Makes `cache` hold what stock's would, and uses `kv` up. `prefilled` is the cache that it borrows from, if any.
 
     Only a cache that nobody has seen yet may be filled `lazily`. Any other keeps its lists and its layer objects.
@@ -290,7 +290,7 @@ def hand_back(kv: KVCache, shape: Rectangle, prefilled: Any, cache: Any, *, lazi
     if kv.states is not None:
         put_states(prefilled, shape.states, (shape.with_all_rows(each, 0) for each in kv.states.take_out()))
         for layer in prefilled.layers:
-            compat.count_tokens(layer, shape.generated)
+            cache_api.count_tokens(layer, shape.generated)
     for ours, theirs in zip(_parts(prefilled), _parts(cache), strict=True):
         fills = {}
         for layer in _attending(ours) if is_paged else _filled(ours):

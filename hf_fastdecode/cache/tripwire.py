@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .. import compat
+from ..hf import cache_api
 
 _armed: dict[int, "Tripwire"] = {}  # by the id of a watched object
 
@@ -24,7 +24,7 @@ def _watching(cls: type) -> type:
         _touch(self)
         object.__setattr__(self, name, value)
 
-    return compat.unregistered_subclass(cls, {"__getattribute__": read, "__setattr__": write})
+    return cache_api.unregistered_subclass(cls, {"__getattribute__": read, "__setattr__": write})
 
 
 class Tripwire:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ..model.eager import Forward
-from ..model.paged import PagedForward
 from ..ops.devices import free_memory
+from ..runner.eager import Forward
+from ..runner.paged import PagedForward
 from .request import Request
 
 MEMORY_SHARE = 0.9  # of what is free when the call begins

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from ..beams.state import SearchState, is_done
-from ..model.eager import Forward
-from ..model.paged import PagedForward
 from ..ops.devices import upload
 from ..ops.state import CLOSED, SATISFIED
+from ..runner.eager import Forward
+from ..runner.paged import PagedForward
 from .admission import Admission, admission_for
 from .hypotheses import Hypotheses
 from .progress import progress_bar

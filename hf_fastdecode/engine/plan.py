@@ -11,7 +11,7 @@ import torch
 from transformers import LogitsProcessorList
 from transformers.generation.logits_process import WhisperNoSpeechDetection
 
-from ..compat import is_as_shipped
+from ..hf.as_shipped import is_as_shipped
 from ..ops.backend import Backend, reference_because
 from ..ops.checks import past_limits
 from ..ops.devices import to_device

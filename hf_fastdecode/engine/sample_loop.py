@@ -4,8 +4,8 @@ import contextlib
 
 import numpy as np
 
-from .. import compat
-from ..model.eager import Forward
+from ..hf import loops
+from ..runner.eager import Forward
 from .batch import Batch
 from .progress import progress_bar
 from .readback import Readback
@@ -22,7 +22,7 @@ def _check_draw(flags: np.ndarray, rows: np.ndarray, batch: Batch) -> None:
 def sample(forward: Forward, request: Request) -> Result:
     batch, stopping, streamer = Batch(request), request.stopping, request.streamer
     scheduler = Scheduler(forward, batch, request)
-    streams_first = streamer is not None and stopping.calls_back and compat.streams_before_stopping()
+    streams_first = streamer is not None and stopping.calls_back and loops.streams_before_stopping()
     has_processors = bool(request.plan.unfused)
 
     with contextlib.ExitStack() as stack:

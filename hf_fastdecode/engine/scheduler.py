@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from ..model.eager import Forward
 from ..ops.devices import upload
+from ..runner.eager import Forward
 from .admission import Admission, admission_for
 from .batch import Batch
 from .request import Request

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import compat
 from ..beams.state import SearchState
+from ..hf import loops
 from ..ops.beams.reference import candidates_at, extend, lower_chosen, of_group
 from ..ops.devices import upload
 from ..ops.sampling.reference import draw_tokens
@@ -44,45 +44,45 @@ class SearchStep:
 
     def _select(self, scoring: Any, from_logits: bool) -> Any:
         if self._selector is None or self._selector.scoring is not scoring or self._from_logits != from_logits:
-            contest = self.search.contest if from_logits else replace(self.search.contest, chosen=None)
+            beam_groups = self.search.beam_groups if from_logits else replace(self.search.beam_groups, chosen=None)
             processed = self.draw.logprobs == "processed"
             self._selector = self.plan.backend.ops.Selector(
-                scoring, contest, log_softmax=from_logits, processed=processed
+                scoring, beam_groups, log_softmax=from_logits, processed=processed
             )
             self._from_logits = from_logits
         return self._selector
 
     def _draw(self, scores: torch.Tensor) -> Candidates:
-        contest = self.search.contest
-        assert contest.running is not None
-        totals = (scores + contest.running[:, None]).reshape(contest.items, -1)
-        columns, failed = draw_tokens(totals, self.draw, self.search.steps, contest.count)
+        beam_groups = self.search.beam_groups
+        assert beam_groups.running is not None
+        totals = (scores + beam_groups.running[:, None]).reshape(beam_groups.items, -1)
+        columns, failed = draw_tokens(totals, self.draw, self.search.steps, beam_groups.count)
         if any(rows := failed.tolist()):
             cannot_sample(rows.index(True), self.search.steps, "the beams of row")
-        if compat.sorts_drawn_beams():
+        if loops.sorts_drawn_beams():
             columns = columns.gather(1, totals.gather(1, columns).sort(descending=True).indices)
-        return candidates_at(columns, totals.float(), scores.float(), contest, 0)
+        return candidates_at(columns, totals.float(), scores.float(), beam_groups, 0)
 
     def _note_top(self, top: Top, group: int = 0) -> None:
         if not group:
             return self.tops.append(Top(top.ids.clone(), top.logprobs.clone()))
         for kept, new in zip(self.tops[-1], top, strict=True):
-            of_group(kept, self.search.contest, group).copy_(of_group(new, self.search.contest, group))
+            of_group(kept, self.search.beam_groups, group).copy_(of_group(new, self.search.beam_groups, group))
 
     def _from_scores(self, logits: torch.Tensor, group: int) -> Candidates:
-        contest, record = self.search.contest, self.record
+        beam_groups, record = self.search.beam_groups, self.record
         raw = logits.log_softmax(-1, dtype=torch.float32)
-        if contest.chosen is not None:
-            scores = lower_chosen(raw, contest, group)
+        if beam_groups.chosen is not None:
+            scores = lower_chosen(raw, beam_groups, group)
         else:
             scores = raw.clone() if self.draw.logprobs == "raw" else raw
-        edits, ids = self.plan.edits, self.ids if self.search.steps or compat.keeps_first_edit() else self.ids.clone()
+        edits, ids = self.plan.edits, self.ids if self.search.steps or loops.keeps_first_edit() else self.ids.clone()
         scores, scoring = self.plan.run(scores, ids, self._takes, owned=True)
         self.dtype = torch.promote_types(self.dtype, scores.dtype)
         if record.scores is not None and not group:
             record.scores += (scores.clone(),)
         elif record.scores is not None:
-            of_group(record.scores[-1], contest, group).copy_(of_group(scores, contest, group))
+            of_group(record.scores[-1], beam_groups, group).copy_(of_group(scores, beam_groups, group))
         if self._top is not None and self._top.processed:
             self._note_top(self._top(scores, log_softmax=False), group)
         if self.draw.greedy is True:
@@ -121,7 +121,7 @@ class SearchStep:
             return rows[parents] if stop is None else rows[parents] | stop(tokens, parents)
 
         self.ids = search.advance(select, stop_at_limit, self.ids)
-        search.status.bitwise_or_(rows[:: search.contest.width] * (CLOSED | SATISFIED))
+        search.status.bitwise_or_(rows[:: search.beam_groups.width] * (CLOSED | SATISFIED))
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         """Returns each new beam's parent row."""
@@ -145,6 +145,6 @@ class SearchStep:
         parents = self.search.parents
         for edit in self.edits[earlier:]:
             edit.apply(self.ids, parents, self.search.tokens)
-        self.plan.reorder(parents, self.search.contest.width)
+        self.plan.reorder(parents, self.search.beam_groups.width)
         self.plan.lent.expire()
         return parents

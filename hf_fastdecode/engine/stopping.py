@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria, StoppingCriteriaList, StopStringCriteria
 
-from ..compat import is_as_shipped
+from ..hf.as_shipped import is_as_shipped
 
 
 def whole_length(limit: Any) -> int:

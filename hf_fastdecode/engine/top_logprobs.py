@@ -6,7 +6,7 @@ import torch
 
 from ..ops.penalties import no_ids
 from ..ops.stage import NOTHING
-from ..ops.state import Contest
+from ..ops.state import BeamGroups
 from .plan import Plan
 
 
@@ -32,7 +32,9 @@ class TopFinder:
             raise ValueError(f"`top_logprobs` must be at most the vocabulary's size, {vocab}, but is {self.count}.")
         if self._select is None or self._select.scoring.rows != rows:
             scoring, self._ids = ops.Scoring(NOTHING, rows, vocab, scores.device), no_ids(rows, scores.device)
-            self._select = ops.Selector(scoring, Contest(rows, 1, self.count), log_softmax=log_softmax, processed=True)
+            self._select = ops.Selector(
+                scoring, BeamGroups(rows, 1, self.count), log_softmax=log_softmax, processed=True
+            )
         self._select.begin(scores, self._ids)
         found = self._select(0)
         return Top(found.tokens, found.logprobs)

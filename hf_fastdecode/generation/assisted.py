@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import Cache, GenerationMixin
 
-from .. import compat
-from .keywords import Arguments, Wish, other_drafters
+from ..hf import loops
+from .keywords import Arguments, SpeculationConfig, other_drafters
 from .refusals import draft_misfit
 from .speculating import main_input
 
@@ -22,14 +22,14 @@ def _stays(arguments: Arguments, rows: int) -> bool:
     return (
         "streamer" in given
         or any(name.startswith("assistant_") for name in given.keys() - {_MODEL})
-        or any(arguments.get(name) not in (None, usual) for name, usual in compat.ASSISTANT_OPTIONS.items())
+        or any(arguments.get(name) not in (None, usual) for name, usual in loops.ASSISTANT_OPTIONS.items())
         or any(isinstance(each, Cache) for each in given.values())  # which a second start would find changed
         or (arguments.get("num_beams") or 1) > 1
         or (bool(arguments.get("do_sample")) and not is_batch)
     )
 
 
-def moved(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Wish, dict[str, Any]] | None:
+def moved(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[SpeculationConfig, dict[str, Any]] | None:
     """What to speculate with, and the call without stock's keyword. None if it has no such keyword, or stays."""
     arguments = Arguments(kwargs, model.generation_config)
     if (names := other_drafters(arguments)) not in ([_MODEL], [_LOOKUP]):
@@ -39,6 +39,6 @@ def moved(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Wi
     value = arguments.take(names[0])
     if names == [_MODEL]:
         fits = isinstance(value, GenerationMixin) and not draft_misfit(value, model)
-        return (Wish(value), arguments.kwargs) if fits else None
+        return (SpeculationConfig(value), arguments.kwargs) if fits else None
     arguments.set(_LOOKUP, None)
-    return (Wish(most=value), arguments.kwargs) if type(value) is int and value > 0 else None
+    return (SpeculationConfig(most=value), arguments.kwargs) if type(value) is int and value > 0 else None

@@ -10,20 +10,20 @@ from typing import Any, TypeVar
 import torch
 from transformers import Cache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
-from .. import compat
 from ..engine.plan import Plan
 from ..engine.request import Request
-from ..engine.speculation.loop import Speculation, Tally
-from ..model import graphs
-from ..model.choice import device_obstacle, open_forward
-from ..model.eager import Forward
-from ..model.graph_cache import GraphCache
-from ..model.obstacles import dispatch_modes, function_modes
+from ..engine.speculation.loop import Speculation, SpeculationStats
+from ..hf import loops
+from ..model.inspection import dispatch_modes, function_modes
 from ..model.reasons import Unsupported, because, ran_without_graph
-from ..model.replay import ReplayedForward
-from ..model.setup import Setup
 from ..model.wrappers import author, foreign_author
 from ..ops import backend
+from ..runner import graphs
+from ..runner.choice import device_obstacle, open_forward
+from ..runner.eager import Forward
+from ..runner.graph_cache import GraphCache
+from ..runner.replay import ReplayedForward
+from ..runner.setup import Setup
 from . import assisted, report
 from .checkpoint import UNUSABLE, CheckpointKeys
 from .decoding import Decoding
@@ -60,7 +60,7 @@ def unknown_loop(method: Callable[..., Any]) -> str:
 
 def _interceptions() -> Iterator[str]:
     """The user's code that would take part in stock's choice of tokens, and that the kernels would skip."""
-    for name, function in compat.functions_that_choose_tokens().items():
+    for name, function in loops.functions_that_choose_tokens().items():
         if foreign_author(function) or getattr(function, "__name__", None) != name.rpartition(".")[2]:
             yield f"`{name}` has been replaced with `{author(function)}`"
     for culprit in filter(None, map(foreign_author, (*function_modes(), *dispatch_modes()))):
@@ -72,7 +72,7 @@ class Call:
         self.model, self.options, self.graph_cache = model, options, graph_cache
         self.keywords = Keywords()
         self.run: Run | None = None
-        self._wrapper = compat.generate_wrapper(model)
+        self._wrapper = loops.generate_wrapper(model)
         self._assistant: Any = None
         self._cache_was_passed = True
         self._given: dict[str, Any] = {}
@@ -114,7 +114,7 @@ class Call:
         """Runs stock's `generate`, which comes back to `processors` and `decode`."""
         defaults, device = self.model.generation_config, self.model.device
         custom, paged = kwargs.get("custom_generate") is not None, kwargs.get("cache_implementation") == "paged"
-        if not compat.has_known_seams():
+        if not loops.has_known_seams():
             # Nothing can be added to such a release's call, so every keyword of this package is refused.
             kwargs = self.take(kwargs, defaults)
             self.fall_back(unknown_loop(stock), device, Keywords.given)
@@ -135,8 +135,8 @@ class Call:
         return self._enter(stock, args, kwargs)
 
     def _enter(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (wish := self.keywords.speculate) is not None:
-            self._speculator = Speculator(wish, stock, kwargs | main_input(self.model, args, kwargs))
+        if (speculation := self.keywords.speculate) is not None:
+            self._speculator = Speculator(speculation, stock, kwargs | main_input(self.model, args, kwargs))
         output = stock(self.model, *args, **kwargs)
         return output if self.keywords.return_cache else without_cache(output)
 
@@ -207,7 +207,7 @@ class Call:
         config, inputs = given["generation_config"], given.get("encoder_input_ids")
         mask_name = "decoder_attention_mask" if self.model.config.is_encoder_decoder else "attention_mask"
         layout = Layout(
-            rows_per_prompt=compat.rows_per_prompt(config),
+            rows_per_prompt=loops.rows_per_prompt(config),
             prompt_length=given.get("input_ids_seq_length") or 0,
             mask=(given.get("model_kwargs") or {}).get(mask_name),
             samples=bool(config.do_sample),
@@ -219,13 +219,13 @@ class Call:
             return build_processors(built, list(given.get("logits_processor") or ()), self.keywords, layout)
 
         built[:] = self._skipping_unusable_keys(complete)
-        loop = compat.loop_for(config, self._assistant)
+        loop = loops.loop_for(config, self._assistant)
         device = torch.device(given.get("device") or self.model.device)
         if self.run is None and loop is None:
             mode = config.get_generation_mode(self._assistant).value.replace("_", " ")
             remedy = " (use `speculate=`, or plain decoding, which are replayed)" * mode.startswith("assisted")
             self.fall_back(f"{mode} has a loop of its own{remedy}", device)
-        elif self.run is None and loop is not None and compat.overrides(self.model, loop):
+        elif self.run is None and loop is not None and loops.overrides(self.model, loop):
             self.fall_back(f"{type(self.model).__name__} has a loop of its own", device)
         return built
 
@@ -233,11 +233,11 @@ class Call:
         """Why the fused loop cannot serve this call."""
         if synced_gpus:
             yield "`synced_gpus` is on, as transformers sets it under ZeRO-3 and FSDP"
-        if loop == compat.BEAM_SEARCH and config.low_memory:
+        if loop == loops.BEAM_SEARCH and config.low_memory:
             yield "`low_memory` is on"
         if ids.ndim != 2 or ids.is_floating_point() or not len(ids):
             yield f"the sequences are {ids.dtype} of shape {tuple(ids.shape)}, not rows of ids"
-        if piece := compat.overridden_piece(self.model, loop):
+        if piece := loops.overridden_piece(self.model, loop):
             yield f"{type(self.model).__name__} overrides `{piece}`"
 
     def decode(
@@ -270,8 +270,8 @@ class Call:
 
         check_plan(plan, self.model, ids.shape[1])
         inputs.pop("synced_gpus", None)
-        searching = loop == compat.BEAM_SEARCH or self.keywords.beam_scorer is not None
-        streamer = inputs.pop("streamer", None) if loop == compat.SAMPLE else None
+        searching = loop == loops.BEAM_SEARCH or self.keywords.beam_scorer is not None
+        streamer = inputs.pop("streamer", None) if loop == loops.SAMPLE else None
         if searching and streamer is not None:
             raise ValueError("`streamer` cannot be used with `beam_scorer`.")
 
@@ -326,7 +326,7 @@ class Call:
                     self._note_guidance(request)
                 return decoding.run(forward, request, self._speculation(forward, request, setup, stack))
             finally:
-                tally = self._speculator.tally if self._speculator else Tally()
+                tally = self._speculator.tally if self._speculator else SpeculationStats()
                 run = Run(
                     "fused",
                     request.plan.backend.name,

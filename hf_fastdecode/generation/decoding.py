@@ -6,7 +6,6 @@ import numpy as np
 import torch
 import transformers as hf
 
-from .. import compat
 from ..beams.state import Limits, SearchState
 from ..engine.beam_loop import beam_search
 from ..engine.hypotheses import Hypotheses
@@ -16,13 +15,14 @@ from ..engine.sample_loop import sample
 from ..engine.speculation.loop import Speculation
 from ..engine.stopping import Stopping, whole_length
 from ..engine.top_logprobs import TopFinder
+from ..hf import as_shipped, cache_api, loops
 from ..model.details import asks_of
-from ..model.eager import Forward
-from ..model.obstacles import has_hooks
+from ..model.inspection import has_hooks
 from ..model.reasons import because
 from ..ops.devices import to_device
 from ..ops.scoring import seed_streams
 from ..ops.state import Draw
+from ..runner.eager import Forward
 from .keywords import Keywords
 from .outputs import build_output
 
@@ -31,7 +31,7 @@ _PLAIN_STREAMERS = (hf.TextStreamer, hf.TextIteratorStreamer, hf.AsyncTextIterat
 
 
 def _is_plain(streamer: Any) -> bool:
-    return streamer is None or compat.is_as_shipped(streamer, *_PLAIN_STREAMERS)
+    return streamer is None or as_shipped.is_as_shipped(streamer, *_PLAIN_STREAMERS)
 
 
 def _draw(keywords: Keywords, do_sample: bool, rows: int, device: torch.device) -> Draw:
@@ -71,7 +71,7 @@ class Decoding:
         self, model: Any, plan: Plan, ids: torch.Tensor, criteria: Any, streamer: Any, passed: list[Any]
     ) -> Request:
         """`passed` are the processors and criteria that the caller holds, and that a callback could change."""
-        config, keywords, pad = self.config, self._keywords, compat.special_tokens(self.config).pad
+        config, keywords, pad = self.config, self._keywords, loops.special_tokens(self.config).pad
         has_end = pad is not None and any(hasattr(each, "eos_token_id") for each in criteria)
         stopping = Stopping(criteria, pads_finished=self.searches or has_end)
         if passed and (plan.unfused or stopping.runs_other_code or not _is_plain(streamer) or has_hooks(model)):
@@ -104,7 +104,7 @@ class Decoding:
         )
 
     def _search(self, forward: Forward, request: Request) -> Any:
-        config, (pad, eos) = self.config, compat.special_tokens(self.config)
+        config, (pad, eos) = self.config, loops.special_tokens(self.config)
         beams, most = int(config.num_beams), request.most_tokens()
         horizon: Any = max(whole_length(config.max_length) - request.prompts.shape[1], 1)
         fill = (pad or eos[0]) if eos else -1
@@ -123,5 +123,5 @@ class Decoding:
             result = self._search(forward, request) if self.searches else sample(forward, request)
         if not self.config.return_dict_in_generate and result.logprobs is None and result.top is None:
             return result.sequences
-        cache = compat.returned_cache(forward.cache, forward.inputs) if self.cache_is_returned else None
+        cache = cache_api.returned_cache(forward.cache, forward.inputs) if self.cache_is_returned else None
         return build_output(forward, result, request.record, cache)

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from transformers import GenerationMixin
 
-from .. import compat
 from ..beams import FusedBeamScorer
 from ..beams.settings import stopping_modes
+from ..hf import loops
 from ..ops import checks
 from ..ops.drafts import WIDEST
 from ..ops.settings import EXTRAS, read_extra
@@ -70,7 +70,7 @@ _NOT_FOR_BEAMS = {"speculate": None, "speculate_tokens": None}
 
 
 @dataclass(frozen=True)
-class Wish:
+class SpeculationConfig:
     """How a call wants to speculate."""
 
     model: Any = None  # that drafts. None for n-grams.
@@ -97,7 +97,7 @@ class Keywords:
     max_new_tokens: torch.Tensor | None = None
     return_cache: bool = True
     progress_bar: bool = False
-    speculate: Wish | None = None
+    speculate: SpeculationConfig | None = None
     top_logprobs: int | None = None
     penalty_exempt_ids: tuple[int, ...] | None = None
     extras: dict[str, Any] = field(default_factory=dict)  # those of EXTRAS
@@ -206,7 +206,7 @@ def _take_limits(arguments: Arguments) -> torch.Tensor | None:
     return limits
 
 
-def _take_wish(arguments: Arguments) -> Wish | None:
+def _take_speculation(arguments: Arguments) -> SpeculationConfig | None:
     is_switched_off = "speculate" in arguments.kwargs and "speculate_tokens" not in arguments.kwargs  # a config's pair
     value, tokens = arguments.take("speculate"), arguments.take("speculate_tokens")
     tokens = None if tokens is None else checks.count("speculate_tokens", tokens, WIDEST - 1)
@@ -214,17 +214,17 @@ def _take_wish(arguments: Arguments) -> Wish | None:
     if (draft := next((each for each in modules if isinstance(each, GenerationMixin)), None)) is not None:
         if getattr(arguments.kwargs.get("generation_config"), "speculate", None) is value:
             arguments.set("speculate", None)  # Stock would copy the config, weights and all.
-        return Wish(draft, tokens)
+        return SpeculationConfig(draft, tokens)
     if value is not None and not isinstance(value, bool | np.bool_):
         raise TypeError(f"`speculate` must be True, False or a loaded draft model, but is {reprlib.repr(value)}.")
     if not value and tokens is not None and not is_switched_off:
         raise ValueError("`speculate_tokens` needs `speculate=True` or a draft model.")
-    return Wish(None, tokens) if value else None
+    return SpeculationConfig(None, tokens) if value else None
 
 
 def other_drafters(arguments: Arguments) -> list[str]:
     """Stock's keywords for assisted decoding that the call has."""
-    return [name for name in compat.DRAFTERS if arguments.get(name) not in (None, False)]
+    return [name for name in loops.DRAFTERS if arguments.get(name) not in (None, False)]
 
 
 def _take_top(arguments: Arguments) -> int | None:
@@ -329,7 +329,7 @@ def take_keywords(
         max_new_tokens=_take_limits(arguments),
         return_cache=_take_flag(arguments, "return_cache", not is_only_for_logprobs),
         progress_bar=_take_flag(arguments, "progress_bar", False),
-        speculate=_take_wish(arguments),
+        speculate=_take_speculation(arguments),
         top_logprobs=top,
         penalty_exempt_ids=checks.token_ids("penalty_exempt_ids", arguments.take("penalty_exempt_ids")) or None,
         extras=_take_extras(arguments),

@@ -7,9 +7,9 @@ import torch
 from transformers import generation
 from transformers.utils import ModelOutput
 
-from .. import compat
 from ..engine.request import Record, Result
-from ..model.eager import Forward
+from ..hf import cache_api
+from ..runner.eager import Forward
 
 
 @dataclass
@@ -57,7 +57,7 @@ def _details(forward: Forward) -> dict[str, Any]:
 
 
 def build_output(forward: Forward, result: Result, record: Record, cache: Any) -> Any:
-    fields = {"sequences": result.sequences, **vars(record), **result.beams, compat.cache_field(): cache}
+    fields = {"sequences": result.sequences, **vars(record), **result.beams, cache_api.cache_field(): cache}
     fields |= _details(forward)
     cls = _TYPES[bool(result.beams), bool(forward.model.config.is_encoder_decoder)]
     if result.top is not None:
@@ -67,6 +67,6 @@ def build_output(forward: Forward, result: Result, record: Record, cache: Any) -
 
 def without_cache(output: Any) -> Any:
     """For what one of stock's loops has returned."""
-    if not isinstance(output, ModelOutput) or compat.cache_field() not in output:
+    if not isinstance(output, ModelOutput) or cache_api.cache_field() not in output:
         return output
-    return type(output)(**{name: value for name, value in output.items() if name != compat.cache_field()})
+    return type(output)(**{name: value for name, value in output.items() if name != cache_api.cache_field()})

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers as hf
 
-from .. import compat
+from ..hf import logits_process
 from ..ops.settings import at_least, spare_rows
 from ..ops.stage import PENALTIES, RANKS, SAMPLING, Stage, larger
 from ..processors.fused import (
@@ -27,8 +27,8 @@ _PENALTIES = FusedPenaltyLogitsProcessor.__name__
 _BEFORE_BIAS = (hf.UnbatchedClassifierFreeGuidanceLogitsProcessor,)
 _BEFORE_COUNTS = (*_BEFORE_BIAS, hf.SequenceBiasLogitsProcessor, hf.EncoderRepetitionPenaltyLogitsProcessor)
 _WARPER = FusedSamplingLogitsWarper.__name__
-_OTHER_WARPERS = compat.processor_classes("TopHLogitsWarper")
-_AFTER_FILTERS = compat.processor_classes(
+_OTHER_WARPERS = logits_process.processor_classes("TopHLogitsWarper")
+_AFTER_FILTERS = logits_process.processor_classes(
     "WatermarkLogitsProcessor", "SynthIDTextWatermarkLogitsProcessor", "LogitNormalization"
 )
 

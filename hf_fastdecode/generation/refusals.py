@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .. import compat
 from ..beams.settings import SearchSettings
 from ..engine.plan import Plan
+from ..hf import loops
 from ..ops import checks
 from ..ops.scoring import check_ids_fit
 from .keywords import FOR_SAMPLING, Keywords, vocabulary_of
@@ -12,7 +12,7 @@ from .keywords import FOR_SAMPLING, Keywords, vocabulary_of
 
 def check_mode(keywords: Keywords, config: Any, *, may_sample_later: bool) -> None:
     """Against the decoding mode. Whisper starts greedily and may go on to sample, with the same keywords."""
-    if keywords.max_new_tokens is not None and compat.special_tokens(config).pad is None:
+    if keywords.max_new_tokens is not None and loops.special_tokens(config).pad is None:
         raise ValueError("`max_new_tokens` has one value per prompt, so the shorter rows need a `pad_token_id`.")
     unused = [name for name in keywords.given() if name in FOR_SAMPLING]
     if unused and not config.do_sample and not may_sample_later:

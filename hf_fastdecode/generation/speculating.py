@@ -10,19 +10,19 @@ from typing import Any
 import torch
 import transformers as hf
 
-from .. import compat
 from ..engine.request import Request
 from ..engine.speculation.batch import stage_for_all_drafts
 from ..engine.speculation.draft_length import DraftLength
 from ..engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
-from ..engine.speculation.loop import Speculation, Tally
-from ..model.choice import open_forward
-from ..model.eager import Forward
+from ..engine.speculation.loop import Speculation, SpeculationStats
+from ..hf import loops
 from ..model.reasons import Unsupported
-from ..model.replay import ReplayedForward
-from ..model.setup import Setup
 from ..ops.checks import past_limits
-from .keywords import Wish, vocabulary_of
+from ..runner.choice import open_forward
+from ..runner.eager import Forward
+from ..runner.replay import ReplayedForward
+from ..runner.setup import Setup
+from .keywords import SpeculationConfig, vocabulary_of
 
 _DEAREST_DRAFT = 0.25  # of a plain step. A draft model that was asked for is tried, however large it is.
 _SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
@@ -59,13 +59,13 @@ def _size(model: Any) -> int:
 class Speculator:
     """For one call. `generate` is stock's, and `given` are the model's inputs as the caller passed them."""
 
-    def __init__(self, wish: Wish, generate: Callable[..., Any], given: dict[str, Any]) -> None:
-        self._wish, self._generate, self._given = wish, generate, given
-        self.tally = Tally()
+    def __init__(self, speculation: SpeculationConfig, generate: Callable[..., Any], given: dict[str, Any]) -> None:
+        self._speculation_config, self._generate, self._given = speculation, generate, given
+        self.tally = SpeculationStats()
 
     def _prepared(self, forward: Forward, request: Request) -> tuple[torch.Tensor, Any, dict[str, Any], dict[str, Any]]:
         """The ids, config and inputs that stock's loop would get in the draft model's own call, and its keywords."""
-        draft, count, prefix = self._wish.model, compat.rows_per_prompt(forward.config), ""
+        draft, count, prefix = self._speculation_config.model, loops.rows_per_prompt(forward.config), ""
         taken = inspect.signature(draft.forward).parameters.keys() - {"inputs_embeds", "decoder_inputs_embeds"}
         given = {name: each for name, each in self._given.items() if name in taken and isinstance(each, torch.Tensor)}
         if draft.config.is_encoder_decoder:
@@ -102,7 +102,7 @@ class Speculator:
         return contextvars.Context().run(self._generate, draft, generation_config=config, custom_generate=stop, **given)
 
     def _model_drafter(self, forward: Forward, request: Request, setup: Setup, stack: contextlib.ExitStack) -> Drafter:
-        draft = self._wish.model
+        draft = self._speculation_config.model
         if draft.device != forward.model.device:
             raise Unsupported(f"the draft model is on {draft.device}, and the model on {forward.model.device}")
         ids, config, inputs, given = self._prepared(forward, request)
@@ -124,11 +124,11 @@ class Speculator:
             raise Unsupported(*obstacles)
         forward.begin_paced(request.prompts)
         assert isinstance(forward, ReplayedForward)
-        if self._wish.model is not None:
+        if self._speculation_config.model is not None:
             drafter = self._model_drafter(forward, request, setup, stack)
         else:
             sources = self._given.get("input_ids") if forward.model.config.is_encoder_decoder else None
             drafter = NgramDrafter(request, sources if sources is not None and sources.numel() else None)
         kinds = {"has_experts": forward.has_experts, "draws_in_turn": stage_for_all_drafts(request) is None}
-        length = DraftLength(self._wish.tokens, self._wish.most, drafter.cost, **kinds)
+        length = DraftLength(self._speculation_config.tokens, self._speculation_config.most, drafter.cost, **kinds)
         return Speculation(forward, request, drafter, length, self.tally)

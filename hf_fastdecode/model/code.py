@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import compat
+from ..hf import experts_api, modeling_api
 from .wrappers import foreign_author, is_library
 
-_CALL = ("forward", "__call__", "_call_impl", "__getattr__", "__getattribute__", *compat.EXPERT_METHODS)
+_CALL = ("forward", "__call__", "_call_impl", "__getattr__", "__getattribute__", *experts_api.EXPERT_METHODS)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "matmul", "pow")
 _OPERATORS = ("__neg__", "__getitem__", *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")))
 _SCALARS = (numbers.Number, str, type(None), torch.dtype)
@@ -42,13 +42,13 @@ def _function_of(value: Any) -> Any:
     if isinstance(value, functools.partialmethod):
         return value.func
     if isinstance(value, nn.Module):
-        return compat.without_module(value)
+        return modeling_api.without_module(value)
     return value if callable(value) and not isinstance(value, type) and not inspect.ismethoddescriptor(value) else None
 
 
 def _is_shared_code(module: str) -> bool:
     """Whether names are followed into this file from others. The rest may call optional packages' kernels."""
-    return module.startswith(("torch.nn.functional", *compat.PLAIN_PYTORCH))
+    return module.startswith(("torch.nn.functional", *modeling_api.PLAIN_PYTORCH))
 
 
 class GlobalNames:

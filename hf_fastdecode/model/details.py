@@ -72,7 +72,7 @@ class Recorder:
         """For a step that brings stock's cache to this `length`. Attentions of one shape share a tensor."""
         own_layers, alike = sum(layer.grows for layer in kv.layers), collections.defaultdict(list)
         for each in self._weights:
-            across = kv.borrowed[own_layers + each.layer].keys.shape[2] if each.is_cross else None
+            across = kv.imported[own_layers + each.layer].keys.shape[2] if each.is_cross else None
             alike[each.heads, across or min(length, kv.layers[each.layer].window or length), each.dtype].append(each)
         self._groups = [
             (members, torch.full((len(members), len(kv), heads, width + 1), -math.inf, device=kv.device).float())

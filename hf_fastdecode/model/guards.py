@@ -21,8 +21,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PretrainedConfig
 
-from .. import compat
-from . import obstacles, quirks, rotations
+from ..hf import attention_api, loops, modeling_api
+from . import inspection, quirks, rope
 from .code import Code, code_of, reached_from
 from .snapshot import Snapshot
 from .wrappers import foreign_author, is_hub_kernel, is_library, is_own_method, liger_forward, unwrap_forward
@@ -34,10 +34,10 @@ _IMMUTABLE = (numbers.Number, str, bytes, enum.Enum, range, os.PathLike, type)
 _NOT_STATE = frozenset(vars(nn.Module())) - {"training"} | {
     "forward",
     "extra_repr",
-    *compat.OUTSIDE_A_REPLAY,
+    *modeling_api.OUTSIDE_A_REPLAY,
     *quirks.UNREAD_ATTRIBUTES,
 }
-_UNUSUAL = frozenset({"forward", compat.KERNEL_FUNCTIONS, *obstacles.TELLING_ATTRIBUTES})
+_UNUSUAL = frozenset({"forward", modeling_api.KERNEL_FUNCTIONS, *inspection.TELLING_ATTRIBUTES})
 _NEVER_CALLED = frozenset({nn.ModuleList, nn.ModuleDict, nn.ParameterDict})
 
 
@@ -61,7 +61,7 @@ def _settings(device: torch.device) -> tuple[Any, ...]:
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
         torch._C._len_torch_dispatch_stack(),
-        len(obstacles.function_modes()),
+        len(inspection.function_modes()),
     )
 
 
@@ -78,16 +78,16 @@ class Guards:
         self._codes: list[Code] = []
         self._is_quantised = False
         self._module: nn.Module = model  # that is being visited
-        self._containers: list[Any] = [*obstacles.GLOBAL_HOOKS, *compat.function_tables()]
+        self._containers: list[Any] = [*inspection.GLOBAL_HOOKS, *attention_api.function_tables()]
         self.tensors: list[torch.Tensor] = []  # all that a step may read
         self.towers = quirks.towers(model)
-        self.rotations: list[nn.Module] = []  # that follow the length
-        self._model_s_code = code_of(type(model), compat.STEP_METHODS)
+        self.rope_modules: list[nn.Module] = []  # that follow the length
+        self._model_s_code = code_of(type(model), loops.STEP_METHODS)
         self._settings = _settings(device)
         self.autocast: torch.dtype | None = self._settings[0] or None  # that the step runs under
 
-        self._refuse(*obstacles.in_process(), *obstacles.in_model(model))
-        for name in compat.STEP_METHODS:
+        self._refuse(*inspection.in_process(), *inspection.in_model(model))
+        for name in loops.STEP_METHODS:
             if name in vars(model):
                 self._code(vars(model)[name], name)
         with torch._C.DisableTorchFunctionSubclass():  # through which a quantised weight is slow to tell its shape
@@ -198,7 +198,7 @@ class Guards:
             return self._refuse(f"{found}, whose changes could not be seen (keep it on the model itself, or elsewhere)")
         self._seen[id(value)] = len(self._seen)
         if isinstance(value, PretrainedConfig):
-            self._state.append(functions := compat.registered_functions(value))
+            self._state.append(functions := attention_api.registered_functions(value))
             for root in (cls, *filter(None, functions)):
                 if (code := reached_from(root)) not in self._codes:
                     self._visit_code(code)
@@ -230,7 +230,7 @@ class Guards:
                 if each.device == self._device.type:
                     self.autocast = each.fast_dtype if each._enabled else None
         if forward is not None:
-            self._refuse(obstacles.of_forward(forward, module))
+            self._refuse(inspection.of_forward(forward, module))
 
     def _visit_behaviour(self, module: nn.Module, attributes: dict[str, Any]) -> None:
         """It runs for every module in every call, so a usual one passes through as few lines as can be."""
@@ -249,10 +249,12 @@ class Guards:
             state.append(value if type(value) in _PLAIN else self._freeze(value, name))
 
     def _visit_unusual(self, module: nn.Module, attributes: dict[str, Any]) -> None:
-        self._refuse(*obstacles.in_module(module))
+        self._refuse(*inspection.in_module(module))
         if "forward" in attributes:
             self._visit_forward(module)
-        for function in attributes[compat.KERNEL_FUNCTIONS].values() if compat.KERNEL_FUNCTIONS in attributes else ():
+        for function in (
+            attributes[modeling_api.KERNEL_FUNCTIONS].values() if modeling_api.KERNEL_FUNCTIONS in attributes else ()
+        ):
             self._containers.append(vars(function))
             self._visit_forward(function)
 
@@ -266,9 +268,9 @@ class Guards:
         cls, attributes = type(module), vars(module)
         parameters, buffers, children = attributes["_parameters"], attributes["_buffers"], attributes["_modules"]
         state.append(cls)
-        if "rope_type" in attributes and rotations.follows_the_length(module):
-            self.rotations.append(module)
-            attributes, buffers = rotations.without_choices(attributes), rotations.without_choices(buffers)
+        if "rope_type" in attributes and rope.follows_the_length(module):
+            self.rope_modules.append(module)
+            attributes, buffers = rope.without_choices(attributes), rope.without_choices(buffers)
         if cls in _NEVER_CALLED:
             self._containers.append(parameters if cls is nn.ParameterDict else children)
         else:
@@ -290,5 +292,5 @@ def _layout(attributes: tuple[str, ...], mentioned: frozenset[str] | None) -> tu
     """Which of a module's attributes are state, and whether any needs a closer look."""
     names = set(attributes) - _NOT_STATE
     if mentioned is not None:  # Other code leaves all sorts of things on the model, of which it reads few.
-        names &= {"training", "config", *mentioned} - set(compat.STEP_METHODS)
+        names &= {"training", "config", *mentioned} - set(loops.STEP_METHODS)
     return tuple(sorted(names)), not _UNUSUAL.isdisjoint(attributes)

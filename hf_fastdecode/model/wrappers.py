@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import compat
+from ..hf import modeling_api
 from . import quirks
 
 _LIBRARIES = {"torch", "transformers", "peft", "kernels", "liger_kernel", "huggingface_hub", "numpy"}
@@ -68,7 +68,7 @@ def is_hub_kernel(module: nn.Module) -> bool:
     Its mark stays when someone replaces the forward again, so the forward must also be a method of another class.
     """
     forward = vars(module).get("forward")
-    if compat.KERNEL_MARK not in vars(module) or getattr(forward, "__self__", None) is not module:
+    if modeling_api.KERNEL_MARK not in vars(module) or getattr(forward, "__self__", None) is not module:
         return False
     function = inspect.unwrap(forward.__func__)  # type: ignore[union-attr]
     if not isinstance(function, types.FunctionType) or _is_the_class_s(function, module, "forward"):

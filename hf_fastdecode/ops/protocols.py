@@ -11,7 +11,7 @@ import torch
 
 from .drafts import Drafts
 from .scoring import BaseScoring
-from .state import Candidates, Contest, Draw, Pool, Progress
+from .state import BeamGroups, Candidates, Draw, Pool, Progress
 
 
 class Sampler(Protocol):
@@ -37,11 +37,11 @@ class Selector(Protocol):
 
 
 class _MakesSelector(Protocol):
-    def __call__(self, scoring: Any, contest: Contest, *, log_softmax: bool, processed: bool) -> Selector: ...
+    def __call__(self, scoring: Any, beam_groups: BeamGroups, *, log_softmax: bool, processed: bool) -> Selector: ...
 
 
 class _MakesUpdater(Protocol):
-    def __call__(self, contest: Contest, pool: Pool, *, with_ids: bool) -> Any: ...
+    def __call__(self, beam_groups: BeamGroups, pool: Pool, *, with_ids: bool) -> Any: ...
 
 
 class Ops(Protocol):

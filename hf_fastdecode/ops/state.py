@@ -58,7 +58,7 @@ class Candidates(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Contest:
+class BeamGroups:
     """Which rows compete, and on what terms. An item has `groups` searches of `width` consecutive rows."""
 
     items: int
@@ -71,6 +71,9 @@ class Contest:
     diversity_penalty: torch.Tensor | None = None  # per item
     frozen: torch.Tensor | None = None  # per row, the score of an ended beam (in column 0), NaN for a live one
     offsets: torch.Tensor | None = None  # for a ragged batch, each item's first row; `width` is then all the rows
+
+
+Contest = BeamGroups  # its name in the pickles of stored format 2
 
 
 @dataclass(frozen=True, eq=False)

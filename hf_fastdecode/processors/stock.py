@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers as hf
 
-from .. import compat
+from ..hf import logits_process
 from ..ops import checks
 from ..ops.stage import AtLength, Constraint, Decay, Phrase, Source, Stage, Timestamps, unless
 from ..ops.trie import TokenTrie
@@ -22,7 +22,7 @@ def _ids(ids: Any) -> tuple[int, ...]:
 
 def _phrases(processor: Any) -> tuple[Phrase, ...]:
     return tuple(
-        Phrase(tuple(map(int, ids)), float(value), compat.phrase_min_length(processor, ids))
+        Phrase(tuple(map(int, ids)), float(value), logits_process.phrase_min_length(processor, ids))
         for ids, value in processor.sequence_bias.items()
     )
 
@@ -52,7 +52,7 @@ def _min_length(length: int, processor: Any) -> Stage:
 def _encoder_repetition(processor: Any) -> Stage:
     ids = checks.integer_tensor("encoder_input_ids", processor.encoder_input_ids, (2,))
     penalty = checks.number("penalty", processor.penalty, checks.POSITIVE)
-    return Stage(encoder_repetition_penalty=penalty, encoder_ids=Source(ids, compat.shares_out_encoder_ids()))
+    return Stage(encoder_repetition_penalty=penalty, encoder_ids=Source(ids, logits_process.shares_out_encoder_ids()))
 
 
 def _encoder_ngrams(processor: Any) -> Stage:
@@ -65,17 +65,17 @@ def _encoder_ngrams(processor: Any) -> Stage:
 
 
 def _trie(processor: Any) -> Stage | None:
-    trie, rows = compat.constraint_of(processor)
+    trie, rows = logits_process.constraint_of(processor)
     if type(trie) is not TokenTrie:
         return None
     return Stage(
-        trie=Constraint(trie, rows if compat.rescues_constrained_rows() else None), trie_from=float(trie.start)
+        trie=Constraint(trie, rows if logits_process.rescues_constrained_rows() else None), trie_from=float(trie.start)
     )
 
 
 def _decay(processor: Any) -> Stage | None:
     factor = checks.number("factor", processor.regulation_factor, checks.POSITIVE)
-    decay = Decay(factor, _ids(processor.eos_token_id), compat.decay_spares_infinity())
+    decay = Decay(factor, _ids(processor.eos_token_id), logits_process.decay_spares_infinity())
     start = checks.number("start", processor.regulation_start, checks.COUNT)
     return None if factor == 1 else Stage(length_decay=decay, decay_from=start)
 
@@ -85,7 +85,7 @@ def _timestamps(processor: Any) -> Stage | None:
     if first != processor.no_timestamps_token_id + 1 or not 0 <= processor.eos_token_id < first:
         return None
     opening = checks.MAX_VOCAB if latest is None else min(first + int(latest), checks.MAX_VOCAB)
-    rules = Timestamps(first, int(processor.eos_token_id), opening, compat.weighs_times_against_text(processor))
+    rules = Timestamps(first, int(processor.eos_token_id), opening, logits_process.weighs_times_against_text(processor))
     return Stage(timestamps=rules, times_from=float(processor.begin_index))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers as hf
 
-from .. import compat
+from ..hf import as_shipped
 from ..ops.stage import Stage
 from .fast import FastProcessor
 from .fused import FusedPenaltyLogitsProcessor, FusedSamplingLogitsWarper, PartOfFused, StageProcessor
@@ -40,7 +40,7 @@ def stage_of(processor: Any) -> Stage | None:
         return processor._stage
     if isinstance(processor, FastProcessor) and cls.__module__ == FastProcessor.__module__:
         cls = processor.twin
-    return read_as(cls, processor) if cls in READERS and not compat.replaced_method(processor, cls) else None
+    return read_as(cls, processor) if cls in READERS and not as_shipped.replaced_method(processor, cls) else None
 
 
 def label_of(processor: Any) -> str:

@@ -10,7 +10,7 @@ import transformers as hf
 from accelerate import Accelerator
 
 import hf_fastdecode as fd
-from hf_fastdecode import compat
+from hf_fastdecode.hf import modeling_api
 
 from ..forward.helpers import DETAILS, assert_fast, compare, fresh, inputs_for, run_stock, steps
 from ..helpers import DEVICE
@@ -73,7 +73,7 @@ def test_gradient_checkpointing_in_training_mode(name):
         module.training = hasattr(module, "gradient_checkpointing") and not hasattr(module, "layerdrop")
         if hasattr(module, "dropout") and isinstance(module.dropout, float):
             module.dropout = 0.0
-    if name != "gpt2" and not compat.checkpoints_without_gradients():
+    if name != "gpt2" and not modeling_api.checkpoints_without_gradients():
         compare(model, **inputs_for(model), **steps(4))
     else:
         assert "gradient checkpointing" in fd.explain(model, **inputs_for(model), **steps(4)).reasons[0]
@@ -116,7 +116,7 @@ def test_a_forward_that_replaces_a_hub_kernel_s_is_an_obstacle(with_hub_kernels,
     compare(model := with_hub_kernels, **prompts(), **CALL)
     module = model.model.norm
     if where == "function":
-        (module,) = vars(model.model.layers[0].self_attn)[compat.KERNEL_FUNCTIONS].values()
+        (module,) = vars(model.model.layers[0].self_attn)[modeling_api.KERNEL_FUNCTIONS].values()
     kernel = module.forward
 
     @functools.wraps(kernel)

@@ -8,7 +8,6 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode import compat
 from hf_fastdecode.generation import call
 
 from ..models import EOS, assert_same_output, build, in_the_stock_loop, prompts, run, run_patched, tiny
@@ -139,7 +138,7 @@ def test_a_release_that_has_renamed_its_loop(monkeypatch):
 
 
 def test_a_release_before_5_17_says_why_it_is_not_replayed(monkeypatch):
-    monkeypatch.setattr(compat.transformers, "__version__", "5.16.1")
+    monkeypatch.setattr(hf, "__version__", "5.16.1")
     model = tiny("llama")
     expected = run(model, **prompts())
     assert_same_output(run(fd.patch(model), **prompts()), expected)

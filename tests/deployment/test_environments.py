@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode import compat
+from hf_fastdecode.hf import loops
 from hf_fastdecode.ops import backend
 
 from ..helpers import DEVICE, ON_GPU
@@ -80,7 +80,7 @@ def test_a_call_on_another_stream_waits_for_its_inputs(mode):
         torch.cuda._sleep(10**8)
         late.copy_(inputs["input_ids"])
         assert run(model, **inputs | {"input_ids": late}, **mode).tolist() == expected.tolist()
-    assert fd.last_run(model).cuda_graph == (not compat.too_old_to_replay())
+    assert fd.last_run(model).cuda_graph == (not loops.too_old_to_replay())
 
 
 def refuse_the_image(device):

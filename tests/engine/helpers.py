@@ -7,7 +7,7 @@ import torch
 
 from hf_fastdecode.cache.kv_cache import KVCache
 from hf_fastdecode.engine import admission
-from hf_fastdecode.model.paged import PagedForward
+from hf_fastdecode.runner.paged import PagedForward
 
 from ..helpers import DEVICE, randint
 from ..models import PAD, VOCAB

@@ -8,8 +8,8 @@ import torch
 import hf_fastdecode as fd
 from hf_fastdecode.cache.kv_cache import KVCache
 from hf_fastdecode.cache.pages import PAGE, PagePool
-from hf_fastdecode.model.paged import PagedForward
-from hf_fastdecode.model.step_graph import StepGraph
+from hf_fastdecode.runner.paged import PagedForward
+from hf_fastdecode.runner.step_graph import StepGraph
 
 from ..forward.helpers import assert_alike, assert_fast, compare, fresh, small, steps
 from ..helpers import DEVICE, randn

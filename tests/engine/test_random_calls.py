@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE
-from hf_fastdecode.model import paged
+from hf_fastdecode.runner import paged
 
 from ..forward.helpers import assert_fast, run_stock, small
 from ..helpers import random_state

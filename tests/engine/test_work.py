@@ -11,9 +11,9 @@ import transformers as hf
 import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE
 from hf_fastdecode.engine.scheduler import PERIOD
-from hf_fastdecode.model import paged
-from hf_fastdecode.model.replay import ReplayedForward
-from hf_fastdecode.model.step_graph import StepGraph
+from hf_fastdecode.runner import paged
+from hf_fastdecode.runner.replay import ReplayedForward
+from hf_fastdecode.runner.step_graph import StepGraph
 
 from ..forward.helpers import CACHE, assert_alike, assert_fast, compare, fresh, plant, run_stock, small, steps
 from ..models import PAD, Spy, in_the_stock_loop, prompts, run, tokenizer

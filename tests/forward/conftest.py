@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hf_fastdecode as fd
-from hf_fastdecode.model.step_graph import StepGraph
+from hf_fastdecode.runner.step_graph import StepGraph
 
 from ..conftest import use_backend
 from ..helpers import ON_GPU

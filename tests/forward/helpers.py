@@ -8,13 +8,14 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode import compat, patching
+from hf_fastdecode import patching
+from hf_fastdecode.hf import cache_api, loops
 
 from ..helpers import randint, randn, random_state
 from ..models import VOCAB, build, prompts, run
 
-NEEDS_5_17 = pytest.mark.skipif(bool(compat.too_old_to_replay()), reason="needs transformers 5.17")
-CACHE = compat.cache_field()
+NEEDS_5_17 = pytest.mark.skipif(bool(loops.too_old_to_replay()), reason="needs transformers 5.17")
+CACHE = cache_api.cache_field()
 DETAILS = {"return_dict_in_generate": True, "output_scores": True}
 LLAMA_S_LAYER = ["normalise", "project", "attend", "project", "normalise", "project_gated", "project"]
 MODES = {
@@ -50,7 +51,7 @@ def tensors_of(cache):
     parts = [cache]
     if isinstance(cache, hf.EncoderDecoderCache):
         parts = [cache.self_attention_cache, cache.cross_attention_cache]
-    parts = [[layer for layer in part.layers if compat.holds_keys(layer)] for part in parts]
+    parts = [[layer for layer in part.layers if cache_api.holds_keys(layer)] for part in parts]
     return [[[layer.get_seq_length(), layer.keys, layer.values] for layer in part] for part in parts]
 
 
@@ -59,7 +60,7 @@ def states_of(cache):
     return {
         (index, name, key): torch.as_tensor(each)
         for index, layer in enumerate(getattr(cache, "layers", ()))
-        for name, value in (vars(layer).items() if compat.is_recurrent(layer) else ())
+        for name, value in (vars(layer).items() if cache_api.is_recurrent(layer) else ())
         for key, each in (value.items() if isinstance(value, dict) else [(0, value)])
         if isinstance(each, int | torch.Tensor) and name not in ("keys", "values", "_sliding_window_tensor")
     }

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode.model.step_graph import StepGraph
+from hf_fastdecode.runner.step_graph import StepGraph
 
 from .. import architectures
 from ..helpers import DEVICE, ON_GPU, tensor
@@ -142,7 +142,7 @@ def at_step(monkeypatch):
 
     def at_step(count, action):
         steps_left = [count]
-        for name in ("feed", "feed_paced"):
+        for name in ("feed", "feed_window"):
 
             def feed(*args, own=getattr(StepGraph, name)):  # noqa: B008
                 steps_left[0] -= 1

@@ -19,9 +19,9 @@ import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode import patching
-from hf_fastdecode.model import graph_cache
-from hf_fastdecode.model.replay import ReplayedForward
-from hf_fastdecode.model.step_graph import StepGraph, bucket
+from hf_fastdecode.runner import graph_cache
+from hf_fastdecode.runner.replay import ReplayedForward
+from hf_fastdecode.runner.step_graph import StepGraph, bucket
 
 from ..helpers import DEVICE, INF
 from ..models import VOCAB, Spy, prompts, run, tokenizer
@@ -371,8 +371,8 @@ def test_graphs_and_buffers_are_freed(how, no_garbage_collection):
 
 ALLOCATOR = """
 import gc, torch, hf_fastdecode as fd
-from hf_fastdecode.model import graph_cache
-from hf_fastdecode.model.step_graph import StepGraph
+from hf_fastdecode.runner import graph_cache
+from hf_fastdecode.runner.step_graph import StepGraph
 from tests.forward.helpers import DETAILS, MODES, compare, fresh, prompts, steps
 
 graph_cache.MOST_GRAPHS, step = 3, StepGraph.compute

@@ -13,7 +13,7 @@ import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode.model import guards
-from hf_fastdecode.model.step_graph import StepGraph
+from hf_fastdecode.runner.step_graph import StepGraph
 
 from ..helpers import DEVICE, ON_GPU, randn
 from ..models import VOCAB, prompts, run

@@ -56,7 +56,7 @@ def test_filler_and_ended_rows_read_no_experts(monkeypatch):
     routed, project = [], reference.project
     model, call = model_of("qwen3_moe"), prompts(11) | ending_often(16) | {"do_sample": True, "max_new_tokens": 12}
     monkeypatch.setattr(reference, "project", lambda *args: routed.append(int((args[1] >= 0).sum())) or project(*args))
-    monkeypatch.setattr("hf_fastdecode.model.graphs.can_capture", lambda device: False)
+    monkeypatch.setattr("hf_fastdecode.runner.graphs.can_capture", lambda device: False)
     compare(model, "", **call)  # after which there is no probe
     routed.clear()
     new = run(model, **call)[:, 5:]
@@ -82,7 +82,7 @@ def test_latents_that_the_model_prefilled_are_borrowed_and_handed_back(mode):
 
 
 def test_long_prompts_attend_to_expanded_latents(monkeypatch):
-    monkeypatch.setattr("hf_fastdecode.model.paged._LONGEST_LATENT", 4)
+    monkeypatch.setattr("hf_fastdecode.runner.paged._LONGEST_LATENT", 4)
     compare(model := model_of("deepseek_v3"), "", **prompts(), **DETAILS)
     assert fd.last_run(model).cuda_graph and "once it has expanded them" in str(fd.last_run(model))
 

@@ -7,7 +7,7 @@ import torch
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.states import StateSlots
-from hf_fastdecode.model.step_graph import StepGraph
+from hf_fastdecode.runner.step_graph import StepGraph
 
 from .. import architectures
 from ..engine.helpers import ending_often

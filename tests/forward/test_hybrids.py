@@ -10,8 +10,8 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode import compat
 from hf_fastdecode.cache.states import StateSlots
+from hf_fastdecode.hf import modeling_api
 
 from ..architectures import build
 from ..engine.helpers import ending_often
@@ -142,9 +142,9 @@ def wrapped(monkeypatch, name, function, package):
     monkeypatch.setattr(hf.models.qwen3_5.modeling_qwen3_5, name, decorator("kernel", "a_package")(function))
 
 
-@pytest.mark.parametrize("name", [compat.CONVOLVE, compat.DELTA_RULE])
+@pytest.mark.parametrize("name", [modeling_api.CONVOLVE, modeling_api.DELTA_RULE])
 def test_an_installed_package_s_kernel_is_left_out_of_the_step(monkeypatch, name):
-    model, own = model_of(), compat.pytorch_version(getattr(hf.models.qwen3_5.modeling_qwen3_5, name))
+    model, own = model_of(), modeling_api.pytorch_version(getattr(hf.models.qwen3_5.modeling_qwen3_5, name))
 
     def kernel(*args, **kwargs):
         args[0].sum().item()  # which no graph could hold

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hf_fastdecode as fd
-from hf_fastdecode import compat
+from hf_fastdecode.hf import loops
 
 from .. import architectures
 from ..helpers import randn
@@ -53,4 +53,4 @@ def test_two_images_in_one_prompt_and_none_in_the_other(mode):
     call = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "pixel_values": randn(2, 3, 16, 16)}
     is_eager = mode == "beams" and not hasattr(model, "_expand_multimodal_outputs")
     compare(model, "the same images" if is_eager else None, **call, **steps(4), **MODES[mode], **DETAILS)
-    assert not compat.overrides(model, compat.REPEAT)
+    assert not loops.overrides(model, loops.REPEAT)

@@ -10,11 +10,11 @@ import transformers as hf
 from transformers.models.llama import modeling_llama
 
 import hf_fastdecode as fd
-from hf_fastdecode.cache.kv_cache import Borrowed, KVCache, Layer
-from hf_fastdecode.model import checks
-from hf_fastdecode.model.checks import check_borrowed
+from hf_fastdecode.cache.kv_cache import ImportedKV, KVCache, Layer
 from hf_fastdecode.model.reasons import Unsupported
-from hf_fastdecode.model.step_graph import StepGraph
+from hf_fastdecode.runner import checks
+from hf_fastdecode.runner.checks import check_imported
+from hf_fastdecode.runner.step_graph import StepGraph
 
 from .. import architectures
 from ..helpers import DEVICE, ON_GPU, assert_same_bits
@@ -111,9 +111,11 @@ def test_a_window_that_was_changed_in_the_config_alone_is_followed():
 def test_the_kernel_is_never_pointed_at_shapes_that_do_not_fit(items, positions, because):
     keys, mask = torch.zeros(2, 1, 3, 8), torch.ones(2, 4, dtype=torch.bool)
     kv = KVCache((Layer(1, 8, keys.dtype), Layer(1, 8, keys.dtype, grows=False)), keys.device)
-    kv.borrow([Borrowed(keys, keys, mask[:, :3]), Borrowed(keys[:items], keys[:items], mask[:items, :positions])], 1)
+    kv.import_kv(
+        [ImportedKV(keys, keys, mask[:, :3]), ImportedKV(keys[:items], keys[:items], mask[:items, :positions])], 1
+    )
     with pytest.raises(Unsupported, match=because):
-        check_borrowed(kv, 3)
+        check_imported(kv, 3)
 
 
 def test_float64():
@@ -328,7 +330,7 @@ def test_a_later_shape_that_cannot_be_captured_runs_without_a_graph(error, monke
 
     compare(model := small("llama"), **prompts(), **CALL)
     with monkeypatch.context() as patch:
-        patch.setattr("hf_fastdecode.model.graphs.Graph", exhausted)
+        patch.setattr("hf_fastdecode.runner.graphs.Graph", exhausted)
         compare(model, "", **prompts(3), **CALL)
         assert "in part" in str(fd.last_run(model)) and "no memory" in fd.last_run(model).reasons[0]
         with pytest.raises(RuntimeError, match=r"require_graph=True.*no memory"):

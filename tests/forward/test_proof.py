@@ -7,7 +7,7 @@ from transformers.models.llama import modeling_llama
 
 import hf_fastdecode as fd
 from hf_fastdecode.model.patched import PatchedCopy
-from hf_fastdecode.model.step_graph import StepGraph
+from hf_fastdecode.runner.step_graph import StepGraph
 
 from .. import architectures
 from ..helpers import DEVICE, random_state

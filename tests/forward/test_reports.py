@@ -13,7 +13,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode.model import graphs
+from hf_fastdecode.runner import graphs
 
 from ..helpers import DEVICE, ON_GPU, random_state
 from ..models import FAMILIES, Spy, in_the_stock_loop, prompts, run, tokenizer

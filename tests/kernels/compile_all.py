@@ -77,9 +77,9 @@ def exercise_sampling():
     scoring.reorder(ids[:, 0], 2)
     ops.sample(logits.float(), logprobs="processed")
     lengths = ids[:, 0].clone()
-    paced = Progress(flags, flags, flags, lengths, lengths, end_ids=ids[:1])
+    verifies = Progress(flags, flags, flags, lengths, lengths, end_ids=ids[:1])
     sampler = kernels.Sampler(
-        kernels.Scoring(everything, 4, 1024, CPU, lengths=lengths), Draw(steps=lengths, logprobs="raw"), paced
+        kernels.Scoring(everything, 4, 1024, CPU, lengths=lengths), Draw(steps=lengths, logprobs="raw"), verifies
     )
     sampler(logits, ids, 0, ids[:, 0], logits[:, 0].float())
     window, running, drawn = Window.empty(ids, 2), Running(lengths, lengths, *[flags] * 3), Drawn(ids, ids.float())
@@ -105,10 +105,10 @@ def exercise_sampling():
         launch.Launch(write_noise, CPU, (1, 1))(noise, logits.float(), launch.Long(1024))
 
 
-def attend(query, *, share=4, causal=False, borrowed=False, paced=False):
+def attend(query, *, share=4, causal=False, imported=False, verifies=False):
     stored = (query.keys or query.queries).values
     layer = kv_cache.Layer(1 if query.keys is None else stored.shape[1], stored.shape[2], stored.dtype)
-    launcher = attention.Attention(Geometry((layer,), 1, share, causal, borrowed, paced), CPU)
+    launcher = attention.Attention(Geometry((layer,), 1, share, causal, imported, verifies), CPU)
     launcher.record([torch.zeros(1, 1, 2)])
     launcher(0, query)
 
@@ -122,14 +122,14 @@ def exercise_the_forward():
     half = torch.zeros(1, 2, 4, 64, dtype=torch.bfloat16)
     new, angles = Vectors(half[0].transpose(0, 1).float()), half[0, 0]
     wide, widest = (Vectors(half.new_zeros(4, 8, dim)) for dim in (128, 512))  # with the most shared memory
-    attend(Query(wide, None, None, 1.0), borrowed=True)
+    attend(Query(wide, None, None, 1.0), imported=True)
     attend(Query(wide, wide, wide, 1.0, window=2, chunked=True), share=128, causal=True)
     attend(Query(widest, widest, widest, 1.0))
     attend(Query(*[Vectors(wide.values.float())] * 3, 1.0))
     attend(Query(widest, widest, widest, 1.0), share=128, causal=True)
     rules = {"window": 2, "softcap": 2.0, "bias": angles.float(), "sinks": angles[0], "record": 0}
-    attend(Query(new, new, new, 1.0, **rules), borrowed=True)
-    attend(Query(wide, wide, wide, 1.0, window=2), share=16, borrowed=True, paced=True)
+    attend(Query(new, new, new, 1.0, **rules), imported=True)
+    attend(Query(wide, wide, wide, 1.0, window=2), share=16, imported=True, verifies=True)
     layers.normalise(half, None, Norm(1e-6, angles[0], angles[1], centred=True, around_one=True), half.dtype)
     layers.gate(half, half, gelu=True)
     layers.normalise(half, None, Norm(1e-6), half.dtype, half[0])
@@ -159,7 +159,7 @@ def stream_weights_and_caches():
     new, angles = cached[0].transpose(0, 1), cached[0, 0]
     turned = Vectors(new, Norm(1e-6, angles[0]), angles, angles)
     attend(Query(turned, turned, Vectors(new), 1.0))
-    attend(Query(turned, turned, Vectors(new), 1.0), share=8, paced=True)
+    attend(Query(turned, turned, Vectors(new), 1.0), share=8, verifies=True)
     attend(Query(turned, turned, Vectors(new), 1.0), share=128, causal=True)
 
     gates, ups = (Layer(half.new_zeros(2048, 2048)) for _ in range(2))
@@ -188,7 +188,7 @@ def stream_weights_and_caches():
     states.store(0, states.load(0))
     states.delta_rule(0, heads, heads, heads, heads[..., 0], heads[..., 0])
     latent, tail, queries = (Vectors(half.new_zeros(4, *size)) for size in ((1, 512), (1, 64), (16, 576)))
-    attend(Query(queries, latent, tail, 1.0, latent=512), borrowed=True)
+    attend(Query(queries, latent, tail, 1.0, latent=512), imported=True)
     attend(Query(queries, latent, tail, 1.0, latent=512), share=128, causal=True)
 
 

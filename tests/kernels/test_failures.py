@@ -13,10 +13,10 @@ import torch
 
 import hf_fastdecode as fd
 from hf_fastdecode import ops
-from hf_fastdecode.model import choice
 from hf_fastdecode.ops import backend as backends
 from hf_fastdecode.ops.noise import Placement
 from hf_fastdecode.ops.state import Draw
+from hf_fastdecode.runner import choice
 
 from ..helpers import DEVICE, ON_GPU, randint, randn, random_state, tensor
 from ..models import VOCAB, Spy, assert_as_stock, assert_same_output, build, prompts, run, run_patched, tiny

@@ -130,8 +130,8 @@ def test_rows_at_their_own_pace_get_the_noise_of_their_own_steps(monkeypatch):
     rows, steps, idle = np.array([4, 2, 0]), np.array([0, 7, 3]), np.zeros(5, bool)
     claims = {step: (5, 40 + 32 * step) for step in range(8)}
     expected = written(noise._for_some(None, Placement(5, rows, steps, idle, claims), 0, 700, DEVICE), 3, 700)
-    paced = Placement(5, rows, tensor(steps + 9), idle, {0: claims[0]})
-    assert torch.equal(written(noise._for_paced(None, paced, -9, 700, DEVICE), 3, 700), expected)
+    verifies = Placement(5, rows, tensor(steps + 9), idle, {0: claims[0]})
+    assert torch.equal(written(noise._for_drafts(None, verifies, -9, 700, DEVICE), 3, 700), expected)
 
 
 @pytest.mark.parametrize("extreme", [2.0**-33, 23.0])

@@ -8,12 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_fastdecode.cache.kv_cache import PAGE, Borrowed, KVCache, Layer
-from hf_fastdecode.model import prefill
+from hf_fastdecode.cache.kv_cache import PAGE, ImportedKV, KVCache, Layer
 from hf_fastdecode.model.attention import Geometry, Query, Vectors, attention_for
 from hf_fastdecode.model.step import Form
 from hf_fastdecode.ops.backend import choose
 from hf_fastdecode.ops.norms import Norm
+from hf_fastdecode.runner import prefill
 
 from ..helpers import DEVICE, INF, ON_GPU, assert_same_bits, randint, randn
 
@@ -120,9 +120,9 @@ def decode(case):
     own = Layer(case.heads, case.dim, case.dtype, case.window)
     layers = (own, own._replace(grows=not case.cross))
     kv = KVCache(layers, DEVICE, beams=case.copies if case.beams else 1)
-    borrowed = Borrowed(keys[:, :, stored].contiguous(), values[:, :, stored].contiguous(), mask)
-    kv.borrow([borrowed._replace(keys=borrowed.keys * 0), borrowed], case.copies)
-    geometry = Geometry(layers, case.items + case.spare_items, case.copies, causal=False, borrowed=True)
+    imported = ImportedKV(keys[:, :, stored].contiguous(), values[:, :, stored].contiguous(), mask)
+    kv.import_kv([imported._replace(keys=imported.keys * 0), imported], case.copies)
+    geometry = Geometry(layers, case.items + case.spare_items, case.copies, causal=False, imported=True)
     attention, reference = (attention_for(name, geometry, DEVICE) for name in (choose(DEVICE).name, "torch"))
     keys, values, mask = (each.repeat_interleave(case.copies, 0) for each in (keys.double(), values.double(), mask))
 
@@ -263,8 +263,8 @@ def test_a_prompt_of_more_than_2_to_the_31_elements(kernels):
     keys[-1, -1, -1] = 8.0
     mask = torch.ones(33, 2**16, dtype=torch.bool, device=DEVICE)
     kv = KVCache((Layer(8, 128, keys.dtype, grows=False),), DEVICE)
-    kv.borrow([Borrowed(keys, keys, mask)], 1)
-    attention = attention_for("triton", Geometry(kv.layers, 33, 1, causal=False, borrowed=True), DEVICE)
+    kv.import_kv([ImportedKV(keys, keys, mask)], 1)
+    attention = attention_for("triton", Geometry(kv.layers, 33, 1, causal=False, imported=True), DEVICE)
     attention.bind(kv, kv.segments(1))
     out = attention(0, Query(Vectors(torch.ones_like(keys[:, :, 0])), None, None, 1.0))
     assert out[-1, -1].eq(8).all() and out.count_nonzero() == 128
@@ -298,7 +298,7 @@ def paged(case, prompts, chunk):
         for segment in each.segments:
             results[segment.row] |= dict(enumerate(out[segment.first :][: segment.tokens], segment.position))
     kv.make_room()
-    attention = attention_for(backend, Geometry(kv.layers, len(prompts), 2, causal=False, borrowed=False), DEVICE)
+    attention = attention_for(backend, Geometry(kv.layers, len(prompts), 2, causal=False, imported=False), DEVICE)
     attention.bind(kv, kv.segments(2))
     rows = np.arange(len(prompts)) % 7
     for step in range(2):
@@ -306,7 +306,7 @@ def paged(case, prompts, chunk):
         for row, out in enumerate(attention(1, query_for(rows, kv.lengths + step))):
             results[row][len(prompts[row]) + step] = out
     kv.advance(2)
-    attention = attention_for(backend, Geometry(kv.layers, len(prompts), 4, causal=True, borrowed=False), DEVICE)
+    attention = attention_for(backend, Geometry(kv.layers, len(prompts), 4, causal=True, imported=False), DEVICE)
     attention.bind(kv, kv.segments(1) * (3, 3, 1, 1, 1, 1))
     positions = kv.lengths[:, None] + np.arange(3)
     for row, out in enumerate(attention(1, query_for(rows.repeat(3), positions.ravel())).split(3)):

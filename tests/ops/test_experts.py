@@ -8,7 +8,7 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_fastdecode import compat
+from hf_fastdecode.hf import experts_api
 from hf_fastdecode.ops.experts import Bank, Gate, experts_for
 
 from ..forward.helpers import NEEDS_5_17
@@ -42,7 +42,7 @@ def choices(tokens, count, chosen, dtype):
 
 
 def mix(backend, module, gate, inputs, experts, shares, live):
-    layer, ops = compat.expert_layer(module), experts_for(backend)
+    layer, ops = experts_api.expert_layer(module), experts_for(backend)
     routes = ops.route(experts, live, len(layer.up[0]))
     inner = ops.project(inputs, routes, Bank(*layer.up), gate, None)
     parts = ops.project(inner if gate else layer.activate(inner), routes, Bank(*layer.down), None, shares)

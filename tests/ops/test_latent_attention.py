@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from hf_fastdecode.cache.kv_cache import Borrowed, KVCache, Layer
-from hf_fastdecode.model import prefill
+from hf_fastdecode.cache.kv_cache import ImportedKV, KVCache, Layer
 from hf_fastdecode.model.attention import Geometry, Query, Vectors, attention_for
-from hf_fastdecode.model.patched import latents
+from hf_fastdecode.model.patched import mla
 from hf_fastdecode.model.step import Form
+from hf_fastdecode.runner import prefill
 
 from ..helpers import DEVICE, assert_same_bits, randn
 from .test_attention import spoil_free_pages
@@ -30,31 +30,31 @@ def expanded_attention(queries, cached, weights):
 
 def absorbed_attention(attention, queries, cached, weights):
     rank, (to_keys, to_values) = weights.shape[2], weights.chunk(2, 1)
-    queries = latents.absorbed(queries[:, :, None], to_keys)[:, :, 0]
+    queries = mla.absorbed(queries[:, :, None], to_keys)[:, :, 0]
     query = Query(*map(Vectors, (queries, cached[:, None, :rank], cached[:, None, rank:])), 0.2, latent=rank)
     mixed = attention(0, query)
     assert_same_bits(attention(0, query), mixed)
-    return latents.as_values(mixed, to_values)
+    return mla.as_values(mixed, to_values)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("borrowed", [False, True], ids=["paged", "borrowed"])
+@pytest.mark.parametrize("imported", [False, True], ids=["paged", "imported"])
 @pytest.mark.parametrize(("heads", "rank", "tail"), [(3, 24, 6), (20, 512, 64)])
-def test_a_prefill_and_steps(backend, heads, rank, tail, borrowed, dtype):
+def test_a_prefill_and_steps(backend, heads, rank, tail, imported, dtype):
     queries, cached = randn(PROMPT + STEPS, heads, SIZE + tail, dtype=dtype), randn(PROMPT + STEPS, rank + tail, seed=1)
     cached, weights = cached.to(dtype), randn(heads, 2 * SIZE, rank, scale=rank**-0.5, dtype=dtype, seed=2)
     kv, results = KVCache((Layer(1, rank + tail, dtype, latent=rank),), DEVICE), []
     spoil_free_pages(kv, more=5)
-    if borrowed:
+    if imported:
         prompt = cached[None, None, :PROMPT].clone()
-        kv.borrow([Borrowed(prompt, prompt, torch.ones(1, PROMPT, dtype=torch.bool, device=DEVICE))], 1)
+        kv.import_kv([ImportedKV(prompt, prompt, torch.ones(1, PROMPT, dtype=torch.bool, device=DEVICE))], 1)
     else:
         kv.admit(np.arange(PROMPT).tobytes())
         (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), PROMPT)
         attention = attention_for(backend, chunk.shape(kv, Form()).geometry, DEVICE)
         attention.bind(kv, np.array(chunk.segments))
         results.append(absorbed_attention(attention, queries[:PROMPT], cached[:PROMPT], weights))
-    attention = attention_for(backend, Geometry(kv.layers, 1, 1, causal=False, borrowed=borrowed), DEVICE)
+    attention = attention_for(backend, Geometry(kv.layers, 1, 1, causal=False, imported=imported), DEVICE)
     for position in range(PROMPT, PROMPT + STEPS):
         kv.make_room()
         attention.bind(kv, kv.segments(1))

@@ -6,8 +6,8 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_fastdecode import compat
 from hf_fastdecode.cache.states import State, StateSlots
+from hf_fastdecode.hf import modeling_api
 from hf_fastdecode.model.recurrence import reference, states_for
 
 from ..forward.helpers import NEEDS_5_17
@@ -19,7 +19,7 @@ SOURCES, ROWS = [1, 0, 1], 4  # of three beams, in a step that has one row of fi
 
 
 def stock(name):
-    return compat.pytorch_version(getattr(hf.models.qwen3_5.modeling_qwen3_5, name))
+    return modeling_api.pytorch_version(getattr(hf.models.qwen3_5.modeling_qwen3_5, name))
 
 
 def bound(prompts):
@@ -47,7 +47,7 @@ def test_the_convolution(kernels, channels, taps, silu, dtype):
     actual, again = (states.convolve(0, inputs, weight, bias, silu=silu) for _ in range(2))
     wide = (each if each is None else each.double() for each in (state, inputs[:3], weight, bias))
     exact = reference.convolve(*wide, silu=silu)
-    expected = stock(compat.CONVOLVE)(inputs[:3, :, None], state, weight, bias, "silu" if silu else None)
+    expected = stock(modeling_api.CONVOLVE)(inputs[:3, :, None], state, weight, bias, "silu" if silu else None)
     assert_as_exact_as_stock((actual[:3], slots.new[0]), (expected[..., 0], state), exact)
     assert_same_bits((again, slots.old[0]), (actual, prompts))
 
@@ -66,7 +66,7 @@ def test_the_delta_rule(kernels, group, height, width, dtype):
         each[:3, None] for each in (queries.repeat_interleave(group, 1), keys.repeat_interleave(group, 1), *others)
     ]
     options = {"initial_state": prompts[SOURCES], "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    expected, state = stock(compat.DELTA_RULE)(*given, **options)
+    expected, state = stock(modeling_api.DELTA_RULE)(*given, **options)
     assert_as_exact_as_stock((actual[:3], slots.new[0]), (expected[:, 0], state), exact)
     assert_same_bits((again, slots.old[0]), (actual, prompts))
     assert actual.isfinite().all()

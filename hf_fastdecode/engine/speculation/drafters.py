@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ...model.replay import ReplayedForward
 from ...ops.devices import upload
 from ...ops.drafts import Bound
 from ...ops.state import Progress
+from ...runner.replay import ReplayedForward
 from ..request import Request
 from .batch import PacedBatch
 from .follower import Follower

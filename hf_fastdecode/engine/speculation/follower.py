@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from ...model.replay import ReplayedForward
 from ...ops.drafts import Window
+from ...runner.replay import ReplayedForward
 from .batch import PacedBatch
 from .draft_length import MOST_TOKENS
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...model.replay import ReplayedForward
+from ...runner.replay import ReplayedForward
 from ..admission import admission_for
 from ..progress import progress_bar
 from ..request import Request, Result
@@ -20,14 +20,14 @@ _NEVER = np.iinfo(np.int64).max
 
 
 @dataclass
-class Tally:
+class SpeculationStats:
     drafted: int = 0
     accepted: int = 0
 
 
 class Speculation:
     def __init__(
-        self, forward: ReplayedForward, request: Request, drafter: Drafter, length: DraftLength, tally: Tally
+        self, forward: ReplayedForward, request: Request, drafter: Drafter, length: DraftLength, tally: SpeculationStats
     ) -> None:
         self._forward, self._request = forward, request
         self._drafter, self._length, self._tally = drafter, length, tally

@@ -60,7 +60,7 @@ EVERYONE, NO_ONE = tl.constexpr(-1), tl.constexpr(-2)  # in place of the row tha
 LOWEST = tl.constexpr(-1e30)  # below every score, and finite so that differences are
 LOG2_E = tl.constexpr(1.4426950408889634)
 MOST_SPLITS = tl.constexpr(32)
-MOST_PACED = tl.constexpr(16)  # tokens of a row
+MOST_VERIFIED = tl.constexpr(16)  # tokens of a row
 
 
 class Scores(NamedTuple):
@@ -140,7 +140,7 @@ def _absorb(
     if shape.tail > 0:
         cells, in_tail = stored_tails(key_address, exists, shape)
         values, tails = keys, tl.load(cells, mask=in_tail, other=0.0).to(queries.dtype)
-    elif shape.borrowed:
+    elif shape.imported:
         values = tl.load(stored_at(value_address, shape), mask=mask, other=0.0).to(queries.dtype)
     else:  # From Triton 3.8 on, an address plus a constant loses its alignment, where a pointer keeps it.
         values_at = stored_at(key_address, shape) + shape.heads * shape.page * shape.dim
@@ -189,7 +189,7 @@ def _write(out: tl.tensor, results: tl.tensor, query: tl.tensor, count: tl.tenso
 
 
 @triton.jit
-def _zero_filler(out: tl.tensor, live: tl.tensor, tokens: tl.tensor, programs: tl.tensor, shape: Shape) -> None:
+def _zero_padding(out: tl.tensor, live: tl.tensor, tokens: tl.tensor, programs: tl.tensor, shape: Shape) -> None:
     size: tl.constexpr = shape.heads * shape.group * shape.dim
     start = live * size + tl.program_id(0).to(tl.int64) * 1024
     end = tokens.to(tl.int64) * size
@@ -224,8 +224,8 @@ def attend(
     vector_bytes: tl.constexpr = shape.vector_bytes
     plane: tl.constexpr = heads * shape.page * vector_bytes  # from a key to its value
     causal: tl.constexpr = shape.causal
-    drafts: tl.constexpr = shape.paced and shape.share > 1
-    tl.static_assert(not (causal and shape.borrowed))
+    drafts: tl.constexpr = shape.verifies and shape.share > 1
+    tl.static_assert(not (causal and shape.imported))
     work = tl.load(entry + LIVE).to(tl.int32) * (heads * tiles)
     most_splits = tl.maximum(tl.minimum(tl.minimum(tl.num_programs(0), shape.resident) // work, MOST_SPLITS), 1)
     program, split = tl.program_id(0) % work, tl.program_id(0) // work
@@ -242,7 +242,7 @@ def attend(
     in_page = tl.load(entry + OFFSET) + head * (shape.page * vector_bytes)
     own_start = prompt_length + gap_after(prompt_length, shape)
     length, origin, end = prompt_length, 0 * prompt_length, prompt_length
-    if shape.borrowed:
+    if shape.imported:
         prompt, total, length = tl.load(segment + PROMPT), tl.load(entry + TOTAL), tl.load(entry + LENGTH).to(tl.int32)
         spans = tl.load(entry + SPANS).to(tl.pointer_type(tl.int64)) + 2 * prompt
         keys = tl.load(entry + KEYS) + (prompt * heads + head) * length * vector_bytes
@@ -251,7 +251,7 @@ def attend(
         origin = (tl.load(spans) - (total - length)).to(tl.int32)
         end = (tl.load(spans + 1) - (total - length)).to(tl.int32)
     begin = tl.maximum(origin, 0)
-    if shape.paced:
+    if shape.verifies:
         clock += first
     await_previous(shape.overlaps)
 
@@ -263,7 +263,7 @@ def attend(
     tails = queries
     if shape.tail > 0:
         tails = load_tails(new_queries, token, query_head, shape.dim, real, shape).to(out.dtype.element_ty)
-    _zero_filler(out, live_tokens, tokens, work * most_splits, shape)
+    _zero_padding(out, live_tokens, tokens, work * most_splits, shape)
     out += (first * heads + head) * shape.group * shape.dim
 
     # In decoding the blocks of the prompt come first, then those of the tile's rows, token by token. A causal step has
@@ -289,7 +289,7 @@ def attend(
     mass = tl.zeros([shape.tile], tl.float32)
     mixed = tl.zeros([shape.tile, shape.width], tl.float32)
     if drafts and grows:  # Each program that may read them writes the same bits.
-        new = tl.arange(0, MOST_PACED)
+        new = tl.arange(0, MOST_VERIFIED)
         homes = address_of(pages, own_start + step + new, new < count, shape) + in_page
         store_vectors(new_keys, new_values, first + new, head, new < count, homes, shape)
         tl.debug_barrier()
@@ -331,7 +331,7 @@ def attend(
             address, gap = address_of(pages, slot, exists, shape) + in_page, plane
         else:
             owner, distance = tl.where(exists, EVERYONE, NO_ONE), length + step - slot
-            if shape.borrowed:
+            if shape.imported:
                 address, gap = keys + slot.to(tl.int64) * vector_bytes, to_values
                 owner = tl.where(tl.load(unmasked + slot, mask=exists, other=0) != 0, EVERYONE, NO_ONE)
             if grows:
@@ -345,9 +345,9 @@ def attend(
                     moved = own & (when < capacity)
                     wrote = tl.load(indirection + writer * capacity + when, mask=moved, other=0)
                     holder = tl.where(moved, wrote, holder)
-                slot, paged = tl.where(own, own_start + when, slot), own if shape.borrowed else own | exists
+                slot, paged = tl.where(own, own_start + when, slot), own if shape.imported else own | exists
                 at = address_of(pages + holder * table_width, slot, paged, shape) + in_page
-                if shape.borrowed:
+                if shape.imported:
                     address, gap = tl.where(own, at, address), tl.where(block < shared_blocks, gap, plane)
                 else:
                     address, gap = at, plane

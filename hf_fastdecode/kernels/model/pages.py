@@ -19,7 +19,7 @@ class Entry(NamedTuple):
     offset: int = 0  # of the layer in a page, in bytes
     indirection: int = 0  # the address of (row, capacity) int64
     capacity: int = 0  # 0 if rows never change places
-    keys: int = 0  # the address of the borrowed (prompt, heads, length, dim)
+    keys: int = 0  # the address of the imported (prompt, heads, length, dim)
     values: int = 0
     length: int = 0
     mask: int = 0  # the address of (prompt, total) bytes, of which the keys are the last `length`
@@ -37,8 +37,8 @@ class Shape(NamedTuple):
 
     share: Scalar  # the most tokens in a segment
     causal: Scalar
-    paced: Scalar
-    borrowed: Scalar
+    verifies: Scalar
+    imported: Scalar
     heads: Scalar  # of keys and values
     group: Scalar  # query heads for each key-value head
     dim: Scalar

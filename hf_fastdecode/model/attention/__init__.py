@@ -55,11 +55,11 @@ class Geometry(NamedTuple):
     segments: int
     share: int  # the most tokens in one
     causal: bool  # whether a segment's tokens follow one another in one row, or are one each of several rows
-    borrowed: bool  # A causal step borrows nothing.
-    paced: bool = False  # whether it decodes `share` tokens of each row, up to 16, and each token has its own clock
+    imported: bool  # A causal step borrows nothing.
+    verifies: bool = False  # whether it decodes `share` tokens of each row, up to 16, and each token has its own clock
 
     def new_clock(self, device: torch.device) -> torch.Tensor:
-        return torch.zeros((self.segments * self.share,) if self.paced else (), dtype=torch.int64, device=device)
+        return torch.zeros((self.segments * self.share,) if self.verifies else (), dtype=torch.int64, device=device)
 
 
 class Attention(Protocol):

@@ -98,9 +98,9 @@ class Attention:
             entry = entry._replace(
                 pages=page_tables + pool * kv.tables[0].nbytes, offset=place * kv.pools[pool].layer_bytes
             )
-        if layer not in kv.borrowed:
+        if layer not in kv.imported:
             return entry
-        keys, values, mask = kv.borrowed[layer]
+        keys, values, mask = kv.imported[layer]
         if mask.data_ptr() not in self._spans:
             self._spans[mask.data_ptr()] = _spans(mask)
         return entry._replace(
@@ -153,8 +153,8 @@ class Attention:
         return pages.Shape(
             share=geometry.share,
             causal=geometry.causal,
-            paced=geometry.paced,
-            borrowed=geometry.borrowed,
+            verifies=geometry.verifies,
+            imported=geometry.imported,
             heads=heads,
             group=group,
             dim=dim,
@@ -163,7 +163,7 @@ class Attention:
             tail_width=max(triton.next_power_of_2(whole - dim), 16),
             tile=tiling.queries,
             used=used,
-            beams=1 if geometry.causal or geometry.paced else min(touched, geometry.share),
+            beams=1 if geometry.causal or geometry.verifies else min(touched, geometry.share),
             block=tiling.keys,
             stages=tiling.stages,
             precision=tiling.precision,

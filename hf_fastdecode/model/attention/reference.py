@@ -52,7 +52,7 @@ def _scores(queries: torch.Tensor, keys: torch.Tensor, live: torch.Tensor, origi
 
 class Attention:
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
-        self.clock, self._follow = geometry.new_clock(device), geometry.causal or geometry.paced
+        self.clock, self._follow = geometry.new_clock(device), geometry.causal or geometry.verifies
 
     def bind(self, kv: KVCache, segments: np.ndarray) -> None:
         self._kv, self._segments = kv, [Segment(*each) for each in segments.tolist()]
@@ -73,8 +73,8 @@ class Attention:
         """All that it attends, as (plane, row, head, position, dim), and which positions are not padding."""
         kv, (rows, positions) = self._kv, self._places(segment)
         rows, end, stored, live = np.unique(rows), positions[-1] + 1, [], []
-        if (borrowed := kv.borrowed.get(layer)) is not None:
-            keys, values, mask = (each[segment.prompt] for each in borrowed)
+        if (imported := kv.imported.get(layer)) is not None:
+            keys, values, mask = (each[segment.prompt] for each in imported)
             stored.append(
                 torch.stack([keys, values][: kv.layers[layer].planes])[:, None].expand(-1, len(rows), -1, -1, -1)
             )
@@ -87,9 +87,9 @@ class Attention:
 
     def _origin(self, layer: int, segment: Segment) -> int:
         """Where its first token stands among the positions that are read. A window may have dropped it."""
-        if (borrowed := self._kv.borrowed.get(layer)) is None:
+        if (imported := self._kv.imported.get(layer)) is None:
             return 0
-        return int(borrowed.mask[segment.prompt].byte().argmax()) - (borrowed.mask.shape[1] - borrowed.keys.shape[2])
+        return int(imported.mask[segment.prompt].byte().argmax()) - (imported.mask.shape[1] - imported.keys.shape[2])
 
     def __call__(self, layer: int, query: Query) -> torch.Tensor:
         if query.keys is not None and query.values is not None:

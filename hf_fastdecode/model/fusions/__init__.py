@@ -23,7 +23,7 @@ from ..patched.variants import recall
 from ..step import Step
 from . import formats, recognition
 from .backends import fused_ops_for
-from .lazy import Activated, Dressed, Lazy, Maker, Parts, Product, Sum, forced, form_of, is_pending
+from .lazy import Activated, Lazy, Maker, NormedRotated, Parts, Product, Sum, forced, form_of, is_pending
 from .linear import Products
 from .recurrent import Recurrent
 
@@ -127,7 +127,7 @@ class Fuser(TorchFunctionMode):
         if options or not is_pending(tensor) or any(isinstance(each, torch.dtype | torch.Tensor) for each in args):
             return None
         form: Any = tensor.form if type(tensor.form) is Parts and function is not torch.Tensor.transpose else None
-        if type(tensor.form) is Dressed and function is torch.Tensor.transpose and sorted(args) == [1, 2]:
+        if type(tensor.form) is NormedRotated and function is torch.Tensor.transpose and sorted(args) == [1, 2]:
             raw = self._view(function, tensor.form.raw, *args)
             raw = function(forced(tensor.form.raw), *args) if raw is None else raw
             form = tensor.form._replace(raw=raw, head_axis=3 - tensor.form.head_axis) if tensor.ndim == 4 else None
@@ -162,7 +162,7 @@ class Fuser(TorchFunctionMode):
 
     def _narrowed(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         form = form_of(tensor)
-        if type(form) is Dressed and form.norm is not None and form.angles is None:
+        if type(form) is NormedRotated and form.norm is not None and form.angles is None:
             return self._normalise(form.raw, form.norm, dtype)
         return forced(tensor).to(dtype)
 
@@ -192,7 +192,7 @@ class Fuser(TorchFunctionMode):
                 if len(args) == 2:
                     values, gates = forced(args)
                     return self._layers.normalise(values[None], None, norm, inputs.dtype, gates, dtype)[0]
-                form = Dressed(inputs, norm)
+                form = NormedRotated(inputs, norm)
                 return self._lazy(inputs, lambda: self._normalise(inputs, norm, dtype), form, dtype=dtype)
             if found is None or vars(module).get("inplace"):
                 return None
@@ -226,8 +226,8 @@ class Fuser(TorchFunctionMode):
             results = []
             for index, (each, dtype) in enumerate(zip(vectors, found.dtypes, strict=True)):
                 form = form_of(each)
-                if type(form) is not Dressed or form.angles is not None or not _is_foldable(form.norm):
-                    form = Dressed(each)
+                if type(form) is not NormedRotated or form.angles is not None or not _is_foldable(form.norm):
+                    form = NormedRotated(each)
                 make = own if len(vectors) == 1 else lambda index=index: own()[index]
                 results.append(
                     self._lazy(each, make, form._replace(angles=whole, head_axis=found.head_axis), dtype=dtype)
@@ -238,7 +238,7 @@ class Fuser(TorchFunctionMode):
         """For the attention kernel, which applies what it can of any norm and rotation."""
         with torch._C.DisableTorchFunction():
             form = form_of(tensor)
-            if type(form) is not Dressed or not _is_foldable(form.norm) or (form.angles and form.head_axis != 1):
+            if type(form) is not NormedRotated or not _is_foldable(form.norm) or (form.angles and form.head_axis != 1):
                 return Vectors(by_token(forced(tensor)))
             rows, _, tokens, _ = tensor.shape
             angles = (each.expand(rows, tokens, -1).flatten(0, 1) for each in form.angles or ())

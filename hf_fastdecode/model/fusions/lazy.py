@@ -40,7 +40,7 @@ class Activated(NamedTuple):
     gelu: bool  # in its tanh form, or else SiLU
 
 
-class Dressed(NamedTuple):
+class NormedRotated(NamedTuple):
     """Vectors with a norm and then a rotation, either of which may be missing."""
 
     raw: torch.Tensor
@@ -65,7 +65,7 @@ class Slot(NamedTuple):
 class Lazy(torch.Tensor):
     """It passes through the model's code as a tensor. Any op that has no rule for it gets its values."""
 
-    form: Product | Update | Cast | Sum | Activated | Dressed | Parts | Slot | None  # until it has been computed
+    form: Product | Update | Cast | Sum | Activated | NormedRotated | Parts | Slot | None  # until it has been computed
     make: Callable[[], torch.Tensor] | None
     value: torch.Tensor
 

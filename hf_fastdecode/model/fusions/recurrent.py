@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import compat
+from ...hf import modeling_api
 from ..patched.variants import agree, noise, recall
 from ..recurrence import reference
 from ..step import Step
@@ -122,6 +122,6 @@ class Recurrent:
 
     def apply(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """In place of the function with this name in a modeling file. None where no kernel fits."""
-        rule = {compat.CONVOLVE: self._convolve, compat.DELTA_RULE: self._delta_rule}.get(name)
+        rule = {modeling_api.CONVOLVE: self._convolve, modeling_api.DELTA_RULE: self._delta_rule}.get(name)
         with torch._C.DisableTorchFunction():
             return rule and rule(function, args, kwargs)

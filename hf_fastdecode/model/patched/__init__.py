@@ -19,8 +19,8 @@ import torch
 from torch import nn
 from transformers import EncoderDecoderCache
 
-from ... import compat
-from .. import quirks, rotations
+from ...hf import attention_api, experts_api, modeling_api
+from .. import quirks, rope
 from ..attention import Vectors
 from ..code import code_of
 from ..details import fields_of
@@ -28,7 +28,7 @@ from ..guards import Guards
 from ..reasons import Unsupported
 from ..step import Outputs, Step
 from ..wrappers import is_own_method, liger_forward
-from . import adapters, latents, masks, mixing, rebinding
+from . import adapters, masks, mla, moe, rebinding
 from .attending import Attending, by_token
 from .recurring import Recurring
 from .stand_ins import AlwaysUpdated, Opaque, StepCache, meaning_of
@@ -73,7 +73,7 @@ class PatchedCopy:
         """A replay would not repeat what a step does to the modules' attributes."""
 
         def entries(copy: Any) -> dict[str, Any]:
-            own = {name: each for name, each in vars(copy).items() if name not in compat.CAPTURE_OF_OUTPUTS}
+            own = {name: each for name, each in vars(copy).items() if name not in modeling_api.CAPTURE_OF_OUTPUTS}
             tables = {name: each for name, each in own.items() if type(each) in _TABLES and each}
             inner = {
                 name: list(each.values() if isinstance(each, dict) else each) if name != "_buffers" else []
@@ -100,7 +100,7 @@ class PatchedCopy:
                 del attributes[name]
         attributes.pop("forward", None)  # which the guards have found to do what the class's does
         attributes.update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
-        attributes.pop(compat.HOOKS_INSTALLED, None)
+        attributes.pop(modeling_api.HOOKS_INSTALLED, None)
         if module in self._guards.towers:
             attributes["named_children"] = tuple  # so that transformers hooks none of the model's own
             attributes["forward"] = functools.partial(_refuse_tower, type(module).__name__)
@@ -127,15 +127,15 @@ class PatchedCopy:
 
     def _adapt(self, module: nn.Module, copy: Any) -> None:
         attributes = vars(copy)
-        if module in self._guards.rotations:
-            frequencies = rotations.pinned(module, self._guards.rotations.index(module), self._findings)
+        if module in self._guards.rope_modules:
+            frequencies = rope.pinned(module, self._guards.rope_modules.index(module), self._findings)
             self.pinned += frequencies.values()
             attributes["_buffers"].update(frequencies)
             attributes["forward"] = types.MethodType(inspect.unwrap(type(module).forward), copy)
-        if compat.chooses_experts(module):
+        if experts_api.chooses_experts(module):
             attributes["forward"] = functools.partial(self._mix, copy, ("experts", len(self._copies)))
-        if hasattr(type(module), compat.EXPAND):
-            attributes[compat.EXPAND] = functools.partial(latents.expanded, self._findings, copy)
+        if hasattr(type(module), attention_api.EXPAND):
+            attributes[attention_api.EXPAND] = functools.partial(mla.expanded, self._findings, copy)
         if quirks.grows_its_table(module):
             attributes["forward"] = functools.partial(adapters.without_growing, copy.forward)
         if quirks.has_bias_by_distance(module):
@@ -144,11 +144,11 @@ class PatchedCopy:
             attributes["forward"] = functools.partial(adapters.through_the_interface, self._attend, copy)
 
     def _stand_in(self, name: str, value: Any) -> Any:
-        if name == compat.ATTENTION_TABLE:
-            return compat.attention_table(self._attend)
-        if (own := compat.pytorch_version(value)) is not None:
+        if name == attention_api.ATTENTION_TABLE:
+            return attention_api.attention_table(self._attend)
+        if (own := modeling_api.pytorch_version(value)) is not None:
             return functools.partial(self._recur, name, own)
-        return functools.partial(self._rotate if name == compat.ROTATE else self._mask, value)
+        return functools.partial(self._rotate if name == modeling_api.ROTATE else self._mask, value)
 
     def _attend(self, *args: Any, **kwargs: Any) -> Any:
         return self._attending(*args, **kwargs)
@@ -167,10 +167,10 @@ class PatchedCopy:
 
     def _mix(self, module: Any, key: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         add_up = self._fuser.add_up if self._fuser else lambda parts: parts.sum(0)
-        return mixing.mix(self._step, self._findings, key, add_up, module, *args, **kwargs)
+        return moe.mix(self._step, self._findings, key, add_up, module, *args, **kwargs)
 
     def _recur(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        kwargs = compat.keywords_for(function, kwargs)
+        kwargs = modeling_api.keywords_for(function, kwargs)
         fused = self._fuser.recurrent.apply(name, function, args, kwargs) if self._fuser else None
         return function(*args, **kwargs) if fused is None else fused
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import compat
+from ...hf import attention_api
 from ..attention import Query, Vectors
 from ..reasons import Unsupported, caller
 from ..step import Step, Weights
 from ..wrappers import foreign_author
-from . import latents, variants
+from . import mla, variants
 from .masks import Rule
 from .stand_ins import Opaque, Stored, meaning_of
 from .variants import Variant, unobserved
@@ -51,10 +51,10 @@ class Attending:
         self._encoder_masks: set[str | None] = set()
 
     def _variant(self, name: str, eager: Any, module: Any, queries: torch.Tensor, heads: int, **keywords: Any) -> Any:
-        function = compat.attention_named(name) or eager
+        function = attention_api.attention_named(name) or eager
         if function is not eager and (culprit := foreign_author(function)) is not None:
             raise Unsupported(f"the attention implementation {name!r} is `{culprit}` (use transformers' own)")
-        for keyword in compat.keywords_read_by(function).intersection(keywords).difference(_MODELLED, _HARMLESS):
+        for keyword in attention_api.keywords_read_by(function).intersection(keywords).difference(_MODELLED, _HARMLESS):
             if _is_set(keywords[keyword]):
                 raise Unsupported(f"the attention takes `{keyword}`, which the kernel does not know")
         if keywords.get("dropout"):
@@ -65,7 +65,7 @@ class Attending:
         key = (function, type(module), queries.shape[1::2], heads, *keywords, *scalars, *plain)
         if key not in self._findings:
             # Flash and flex attention take no float32 or compile. They compute what the eager function does.
-            is_fused = compat.is_fused_attention(function)
+            is_fused = attention_api.is_fused_attention(function)
             scale = _scale(queries, keywords)
             with unobserved():
                 found = variants.observe(eager if is_fused else function, module, queries, heads, scale, keywords)
@@ -87,7 +87,7 @@ class Attending:
         # Without padding, stock leaves a causal mask out and goes by the module.
         if not rule.causal or (step.causal and not getattr(module, "is_causal", True)):
             raise Unsupported("the attention is not causal")
-        ignores_mask = compat.is_flash_attention(compat.attention_named(name))
+        ignores_mask = attention_api.is_flash_attention(attention_api.attention_named(name))
         if ignores_mask and not rule.chunked and keywords.get("sliding_window") != rule.window:
             raise Unsupported("the attention layers and the config disagree about the sliding window")
         cached = rule.window if step.layers is None else step.layers[layer].window
@@ -125,7 +125,7 @@ class Attending:
     def _operands(self, layer: int, queries: Any, stored: Stored) -> tuple[Vectors, Vectors | None, Vectors | None]:
         if stored.expansion and stored.new:
             self._check_latents(layer, queries, stored.new, stored.expansion[0].shape[1])
-            plain = (latents.absorbed(queries, stored.expansion[0]), *stored.new)
+            plain = (mla.absorbed(queries, stored.expansion[0]), *stored.new)
             return tuple(Vectors(by_token(each)) for each in plain)  # type: ignore[return-value]
         dim = self._check_shapes(layer, queries, stored.new or ())
         keys, values = map(self._vectors, stored.new) if stored.new else (None, None)
@@ -164,7 +164,7 @@ class Attending:
         with torch._C.DisableTorchFunction():
             out = step.attend(layer, query)
         if stored.expansion:
-            out = latents.as_values(out, stored.expansion[1])
+            out = mla.as_values(out, stored.expansion[1])
         elif padding := queries.shape[3] - out.shape[2]:
             out = torch.nn.functional.pad(out, (0, padding))
         out = out.unflatten(0, step.tokens.shape)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import Cache
 
-from ... import compat
+from ...hf import attention_api
 from ..reasons import Unsupported, caller
 from ..step import Step
 from ..wrappers import author, foreign_author
@@ -59,7 +59,7 @@ def _rule_of(built: list[tuple[torch.Tensor, Any]], padding: str | None, chunk: 
 
 
 def _build_far(create: Callable[..., Any], given: dict[str, Any], lengths: list[int]) -> Iterator[Any]:
-    config = compat.with_dense_masks(copy.deepcopy(given["config"]))
+    config = attention_api.with_dense_masks(copy.deepcopy(given["config"]))
     for length in lengths:
         real = torch.ones(2, length, dtype=torch.bool, device="cpu")
         real[1, :_PADDING] = given["attention_mask"] is None
@@ -76,7 +76,7 @@ def _build_far(create: Callable[..., Any], given: dict[str, Any], lengths: list[
 
 def _observe(create: Callable[..., Any], given: dict[str, Any], padding: str | None) -> Any:
     """A rule, or a dictionary of them where `create` gives a mask for each kind of layer."""
-    for name, mask, is_usual in compat.masks_of(given["config"]):
+    for name, mask, is_usual in attention_api.masks_of(given["config"]):
         if not is_usual or foreign_author(mask):
             found = "has no mask" if mask is None else f"has the mask `{author(mask)}`"
             raise Unsupported(f"the attention implementation {name!r} {found} (use transformers' own)")

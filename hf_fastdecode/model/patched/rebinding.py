@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from ... import compat
+from ...hf import modeling_api
 from ..code import Code, names_in
 
 
@@ -29,16 +29,16 @@ def _holds(cell: Any, value: Any) -> bool:
 
 def _leads_to_a_seam(name: str, seen: dict[str, Any]) -> bool:
     """Whether this global is a function of the same file that hands its work to a seam."""
-    function = compat.without_module(seen.get(name))
+    function = modeling_api.without_module(seen.get(name))
     if not isinstance(function, types.FunctionType) or function.__globals__ is not seen:
         return False
-    return any(compat.pytorch_version(seen.get(each)) for each in names_in(function.__code__))
+    return any(modeling_api.pytorch_version(seen.get(each)) for each in names_in(function.__code__))
 
 
 def _seams_of(function: Any) -> list[str]:
     seen = function.__globals__
     names = dict.fromkeys(names_in(function.__code__))
-    return [name for name in names if compat.is_seam(name, seen.get(name)) or _leads_to_a_seam(name, seen)]
+    return [name for name in names if modeling_api.is_seam(name, seen.get(name)) or _leads_to_a_seam(name, seen)]
 
 
 def with_globals(function: Any, stand_in: Callable[[str, Any], Any]) -> Any:
@@ -47,10 +47,10 @@ def with_globals(function: Any, stand_in: Callable[[str, Any], Any]) -> Any:
     if inner is None:
         seen = dict(function.__globals__)
         for name in _seams_of(function):
-            if compat.is_seam(name, seen[name]):
+            if modeling_api.is_seam(name, seen[name]):
                 seen[name] = stand_in(name, seen[name])
             else:
-                seen[name] = with_globals(compat.without_module(seen[name]), stand_in)
+                seen[name] = with_globals(modeling_api.without_module(seen[name]), stand_in)
         return _copy(function, seen, function.__closure__)
     cell = types.CellType(with_globals(inner, stand_in))
     closure = tuple(cell if _holds(each, inner) else each for each in function.__closure__ or ())

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ... import compat
 from ...cache.states import Recurrence
+from ...hf import cache_api
 from ..reasons import Unsupported, caller
 from ..recurrence import States
 
@@ -37,13 +37,13 @@ class Recurring:
         states = list(enumerate(self._layout.states))
 
         def layer(index: int, has_begun: tuple[bool, ...]) -> Any:
-            own: dict[str, dict[int, int]] = {kind: {} for kind in compat.KINDS_OF_STATE}
+            own: dict[str, dict[int, int]] = {kind: {} for kind in cache_api.KINDS_OF_STATE}
             for place, state in states:
                 if state.layer == index:
                     own[state.kind][state.key] = place
             shapes = {kind: {key: states[place][1].shape for key, place in each.items()} for kind, each in own.items()}
             entries = {kind: _Entries(places, self._fetch) for kind, places in own.items()}
-            return compat.recurrent_layer(entries, shapes, has_begun)
+            return cache_api.recurrent_layer(entries, shapes, has_begun)
 
         flags = enumerate(self._layout.has_begun)
         return [types.SimpleNamespace() if each is None else layer(index, each) for index, each in flags]

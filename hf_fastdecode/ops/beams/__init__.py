@@ -12,7 +12,7 @@ from ..devices import per_row, to_device
 from ..penalties import no_ids
 from ..sampling import EndIds, end_id_table
 from ..stage import NOTHING
-from ..state import Contest
+from ..state import BeamGroups
 
 MOST_BEAMS = 1024  # one program ranks a search's candidates, each against all
 MOST_CANDIDATES = 2**31 - 2**20  # kernels number a search's candidates in int32, with some padding in each row
@@ -127,8 +127,10 @@ def beam_step(
 
     ops = backend_for_search(backend.choose(device), count, rows, columns).ops
     scoring = ops.Scoring(NOTHING, rows, columns, device, from_probabilities=probabilities)
-    contest = Contest(items, rows, count, running=previous if probabilities else None, frozen=frozen, offsets=offsets)
-    select = ops.Selector(scoring, contest, log_softmax=False, processed=True)
+    beam_groups = BeamGroups(
+        items, rows, count, running=previous if probabilities else None, frozen=frozen, offsets=offsets
+    )
+    select = ops.Selector(scoring, beam_groups, log_softmax=False, processed=True)
     select.begin(scores, no_ids(rows, device))
     ids, parents, totals, _ = select(0)
     if candidate_ids is not None:

@@ -17,7 +17,7 @@ from ..devices import multiprocessors
 from ..scoring.cutting import SELECTING
 from ..scoring.following import judges
 from ..scoring.launcher import Scoring
-from ..state import Candidates, Contest, Pool
+from ..state import BeamGroups, Candidates, Pool
 from . import reference
 
 # Steps that only ban or force tokens, and so need no log-softmax to find the best of a row.
@@ -33,36 +33,47 @@ def _logits_only(rules: Rules) -> Rules:
     return blank._replace(from_probabilities=rules.from_probabilities, search=Search())
 
 
-def _parts(contest: Contest, device: torch.device) -> int:
+def _parts(beam_groups: BeamGroups, device: torch.device) -> int:
     """An odd number, so that the beams' first tiles, which hold the commonest tokens, fall to different parts."""
-    room = min(multiprocessors(device) // max(contest.items, 1), beam_select.MOST_PARTS.value)
-    return max(room - 1, 0) | 1 if contest.count >= _MANY_CANDIDATES else 1
+    room = min(multiprocessors(device) // max(beam_groups.items, 1), beam_select.MOST_PARTS.value)
+    return max(room - 1, 0) | 1 if beam_groups.count >= _MANY_CANDIDATES else 1
 
 
 class Selector:
-    def __init__(self, scoring: Scoring, contest: Contest, *, log_softmax: bool, processed: bool) -> None:
-        self.scoring, self._contest, self._log_softmax, self._processed = scoring, contest, log_softmax, processed
+    def __init__(self, scoring: Scoring, beam_groups: BeamGroups, *, log_softmax: bool, processed: bool) -> None:
+        self.scoring, self._beam_groups, self._log_softmax, self._processed = (
+            scoring,
+            beam_groups,
+            log_softmax,
+            processed,
+        )
         rows, device = scoring.rows, scoring.device
         norms = scoring.empty(rows, 2, dtype=torch.float32) if log_softmax else None
         search = Search(
-            *(contest.width, contest.groups, contest.count, contest.offsets, norms),
-            *(contest.chosen, contest.diversity_penalty, contest.running, contest.bonus, contest.frozen),
+            *(beam_groups.width, beam_groups.groups, beam_groups.count, beam_groups.offsets, norms),
+            *(
+                beam_groups.chosen,
+                beam_groups.diversity_penalty,
+                beam_groups.running,
+                beam_groups.bonus,
+                beam_groups.frozen,
+            ),
         )
         rules = scoring.rules._replace(search=search)
         masses = scoring.masses() if log_softmax else None
         summary = Summary(scoring.empty(rows, 4 * scoring.quads), scoring.empty(*scoring.tile_grid), raw_masses=masses)
-        room = max(2 * contest.count, SHORTLIST.value)
-        parts = _parts(contest, device)
+        room = max(2 * beam_groups.count, SHORTLIST.value)
+        parts = _parts(beam_groups, device)
         lists = beam_select.Lists(
             tiles=scoring.empty(*scoring.tile_grid, parts, 2),
             live=scoring.empty(*scoring.tile_grid, 2, TILE.value),
-            packed=scoring.empty(contest.items, parts, 2, room, dtype=torch.int64),
+            packed=scoring.empty(beam_groups.items, parts, 2, room, dtype=torch.int64),
             room=room,
-            counts=scoring.empty(contest.items, parts) if parts > 1 else None,
+            counts=scoring.empty(beam_groups.items, parts) if parts > 1 else None,
         )
-        self._found = Candidates.empty((contest.items, contest.count), device)
+        self._found = Candidates.empty((beam_groups.items, beam_groups.count), device)
 
-        raw = log_softmax and contest.chosen is None and _KEEP_ORDER.issuperset(scoring.stage.steps)
+        raw = log_softmax and beam_groups.chosen is None and _KEEP_ORDER.issuperset(scoring.stage.steps)
         self._scan_all = self._scan_group = None
         self._judges = judges(scoring, rules, masses)
         if raw:
@@ -70,10 +81,10 @@ class Selector:
             written = summary if scoring.stage.steps else summary._replace(masses=masses, raw_masses=None)
             self._scan_all = scoring.scanner(scoring.rules, written)
         else:
-            self._scan_group = Launch(scan, device, (rows // contest.groups, scoring.tile_grid[1]), rules, summary)
+            self._scan_group = Launch(scan, device, (rows // beam_groups.groups, scoring.tile_grid[1]), rules, summary)
             if log_softmax:
                 self._scan_all = scoring.scanner(_logits_only(rules), Summary(raw_masses=masses))
-        grid, size = (contest.items, parts), SELECTING._replace(overlaps=can_overlap(device))
+        grid, size = (beam_groups.items, parts), SELECTING._replace(overlaps=can_overlap(device))
         fixed = (rules, lists, beam_select.Candidates(*self._found), processed, size.overlaps)
         # A struct that is built in a kernel turns False into a run-time value, but not None.
         self._selects = [Launch(beam_select.select_candidates, device, grid, *fixed, summary, raw or None, size=size)]
@@ -92,7 +103,7 @@ class Selector:
 
     def _on_reference(self, group: int) -> Candidates:
         select = reference.Selector(
-            self.scoring.reference, self._contest, log_softmax=self._log_softmax, processed=self._processed
+            self.scoring.reference, self._beam_groups, log_softmax=self._log_softmax, processed=self._processed
         )
         select.begin(*self._inputs)
         for whole, new in zip(self._found, select(group), strict=True):
@@ -119,25 +130,34 @@ def _trail(trail: Candidates) -> beam_update.Trail:
 
 
 class Updater:
-    def __init__(self, contest: Contest, pool: Pool, *, with_ids: bool) -> None:
+    def __init__(self, beam_groups: BeamGroups, pool: Pool, *, with_ids: bool) -> None:
         # Each program's scratch grows with the width, so a very wide search leaves the ids to PyTorch.
-        self.writes_ids = with_ids and contest.width * contest.count <= _MOST_SCRATCH
-        self._device, self._grid = pool.scores.device, (contest.items, contest.width if self.writes_ids else 1)
+        self.writes_ids = with_ids and beam_groups.width * beam_groups.count <= _MOST_SCRATCH
+        self._device, self._grid = pool.scores.device, (beam_groups.items, beam_groups.width if self.writes_ids else 1)
         searches = beam_update.Searches(
-            *(contest.width, contest.groups, contest.count, contest.running, contest.bonus, contest.chosen),
+            *(
+                beam_groups.width,
+                beam_groups.groups,
+                beam_groups.count,
+                beam_groups.running,
+                beam_groups.bonus,
+                beam_groups.chosen,
+            ),
             *(pool.scores, pool.endings, pool.status, pool.early, pool.end_ids.flatten(), pool.end_ids.shape[1]),
             pool.missing,
         )
-        lists = torch.empty(*self._grid, 2, contest.count + contest.width, dtype=torch.int64, device=self._device)
-        block = tl.constexpr(max(triton.next_power_of_2(contest.width), 64))
+        lists = torch.empty(
+            *self._grid, 2, beam_groups.count + beam_groups.width, dtype=torch.int64, device=self._device
+        )
+        block = tl.constexpr(max(triton.next_power_of_2(beam_groups.width), 64))
         self._size = SMALL._replace(overlaps=can_overlap(self._device))
         self._fixed = (searches, lists, block, self._size.overlaps)
         self._bound_to: tuple[object, object] = (None, None)
-        self._contest, self._pool = contest, pool
+        self._beam_groups, self._pool = beam_groups, pool
 
     @cached_property
     def _reference(self) -> reference.Updater:
-        return reference.Updater(self._contest, self._pool, with_ids=False)
+        return reference.Updater(self._beam_groups, self._pool, with_ids=False)
 
     def __call__(
         self,
@@ -161,7 +181,7 @@ class Updater:
             self._reference(index, group, last, found, stopped, trail, divisors)
             if ids is not None:
                 tokens, parents, rows = (
-                    reference.of_group(each, self._contest, group)
+                    reference.of_group(each, self._beam_groups, group)
                     for each in (trail.tokens[index, 0], trail.parents[index, 0], ids[1])
                 )
                 rows.copy_(reference.extend(ids[0], tokens.flatten(), parents.flatten()).view_as(rows))

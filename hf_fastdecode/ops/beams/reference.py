@@ -7,20 +7,20 @@ import torch
 from ..counts.reference import tally
 from ..devices import capturing
 from ..scoring.reference import Scoring
-from ..state import CLOSED, DEAD, EXHAUSTED, SATISFIED, Candidates, Contest, Pool
+from ..state import CLOSED, DEAD, EXHAUSTED, SATISFIED, BeamGroups, Candidates, Pool
 
 
-def of_group(values: torch.Tensor, contest: Contest, group: int) -> torch.Tensor:
+def of_group(values: torch.Tensor, beam_groups: BeamGroups, group: int) -> torch.Tensor:
     """A view of one group's part of per-row values, as (item, beam, ...)."""
-    return values.unflatten(0, (contest.items, contest.groups, contest.width))[:, group]
+    return values.unflatten(0, (beam_groups.items, beam_groups.groups, beam_groups.width))[:, group]
 
 
-def lower_chosen(logprobs: torch.Tensor, contest: Contest, group: int) -> torch.Tensor:
+def lower_chosen(logprobs: torch.Tensor, beam_groups: BeamGroups, group: int) -> torch.Tensor:
     """Hamming diversity: a copy of `logprobs` in which what an item's earlier groups chose is lowered."""
-    assert contest.chosen is not None and contest.diversity_penalty is not None
-    earlier = contest.chosen.view(contest.items, -1)[:, : group * contest.width]
-    lowered = tally(earlier, earlier >= 0, logprobs.shape[1]) * contest.diversity_penalty[:, None]
-    return (logprobs.unflatten(0, (contest.items, -1)) - lowered[:, None]).flatten(0, 1)
+    assert beam_groups.chosen is not None and beam_groups.diversity_penalty is not None
+    earlier = beam_groups.chosen.view(beam_groups.items, -1)[:, : group * beam_groups.width]
+    lowered = tally(earlier, earlier >= 0, logprobs.shape[1]) * beam_groups.diversity_penalty[:, None]
+    return (logprobs.unflatten(0, (beam_groups.items, -1)) - lowered[:, None]).flatten(0, 1)
 
 
 def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
@@ -40,25 +40,25 @@ def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def candidates_at(
-    columns: torch.Tensor, totals: torch.Tensor, logprobs: torch.Tensor, contest: Contest, group: int
+    columns: torch.Tensor, totals: torch.Tensor, logprobs: torch.Tensor, beam_groups: BeamGroups, group: int
 ) -> Candidates:
     """Describes some columns of `totals`, which is (item, beam * vocabulary). `logprobs` is (row, vocabulary)."""
     vocab = logprobs.shape[1]
-    first = (torch.arange(contest.items, device=columns.device) * contest.groups + group) * contest.width
+    first = (torch.arange(beam_groups.items, device=columns.device) * beam_groups.groups + group) * beam_groups.width
     parents, tokens = first[:, None] + columns // vocab, columns % vocab
     return Candidates(tokens, parents, totals.gather(1, columns), logprobs[parents, tokens])
 
 
-def _select_ragged(totals: torch.Tensor, logprobs: torch.Tensor, contest: Contest) -> Candidates:
-    assert contest.offsets is not None
-    rows, count, device = len(totals), contest.count, totals.device
+def _select_ragged(totals: torch.Tensor, logprobs: torch.Tensor, beam_groups: BeamGroups) -> Candidates:
+    assert beam_groups.offsets is not None
+    rows, count, device = len(totals), beam_groups.count, totals.device
     columns = _best(totals, min(count, totals.shape[1]))
     share = columns.shape[1]
-    owners = torch.searchsorted(contest.offsets, torch.arange(rows, device=device), right=True)
+    owners = torch.searchsorted(beam_groups.offsets, torch.arange(rows, device=device), right=True)
     order = totals.gather(1, columns).flatten().sort(descending=True, stable=True).indices
     order = order[owners[order // share].sort(stable=True).indices]
-    at = contest.offsets[:-1, None] * share + torch.arange(count, device=device)
-    real = at < contest.offsets[1:, None] * share
+    at = beam_groups.offsets[:-1, None] * share + torch.arange(count, device=device)
+    real = at < beam_groups.offsets[1:, None] * share
     picked = order[at.clamp(0, len(order) - 1)]
     parents, tokens = picked // share, columns.flatten()[picked]
     return Candidates(
@@ -67,29 +67,29 @@ def _select_ragged(totals: torch.Tensor, logprobs: torch.Tensor, contest: Contes
 
 
 class Selector:
-    def __init__(self, scoring: Scoring, contest: Contest, *, log_softmax: bool, processed: bool) -> None:
-        self.scoring, self.contest, self.log_softmax, self.processed = scoring, contest, log_softmax, processed
+    def __init__(self, scoring: Scoring, beam_groups: BeamGroups, *, log_softmax: bool, processed: bool) -> None:
+        self.scoring, self.beam_groups, self.log_softmax, self.processed = scoring, beam_groups, log_softmax, processed
 
     def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
         logits = self.scoring.unscaled(logits)
         self._raw, self._ids = logits.log_softmax(-1) if self.log_softmax else logits, ids
 
     def __call__(self, group: int) -> Candidates:
-        contest, scores = self.contest, self._raw
-        if contest.chosen is not None:
-            scores = lower_chosen(scores, contest, group)
+        beam_groups, scores = self.beam_groups, self._raw
+        if beam_groups.chosen is not None:
+            scores = lower_chosen(scores, beam_groups, group)
         if self.scoring.stage.steps:
             scores = self.scoring.apply_(scores.clone(memory_format=torch.contiguous_format), self._ids)
         logprobs = scores if self.processed else self._raw
-        totals = scores if contest.running is None else scores + contest.running[:, None]
-        if contest.frozen is not None:
-            alone = torch.nn.functional.pad(contest.frozen[:, None], (0, totals.shape[1] - 1), value=-math.inf)
-            totals = torch.where(contest.frozen.isnan()[:, None], totals, alone)
-        if contest.offsets is not None:
-            return _select_ragged(totals, logprobs, contest)
-        ranked = totals if contest.bonus is None else totals + contest.bonus[:, None]
-        columns = _best(of_group(ranked, contest, group).flatten(1), contest.count)
-        return candidates_at(columns, of_group(totals, contest, group).flatten(1), logprobs, contest, group)
+        totals = scores if beam_groups.running is None else scores + beam_groups.running[:, None]
+        if beam_groups.frozen is not None:
+            alone = torch.nn.functional.pad(beam_groups.frozen[:, None], (0, totals.shape[1] - 1), value=-math.inf)
+            totals = torch.where(beam_groups.frozen.isnan()[:, None], totals, alone)
+        if beam_groups.offsets is not None:
+            return _select_ragged(totals, logprobs, beam_groups)
+        ranked = totals if beam_groups.bonus is None else totals + beam_groups.bonus[:, None]
+        columns = _best(of_group(ranked, beam_groups, group).flatten(1), beam_groups.count)
+        return candidates_at(columns, of_group(totals, beam_groups, group).flatten(1), logprobs, beam_groups, group)
 
 
 def extend(ids: torch.Tensor, tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
@@ -99,16 +99,16 @@ def extend(ids: torch.Tensor, tokens: torch.Tensor, parents: torch.Tensor) -> to
 class Updater:
     writes_ids = False
 
-    def __init__(self, contest: Contest, pool: Pool, *, with_ids: bool) -> None:
-        self.contest, self.pool = contest, pool
+    def __init__(self, beam_groups: BeamGroups, pool: Pool, *, with_ids: bool) -> None:
+        self.beam_groups, self.pool = beam_groups, pool
         rows = torch.arange(len(pool.scores), device=pool.scores.device)
-        assert contest.running is not None
-        self._first = rows[: contest.width].expand(contest.items, -1)
+        assert beam_groups.running is not None
+        self._first = rows[: beam_groups.width].expand(beam_groups.items, -1)
         self._end_ids = torch.nn.functional.pad(pool.end_ids.sort().values, (0, 1), value=2**62)  # ends every search
-        self._statuses = pool.status.view(contest.items, -1).unbind(1)
+        self._statuses = pool.status.view(beam_groups.items, -1).unbind(1)
         self._views = [
-            [of_group(values, contest, group) for values in (rows, contest.running, pool.scores, pool.endings)]
-            for group in range(contest.groups)
+            [of_group(values, beam_groups, group) for values in (rows, beam_groups.running, pool.scores, pool.endings)]
+            for group in range(beam_groups.groups)
         ]
 
     def __call__(
@@ -122,7 +122,7 @@ class Updater:
         divisors: torch.Tensor,
         ids: None = None,
     ) -> None:
-        contest, pool, width = self.contest, self.pool, self.contest.width
+        beam_groups, pool, width = self.beam_groups, self.pool, self.beam_groups.width
         status, (rows, running, pool_scores, pool_endings) = self._statuses[group], self._views[group]
         active = ((status & (CLOSED | SATISFIED)) == 0).unsqueeze(1)
         stops = (self._end_ids.gather(1, torch.searchsorted(self._end_ids, found.tokens)) == found.tokens) | last
@@ -130,16 +130,16 @@ class Updater:
             stops |= stopped.view(stops.shape)
 
         totals = ranked = torch.where(stops, found.totals + DEAD, found.totals)
-        if contest.bonus is not None:
-            ranked = totals + contest.bonus[found.parents]
+        if beam_groups.bonus is not None:
+            ranked = totals + beam_groups.bonus[found.parents]
         picked = ranked.sort(descending=True, stable=True).indices[:, :width]
         running.copy_(totals.gather(1, picked))
         entries = torch.cat([picked, self._first], 1)
         places = torch.cat([rows, rows + pool.scores.numel()], 1) + 2 * index * pool.scores.numel()
         for record, values in zip(trail, found, strict=True):
             record.view(-1).index_put_((places,), values.gather(1, entries))
-        if contest.chosen is not None:
-            of_group(contest.chosen, contest, group).copy_(found.tokens.gather(1, picked).where(active, -1))
+        if beam_groups.chosen is not None:
+            of_group(beam_groups.chosen, beam_groups, group).copy_(found.tokens.gather(1, picked).where(active, -1))
 
         now, hope = divisors[index].unbind(1)
         ended = (found.totals / now.unsqueeze(1)).where(stops & active, -math.inf)[:, :width]
@@ -153,7 +153,7 @@ class Updater:
         if pool.missing is None:
             satisfied = torch.where(pool.early, pool_endings.amin(1) >= 0, closed)
         else:
-            missing = pool.missing.view(contest.items, -1)[:, group]
+            missing = pool.missing.view(beam_groups.items, -1)[:, group]
             satisfied = closed | (missing.sub_((~(ended <= DEAD)).sum(1)) <= 0)
         status.copy_((closed * CLOSED).add_(satisfied, alpha=SATISFIED).add_(stops.all(1), alpha=EXHAUSTED))
 

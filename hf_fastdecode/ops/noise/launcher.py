@@ -101,7 +101,7 @@ def _for_some(generator: torch.Generator, placement: Placement, step: int, vocab
     return _at(claims[steps[-1]][0] if steps else 0, 0, _layout(elements, device)[0], places, elements)
 
 
-def _for_paced(generator: torch.Generator, placement: Placement, step: int, vocab: int, device: torch.device) -> Noise:
+def _for_drafts(generator: torch.Generator, placement: Placement, step: int, vocab: int, device: torch.device) -> Noise:
     """The host does not know which steps the rows have reached, so one claim takes all that there can be."""
     if step not in placement.kept:
         elements, claims = placement.total * vocab, placement.claims
@@ -207,8 +207,8 @@ def next_noise(draw: Draw, step: int, rows: int, vocab: int, device: torch.devic
         if placement is None:
             noise = _for_all(generator, rows, vocab, device)
         else:
-            is_paced = isinstance(placement.first_steps, torch.Tensor)
-            noise = (_for_paced if is_paced else _for_some)(generator, placement, step, vocab, device)
+            has_drafts = isinstance(placement.first_steps, torch.Tensor)
+            noise = (_for_drafts if has_drafts else _for_some)(generator, placement, step, vocab, device)
         return _with_formula(noise, _uses_log1p(device))
     if placement is not None:
         return Noise(reference.placed_noise(placement, draw.generator, step, vocab, device))

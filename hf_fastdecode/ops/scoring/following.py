@@ -10,7 +10,7 @@ import triton.language as tl
 from ...kernels.launch import Launch, Long
 from ...kernels.sampling import arguments
 from ...kernels.sampling import follow as kernels
-from ...kernels.sampling.verdicts import judge
+from ...kernels.sampling.row_statistics import judge
 from ..checks import MAX_VOCAB
 from ..counts.launcher import History
 from ..devices import id_tensor

@@ -234,9 +234,9 @@ class Scoring(BaseScoring):
         scores = self.unscaled(logits)
         if not self.stage.steps:
             return scores
-        borrowed = logits.dtype == torch.float32 and not self.from_probabilities
+        imported = logits.dtype == torch.float32 and not self.from_probabilities
         return self.apply_(
-            scores.clone(memory_format=torch.contiguous_format) if borrowed else scores.contiguous(), ids
+            scores.clone(memory_format=torch.contiguous_format) if imported else scores.contiguous(), ids
         )
 
     def write(self, logits: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import compat
 from ..cache import stock_caches
-from .details import Details, asks_of, fields_for
-from .reasons import Unsupported
+from ..hf import cache_api, loops
+from ..model.details import Details, asks_of, fields_for
+from ..model.reasons import Unsupported
 
 
 class Forward:
@@ -26,12 +26,12 @@ class Forward:
     def __init__(self, model: Any, config: Any, inputs: dict[str, Any], *, sampling: bool) -> None:
         """`sampling` for what only stock's sampling loop does: compiling the step, and in 4.57 chunking the prompt."""
         self.model, self.config, self.inputs, self._sampling = model, config, inputs, sampling
-        self._call = compat.sampling_forward(model, config, inputs) if sampling else model
+        self._call = loops.sampling_forward(model, config, inputs) if sampling else model
         self.fields = fields_for(asks_of(config, inputs), bool(model.config.is_encoder_decoder))
         self.details: list[Details] = []  # of each forward so far, if there are `fields`
 
     def _logits(self, outputs: Any, ids: torch.Tensor) -> torch.Tensor:
-        self.inputs = compat.carry_over(self.model, outputs, self.inputs)
+        self.inputs = loops.carry_over(self.model, outputs, self.inputs)
         if self.fields:
             self.details.append({name: getattr(outputs, name) for name in self.fields})
         logits = outputs.logits
@@ -47,12 +47,12 @@ class Forward:
 
     def prefill(self, ids: torch.Tensor) -> torch.Tensor:
         self.running, self.prefill_tokens = np.arange(len(ids)), len(ids) * self._uncached(ids)
-        return self._logits(compat.prefill(self.model, ids, self.config, self.inputs, sampling=self._sampling), ids)
+        return self._logits(loops.prefill(self.model, ids, self.config, self.inputs, sampling=self._sampling), ids)
 
     def step(self, ids: torch.Tensor) -> torch.Tensor:
         """`ids` are the whole sequences, the newest token included. The logits are valid until the next step."""
         self.decode_tokens += len(ids) if self.inputs.get("use_cache") else ids.numel()
-        return self._logits(self._call(**compat.next_inputs(self.model, ids, self.inputs), return_dict=True), ids)
+        return self._logits(self._call(**loops.next_inputs(self.model, ids, self.inputs), return_dict=True), ids)
 
     def begin_paced(self, ids: torch.Tensor) -> None:
         """Before `prefill`. Raises `Unsupported` unless rows can move at their own pace, by several tokens a step."""
@@ -60,12 +60,12 @@ class Forward:
 
     def sampling_steps(self) -> contextlib.AbstractContextManager[None]:
         """Around the sampling loop's steps."""
-        return compat.sampling_mode(self.model)
+        return loops.sampling_mode(self.model)
 
     def reorder(self, parents: torch.Tensor) -> None:
-        key = compat.reordered_cache_key(self.inputs)
+        key = cache_api.reordered_cache_key(self.inputs)
         if key is not None:
-            self.inputs[key] = compat.reorder_cache(self.model, self.inputs[key], parents)
+            self.inputs[key] = cache_api.reorder_cache(self.model, self.inputs[key], parents)
 
     def keep(self, kept: np.ndarray) -> None:
         """Where it `can_drop_rows`, drops those of the `running` ones that this mask leaves out."""
@@ -86,4 +86,4 @@ class Forward:
 
     @property
     def cache(self) -> Any:
-        return self.inputs.get(compat.cache_key(self.inputs) or "")
+        return self.inputs.get(cache_api.cache_key(self.inputs) or "")

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from .. import compat
 from ..beams.settings import SearchSettings
 from ..engine.request import Request
+from ..hf import quantisers
 from ..model import reasons
-from ..model.choice import open_forward
-from ..model.eager import Forward
-from ..model.graph_cache import GraphCache
-from ..model.replay import ReplayedForward
-from ..model.setup import Setup
 from ..ops import backend
 from ..ops.beams import backend_for_search
+from ..runner.choice import open_forward
+from ..runner.eager import Forward
+from ..runner.graph_cache import GraphCache
+from ..runner.replay import ReplayedForward
+from ..runner.setup import Setup
 from .call import Call, Needing, Options
 from .decoding import Decoding
 from .keywords import vocabulary_of
@@ -25,7 +25,7 @@ from .report import Run
 
 
 class Decided(Exception):
-    """Ends a rehearsal, whose `run` is then known."""
+    """Ends a dry run, whose `run` is then known."""
 
 
 class _Eager(Exception):
@@ -46,7 +46,7 @@ def _stop_before_eager(cause: str, reason: str) -> None:
     raise _Eager(reason)
 
 
-class Rehearsal(Call):
+class DryRun(Call):
     """It calls no processor, stopping criterion or streamer, and draws nothing.
 
     Where no obstacle shows beforehand, it runs the prefill and checks one step of the PyTorch reference against it.
@@ -76,7 +76,7 @@ class Rehearsal(Call):
     def _device_obstacle(self, device: torch.device) -> str | None:
         if "cuda" in (device.type, self.model.device.type):
             return super()._device_obstacle(device)
-        method = compat.expanded_for_want_of_a_gpu(self.model)
+        method = quantisers.expanded_for_want_of_a_gpu(self.model)
         return (
             method
             and f"a GPU would keep this checkpoint in {method}, {reasons.UNCHECKED} (load it with `dequantize=True`)"

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import compat
 from ..cache import stock_caches
+from ..hf import loops
 from .inputs import Names
 
 _MODALITIES = ("image", "video", "audio")
@@ -32,12 +32,12 @@ def _features(output: Any, placeholders: torch.Tensor | None, count: int) -> Any
         raise _Inseparable
     kept = np.flatnonzero(np.searchsorted(row_ends, ends) % count == 0).tolist()
 
-    def thinned(entries: Any) -> Any:
+    def deduplicated(entries: Any) -> Any:
         return entries[kept] if isinstance(entries, torch.Tensor) else [entries[index] for index in kept]
 
-    changes = {"pooler_output": thinned(output.pooler_output)}
+    changes = {"pooler_output": deduplicated(output.pooler_output)}
     if (layers := output.get("deepstack_features")) is not None:
-        changes["deepstack_features"] = list(map(thinned, layers))
+        changes["deepstack_features"] = list(map(deduplicated, layers))
     return type(output)(**dict(output) | changes)
 
 
@@ -61,9 +61,9 @@ def first_rows(
     """The inputs with one row per prompt, or None if those cannot be told. `given` are the caller's own."""
     if count == 1:
         return dict(inputs)
-    repeats_in_its_own_way = compat.overrides(model, compat.REPEAT)
+    repeats_in_its_own_way = loops.overrides(model, loops.REPEAT)
 
-    def thinned(name: str, value: Any) -> Any:
+    def deduplicated(name: str, value: Any) -> Any:
         if name == names.cache:
             return stock_caches.first_rows(value, count)
         if name == "encoder_outputs" and value is not None:
@@ -83,6 +83,6 @@ def first_rows(
         return _every(count, value, len(ids))
 
     try:
-        return {name: thinned(name, value) for name, value in inputs.items()}
+        return {name: deduplicated(name, value) for name, value in inputs.items()}
     except _Inseparable:
         return None

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import compat
 from ..cache import stock_caches
-from . import quirks
-from .reasons import Unsupported
-from .step import Encoded, Form
+from ..hf import cache_api, loops
+from ..model import quirks
+from ..model.reasons import Unsupported
+from ..model.step import Encoded, Form
 
 # Arguments of the loop, a trainer's targets, and requests for outputs. None of them changes the logits.
 _NO_INPUTS = (
@@ -32,7 +32,7 @@ class Names(NamedTuple):
 def names_of(model: Any, inputs: dict[str, Any]) -> Names:
     prefix = "decoder_" if model.config.is_encoder_decoder else ""
     own = (f"{prefix}{name}" for name in ("attention_mask", "position_ids", "input_ids"))
-    return Names(compat.cache_key(inputs) or "", *own)
+    return Names(cache_api.cache_key(inputs) or "", *own)
 
 
 def others_in(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -88,14 +88,14 @@ def kinds_in(inputs: dict[str, Any]) -> tuple[Any, ...]:
     )
 
 
-def rehearse_step(
+def inputs_of_a_step(
     model: Any, inputs: dict[str, Any], ids: torch.Tensor, asks: tuple[Any, ...]
 ) -> tuple[Form, dict[str, Any]]:
     """How stock would call the model after the prefill, and with which other inputs, for two rows. It runs nothing."""
     names, longer = names_of(model, inputs), torch.nn.functional.pad(ids, (0, 1))
     if quirks.cache_drop(model.config):  # which would take a cache that is still empty for one to drop
         inputs = inputs | {names.cache: None}
-    prepared = compat.next_inputs(model, longer, compat.carry_over(model, {}, dict(inputs)))
+    prepared = loops.next_inputs(model, longer, loops.carry_over(model, {}, dict(inputs)))
     tokens, positions = prepared.get(names.ids), prepared.get(names.positions)
     if tokens is None or any(each is not None and each.shape[-2:] != (len(ids), 1) for each in (tokens, positions)):
         raise Unsupported("`prepare_inputs_for_generation` gives a step more than each row's last token")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ... import compat
+from ...hf import experts_api
 from ...ops.experts import Bank, Gate
 from ..reasons import Unsupported
 from ..step import Step
@@ -15,7 +15,7 @@ from .stand_ins import values_of
 from .variants import agree, recall, spread_noise
 
 
-def _gate_of(layer: compat.ExpertLayer, module: Any) -> Gate | None:
+def _gate_of(layer: experts_api.ExpertLayer, module: Any) -> Gate | None:
     """What its activation computes on random float32 inputs, if the kernel has that."""
     both = spread_noise(layer.up[0].shape[1]).to(layer.up[0].device)
     actual, numbers = layer.activate(both.clone()), {each for each in vars(module).values() if type(each) is float}
@@ -49,11 +49,11 @@ def mix(
     top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
     """The forward of a layer of experts. `key` tells the layers apart, and `add_up` sums over a first dimension."""
-    if (function := compat.experts_function(module)) and (culprit := foreign_author(function)):
+    if (function := experts_api.experts_function(module)) and (culprit := foreign_author(function)):
         raise Unsupported(f"the experts' implementation is `{culprit}` (use transformers' own)")
     if any(type(each) not in (torch.nn.Parameter, torch.Tensor) for each in module.parameters(recurse=False)):
         raise Unsupported("the experts' weights are quantised, and their kernel reads only plain ones")
-    layer = compat.expert_layer(module)
+    layer = experts_api.expert_layer(module)
     tokens, dtype, gate = len(hidden_states), layer.up[0].dtype, recall(findings, key, lambda: _gate_of(layer, module))
     if tokens != len(step.live) or not top_k_index.shape == top_k_weights.shape == (tokens, top_k_index.shape[-1]):
         raise Unsupported("the experts are given other rows than the step's tokens")

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import compat
 from ..cache import stock_caches
 from ..cache.kv_cache import Arrival, KVCache, Layer
 from ..cache.prefixes import TOKEN_BYTES
+from ..hf import loops
+from ..model.proof import Proof
+from ..model.reasons import Unsupported
 from ..ops.devices import upload
 from . import prefill
 from .checks import check_logits
 from .eager import Forward
+from .graph_runner import GraphRunner
 from .inputs import names_of
-from .proof import Proof
-from .reasons import Unsupported
 from .replay import MOST_SHARED, ReplayedForward
-from .runner import Runner
 from .step_graph import bucket, decode_shape
 
 CHUNK_BYTES = 2**29  # of a prefill's activations
@@ -49,14 +49,20 @@ class PagedForward(ReplayedForward):
     """Rows may start at any time: `admit` some, then `prefill_admitted`. `prefill` does both for all rows."""
 
     def __init__(
-        self, config: Any, inputs: dict[str, Any], ids: torch.Tensor, runner: Runner, proof: Proof, prompts: list[bytes]
+        self,
+        config: Any,
+        inputs: dict[str, Any],
+        ids: torch.Tensor,
+        runner: GraphRunner,
+        proof: Proof,
+        prompts: list[bytes],
     ) -> None:
         """`prompts` are the rows of `ids` without their padding. Raises `Unsupported` if the probe fails."""
         super().__init__(config, inputs, len(ids), runner)
         self._proof = proof
         self._prompt_length, self._first_positions = ids.shape[1], np.zeros(len(ids), np.int64)
         self._check_prompts(max(map(len, prompts)) // TOKEN_BYTES)
-        beams = compat.rows_per_prompt(config) if self._setup.beams else 1
+        beams = loops.rows_per_prompt(config) if self._setup.beams else 1
         self._prompts, self._share = prompts, beams if beams > 1 else _rows_that_share(prompts)
         self.sizes = sizes = runner.verdict(("paged", proof.form, stock_caches.windows_of(self.cache)), self._probe)
         self.kv, self._vocab, self._dtypes = KVCache(sizes.layers, ids.device, beams=beams), sizes.vocab, sizes.dtypes
@@ -72,7 +78,7 @@ class PagedForward(ReplayedForward):
             raise Unsupported("the step reads the length of the padded batch")
         if self._proof.is_latent and longest > _LONGEST_LATENT:
             raise Unsupported("latent attention takes long ones more quickly once it has expanded them")
-        if self._runner.guards.rotations:
+        if self._runner.guards.rope_modules:
             raise Unsupported("the rotary embedding follows the length")
         if longest >= self._proof.limits[0]:
             raise Unsupported("they reach its last position")
@@ -88,7 +94,7 @@ class PagedForward(ReplayedForward):
             inputs[names.positions] = torch.arange(count, device=tokens.device).repeat(*given.shape[:-2], 1, 1)
         own = Forward(self.model, self.config, inputs, sampling=False)
         logits = own.prefill(tokens[:, :-1])
-        positions = compat.next_inputs(self.model, tokens, own.inputs).get(names.positions)
+        positions = loops.next_inputs(self.model, tokens, own.inputs).get(names.positions)
         if positions is not None and (positions != count).any():
             raise Unsupported("`prepare_inputs_for_generation` has positions of its own")
         return torch.cat([logits, own.step(tokens)]), own.cache
@@ -108,7 +114,7 @@ class PagedForward(ReplayedForward):
         (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), _PROBED_TOKENS)
         prefilled = prefill.run_chunk(runner, kv, chunk, form, capture=False)
         kv.make_room()
-        step = runner.step(decode_shape(kv.layers, rows, -(-rows // self._share), self._share, form, borrowed=False))
+        step = runner.step(decode_shape(kv.layers, rows, -(-rows // self._share), self._share, form, imported=False))
         step.bind(kv, kv.segments(1), kv.lengths)
         step.feed(kv, tokens[-1:], 0, prefilled.shape[1])
         logits = torch.cat([prefilled, runner.run(step)[:1]])

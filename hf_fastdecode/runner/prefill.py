@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from ..cache.kv_cache import Arrival, KVCache, Segment
+from ..model.attention import Geometry
+from ..model.step import Form
 from ..ops.devices import upload
-from .attention import Geometry
-from .runner import Runner
-from .step import Form
+from .graph_runner import GraphRunner
 from .step_graph import Shape, bucket
 
 SEGMENT = 128  # tokens at most
@@ -48,7 +48,7 @@ class Chunk:
             tokens = bucket(tokens) if tokens > 256 else max(1 << (tokens - 1).bit_length(), 16)
             picks = 16 if picks <= 16 else MOST_REPLAYED_PICKS
             segments = tokens // SEGMENT + picks + 1
-        return Shape(Geometry(kv.layers, segments, SEGMENT, causal=True, borrowed=False), tokens, form, picks)
+        return Shape(Geometry(kv.layers, segments, SEGMENT, causal=True, imported=False), tokens, form, picks)
 
 
 def chunks_of(prompts: dict[int, Arrival], most_tokens: int) -> Iterator[Chunk]:
@@ -67,7 +67,7 @@ def chunks_of(prompts: dict[int, Arrival], most_tokens: int) -> Iterator[Chunk]:
         yield chunk
 
 
-def run_chunk(runner: Runner, kv: KVCache, chunk: Chunk, form: Form, *, capture: bool) -> torch.Tensor:
+def run_chunk(runner: GraphRunner, kv: KVCache, chunk: Chunk, form: Form, *, capture: bool) -> torch.Tensor:
     """Returns the logits of its picks, in a tensor of their own."""
     step, positions = runner.step(chunk.shape(kv, form)), np.concatenate(chunk.positions)
     step.bind(kv, np.array(chunk.segments), positions, tokens=np.concatenate(chunk.tokens), picks=chunk.picks)

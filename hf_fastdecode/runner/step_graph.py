@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from ..cache.kv_cache import KVCache, Layer
+from ..model.attention import Geometry, attention_for
+from ..model.patched.lengths import Lengths
+from ..model.recurrence import states_for
+from ..model.step import Form, Outputs, Step
 from ..ops.devices import upload
 from ..ops.drafts import Window
 from ..ops.experts import experts_for
-from .attention import Geometry, attention_for
 from .graphs import Graph
-from .patched.lengths import Lengths
-from .recurrence import states_for
-from .step import Form, Outputs, Step
 
 
 def bucket(count: int) -> int:
@@ -35,17 +35,17 @@ class Shape(NamedTuple):
 
 
 def decode_shape(
-    layers: tuple[Layer, ...], rows: int, segments: int, share: int, form: Form, *, borrowed: bool
+    layers: tuple[Layer, ...], rows: int, segments: int, share: int, form: Form, *, imported: bool
 ) -> Shape:
-    geometry = Geometry(layers, min(bucket(segments), bucket(rows)), share, causal=False, borrowed=borrowed)
+    geometry = Geometry(layers, min(bucket(segments), bucket(rows)), share, causal=False, imported=imported)
     return Shape(geometry, bucket(rows), form)
 
 
-def paced_shape(
-    layers: tuple[Layer, ...], rows: int, width: int, form: Form, *, borrowed: bool, reads_length: bool
+def verify_shape(
+    layers: tuple[Layer, ...], rows: int, width: int, form: Form, *, imported: bool, reads_length: bool
 ) -> Shape:
     """The model sees a decode step with a row for each token. Only the attention knows that they follow one another."""
-    geometry = Geometry(layers, bucket(rows), width, causal=False, borrowed=borrowed, paced=True)
+    geometry = Geometry(layers, bucket(rows), width, causal=False, imported=imported, verifies=True)
     return Shape(geometry, bucket(rows) * width, form, own_lengths=reads_length)
 
 
@@ -105,7 +105,7 @@ class StepGraph:
         starts[:-1, : positions.shape[-1]], starts[-1] = positions, length
         inputs[-size:][: positions.shape[-1]] = 1
         self._inputs.copy_(upload(inputs, self._inputs.device))
-        if self.shape.geometry.paced:  # for the filler
+        if self.shape.geometry.verifies:  # for the filler
             self.attention.clock.zero_()
 
     def unbind(self) -> None:
@@ -126,7 +126,7 @@ class StepGraph:
         torch.clamp(tokens, 0, vocab - 1, out=self._tokens.narrow(0, 0, len(tokens)))
         self.attention.clock.fill_(clock)
 
-    def feed_paced(self, window: Window, vocab: int) -> None:
+    def feed_window(self, window: Window, vocab: int) -> None:
         if (shape := window.tokens.shape) not in self._windows:
             self._windows[shape] = [each[: shape.numel()].view(shape) for each in (self._tokens, self.attention.clock)]
         tokens, clock = self._windows[shape]

@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 import torch
 
 from ..cache.states import Recurrence
+from ..model import quirks, reasons
+from ..model.guards import Guards
+from ..model.patched import PatchedCopy
+from ..model.proof import Proof, Prover
+from ..model.reasons import Inconclusive, Unsupported
+from ..model.step import Form
 from ..ops.backend import KernelUnavailable
-from . import quirks, reasons
 from .graph_cache import GraphSet
-from .guards import Guards
-from .inputs import kinds_in, rehearse_step
-from .patched import PatchedCopy
-from .proof import Proof, Prover
-from .reasons import Inconclusive, Unsupported
+from .inputs import inputs_of_a_step, kinds_in
 from .setup import Setup
-from .step import Form
 from .step_graph import Shape, StepGraph
 
 Verdict = TypeVar("Verdict")
@@ -36,7 +36,7 @@ def _describe(error: Exception, doing: str) -> str:
     return reason if isinstance(error, Unsupported) else f"{doing} failed ({type(error).__name__}: {reason})"
 
 
-class Runner:
+class GraphRunner:
     def __init__(self, model: Any, cache_key: str, device: torch.device, setup: Setup) -> None:
         self.model, self.cache_key, self.device, self.setup = model, cache_key, device, setup
         self.guards = Guards(model, device, watch=setup.watch)
@@ -138,7 +138,7 @@ class Runner:
             dtype = self.model.dtype
             if sum(quirks.settle(module, dtype) for module in self.model.modules()):
                 self.settle()
-            form, others = rehearse_step(self.model, inputs, ids, asks)
+            form, others = inputs_of_a_step(self.model, inputs, ids, asks)
             proof = self.proof_for(form._replace(recurrence=recurrence))
             with self._prover() as prover:
                 if others and not prover.ignores(proof, others):

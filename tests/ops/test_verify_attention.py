@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from hf_fastdecode.cache.kv_cache import PAGE, Borrowed, KVCache, Layer
+from hf_fastdecode.cache.kv_cache import PAGE, ImportedKV, KVCache, Layer
 from hf_fastdecode.model.attention import Geometry, attention_for
 from hf_fastdecode.ops.drafts import WIDEST
 
@@ -35,7 +35,7 @@ def cache_of(case, dtype):
     mask[0, : case.length // 2] = not case.padded
     own = Layer(case.heads, case.dim, dtype, case.window)
     kv = KVCache((own, own._replace(grows=not case.cross)), DEVICE)
-    kv.borrow([Borrowed(keys, values, mask)] * 2, 1)
+    kv.import_kv([ImportedKV(keys, values, mask)] * 2, 1)
     spoil_free_pages(kv, more=8)
     return kv
 
@@ -45,18 +45,20 @@ def both(case, backend):
     total, wide = case.steps + 16, dataclasses.replace(case, dtype=torch.float32)
     fused = randn(2, total, case.heads * (case.group + 2), case.dim, dtype=case.dtype)
     angles = randn(total, case.turned // 2, scale=3, seed=2).repeat(1, 2)
-    plain, paced, expected = cache_of(case, torch.float32), cache_of(case, case.dtype), []
-    for kv, count, kind in ((plain, total, wide), (paced, case.steps, case)):
-        attention = attention_for("torch", Geometry(kv.layers, 2, 1, causal=False, borrowed=True), DEVICE)
+    plain, verifies, expected = cache_of(case, torch.float32), cache_of(case, case.dtype), []
+    for kv, count, kind in ((plain, total, wide), (verifies, case.steps, case)):
+        attention = attention_for("torch", Geometry(kv.layers, 2, 1, causal=False, imported=True), DEVICE)
         for step in range(count):
             kv.make_room()
             attention.bind(kv, kv.segments(1))
             expected.append(attention(1, query_of(kind, fused[:, step].to(kind.dtype), angles[[step] * 2])))
             kv.advance()
 
-    attention = attention_for(backend, Geometry(paced.layers, 3, 4, causal=False, borrowed=True, paced=True), DEVICE)
-    paced.make_room(12)
-    attention.bind(paced, paced.runs(4, np.zeros(2, np.int64)))
+    attention = attention_for(
+        backend, Geometry(verifies.layers, 3, 4, causal=False, imported=True, verifies=True), DEVICE
+    )
+    verifies.make_room(12)
+    attention.bind(verifies, verifies.runs(4, np.zeros(2, np.int64)))
     rows, lengths, offsets = tensor([[0], [1], [0]]), tensor([[case.steps]] * 3), torch.arange(4, device=DEVICE)
     for gains in GAINS:
         steps, is_kept = lengths + offsets, offsets < tensor([*gains, 0])[:, None]
@@ -69,7 +71,7 @@ def both(case, backend):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_paced_attention_is_exact(backend, name):
+def test_verify_attention_is_exact(backend, name):
     for ours, expected in both(CASES[name], backend):
         torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-5)
 
@@ -82,4 +84,4 @@ def test_real_shapes(kernels, name):
 
 
 def test_the_kernel_has_room_for_the_widest_step():
-    assert pytest.importorskip("hf_fastdecode.kernels.model.attention").MOST_PACED.value >= WIDEST
+    assert pytest.importorskip("hf_fastdecode.kernels.model.attention").MOST_VERIFIED.value >= WIDEST

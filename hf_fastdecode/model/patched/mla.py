@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import compat
+from ...hf import attention_api
 from .. import quirks
 from ..reasons import Unsupported
 from .stand_ins import Opaque, Stored, meaning_of
@@ -19,10 +19,10 @@ from .variants import agree, noise, recall, shallow_copy
 
 def _expands_as_usual(module: Any, rank: int, turned: int) -> tuple[int, int] | None:
     """The heads, and the size of `K c`, if the module's method does the above on random float32 inputs."""
-    projection = getattr(module, compat.EXPANSION)
+    projection = getattr(module, attention_api.EXPANSION)
     weight, latents, keys = noise(projection.out_features, rank), noise(2, 1, 3, rank, seed=1), noise(2, 1, 3, turned)
-    twin = shallow_copy(module, **{compat.EXPANSION: lambda inputs: inputs @ weight.T})
-    actual = getattr(type(module), compat.EXPAND)(twin, latents, keys)
+    twin = shallow_copy(module, **{attention_api.EXPANSION: lambda inputs: inputs @ weight.T})
+    actual = getattr(type(module), attention_api.EXPAND)(twin, latents, keys)
     heads, size = actual[0].shape[1], actual[0].shape[3] - turned
     both = latents @ weight.view(heads, -1, rank).mT
     expected = torch.cat([both[..., :size], keys.expand(-1, heads, -1, -1)], 3), both[..., size:]
@@ -50,9 +50,11 @@ def expanded(findings: dict[Any, Any], module: Any, latents: Any, keys: Any) -> 
     plain = (each for name, each in vars(module).items() if type(each) in (bool, int, float) and name != "layer_idx")
     found = recall(findings, (type(module), rank, turned, *plain), lambda: _expands_as_usual(module, rank, turned))
     if found is None:
-        raise Unsupported(f"`{type(module).__name__}.{compat.EXPAND}` computes something that the kernel does not")
+        raise Unsupported(
+            f"`{type(module).__name__}.{attention_api.EXPAND}` computes something that the kernel does not"
+        )
     heads, size = found
-    both = _matrix(getattr(module, compat.EXPANSION), stored.new[0]).unflatten(0, (heads, -1))
+    both = _matrix(getattr(module, attention_api.EXPANSION), stored.new[0]).unflatten(0, (heads, -1))
     meaning = Stored(stored.layer, stored.new, (both[:, :size], both[:, size:]))
     rows, _, length, _ = latents.shape
     sizes = {"the cached keys": size + turned, "the cached values": both.shape[1] - size}

@@ -7,20 +7,20 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..cache.kv_cache import KVCache
-from .guards import uses_tf32
-from .reasons import Inconclusive, Unsupported
+from ..model.guards import uses_tf32
+from ..model.reasons import Inconclusive, Unsupported
 
 # How far a step's logits may lie from the model's own, as a share of their spread. On small pretrained models
 # rounding alone gives up to 0.01 in float16 and 0.08 in bfloat16.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 
 
-def check_borrowed(kv: KVCache, length: int) -> None:
+def check_imported(kv: KVCache, length: int) -> None:
     """The kernel reads by address, so it must never meet other shapes than these."""
-    for layer, (keys, values, mask) in zip(kv.layers, kv.borrowed.values(), strict=True):
+    for layer, (keys, values, mask) in zip(kv.layers, kv.imported.values(), strict=True):
         if keys.shape != values.shape:
             raise Unsupported("the attention kernel takes keys and values of one size")
-        if len(keys) != len(kv.borrowed[0].keys):
+        if len(keys) != len(kv.imported[0].keys):
             raise Unsupported("the encoder's outputs have another batch size than the decoder's inputs")
         if mask.shape != (len(keys), length if layer.grows else keys.shape[2]):
             raise Unsupported("the attention mask has another length than the cache")

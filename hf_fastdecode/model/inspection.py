@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._device import DeviceContext
 from transformers import PreTrainedModel
 
-from .. import compat
+from ..hf import cache_api, loops, modeling_api, quantisers
 from ..ops.checks import KERNEL_DTYPES
 from . import quirks
 from .code import code_of
@@ -47,17 +47,17 @@ def in_process() -> Iterator[str]:
 
 
 def in_model(model: Any) -> Iterator[str]:
-    if (quantiser := getattr(model, "hf_quantizer", None)) is not None and not compat.was_dequantised(model):
+    if (quantiser := getattr(model, "hf_quantizer", None)) is not None and not quantisers.was_dequantised(model):
         method = getattr(getattr(quantiser, "quantization_config", None), "quant_method", None)
         if method not in quirks.QUANTISING_LIBRARIES:
             remedy = f"use {' or '.join(sorted(quirks.QUANTISING_LIBRARIES))}"
             yield f"the model is quantised by {type(quantiser).__name__}, {UNCHECKED} ({remedy})"
     if model.dtype not in KERNEL_DTYPES:
         yield f"the weights are {model.dtype} (use float32, float16 or bfloat16)"
-    owners = (getattr(getattr(model, name), "__self__", None) for name in compat.STEP_METHODS)
+    owners = (getattr(getattr(model, name), "__self__", None) for name in loops.STEP_METHODS)
     if any(getattr(getattr(each, "active_peft_config", None), "is_prompt_learning", False) for each in owners):
         yield "PEFT's adapter adds virtual tokens"
-    if compat.reorders_its_cache(model):
+    if cache_api.reorders_its_cache(model):
         yield f"{type(model).__name__} keeps its cache in a way of its own"
 
 
@@ -79,7 +79,7 @@ def _in_training(module: nn.Module) -> Iterator[str]:
         yield "{} is in training mode, where it draws random numbers to drop layers (call `model.eval()`)"
     checkpoints = vars(module).get("gradient_checkpointing")
     decides_itself = isinstance(module, PreTrainedModel) and "gradient_checkpointing" in code_of(type(module)).names
-    if checkpoints and (decides_itself or compat.checkpoints_without_gradients()):
+    if checkpoints and (decides_itself or modeling_api.checkpoints_without_gradients()):
         yield "{} is in training mode, with gradient checkpointing (call `model.eval()`)"
 
 
@@ -93,7 +93,7 @@ def has_hooks(model: nn.Module) -> bool:
 
     def has_own(module: nn.Module) -> bool:
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        if not all(compat.is_idle_hook(hook, module) for hook in hooks):
+        if not all(modeling_api.is_idle_hook(hook, module) for hook in hooks):
             return True
         if "forward" not in vars(module) or is_hub_kernel(module) or liger_forward(module):
             return False
@@ -108,7 +108,7 @@ def in_module(module: nn.Module) -> Iterator[str]:
         yield "accelerate has offloaded the model or spread it over devices (load it onto one GPU)"
     if attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]:
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            if not compat.is_idle_hook(hook, module):
+            if not modeling_api.is_idle_hook(hook, module):
                 yield _of_hook(author(hook))
     if attributes["training"]:
         yield from _in_training(module)

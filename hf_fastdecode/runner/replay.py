@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import compat
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
 from ..cache.states import State
 from ..cache.tripwire import Tripwire
+from ..hf import loops
+from ..model import quirks, reasons, rope
+from ..model.details import Recorder
+from ..model.proof import Proof
+from ..model.reasons import Inconclusive, Unsupported
 from ..ops.devices import upload
 from ..ops.drafts import Window
-from . import quirks, reasons, rotations
-from .details import Recorder
 from .eager import Forward
-from .proof import Proof
-from .reasons import Inconclusive, Unsupported
-from .runner import CHANGED, NO_MEMORY, Runner
-from .step_graph import StepGraph, decode_shape, paced_shape
+from .graph_runner import CHANGED, NO_MEMORY, GraphRunner
+from .step_graph import StepGraph, decode_shape, verify_shape
 
 MOST_SHARED = 16  # samples of a prompt that read it together
 _FEWEST_ROWS = 16  # A smaller graph is hardly quicker, unless it has one row.
@@ -50,7 +50,7 @@ class ReplayedForward(Forward):
     _prefilled: Any = None  # the cache that `kv` borrows from
     _states: tuple[State, ...] = ()
 
-    def __init__(self, config: Any, inputs: dict[str, Any], rows: int, runner: Runner) -> None:
+    def __init__(self, config: Any, inputs: dict[str, Any], rows: int, runner: GraphRunner) -> None:
         super().__init__(runner.model, config, inputs, sampling=False)
         self._runner, self._setup, self._rows = runner, runner.setup, rows
         self._recorder: Recorder | None = None
@@ -70,7 +70,7 @@ class ReplayedForward(Forward):
     def _limit_steps(self, furthest: int) -> None:
         """`furthest` is the highest position in the first step."""
         (positions, length), runner = self._proof.limits, self._runner
-        unchanged = rotations.follow(runner.guards.rotations, runner.graphs.findings, furthest)
+        unchanged = rope.follow(runner.guards.rope_modules, runner.graphs.findings, furthest)
         room = {
             "the sequences have reached the model's last position": min(
                 positions - furthest, length - self._prompt_length
@@ -111,7 +111,7 @@ class ReplayedForward(Forward):
         rows = 1 if len(kv) == 1 else max(len(kv), min(self._most_rows, _FEWEST_ROWS))
         sizes = (rows, self._most_segments, self._share)
         step = self._runner.step(
-            decode_shape(kv.layers, *sizes, self._proof.form, borrowed=self._prefilled is not None)
+            decode_shape(kv.layers, *sizes, self._proof.form, imported=self._prefilled is not None)
         )
         step.bind(kv, segments, self._positions(kv.lengths), length=self._prompt_length + self._steps)
         kv.has_changed, self._bound_at = False, self._steps
@@ -125,7 +125,7 @@ class ReplayedForward(Forward):
                 self.kv.states.make_room()
         except torch.OutOfMemoryError:  # Stock needs half as much.
             raise Inconclusive(NO_MEMORY) from None
-        if self._step is None or self.kv.has_changed or self._step.shape.geometry.paced:
+        if self._step is None or self.kv.has_changed or self._step.shape.geometry.verifies:
             self._step = self._bind()
         self._step.feed(self.kv, tokens, self._steps - self._bound_at, self._vocab)
         if ended is not None:
@@ -176,17 +176,25 @@ class ReplayedForward(Forward):
         kv, proof = self.kv, self._proof
         self._most_rows = max(self._most_rows, len(kv))
         rows = 1 if len(kv) == 1 else max(len(kv), min(self._most_rows, _FEWEST_PACED // width))
-        kinds = {"borrowed": self._prefilled is not None, "reads_length": proof.reads_length}
-        step, origins = self._runner.step(paced_shape(kv.layers, rows, width, proof.form, **kinds)), kv.lengths - cached
+        kinds = {"imported": self._prefilled is not None, "reads_length": proof.reads_length}
+        step, origins = (
+            self._runner.step(verify_shape(kv.layers, rows, width, proof.form, **kinds)),
+            kv.lengths - cached,
+        )
         step.bind(kv, kv.runs(width, origins), self._positions(origins).repeat(width, -1), length=self._prompt_length)
         kv.has_changed = False
         return step
 
     def _decode_paced(self, window: Window, cached: np.ndarray, *, capture: bool = True) -> torch.Tensor:
         (rows, width), step = window.tokens.shape, self._step
-        if step is None or self.kv.has_changed or not step.shape.geometry.paced or step.shape.geometry.share != width:
+        if (
+            step is None
+            or self.kv.has_changed
+            or not step.shape.geometry.verifies
+            or step.shape.geometry.share != width
+        ):
             step = self._step = self._bind_paced(width, cached)
-        step.feed_paced(window, self._vocab)
+        step.feed_window(window, self._vocab)
         if self._proof.expert_bytes:
             step.mute(window.tokens.view(-1) < 0)
         return self._runner.run(step, capture=capture)[: rows * width].unflatten(0, (rows, width))
@@ -252,7 +260,7 @@ class ReplayedForward(Forward):
         self._is_eager, self.can_drop_rows, self.needs_all_rows = True, False, True
         self.running = np.arange(self._rows)
         for _ in range(steps + 1):
-            self.inputs = compat.carry_over(self.model, {}, self.inputs)
+            self.inputs = loops.carry_over(self.model, {}, self.inputs)
         self._setup.on_eager(cause, reason)
 
     def sampling_steps(self) -> contextlib.AbstractContextManager[None]:
@@ -294,6 +302,6 @@ class ReplayedForward(Forward):
         if kv.states is not None and generated < self._steps:
             kv.states.retreat()
         sizes = (self._rows, self.running, self._prompt_length, generated)
-        shape = stock_caches.Rectangle(*sizes, self._dtypes, self._states)
+        shape = stock_caches.PaddedBatch(*sizes, self._dtypes, self._states)
         stock_caches.hand_back(kv, shape, self._prefilled, self.cache, lazily=lazily)
         self._prefilled = self._step = None

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from .. import compat
 from ..cache import stock_caches
+from ..hf import cache_api, loops
+from ..model import reasons
+from ..model.details import asks_of
+from ..model.reasons import Unsupported
 from ..ops import backend
-from . import reasons
-from .borrowing import BorrowingForward
-from .details import asks_of
 from .eager import Forward
+from .graph_runner import GraphRunner
+from .importing import ImportingForward
 from .inputs import input_obstacles, plain_prompts
 from .paged import PagedForward
-from .reasons import Unsupported
-from .runner import Runner
 from .setup import Setup
 
 
@@ -38,7 +38,7 @@ def _needs_kernels(reason: str | None) -> str:
     return f"the replayed one needs compiled Triton kernels, and {cause}"
 
 
-def _replayed(runner: Runner, config: Any, inputs: dict[str, Any], ids: torch.Tensor) -> Forward:
+def _replayed(runner: GraphRunner, config: Any, inputs: dict[str, Any], ids: torch.Tensor) -> Forward:
     model, asks, notes = runner.model, asks_of(config, inputs), []
     if obstacles := [*runner.guards.obstacles, *input_obstacles(model, inputs, len(ids))]:
         raise Unsupported(*obstacles)
@@ -53,7 +53,7 @@ def _replayed(runner: Runner, config: Any, inputs: dict[str, Any], ids: torch.Te
             notes.append(reasons.prefilled_itself(str(error)))
     if failure := runner.failure or runner.graphs.failure:
         raise Unsupported(failure)
-    return BorrowingForward(config, inputs, ids, runner, proof, tuple(notes))
+    return ImportingForward(config, inputs, ids, runner, proof, tuple(notes))
 
 
 @contextlib.contextmanager
@@ -63,9 +63,9 @@ def open_forward(
     """`obstacle` is the device's. When the block ends, the graphs go back to the model's graph cache."""
     with contextlib.ExitStack() as stack:
         try:
-            if obstacles := list(filter(None, (compat.too_old_to_replay(), obstacle))):
+            if obstacles := list(filter(None, (loops.too_old_to_replay(), obstacle))):
                 raise Unsupported(*obstacles)
-            runner = Runner(model, compat.cache_key(inputs) or "", ids.device, setup)
+            runner = GraphRunner(model, cache_api.cache_key(inputs) or "", ids.device, setup)
             stack.callback(runner.close)
             forward, cause = _replayed(runner, config, inputs, ids), None
         except Unsupported as error:

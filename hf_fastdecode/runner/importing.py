@@ -6,25 +6,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import compat
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
 from ..cache.states import Recurrence
+from ..hf import loops
+from ..model import reasons
+from ..model.details import Recorder, asks_of, repeated
+from ..model.proof import Proof
+from ..model.reasons import Unsupported
 from ..ops.checks import KERNEL_DTYPES
 from ..ops.drafts import Window
-from . import reasons
-from .checks import check_borrowed, check_logits
-from .details import Recorder, asks_of, repeated
+from .checks import check_imported, check_logits
+from .deduplication import first_rows
 from .eager import Forward
+from .graph_runner import GraphRunner
 from .inputs import check_encoder_mask, encoder_mask, kinds_in, names_of
-from .proof import Proof
-from .reasons import Unsupported
 from .replay import MOST_SHARED, ReplayedForward
-from .runner import Runner
-from .thinning import first_rows
 
 
-class BorrowingForward(ReplayedForward):
+class ImportingForward(ReplayedForward):
     """Prefills each prompt once, however many beams or samples it has. Its first step is where it is checked."""
 
     def __init__(
@@ -32,7 +32,7 @@ class BorrowingForward(ReplayedForward):
         config: Any,
         inputs: dict[str, Any],
         ids: torch.Tensor,
-        runner: Runner,
+        runner: GraphRunner,
         proof: Proof | None,
         notes: tuple[str, ...],
     ) -> None:
@@ -42,15 +42,15 @@ class BorrowingForward(ReplayedForward):
         self._early_logits: list[torch.Tensor] = []  # of a prefill that has been made before it was asked for
         self._names, self._slow = names_of(self.model, inputs), notes
         check_encoder_mask(encoder_mask(inputs, proof and proof.encoder_mask), len(ids))
-        count, thinned = compat.rows_per_prompt(config), None
+        count, deduplicated = loops.rows_per_prompt(config), None
         if not stock_caches.has_rows(self.cache, len(ids)) or not stock_caches.has_equal_rows(self.cache, count):
             cause = "the cache that was passed in differs among the beams of a prompt"
         else:
-            thinned = first_rows(self.model, inputs, self._setup.given, self._names, ids, count)
+            deduplicated = first_rows(self.model, inputs, self._setup.given, self._names, ids, count)
             cause = "transformers does not give all beams of a prompt the same images or sounds"
-        if thinned is None and self._setup.beams:
+        if deduplicated is None and self._setup.beams:
             raise Unsupported(cause)
-        self._own_inputs, count = (dict(inputs), 1) if thinned is None else (thinned, count)
+        self._own_inputs, count = (dict(inputs), 1) if deduplicated is None else (deduplicated, count)
         if proof is None and count == 1:  # A prefill would change the states of a passed cache in place.
             self._own_inputs[self._names.cache] = stock_caches.first_rows(self.cache, 1)
         self._rows_per_prompt = count
@@ -72,7 +72,7 @@ class BorrowingForward(ReplayedForward):
         self.details = own.details if count == 1 else [repeated(each, count) for each in own.details]
         self._vocab, self._dtypes = logits.shape[1], stock_caches.dtypes_of(own.cache)
         self._prompt_length = stock_caches.length_of(own.cache) or ids.shape[1]
-        self._borrow(ids.device)
+        self._import_kv(ids.device)
         if cause is not None:
             self._hand_over(cause)
             return logits
@@ -88,14 +88,14 @@ class BorrowingForward(ReplayedForward):
         self.prefill_tokens += wasted_tokens
         return logits
 
-    def _borrow(self, device: torch.device) -> None:
+    def _import_kv(self, device: torch.device) -> None:
         count, cache, proof = self._rows_per_prompt, self._prefilled, self._early_proof
         mask = self._own_inputs.get(self._names.mask)
         masks = [None if mask is None else mask[:, :-1], encoder_mask(self._own_inputs, proof and proof.encoder_mask)]
         layers = stock_caches.layers_of(cache, latent=proof is not None and proof.is_latent)
         self.kv = KVCache(layers, device, beams=count if self._setup.beams else 1)
         self._states = tuple(stock_caches.states_of(cache))
-        self.kv.borrow(stock_caches.borrow(cache, masks, layers), count, stock_caches.borrow_states(cache))
+        self.kv.import_kv(stock_caches.import_kv(cache, masks, layers), count, stock_caches.import_states(cache))
 
     def _prove_late(self, prompts: torch.Tensor, prefilled: Any) -> str | None:
         """For a model with recurrent layers, whose shapes only a prefill shows. Returns why the proof fails."""
@@ -121,9 +121,9 @@ class BorrowingForward(ReplayedForward):
         assert self._early_proof is not None
         count, inputs, self._proof = self._rows_per_prompt, vars(self).pop("_own_inputs"), self._early_proof
         self._recorder = Recorder(self._proof.layout) if self.fields else None
-        check_borrowed(self.kv, self._prompt_length)
+        check_imported(self.kv, self._prompt_length)
         # The model says where its rows stand: Whisper, for one, works that out from the mask.
-        prepared = compat.next_inputs(self.model, ids[::count], inputs)
+        prepared = loops.next_inputs(self.model, ids[::count], inputs)
         positions = prepared.get(self._names.positions)
         self._first_positions = None if positions is None else positions[..., -1].cpu().numpy().repeat(count, -1)
         self._limit_steps(self._prompt_length if self._first_positions is None else int(self._first_positions.max()))

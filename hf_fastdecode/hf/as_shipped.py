@@ -1,0 +1,34 @@
+"""Whether an object still runs transformers' own code."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+@functools.lru_cache  # each `patch` brings new wrappers
+def parameters_of(method: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(method).parameters)
+
+
+def _is_transformers_own(function: Any) -> bool:
+    home = getattr(function, "__globals__", {}).get("__name__", "")  # which, unlike `__module__`, no decorator copies
+    return home.startswith("transformers.")
+
+
+@functools.lru_cache
+def _methods_of(cls: type) -> frozenset[str]:
+    found = (name for each in cls.__mro__ for name, value in vars(each).items() if inspect.isfunction(value))
+    return frozenset(name for name in found if name == "__call__" or not name.startswith("__"))
+
+
+def replaced_method(instance: Any, cls: type) -> str | None:
+    """A method of one of transformers' classes that somebody has replaced, on the class or on this instance."""
+    own = vars(instance)
+    names = (name for name in _methods_of(cls) if name in own or not _is_transformers_own(getattr(cls, name, None)))
+    return min(names, default=None)
+
+
+def is_as_shipped(instance: Any, *classes: type) -> bool:
+    """Whether it is of exactly one of these classes, and runs transformers' own code."""
+    return type(instance) in classes and replaced_method(instance, type(instance)) is None
