@@ -55,3 +55,10 @@ class Unsupported(Exception):
     @property
     def is_transient(self) -> bool:
         return any(each.code in _TRANSIENT for each in self.args)
+
+
+class UnsupportedStep(Unsupported):
+    """The model's step does something that a replay or a kernel cannot."""
+
+    def __init__(self, text: str, remedy: str | None = None) -> None:
+        super().__init__(Fallback(Code.STEP, text, remedy))

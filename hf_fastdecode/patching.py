@@ -181,7 +181,7 @@ def _wrap_loop(name: str, stock: Method) -> Method:
             if call is None or not loops.has_known_seams():
                 return stock(self, *args, **kwargs)
             if not loops.is_known_loop(name, stock, kwargs.get("generation_config")):
-                call.fall_back(unknown_loop(stock), self.device)
+                call.fall_back([unknown_loop(stock)], self.device)
                 return stock(self, *args, **kwargs)
             named = dict(zip(names, args, strict=False))
             return call.decode(name, stock, **named, **kwargs)

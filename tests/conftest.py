@@ -108,7 +108,7 @@ def graphs(clean_state, monkeypatch):
     from .recorded_graph import RecordedGraph
 
     if reason := loops.too_old_to_replay():
-        pytest.skip(reason)
+        pytest.skip(str(reason))
     captured, graph = [], graphs.Graph
     if not torch.cuda.is_available():
         graph = RecordedGraph

@@ -24,7 +24,7 @@ def describe(name, value):
     if inspect.isfunction(value):
         yield f"{name}{parameters(value)}"
     elif dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
-        yield f"{name}: {', '.join(inspect.signature(value).parameters)}"
+        yield f"{name}: {', '.join(each for each in inspect.signature(value).parameters if each[0] != '_')}"
     elif name.startswith("Fast"):
         stock = getattr(hf, name.removeprefix("Fast"))
         assert issubclass(value, stock) and value.__init__ is stock.__init__

@@ -72,6 +72,20 @@ def test_a_run(stored):
     assert str(stored["run"]).startswith("fast path:    no, the forward ran eagerly\n")
 
 
+@pytest.mark.parametrize(
+    ("reason", "summary"),
+    [
+        ("Some steps ran eagerly, because there was no memory for the graph and its buffers.", "in part"),
+        ("No graph was replayed, because the call ended with its first token.", "yes, with no step"),
+        ("No graph was replayed, because the inputs are on cpu.", "yes, as far as"),
+    ],
+)
+def test_a_run_that_stored_only_its_reasons(reason, summary):
+    old = Run("fused", "torch", shared_cache=True, reasons=(reason,))
+    del vars(old)["_replay_gap"]
+    assert str(pickle.loads(pickle.dumps(old))).startswith(f"fast path:    {summary}")
+
+
 @pytest.fixture
 def second():
     return pickle.loads((SECOND_FOLDER / "objects.pickle").read_bytes())

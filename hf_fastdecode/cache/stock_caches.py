@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
+from ..fallbacks import Code, Fallback
 from ..hf import as_shipped, cache_api
 from ..ops.devices import upload
 from .kv_cache import ImportedKV, KVCache, Layer
@@ -32,19 +33,23 @@ def _filled(part: Any) -> list[Any]:
     return [layer for layer in _attending(part) if layer.get_seq_length()]
 
 
-def obstacle(cache: Any) -> str | None:
+def fallback_for(cache: Any) -> Fallback | None:
     """Why the KV cache cannot stand for this cache."""
     remedy = "leave `cache_implementation` unset, and pass no cache but a `DynamicCache`"
     for part in _parts(cache):
         if type(part) is not DynamicCache:
-            return f"the cache is a {type(part).__name__} ({remedy})"
+            return Fallback(Code.CACHE, f"the cache is a {type(part).__name__}", remedy)
         if part.offloading:
-            return f"the cache is offloaded ({remedy})"
+            return Fallback(Code.CACHE, "the cache is offloaded", remedy)
         for layer in part.layers:
             if not cache_api.is_ordinary(layer) or (cache_api.is_recurrent(layer) and part is not cache):
-                return f"the cache has a {type(layer).__name__}, which holds more than keys, values and states"
+                return Fallback(
+                    Code.CACHE, f"the cache has a {type(layer).__name__}, which holds more than keys, values and states"
+                )
             if getattr(layer, "record_past", False) or getattr(layer, "sliding_window", 2) < 2:
-                return f"the cache has a {type(layer).__name__} that keeps other positions than usual"
+                return Fallback(
+                    Code.CACHE, f"the cache has a {type(layer).__name__} that keeps other positions than usual"
+                )
     return None
 
 
@@ -55,7 +60,7 @@ def objects_of(cache: Any) -> list[Any]:
 
 
 def replaced_method(cache: Any) -> str | None:
-    """Names one, in a cache that has no `obstacle`. A step on our pages would skip it."""
+    """Names one, in a cache for which `fallback_for` finds nothing. A step on our pages would skip it."""
     growth = (part.layer_class_to_replicate for part in _parts(cache))
     objects = [*objects_of(cache), *(object.__new__(cls) for cls in growth if cls is not None)]
     # Objects of one class with the same attributes need one look.

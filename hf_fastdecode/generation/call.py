@@ -13,13 +13,14 @@ from transformers import Cache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 from ..engine.plan import Plan
 from ..engine.request import Request
 from ..engine.speculation.loop import Speculation, SpeculationStats
+from ..fallbacks import Code, Fallback, Unsupported, because
 from ..hf import loops
 from ..model.inspection import dispatch_modes, function_modes
-from ..model.reasons import Unsupported, because, ran_without_graph
+from ..model.reasons import ran_without_graph
 from ..model.wrappers import author, foreign_author
 from ..ops import backend
 from ..runner import graphs
-from ..runner.choice import device_obstacle, open_forward
+from ..runner.choice import device_fallback, open_forward
 from ..runner.eager import Forward
 from ..runner.graph_cache import GraphCache
 from ..runner.replay import ReplayedForward
@@ -37,7 +38,7 @@ from .speculating import Speculator, main_input
 Result = TypeVar("Result")
 Needing = Callable[[Keywords], Iterable[str]]  # names the keywords that the stock loop could not honour
 
-_GUIDANCE = "`guidance_scale` runs the model's own forward for its unconditional rows"
+_GUIDANCE = Fallback(Code.CALLBACK, "`guidance_scale` runs the model's own forward for its unconditional rows")
 _warned: set[Callable[..., Any]] = set()
 
 
@@ -50,21 +51,23 @@ class Options:
     require_graph: bool = False
 
 
-def unknown_loop(method: Callable[..., Any]) -> str:
-    reason = "this release of transformers has decoding methods that hf_fastdecode does not know"
+def unknown_loop(method: Callable[..., Any]) -> Fallback:
+    reason = Fallback(
+        Code.RELEASE, "this release of transformers has decoding methods that hf_fastdecode does not know"
+    )
     if method not in _warned:
         _warned.add(method)
         warnings.warn(f"generate() runs the stock loop, because {reason}.", stacklevel=2)
     return reason
 
 
-def _interceptions() -> Iterator[str]:
+def _interceptions() -> Iterator[Fallback]:
     """The user's code that would take part in stock's choice of tokens, and that the kernels would skip."""
     for name, function in loops.functions_that_choose_tokens().items():
         if foreign_author(function) or getattr(function, "__name__", None) != name.rpartition(".")[2]:
-            yield f"`{name}` has been replaced with `{author(function)}`"
+            yield Fallback(Code.USER_CODE, f"`{name}` has been replaced with `{author(function)}`")
     for culprit in filter(None, map(foreign_author, (*function_modes(), *dispatch_modes()))):
-        yield f"the mode `{culprit}` would not see the kernels' work (leave it for the call)"
+        yield Fallback(Code.USER_CODE, f"the mode `{culprit}` would not see the kernels' work", "leave it for the call")
 
 
 class Call:
@@ -117,13 +120,17 @@ class Call:
         if not loops.has_known_seams():
             # Nothing can be added to such a release's call, so every keyword of this package is refused.
             kwargs = self.take(kwargs, defaults)
-            self.fall_back(unknown_loop(stock), device, Keywords.given)
+            self.fall_back([unknown_loop(stock)], device, Keywords.given)
         elif custom or paged:
             # Such a loop may have keywords of the same names. Those in a config are this package's, and would be lost.
             stock_s = ("generation_config", "do_sample", "num_beams")
             self.take({name: kwargs[name] for name in kwargs if paged or name in stock_s}, defaults)
             reason = "`custom_generate` was given" if custom else "continuous batching has a loop of its own"
-            self.fall_back(reason, device, lambda keywords: [name for name in keywords.given() if name in NEW])
+            self.fall_back(
+                [Fallback(Code.OWN_LOOP, reason)],
+                device,
+                lambda keywords: [name for name in keywords.given() if name in NEW],
+            )
             self.keywords = Keywords()
         else:
             kwargs = self.take(kwargs, defaults)
@@ -143,7 +150,7 @@ class Call:
     def _as_speculation(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The output of a call that asks for stock's assisted decoding, or None if it does not move."""
         moved = assisted.moved(self.model, args, kwargs)
-        if moved is None or not self.options.fast_forward or self._device_obstacle(self.model.device):
+        if moved is None or not self.options.fast_forward or self._device_fallback(self.model.device):
             return None
         before = self.keywords, self._assistant
         self.keywords, self._assistant, self._may_decline = replace(self.keywords, speculate=moved[0]), None, True
@@ -153,8 +160,8 @@ class Call:
             (self.keywords, self._assistant), self._may_decline, self._speculator, self.run = before, False, None, None
             return None
 
-    def _device_obstacle(self, device: torch.device) -> str | None:
-        return device_obstacle(self.model, device)
+    def _device_fallback(self, device: torch.device) -> Fallback | None:
+        return device_fallback(self.model, device)
 
     def _decline(self) -> None:
         if self._may_decline:
@@ -184,8 +191,11 @@ class Call:
         if self.options.fast_forward and could_be_fast:
             self._warn(cause, reason)
 
-    def fall_back(self, cause: str, device: torch.device, needing: Needing = Keywords.needing_the_fused_loop) -> None:
+    def fall_back(
+        self, fallbacks: list[Fallback], device: torch.device, needing: Needing = Keywords.needing_the_fused_loop
+    ) -> None:
         """Notes that the stock loop is about to run, or raises if it may not."""
+        cause = because(fallbacks)
 
         def refuse() -> None:
             for name in needing(self.keywords):
@@ -223,22 +233,22 @@ class Call:
         device = torch.device(given.get("device") or self.model.device)
         if self.run is None and loop is None:
             mode = config.get_generation_mode(self._assistant).value.replace("_", " ")
-            remedy = " (use `speculate=`, or plain decoding, which are replayed)" * mode.startswith("assisted")
-            self.fall_back(f"{mode} has a loop of its own{remedy}", device)
+            remedy = "use `speculate=`, or plain decoding, which are replayed" if mode.startswith("assisted") else None
+            self.fall_back([Fallback(Code.OWN_LOOP, f"{mode} has a loop of its own", remedy)], device)
         elif self.run is None and loop is not None and loops.overrides(self.model, loop):
-            self.fall_back(f"{type(self.model).__name__} has a loop of its own", device)
+            self.fall_back([Fallback(Code.OWN_LOOP, f"{type(self.model).__name__} has a loop of its own")], device)
         return built
 
-    def _obstacles(self, loop: str, ids: torch.Tensor, config: Any, synced_gpus: bool) -> Iterator[str]:
+    def _fallbacks(self, loop: str, ids: torch.Tensor, config: Any, synced_gpus: bool) -> Iterator[Fallback]:
         """Why the fused loop cannot serve this call."""
         if synced_gpus:
-            yield "`synced_gpus` is on, as transformers sets it under ZeRO-3 and FSDP"
+            yield Fallback(Code.OWN_LOOP, "`synced_gpus` is on, as transformers sets it under ZeRO-3 and FSDP")
         if loop == loops.BEAM_SEARCH and config.low_memory:
-            yield "`low_memory` is on"
+            yield Fallback(Code.OWN_LOOP, "`low_memory` is on")
         if ids.ndim != 2 or ids.is_floating_point() or not len(ids):
-            yield f"the sequences are {ids.dtype} of shape {tuple(ids.shape)}, not rows of ids"
+            yield Fallback(Code.INPUTS, f"the sequences are {ids.dtype} of shape {tuple(ids.shape)}, not rows of ids")
         if piece := loops.overridden_piece(self.model, loop):
-            yield f"{type(self.model).__name__} overrides `{piece}`"
+            yield Fallback(Code.OWN_LOOP, f"{type(self.model).__name__} overrides `{piece}`")
 
     def decode(
         self,
@@ -253,16 +263,16 @@ class Call:
         """Takes the arguments of stock's loops."""
         ids, config = input_ids, generation_config
         interceptions = list(_interceptions())
-        obstacles = [*self._obstacles(loop, ids, config, inputs.get("synced_gpus", False)), *interceptions]
-        length = ids.shape[1] if self.model.config.is_encoder_decoder and not obstacles else None
+        fallbacks = [*self._fallbacks(loop, ids, config, inputs.get("synced_gpus", False)), *interceptions]
+        length = ids.shape[1] if self.model.config.is_encoder_decoder and not fallbacks else None
         plan = Plan(logits_processor, len(ids), self._backend(ids.device), length)
         passed = [*logits_processor, *stopping_criteria] if self._passed is None else self._passed
-        if obstacles:
+        if fallbacks:
             plan.expose(passed)
             processors = plan.for_stock_loop(fuses=not interceptions)
             with backend.noting_failures() as failures:
                 try:
-                    self.fall_back(because(obstacles), ids.device)
+                    self.fall_back(fallbacks, ids.device)
                     return stock(self.model, ids, processors, stopping_criteria, config, **inputs)
                 finally:
                     if self.run is not None:
@@ -299,7 +309,11 @@ class Call:
             return None
         try:
             if self._speculator is None:
-                raise Unsupported(f"{type(self.model).__name__} does not pass through transformers' own `generate`")
+                raise Unsupported(
+                    Fallback(
+                        Code.OWN_LOOP, f"{type(self.model).__name__} does not pass through transformers' own `generate`"
+                    )
+                )
             speculation = self._speculator.open(forward, request, setup, stack)
         except Unsupported as cause:
             request.note(self._decodes_plainly(str(cause)))
@@ -307,23 +321,24 @@ class Call:
         self._may_decline = False
         return speculation
 
-    def _note_guidance(self, request: Request) -> None:
+    def _note_guidance(self, forward: Forward, request: Request) -> None:
         """For a call whose other forwards are replayed."""
         if any(isinstance(each, UnbatchedClassifierFreeGuidanceLogitsProcessor) for each in request.plan.unfused):
+            forward.runs_guidance = True
             request.note(reason := ran_without_graph(_GUIDANCE))
-            self._is_slow(_GUIDANCE, reason, request.prompts.device)
+            self._is_slow(str(_GUIDANCE), reason, request.prompts.device)
 
     def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
         model, config, ids = self.model, decoding.config, request.prompts
         opening: contextlib.AbstractContextManager[Forward]
         if self.options.fast_forward:
-            opening = open_forward(model, config, inputs, ids, setup, self._device_obstacle(ids.device))
+            opening = open_forward(model, config, inputs, ids, setup, self._device_fallback(ids.device))
         else:
             opening = contextlib.nullcontext(Forward(model, config, inputs, sampling=not setup.beams))
         with backend.noting_failures() as failures, opening as forward, contextlib.ExitStack() as stack:
             try:
                 if isinstance(forward, ReplayedForward):
-                    self._note_guidance(request)
+                    self._note_guidance(forward, request)
                 return decoding.run(forward, request, self._speculation(forward, request, setup, stack))
             finally:
                 tally = self._speculator.tally if self._speculator else SpeculationStats()
@@ -335,6 +350,7 @@ class Call:
                     reasons=(*forward.reasons, *request.reasons, *failures),
                     prefill_tokens=forward.prefill_tokens,
                     decode_tokens=forward.decode_tokens,
+                    _replay_gap="eager steps" if forward.runs_guidance else forward.replay_gap,
                     **vars(tally),
                 )
                 self._report(request.plan, run)

@@ -15,10 +15,10 @@ from ..engine.sample_loop import sample
 from ..engine.speculation.loop import Speculation
 from ..engine.stopping import Stopping, whole_length
 from ..engine.top_logprobs import TopFinder
+from ..fallbacks import Code, Fallback, because
 from ..hf import as_shipped, cache_api, loops
 from ..model.details import asks_of
 from ..model.inspection import has_hooks
-from ..model.reasons import because
 from ..ops.devices import to_device
 from ..ops.scoring import seed_streams
 from ..ops.state import Draw
@@ -58,14 +58,16 @@ class Decoding:
     def _shows_ended_rows(self, plan: Plan, record: Record) -> str | None:
         """What would differ if they left the batch."""
         causes = {
-            f"{', '.join(plan.names(fused=False)) or 'a processor'} sees their scores": plan.unfused,
-            "`output_scores` returns their scores": record.scores is not None,
-            "`output_logits` returns their logits": record.logits is not None,
-            "their hidden states or attentions are returned": bool(asks_of(self.config, {})),
-            "the cache that was passed in takes their keys and values": self.cache_was_passed,
-            "the output holds their cache (pass `return_cache=False`)": self.cache_is_returned,
+            Fallback(
+                Code.CALLBACK, f"{', '.join(plan.names(fused=False)) or 'a processor'} sees their scores"
+            ): plan.unfused,
+            Fallback(Code.OUTPUTS, "`output_scores` returns their scores"): record.scores is not None,
+            Fallback(Code.OUTPUTS, "`output_logits` returns their logits"): record.logits is not None,
+            Fallback(Code.OUTPUTS, "their hidden states or attentions are returned"): bool(asks_of(self.config, {})),
+            Fallback(Code.CACHE, "the cache that was passed in takes their keys and values"): self.cache_was_passed,
+            Fallback(Code.OUTPUTS, "the output holds their cache", "pass `return_cache=False`"): self.cache_is_returned,
         }
-        return because([cause for cause, holds in causes.items() if holds]) or None
+        return because(cause for cause, holds in causes.items() if holds) or None
 
     def request(
         self, model: Any, plan: Plan, ids: torch.Tensor, criteria: Any, streamer: Any, passed: list[Any]

@@ -9,6 +9,7 @@ import torch
 
 from ..beams.settings import SearchSettings
 from ..engine.request import Request
+from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import quantisers
 from ..model import reasons
 from ..ops import backend
@@ -49,7 +50,7 @@ def _stop_before_eager(cause: str, reason: str) -> None:
 class DryRun(Call):
     """It calls no processor, stopping criterion or streamer, and draws nothing.
 
-    Where no obstacle shows beforehand, it runs the prefill and checks one step of the PyTorch reference against it.
+    Where no fallback shows beforehand, it runs the prefill and checks one step of the PyTorch reference against it.
     """
 
     def __init__(self, model: Any, options: Options | None) -> None:
@@ -73,17 +74,15 @@ class DryRun(Call):
     def _warn(self, cause: str, reason: str, *verdict: str) -> None:
         pass
 
-    def _device_obstacle(self, device: torch.device) -> str | None:
+    def _device_fallback(self, device: torch.device) -> Fallback | None:
         if "cuda" in (device.type, self.model.device.type):
-            return super()._device_obstacle(device)
+            return super()._device_fallback(device)
         method = quantisers.expanded_for_want_of_a_gpu(self.model)
-        return (
-            method
-            and f"a GPU would keep this checkpoint in {method}, {reasons.UNCHECKED} (load it with `dequantize=True`)"
-        )
+        text = f"a GPU would keep this checkpoint in {method}, {reasons.UNCHECKED}"
+        return Fallback(Code.WEIGHTS, text, "load it with `dequantize=True`") if method else None
 
-    def fall_back(self, cause: str, device: torch.device, *needing: Needing) -> None:
-        super().fall_back(cause, device, *needing)
+    def fall_back(self, fallbacks: list[Fallback], device: torch.device, *needing: Needing) -> None:
+        super().fall_back(fallbacks, device, *needing)
         raise Decided
 
     def decode(self, *args: Any, **inputs: Any) -> Any:
@@ -117,17 +116,20 @@ class DryRun(Call):
         ids = request.prompts
         with contextlib.ExitStack() as stack:
             forward = stack.enter_context(
-                open_forward(self.model, config, inputs, ids, setup, self._device_obstacle(ids.device))
+                open_forward(self.model, config, inputs, ids, setup, self._device_fallback(ids.device))
             )
             assert isinstance(forward, ReplayedForward)
-            self._note_guidance(request)
+            self._note_guidance(forward, request)
             self._speculation(forward, request, setup, stack)
             logits, later = forward.prefill(ids), []
             if setup.steps:
                 forward.step(torch.cat([ids, logits.argmax(1, keepdim=True)], 1))
                 try:
                     forward.check_length(min(setup.steps, request.stopping.stated_length - ids.shape[1] - 1) - 1)
-                except reasons.Unsupported as cause:
-                    later.append(reasons.ran_eagerly(str(cause), forward.most_steps + 1))
+                except Unsupported as cause:
+                    later.append(reasons.ran_eagerly(cause, forward.most_steps + 1))
         found = [each for each in forward.reasons if each != reasons.ON_CPU]
-        return replace(run, cuda_graph=forward.is_replayed, shared_cache=True, reasons=(*found, *later))
+        gap = "eager steps" if later or forward.runs_guidance else forward.replay_gap
+        return replace(
+            run, cuda_graph=forward.is_replayed, shared_cache=True, reasons=(*found, *later), _replay_gap=gap
+        )

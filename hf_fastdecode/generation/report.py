@@ -5,7 +5,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..model.reasons import EAGERLY, ONE_TOKEN
+from ..model.reasons import ReplayGap
 
 logger = logging.getLogger("hf_fastdecode")
 
@@ -34,15 +34,24 @@ class Run:
     decode_tokens: int | None = field(default=None, compare=False)
     drafted: int = field(default=0, compare=False)  # tokens that `speculate` proposed
     accepted: int = field(default=0, compare=False)  # and those of them that were kept
+    _replay_gap: ReplayGap = field(default=None, compare=False, repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases stored no `_replay_gap`, and said the same in these words."""
+        if "_replay_gap" not in state:
+            reasons = " ".join(state["reasons"])
+            no_step = "no step" if "the call ended with its first token" in reasons else None
+            state["_replay_gap"] = "eager steps" if "ran eagerly" in reasons else no_step
+        vars(self).update(state)
 
     def _verdict(self) -> str:
         if self.loop == "stock":
             return "no, the stock loop ran"
         if not self.shared_cache:
             return "no, the forward ran eagerly"
-        if any(EAGERLY in reason for reason in self.reasons):
+        if self._replay_gap == "eager steps":
             return "in part, the forward ran eagerly for some tokens"
-        if ONE_TOKEN in self.reasons:
+        if self._replay_gap == "no step":
             return "yes, with no step to replay"
         return "yes, the forward was replayed" if self.cuda_graph else "yes, as far as a CPU takes it"
 

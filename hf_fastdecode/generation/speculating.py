@@ -15,8 +15,8 @@ from ..engine.speculation.batch import stage_for_all_drafts
 from ..engine.speculation.draft_length import DraftLength
 from ..engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
 from ..engine.speculation.loop import Speculation, SpeculationStats
+from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import loops
-from ..model.reasons import Unsupported
 from ..ops.checks import past_limits
 from ..runner.choice import open_forward
 from ..runner.eager import Forward
@@ -34,22 +34,30 @@ def main_input(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
     return next(({model.main_input_name: each} for each in given if isinstance(each, torch.Tensor)), {})
 
 
-def _obstacles(forward: Forward, request: Request) -> Iterator[str]:
+def _fallbacks(forward: Forward, request: Request) -> Iterator[Fallback]:
     plan, stopping, rows = request.plan, request.stopping, len(request.prompts)
     if plan.unfused:
-        yield f"{', '.join(plan.names(fused=False)) or 'a processor'} must see every step"
+        yield Fallback(Code.CALLBACK, f"{', '.join(plan.names(fused=False)) or 'a processor'} must see every step")
     if stopping.calls_back:
-        yield "a stopping criterion must see every step"
+        yield Fallback(Code.CALLBACK, "a stopping criterion must see every step")
     elif request.calls_back:
-        yield f"the streamer, a {type(request.streamer).__name__}, must see every step (use one of transformers' own)"
+        yield Fallback(
+            Code.CALLBACK,
+            f"the streamer, a {type(request.streamer).__name__}, must see every step",
+            "use one of transformers' own",
+        )
     if request.record.scores is not None or request.record.logits is not None or forward.fields:
-        yield "the output holds every step's scores, logits, hidden states or attentions (`output_logprobs` does not)"
+        yield Fallback(
+            Code.OUTPUTS,
+            "the output holds every step's scores, logits, hidden states or attentions",
+            "`output_logprobs` does not",
+        )
     if request.shows_ended_rows and stopping.others and not stopping.pads_finished and rows > 1:
-        yield "the cache takes rows that run on past their stop strings (set `eos_token_id`)"
+        yield Fallback(Code.OUTPUTS, "the cache takes rows that run on past their stop strings", "set `eos_token_id`")
     if not request.noise_can_wait(vocabulary_of(forward.model) or 1):
-        yield "the kernels cannot reproduce PyTorch's noise here"
+        yield Fallback(Code.DEVICE, "the kernels cannot reproduce PyTorch's noise here")
     if past_limits(rows, vocabulary_of(forward.model) or 1, request.prompts.shape[1]):
-        yield "the call is larger than the kernels take"
+        yield Fallback(Code.INPUTS, "the call is larger than the kernels take")
 
 
 def _size(model: Any) -> int:
@@ -71,14 +79,16 @@ class Speculator:
         if draft.config.is_encoder_decoder:
             prefix = "decoder_"
             if draft.training:  # Its encoder is about to run, and dropout would move the generator on.
-                raise Unsupported("the draft model is in training mode (call its `eval()`)")
+                raise Unsupported(Fallback(Code.TRAINING, "the draft model is in training mode", "call its `eval()`"))
             if draft.main_input_name not in given:
-                raise Unsupported(f"the draft model needs `{draft.main_input_name}`")
+                raise Unsupported(Fallback(Code.INPUTS, f"the draft model needs `{draft.main_input_name}`"))
             positions = getattr(draft.config, "max_position_embeddings", math.inf)
             if "input_ids" in given and given["input_ids"].shape[1] > positions:
-                raise Unsupported(f"the input is longer than the draft model's {positions} positions")
+                raise Unsupported(
+                    Fallback(Code.LENGTH, f"the input is longer than the draft model's {positions} positions")
+                )
         if not request.prompts.shape[1]:
-            raise Unsupported("the draft model needs `input_ids`")
+            raise Unsupported(Fallback(Code.INPUTS, "the draft model needs `input_ids`"))
         given[f"{prefix}input_ids"] = request.prompts[::count]
         for name in {"attention_mask", f"{prefix}attention_mask"}:
             if (mask := forward.inputs.get(name)) is not None:
@@ -104,7 +114,9 @@ class Speculator:
     def _model_drafter(self, forward: Forward, request: Request, setup: Setup, stack: contextlib.ExitStack) -> Drafter:
         draft = self._speculation_config.model
         if draft.device != forward.model.device:
-            raise Unsupported(f"the draft model is on {draft.device}, and the model on {forward.model.device}")
+            raise Unsupported(
+                Fallback(Code.DEVICE, f"the draft model is on {draft.device}, and the model on {forward.model.device}")
+            )
         ids, config, inputs, given = self._prepared(forward, request)
         causes: list[str] = []
         own: dict[str, Any] = {"cache_was_passed": False, "cache_is_returned": False, "given": given}
@@ -114,14 +126,16 @@ class Speculator:
             drafting.begin_paced(ids)
             drafting.prefill(ids)
         except (Unsupported, torch.OutOfMemoryError) as error:
-            raise Unsupported(f"the draft model cannot be replayed: {next(iter(causes), error)}") from None
+            raise Unsupported(
+                Fallback(Code.STEP, f"the draft model cannot be replayed: {next(iter(causes), error)}")
+            ) from None
         assert isinstance(drafting, ReplayedForward)
         return ModelDrafter(request, drafting, min(_size(draft) / _size(forward.model), _DEAREST_DRAFT))
 
     def open(self, forward: Forward, request: Request, setup: Setup, stack: contextlib.ExitStack) -> Speculation:
         """Raises `Unsupported` if the call must decode plainly, which the forward then still can."""
-        if obstacles := list(_obstacles(forward, request)):
-            raise Unsupported(*obstacles)
+        if fallbacks := list(_fallbacks(forward, request)):
+            raise Unsupported(*fallbacks)
         forward.begin_paced(request.prompts)
         assert isinstance(forward, ReplayedForward)
         if self._speculation_config.model is not None:

@@ -15,6 +15,7 @@ from transformers import (
 )
 from transformers.generation import utils as generation
 
+from ..fallbacks import Code, Fallback
 from .as_shipped import parameters_of
 
 GENERATE = "generate"
@@ -111,12 +112,14 @@ def is_known_loop(name: str, method: Callable[..., Any], config: Any) -> bool:
     return parameters_of(method) == _SIGNATURES[name] and tokens and helpers
 
 
-def too_old_to_replay() -> str | None:
+def too_old_to_replay() -> Fallback | None:
     """Why the installed release rules the replayed forward out."""
     if Version(transformers.__version__).release >= _FIRST_REPLAYED:
         return None
     first = ".".join(map(str, _FIRST_REPLAYED))
-    return f"the replayed one needs transformers {first}, not {transformers.__version__} (upgrade it)"
+    return Fallback(
+        Code.RELEASE, f"the replayed one needs transformers {first}, not {transformers.__version__}", "upgrade it"
+    )
 
 
 def overrides(model: Any, name: str) -> bool:

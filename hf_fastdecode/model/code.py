@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..fallbacks import Code as Cause
+from ..fallbacks import Fallback
 from ..hf import experts_api, modeling_api
 from .wrappers import foreign_author, is_library
 
@@ -69,7 +71,7 @@ class Code:
         """`root` is a class, of which the methods named by `entrances` are called, or a function."""
         self.root = root
         self.names: set[str] = set()  # that the methods mention
-        self.obstacles: list[str] = []
+        self.fallbacks: list[Fallback] = []
         self.places: Places = {}
         self._classes = {each: vars(each) for each in root.__mro__[:-1]} if isinstance(root, type) else {}
         self._found: list[Any] = []  # in classes
@@ -96,6 +98,9 @@ class Code:
         except (RuntimeError, ValueError):  # `==` met a tensor or an array that has been replaced
             return False
 
+    def _refuse(self, text: str) -> None:
+        self.fallbacks.append(Fallback(Cause.USER_CODE, text))
+
     def _class_attributes(self) -> Iterator[tuple[str, Any]]:
         """Those that the methods mention, and the public numbers and tensors, which other modules may read."""
         attributes = {name: each for table in reversed(self._classes.values()) for name, each in table.items()}
@@ -115,9 +120,9 @@ class Code:
         if (culprit := foreign_author(function)) is None:
             return None if owner is nn.Module else self._follow(function, is_method=True)
         if is_library(owner.__module__):
-            self.obstacles.append(f"`{owner.__name__}.{name}` has been replaced with `{culprit}`")
+            self._refuse(f"`{owner.__name__}.{name}` has been replaced with `{culprit}`")
         else:
-            self.obstacles.append(f"{{}} is a {owner.__module__}.{owner.__name__}, which has a `{name}` of its own")
+            self._refuse(f"{{}} is a {owner.__module__}.{owner.__name__}, which has a `{name}` of its own")
 
     def _on_tensors(self, names: Iterable[str]) -> None:
         for name in sorted(vars(torch.Tensor).keys() & set(names) - self._tensor_methods):
@@ -125,7 +130,7 @@ class Code:
             if (function := _function_of(vars(torch.Tensor)[name])) is not None:
                 self._found.append(function)
                 if (culprit := foreign_author(function)) is not None:
-                    self.obstacles.append(f"`torch.Tensor.{name}` has been replaced with `{culprit}`")
+                    self._refuse(f"`torch.Tensor.{name}` has been replaced with `{culprit}`")
 
     def _follow(self, function: Any, *, is_method: bool) -> None:
         function = inspect.unwrap(function)
@@ -153,7 +158,7 @@ class Code:
         if (culprit := foreign_author(function)) is None:
             return self._into(function, home)
         whole_name = name if is_own else f"{table['__name__']}.{name}"
-        self.obstacles.append(f"`{whole_name}` has been replaced with `{culprit}`")
+        self._refuse(f"`{whole_name}` has been replaced with `{culprit}`")
 
     def _into(self, function: Any, home: str) -> None:
         module = str(getattr(function, "__module__", None))
@@ -172,7 +177,7 @@ def reached_from(root: Any, methods: tuple[str, ...] = ()) -> Code:
     code = _known.get((root, methods))
     if code is None or not code.is_current():
         code = _known[root, methods] = Code(root, methods)
-        if not code.obstacles and (isinstance(root, type) or foreign_author(root) is None):
+        if not code.fallbacks and (isinstance(root, type) or foreign_author(root) is None):
             _kept.append(code)
     return code
 

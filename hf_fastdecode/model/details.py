@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..cache.kv_cache import KVCache
-from .reasons import Unsupported
+from ..fallbacks import Code, Fallback, Unsupported
 from .step import Form, Outputs, Weights
 
 Details = dict[str, Any]  # of one forward, by the field of the model's output
@@ -44,7 +44,13 @@ def layout_of(outputs: Outputs, rows: int) -> Layout:
         if not isinstance(value, torch.Tensor):
             return value
         if not name.endswith("hidden_states") or value.shape[_ROWS:-1] != (rows, 1):
-            raise Unsupported(f"the model's `{name}` are not of the usual kind (leave them off unless you read them)")
+            raise Unsupported(
+                Fallback(
+                    Code.OUTPUTS,
+                    f"the model's `{name}` are not of the usual kind",
+                    "leave them off unless you read them",
+                )
+            )
         return Hidden(tuple(value.shape[:_ROWS]), value.shape[-1], value.dtype)
 
     details: Details = outputs.details

@@ -21,6 +21,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PretrainedConfig
 
+from ..fallbacks import Code as Cause
+from ..fallbacks import Fallback
 from ..hf import attention_api, loops, modeling_api
 from . import inspection, quirks, rope
 from .code import Code, code_of, reached_from
@@ -72,7 +74,7 @@ class Guards:
         """With `watch`, it can later tell whether they `still_hold`."""
         self._model, self._device, self._watch = model, device, watch
         self._state: list[Any] = []
-        self._found: dict[str, list[nn.Module]] = {}  # by what to say about them
+        self._found: dict[Fallback, list[nn.Module]] = {}
         self._seen: dict[int, int] = {}  # an object that is met again is noted by its place in the order of meeting
         self._classes: set[type] = set()
         self._codes: list[Code] = []
@@ -97,7 +99,7 @@ class Guards:
         self._snapshot = Snapshot(self._containers, self._codes, self.tensors) if watch else None
 
     @property
-    def obstacles(self) -> list[str]:
+    def fallbacks(self) -> list[Fallback]:
         """Why the model must run its own forward."""
         names = {module: name for name, module in self._model.named_modules()} if self._found else {}
 
@@ -106,7 +108,7 @@ class Guards:
             others = len(set(modules)) - 1
             return f"{first} (like {others} more)" if others else first
 
-        return [text.replace("{}", where(modules), 1) for text, modules in self._found.items()]
+        return [each._replace(text=each.text.replace("{}", where(modules), 1)) for each, modules in self._found.items()]
 
     @property
     def precision(self) -> torch.dtype:
@@ -125,14 +127,14 @@ class Guards:
         self._snapshot = now._snapshot
         return True
 
-    def _refuse(self, *found: str) -> None:
-        """Notes obstacles of the module that is being visited."""
-        for text in found:
-            self._found.setdefault(text, []).append(self._module)
+    def _refuse(self, *found: Fallback) -> None:
+        """Notes fallbacks for the module that is being visited."""
+        for each in found:
+            self._found.setdefault(each, []).append(self._module)
 
     def _code(self, function: Any, name: str) -> Hashable:
         if (culprit := foreign_author(function)) is not None:
-            self._refuse(f"`{name}` has been replaced with `{culprit}`")
+            self._refuse(Fallback(Cause.USER_CODE, f"`{name}` has been replaced with `{culprit}`"))
             return None
         if isinstance(function, functools.partial):
             return self._code(function.func, name), self._freeze((function.args, function.keywords), name)
@@ -141,14 +143,20 @@ class Guards:
     def _tensor(self, tensor: torch.Tensor) -> Hashable:
         cls = type(tensor)
         if tensor.device != self._device:
-            self._refuse(f"{{}} has weights on {tensor.device}, and the inputs are on {self._device} (use one device)")
+            self._refuse(
+                Fallback(
+                    Cause.WEIGHTS,
+                    f"{{}} has weights on {tensor.device}, and the inputs are on {self._device}",
+                    "use one device",
+                )
+            )
         elif cls is nn.Parameter or cls is torch.Tensor:
             self.tensors.append(tensor)
             return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         elif cls.__module__.partition(".")[0] in quirks.QUANTISING_LIBRARIES:
             return self._quantised(tensor)
         else:
-            self._refuse(f"{{}} has weights of type {cls.__module__}.{cls.__name__}")
+            self._refuse(Fallback(Cause.WEIGHTS, f"{{}} has weights of type {cls.__module__}.{cls.__name__}"))
         return None
 
     def _quantised(self, tensor: torch.Tensor) -> Hashable:
@@ -163,7 +171,7 @@ class Guards:
         return cls, tensor.data_ptr(), tensor.dtype, tensor.shape, *state
 
     def _freeze(self, value: Any, name: str) -> Any:
-        """Something that is equal exactly when the value is, or else an obstacle."""
+        """Something that is equal exactly when the value is, or else it notes a fallback."""
         if type(value) in _PLAIN:
             return value
         if id(value) in self._seen:  # as the config is, in most layers
@@ -195,7 +203,13 @@ class Guards:
         is_data = isinstance(value, PretrainedConfig | types.SimpleNamespace) or dataclasses.is_dataclass(cls)
         if not hasattr(value, "__dict__") or not (is_data or is_library(cls.__module__)):
             found = f"{{}} holds a {cls.__module__}.{cls.__qualname__} in `{name}`"
-            return self._refuse(f"{found}, whose changes could not be seen (keep it on the model itself, or elsewhere)")
+            return self._refuse(
+                Fallback(
+                    Cause.USER_CODE,
+                    f"{found}, whose changes could not be seen",
+                    "keep it on the model itself, or elsewhere",
+                )
+            )
         self._seen[id(value)] = len(self._seen)
         if isinstance(value, PretrainedConfig):
             self._state.append(functions := attention_api.registered_functions(value))
@@ -205,14 +219,14 @@ class Guards:
         return cls, self._freeze(vars(value), name)
 
     def _visit_code(self, code: Code) -> None:
-        self._refuse(*code.obstacles)
+        self._refuse(*code.fallbacks)
         self._codes.append(code)
         self._state.append(code.state)
         self._state += [self._freeze(value, name) for name, value in code.data.items()]
 
     def _visit_class(self, cls: type[nn.Module]) -> None:
         self._visit_code(code := self._model_s_code if cls is type(self._model) else code_of(cls))
-        if not code.obstacles:  # which are noted for each module of the class
+        if not code.fallbacks:  # which are noted for each module of the class
             self._classes.add(cls)
 
     def _visit_forward(self, module: nn.Module) -> None:

@@ -1,7 +1,6 @@
 """What in a process, a model or a module a replay would skip.
 
-Each obstacle completes "because ...", names who put it there, and gives any remedy in brackets. A module's name takes
-the place of `{}`.
+In a fallback's text, `{}` stands for the name of the module in which it was found. `Guards` fills that in.
 """
 
 import numbers
@@ -14,6 +13,7 @@ from torch import nn
 from torch.utils._device import DeviceContext
 from transformers import PreTrainedModel
 
+from ..fallbacks import Code, Fallback
 from ..hf import cache_api, loops, modeling_api, quantisers
 from ..ops.checks import KERNEL_DTYPES
 from . import quirks
@@ -36,56 +36,70 @@ def dispatch_modes() -> list[Any]:
     return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
 
 
-def in_process() -> Iterator[str]:
+def in_process() -> Iterator[Fallback]:
     for hooks in GLOBAL_HOOKS:
         for hook in hooks.values():
-            yield f"`{author(hook)}` is registered as a hook for all modules (remove it for the call)"
+            yield Fallback(
+                Code.USER_CODE, f"`{author(hook)}` is registered as a hook for all modules", "remove it for the call"
+            )
     for mode in dispatch_modes():
-        yield f"the dispatch mode `{author(mode)}` is watching PyTorch's operations (leave it for the call)"
+        yield Fallback(
+            Code.USER_CODE,
+            f"the dispatch mode `{author(mode)}` is watching PyTorch's operations",
+            "leave it for the call",
+        )
     for mode in function_modes():
-        yield f"the function mode `{author(mode)}` is watching PyTorch's functions (leave it for the call)"
+        yield Fallback(
+            Code.USER_CODE,
+            f"the function mode `{author(mode)}` is watching PyTorch's functions",
+            "leave it for the call",
+        )
 
 
-def in_model(model: Any) -> Iterator[str]:
+def in_model(model: Any) -> Iterator[Fallback]:
     if (quantiser := getattr(model, "hf_quantizer", None)) is not None and not quantisers.was_dequantised(model):
         method = getattr(getattr(quantiser, "quantization_config", None), "quant_method", None)
         if method not in quirks.QUANTISING_LIBRARIES:
             remedy = f"use {' or '.join(sorted(quirks.QUANTISING_LIBRARIES))}"
-            yield f"the model is quantised by {type(quantiser).__name__}, {UNCHECKED} ({remedy})"
+            yield Fallback(Code.WEIGHTS, f"the model is quantised by {type(quantiser).__name__}, {UNCHECKED}", remedy)
     if model.dtype not in KERNEL_DTYPES:
-        yield f"the weights are {model.dtype} (use float32, float16 or bfloat16)"
+        yield Fallback(Code.WEIGHTS, f"the weights are {model.dtype}", "use float32, float16 or bfloat16")
     owners = (getattr(getattr(model, name), "__self__", None) for name in loops.STEP_METHODS)
     if any(getattr(getattr(each, "active_peft_config", None), "is_prompt_learning", False) for each in owners):
-        yield "PEFT's adapter adds virtual tokens"
+        yield Fallback(Code.INPUTS, "PEFT's adapter adds virtual tokens")
     if cache_api.reorders_its_cache(model):
-        yield f"{type(model).__name__} keeps its cache in a way of its own"
+        yield Fallback(Code.CACHE, f"{type(model).__name__} keeps its cache in a way of its own")
 
 
-def of_forward(forward: Any, module: nn.Module) -> str:
+def of_forward(forward: Any, module: nn.Module) -> Fallback:
     """For one that stands in the place of the class's."""
     if hasattr(forward, "_torchdynamo_orig_callable"):
-        return f"the `forward` of {{}} has been compiled ({_UNCOMPILE})"
+        return Fallback(Code.USER_CODE, "the `forward` of {} has been compiled", _UNCOMPILE)
     if isinstance(forward, types.MethodType) and forward.__self__ is not module:
-        return "the `forward` of {} belongs to another object, as after copying a wrapped model"
-    return f"the `forward` of {{}} has been replaced with `{author(forward)}`"
+        return Fallback(
+            Code.USER_CODE, "the `forward` of {} belongs to another object, as after copying a wrapped model"
+        )
+    return Fallback(Code.USER_CODE, f"the `forward` of {{}} has been replaced with `{author(forward)}`")
 
 
-def _in_training(module: nn.Module) -> Iterator[str]:
+def _in_training(module: nn.Module) -> Iterator[Fallback]:
     rates = [value for name, value in vars(module).items() if "drop" in name or name == "p"]
     if any(isinstance(rate, numbers.Real) and rate != 0 for rate in rates):
         remedy = "call `model.eval()`, or under TRL set `disable_dropout=True`"
-        yield f"{{}} is in training mode, where its dropout draws random numbers ({remedy})"
+        yield Fallback(Code.TRAINING, "{} is in training mode, where its dropout draws random numbers", remedy)
     elif "layerdrop" in vars(module):
-        yield "{} is in training mode, where it draws random numbers to drop layers (call `model.eval()`)"
+        yield Fallback(
+            Code.TRAINING, "{} is in training mode, where it draws random numbers to drop layers", "call `model.eval()`"
+        )
     checkpoints = vars(module).get("gradient_checkpointing")
     decides_itself = isinstance(module, PreTrainedModel) and "gradient_checkpointing" in code_of(type(module)).names
     if checkpoints and (decides_itself or modeling_api.checkpoints_without_gradients()):
-        yield "{} is in training mode, with gradient checkpointing (call `model.eval()`)"
+        yield Fallback(Code.TRAINING, "{} is in training mode, with gradient checkpointing", "call `model.eval()`")
 
 
-def _of_hook(name: str) -> str:
-    known = next((text for start, text in quirks.HOOKS_OF_FEATURES.items() if name.startswith(start)), None)
-    return known or f"{{}} has a hook, `{name}` (remove it for the call)"
+def _of_hook(name: str) -> Fallback:
+    known = next((each for start, each in quirks.HOOKS_OF_FEATURES.items() if name.startswith(start)), None)
+    return known or Fallback(Code.USER_CODE, f"{{}} has a hook, `{name}`", "remove it for the call")
 
 
 def has_hooks(model: nn.Module) -> bool:
@@ -102,10 +116,12 @@ def has_hooks(model: nn.Module) -> bool:
     return any(GLOBAL_HOOKS) or any(map(has_own, model.modules()))
 
 
-def in_module(module: nn.Module) -> Iterator[str]:
+def in_module(module: nn.Module) -> Iterator[Fallback]:
     attributes = vars(module)
     if "_hf_hook" in attributes:
-        yield "accelerate has offloaded the model or spread it over devices (load it onto one GPU)"
+        yield Fallback(
+            Code.WEIGHTS, "accelerate has offloaded the model or spread it over devices", "load it onto one GPU"
+        )
     if attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]:
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
             if not modeling_api.is_idle_hook(hook, module):
@@ -113,7 +129,9 @@ def in_module(module: nn.Module) -> Iterator[str]:
     if attributes["training"]:
         yield from _in_training(module)
     if attributes.get("_compiled_call_impl") is not None:
-        yield f"{{}} has been compiled ({_UNCOMPILE})"
+        yield Fallback(Code.USER_CODE, "{} has been compiled", _UNCOMPILE)
     if quirks.looks_for_outliers(module):
         remedy = "load it in 4 bits, or with `llm_int8_threshold=0`"
-        yield f"{{}} is one of bitsandbytes' 8-bit layers, which read their outliers on the host ({remedy})"
+        yield Fallback(
+            Code.WEIGHTS, "{} is one of bitsandbytes' 8-bit layers, which read their outliers on the host", remedy
+        )

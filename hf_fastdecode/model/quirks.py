@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..fallbacks import Code, Fallback
+
 # Their `prepare_inputs_for_generation` drops the cache when the sequences pass this length of the config.
 _DROPS_CACHE_AT = dict.fromkeys(("phi3", "phi4_multimodal", "phimoe"), "original_max_position_embeddings")
 # Their `token_type_ids` mark images, as other models' `mm_token_type_ids` do.
@@ -18,10 +20,17 @@ UNREAD_ATTRIBUTES = ("rope_deltas",)
 QUANTISING_LIBRARIES = frozenset({"bitsandbytes", "torchao"})
 # Hooks that a library sets for one of its features, so that no user could remove them. By the start of their names.
 HOOKS_OF_FEATURES = {
-    "peft.tuners.lora.model._adapter_names": "`adapter_names` chooses an adapter for each row "
-    "(call `set_adapter`, and generate for one adapter at a time)",
-    "peft.tuners.lora.model._alora": "PEFT switches an aLoRA adapter on with hooks, at its invocation tokens",
-    "torch.distributed.fsdp.": "FSDP gathers the weights in each forward (generate with an unsharded model)",
+    "peft.tuners.lora.model._adapter_names": Fallback(
+        Code.USER_CODE,
+        "`adapter_names` chooses an adapter for each row",
+        "call `set_adapter`, and generate for one adapter at a time",
+    ),
+    "peft.tuners.lora.model._alora": Fallback(
+        Code.USER_CODE, "PEFT switches an aLoRA adapter on with hooks, at its invocation tokens"
+    ),
+    "torch.distributed.fsdp.": Fallback(
+        Code.WEIGHTS, "FSDP gathers the weights in each forward", "generate with an unsharded model"
+    ),
 }
 OWNER = "module"  # by which a weight of bitsandbytes points back at its layer
 

@@ -1,17 +1,17 @@
 """The sentences that say why a forward was not replayed."""
 
 import inspect
-from collections.abc import Sequence
+from typing import Literal
+
+from ..fallbacks import Code, Fallback, Unsupported
+
+# What a call on the shared cache did not replay: some of its steps, or anything, because it had no decode step.
+ReplayGap = Literal["eager steps", "no step"] | None
 
 ONE_TOKEN = "No graph was replayed, because the call ended with its first token."
 ON_CPU = "No graph was replayed, because the inputs are on cpu."
-EAGERLY = "ran eagerly"
 UNCHECKED = "whose layers have not been checked"
 _PLUMBING = ("torch", "hf_fastdecode", "contextlib")
-
-
-def because(obstacles: Sequence[str]) -> str:
-    return "; and because ".join(obstacles)
 
 
 def caller() -> str:
@@ -25,35 +25,27 @@ def caller() -> str:
     return f"`{frame.f_code.co_name}`" if owner is None else f"`{type(owner).__name__}.{frame.f_code.co_name}`"
 
 
-class Unsupported(Exception):
-    """The model's own code must run. Each argument is an obstacle, and completes "because ..."."""
-
-    def __str__(self) -> str:
-        return because(self.args)
-
-
-class Inconclusive(Unsupported):
-    """An obstacle of this call alone, which is not remembered."""
-
-
-def ran_eagerly(cause: str, after_tokens: int = 0) -> str:
+def ran_eagerly(cause: Fallback | Unsupported, after_tokens: int = 0) -> str:
     start = f"After {after_tokens} tokens the" if after_tokens else "The"
-    return f"{start} forward {EAGERLY}, on an ordinary cache, because {cause}."
+    return f"{start} forward ran eagerly, on an ordinary cache, because {cause}."
 
 
-def ran_without_graph(cause: str) -> str:
-    return f"Some steps {EAGERLY}, because {cause}."
+def ran_without_graph(cause: Fallback | Unsupported) -> str:
+    return f"Some steps ran eagerly, because {cause}."
 
 
-def prefilled_itself(cause: str) -> str:
+def prefilled_itself(cause: Fallback | Unsupported) -> str:
     return f"The model's own forward took the prompts, with their padding, because {cause}."
 
 
-def mixes_rows(culprit: str) -> str:
+def mixes_rows(culprit: str) -> Fallback:
     example = "as a layer does that has one router or one scale for the whole batch"
-    return f"a row's result in {culprit} depends on the other rows, {example} (in torchao, use `granularity=PerRow()`)"
+    text = f"a row's result in {culprit} depends on the other rows, {example}"
+    return Fallback(Code.STEP, text, "in torchao, use `granularity=PerRow()`")
 
 
-def was_given(name: str) -> str:
-    remedy = " (tokenise with `return_token_type_ids=False`, if the model needs none)"
-    return f"`{name}` was given, and the step reads it" + remedy * (name == "token_type_ids")
+def was_given(name: str) -> Fallback:
+    remedy = "tokenise with `return_token_type_ids=False`, if the model needs none"
+    return Fallback(
+        Code.INPUTS, f"`{name}` was given, and the step reads it", remedy if name == "token_type_ids" else None
+    )

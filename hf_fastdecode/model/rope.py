@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .observations import Observations
+
 _CHOSEN = ("inv_freq", "max_seq_len_cached")  # how the names of what they choose end
 
 
@@ -26,13 +28,13 @@ def without_choices(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if not name.endswith(_CHOSEN)}
 
 
-def pinned(module: Any, index: int, findings: dict[Any, Any]) -> dict[str, torch.Tensor]:
+def pinned(module: Any, index: int, observations: Observations) -> dict[str, torch.Tensor]:
     """The copies for the model's `index`th such module."""
     with torch.inference_mode(False):
-        if (pinned, index) not in findings:
+        if index not in observations.pinned_rope_buffers:
             names = [name for name in module._buffers if name.endswith(_CHOSEN)]
-            findings[pinned, index] = {name: module._buffers[name].clone() for name in names}
-    return findings[pinned, index]
+            observations.pinned_rope_buffers[index] = {name: module._buffers[name].clone() for name in names}
+    return observations.pinned_rope_buffers[index]
 
 
 def _limits(module: Any, furthest: int) -> Iterator[int]:
@@ -46,9 +48,9 @@ def _limits(module: Any, furthest: int) -> Iterator[int]:
                 yield switch
 
 
-def follow(modules: list[Any], findings: dict[Any, Any], furthest: int) -> float:
+def follow(modules: list[Any], observations: Observations, furthest: int) -> float:
     """After a prefill of the positions before `furthest`. Returns the first position that its choice does not serve."""
     for index, module in enumerate(modules):
-        for name, copy in pinned(module, index, findings).items():
+        for name, copy in pinned(module, index, observations).items():
             copy.copy_(module._buffers[name])
     return min((limit for module in modules for limit in _limits(module, furthest)), default=math.inf)

@@ -19,18 +19,22 @@ VARIABLE = "HF_FASTDECODE_BACKEND"
 class Backend(NamedTuple):
     name: str
     ops: Ops
-    reason: str | None = None  # why it is not Triton
+    cause: str | None = None  # why it is not Triton. It completes "because ...".
+
+    @property
+    def reason(self) -> str | None:
+        return self.cause and f"The Triton kernels did not run, because {self.cause}."
 
 
 @functools.cache
-def load(name: str, reason: str | None = None) -> Backend:
+def load(name: str, cause: str | None = None) -> Backend:
     if name == "torch":
         from . import torch_backend
 
-        return Backend(name, torch_backend, reason)
+        return Backend(name, torch_backend, cause)
     from . import triton_backend
 
-    return Backend(name, triton_backend, reason)
+    return Backend(name, triton_backend, cause)
 
 
 def is_interpreted() -> bool:
@@ -41,7 +45,7 @@ def is_interpreted() -> bool:
 
 
 @functools.cache
-def _obstacle(device: torch.device) -> str | None:
+def _why_no_kernels(device: torch.device) -> str | None:
     """Why compiled kernels cannot run on this device."""
     if device.type != "cuda":
         return f"the tensors are on {device.type}, not on a CUDA device"
@@ -66,8 +70,8 @@ def _obstacle(device: torch.device) -> str | None:
     return None
 
 
-def reference_because(reason: str) -> Backend:
-    return load("torch", f"The Triton kernels did not run, because {reason}.")
+def reference_because(cause: str) -> Backend:
+    return load("torch", cause)
 
 
 def choose(device: torch.device) -> Backend:
@@ -76,14 +80,14 @@ def choose(device: torch.device) -> Backend:
         return reference_because(f"{VARIABLE} is torch")
     if forced and forced != "triton":
         raise ValueError(f"{VARIABLE} must be triton or torch, but is {forced!r}.")
-    obstacle = _obstacle(device)
-    if obstacle is None:
+    cause = _why_no_kernels(device)
+    if cause is None:
         return load("triton")
     if not forced:
-        return reference_because(obstacle)
+        return reference_because(cause)
     if os.environ.get("TRITON_INTERPRET") and is_interpreted():
         return load("triton")
     raise RuntimeError(
-        f"{VARIABLE} is triton, but the kernels cannot run: {obstacle}. "
+        f"{VARIABLE} is triton, but the kernels cannot run: {cause}. "
         "To run them in Triton's interpreter, set TRITON_INTERPRET=1 before Triton is imported."
     )

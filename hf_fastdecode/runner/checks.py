@@ -7,8 +7,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..cache.kv_cache import KVCache
+from ..fallbacks import Code, Fallback, Unsupported
 from ..model.guards import uses_tf32
-from ..model.reasons import Inconclusive, Unsupported
 
 # How far a step's logits may lie from the model's own, as a share of their spread. On small pretrained models
 # rounding alone gives up to 0.01 in float16 and 0.08 in bfloat16.
@@ -19,11 +19,13 @@ def check_imported(kv: KVCache, length: int) -> None:
     """The kernel reads by address, so it must never meet other shapes than these."""
     for layer, (keys, values, mask) in zip(kv.layers, kv.imported.values(), strict=True):
         if keys.shape != values.shape:
-            raise Unsupported("the attention kernel takes keys and values of one size")
+            raise Unsupported(Fallback(Code.STEP, "the attention kernel takes keys and values of one size"))
         if len(keys) != len(kv.imported[0].keys):
-            raise Unsupported("the encoder's outputs have another batch size than the decoder's inputs")
+            raise Unsupported(
+                Fallback(Code.INPUTS, "the encoder's outputs have another batch size than the decoder's inputs")
+            )
         if mask.shape != (len(keys), length if layer.grows else keys.shape[2]):
-            raise Unsupported("the attention mask has another length than the cache")
+            raise Unsupported(Fallback(Code.INPUTS, "the attention mask has another length than the cache"))
 
 
 class _Nudged(TorchFunctionMode):
@@ -42,7 +44,9 @@ def check_logits(logits: torch.Tensor, expected: torch.Tensor, again: Callable[[
     Some models blow rounding up, as untrained ones with sharp attention do. They may differ by what it does to them.
     """
     if not expected.isfinite().all():
-        raise Inconclusive("the logits are not finite, so a new graph could not be checked against them")
+        raise Unsupported(
+            Fallback(Code.NOT_FINITE, "the logits are not finite, so a new graph could not be checked against them")
+        )
     tolerance = _TOLERANCE[torch.float16 if dtype == torch.float32 and uses_tf32() else dtype]
     expected = expected.float()
     spread, distance = (expected - expected.mean(1, keepdim=True)).norm(), (logits - expected).norm()
@@ -52,4 +56,4 @@ def check_logits(logits: torch.Tensor, expected: torch.Tensor, again: Callable[[
     with _Nudged():
         nudged = again()
     if not distance <= 1.25 * (nudged - expected).norm():
-        raise Unsupported("a step on the shared cache gave other logits than the model's own")
+        raise Unsupported(Fallback(Code.STEP, "a step on the shared cache gave other logits than the model's own"))

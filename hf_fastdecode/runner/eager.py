@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from ..cache import stock_caches
+from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import cache_api, loops
 from ..model.details import Details, asks_of, fields_for
-from ..model.reasons import Unsupported
+from ..model.reasons import ReplayGap
 
 
 class Forward:
@@ -17,6 +18,8 @@ class Forward:
 
     cuda_graph = shared_cache = False  # whether they were used
     reasons: tuple[str, ...] = ()  # and if not, why
+    replay_gap: ReplayGap = None
+    runs_guidance = False  # whether `guidance_scale` calls the model's own forward beside it
     prefill_tokens = decode_tokens = 0
     can_drop_rows = False
     needs_all_rows = True  # whether `step` must be given the ids of rows that have been dropped, too
@@ -42,7 +45,7 @@ class Forward:
         """The positions of each prompt that the prefill will take."""
         embeds = None if self.model.config.is_encoder_decoder else self.inputs.get("inputs_embeds")
         length = (ids if embeds is None else embeds).shape[1]
-        cached = 0 if stock_caches.obstacle(self.cache) else stock_caches.length_of(self.cache)
+        cached = 0 if stock_caches.fallback_for(self.cache) else stock_caches.length_of(self.cache)
         return length - cached if length > cached else length  # the caller may have left out what is cached
 
     def prefill(self, ids: torch.Tensor) -> torch.Tensor:
@@ -56,7 +59,7 @@ class Forward:
 
     def begin_paced(self, ids: torch.Tensor) -> None:
         """Before `prefill`. Raises `Unsupported` unless rows can move at their own pace, by several tokens a step."""
-        raise Unsupported("the forward is not replayed")
+        raise Unsupported(Fallback(Code.STEP, "the forward is not replayed"))
 
     def sampling_steps(self) -> contextlib.AbstractContextManager[None]:
         """Around the sampling loop's steps."""

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..fallbacks import Fallback
+from ..model.observations import Observations
 from . import graphs
 from .step_graph import Shape, StepGraph
 
@@ -20,9 +22,9 @@ class GraphSet:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.steps: dict[Shape, StepGraph] = {}
-        self.verdicts: dict[Hashable, Any] = {}  # of proofs and comparisons. A string is an obstacle.
-        self.findings: dict[Any, Any] = {}  # what the model's functions have been seen to compute
-        self.failure: str | None = None  # why a capture failed
+        self.verdicts: dict[Hashable, Any] = {}  # of proofs and comparisons. An `Unsupported` is one that failed.
+        self.observations = Observations()
+        self.failure: Fallback | None = None  # why a capture failed
         self._buffers: list[torch.Tensor] = []  # rising in size
         self._streams: set[torch.cuda.Stream] = set()  # that own some of the memory
 

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import torch
 
 from ..cache.states import Recurrence
+from ..fallbacks import Code, Fallback, Unsupported, UnsupportedStep
 from ..model import quirks, reasons
 from ..model.guards import Guards
 from ..model.patched import PatchedCopy
 from ..model.proof import Proof, Prover
-from ..model.reasons import Inconclusive, Unsupported
 from ..model.step import Form
 from ..ops.backend import KernelUnavailable
 from .graph_cache import GraphSet
@@ -21,9 +21,9 @@ from .setup import Setup
 from .step_graph import Shape, StepGraph
 
 Verdict = TypeVar("Verdict")
-NO_MEMORY = "there was no memory for the graph and its buffers"
-_NO_KERNEL = "a kernel of the step could not be compiled or loaded"
-CHANGED = "a processor, stopping criterion or streamer changed the model during the call"
+NO_MEMORY = Fallback(Code.MEMORY, "there was no memory for the graph and its buffers")
+_NO_KERNEL = Fallback(Code.KERNEL, "a kernel of the step could not be compiled or loaded")
+CHANGED = Fallback(Code.MODEL_CHANGED, "a processor, stopping criterion or streamer changed the model during the call")
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -40,7 +40,7 @@ class GraphRunner:
     def __init__(self, model: Any, cache_key: str, device: torch.device, setup: Setup) -> None:
         self.model, self.cache_key, self.device, self.setup = model, cache_key, device, setup
         self.guards = Guards(model, device, watch=setup.watch)
-        self.failure: str | None = None  # why this call captures no more
+        self.failure: Fallback | None = None  # why this call captures no more
         self._graphs: GraphSet | None = None
         self._steps: dict[Shape, StepGraph] = {}  # that this call has used
         self._copy: PatchedCopy | None = None
@@ -75,8 +75,8 @@ class GraphRunner:
     def settle(self) -> None:
         """After the model's own code has run, which may change it."""
         guards = Guards(self.model, self.device, watch=self.setup.watch)
-        if guards.obstacles:
-            raise Inconclusive(*guards.obstacles)
+        if guards.fallbacks:  # The state that the call began with had none, so they must not be remembered for it.
+            raise Unsupported(*(each._replace(code=Code.MODEL_CHANGED) for each in guards.fallbacks))
         if guards.state != self.guards.state:
             self.close()
             self.guards = guards
@@ -88,18 +88,20 @@ class GraphRunner:
         if question not in self.graphs.verdicts:
             try:
                 found: Any = compare()
-            except Inconclusive:
-                raise
+            except Unsupported as error:
+                if error.is_transient:
+                    raise
+                found = Unsupported(*error.args)  # without the traceback, which holds the model
             except Exception as error:
                 if _is_out_of_memory(error):
                     self.setup.graph_cache.clear()
-                    raise Inconclusive(NO_MEMORY) from None
-                found = _describe(error, "the step")
+                    raise Unsupported(NO_MEMORY) from None
+                found = UnsupportedStep(_describe(error, "the step"))
             if self.failure:
-                raise Inconclusive(self.failure)
+                raise Unsupported(self.failure)
             self.graphs.verdicts[question] = found
-        if isinstance(found := self.graphs.verdicts[question], str):
-            raise Unsupported(found)
+        if isinstance(found := self.graphs.verdicts[question], Unsupported):
+            raise Unsupported(*found.args)
         return found
 
     def step(self, shape: Shape) -> StepGraph:
@@ -110,7 +112,7 @@ class GraphRunner:
     @contextlib.contextmanager
     def _patched(self) -> Iterator[PatchedCopy]:
         if self._copy is None:
-            self._copy = PatchedCopy(self.model, self.guards, self.cache_key, self.graphs.findings)
+            self._copy = PatchedCopy(self.model, self.guards, self.cache_key, self.graphs.observations)
         autocast = self.guards.autocast
         # A cached cast of a weight would go stale in a graph.
         with torch.autocast(self.device.type, autocast, autocast is not None, cache_enabled=False):
@@ -154,7 +156,7 @@ class GraphRunner:
 
     def _capture(self, step: StepGraph, logits: torch.Tensor) -> None:
         if Guards(self.model, self.device).state != self.guards.state:
-            self.failure = "another thread changed the model during the call"
+            self.failure = Fallback(Code.MODEL_CHANGED, "another thread changed the model during the call")
             return
         try:
             self.graphs.capture(step, functools.partial(self._compute, step), logits)
@@ -163,13 +165,13 @@ class GraphRunner:
                 self.setup.graph_cache.clear()
                 self.failure = NO_MEMORY
             else:
-                self.failure = self.graphs.failure = _describe(error, "capturing the step")
+                self.failure = self.graphs.failure = Fallback(Code.CAPTURE, _describe(error, "capturing the step"))
 
     def run(self, step: StepGraph, *, capture: bool = True) -> torch.Tensor:
         """The logits of a step that has its inputs. They are valid until the next one runs."""
         if step.graph is None:
             if not self.is_unchanged():
-                raise Inconclusive(CHANGED)
+                raise Unsupported(CHANGED)
             try:
                 logits = self._compute(step)
             except KernelUnavailable:  # Rows may have left or be queued, so this call cannot fall back to eager.

@@ -9,11 +9,11 @@ import torch
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
 from ..cache.states import Recurrence
+from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import loops
 from ..model import reasons
 from ..model.details import Recorder, asks_of, repeated
 from ..model.proof import Proof
-from ..model.reasons import Unsupported
 from ..ops.checks import KERNEL_DTYPES
 from ..ops.drafts import Window
 from .checks import check_imported, check_logits
@@ -44,10 +44,10 @@ class ImportingForward(ReplayedForward):
         check_encoder_mask(encoder_mask(inputs, proof and proof.encoder_mask), len(ids))
         count, deduplicated = loops.rows_per_prompt(config), None
         if not stock_caches.has_rows(self.cache, len(ids)) or not stock_caches.has_equal_rows(self.cache, count):
-            cause = "the cache that was passed in differs among the beams of a prompt"
+            cause = Fallback(Code.CACHE, "the cache that was passed in differs among the beams of a prompt")
         else:
             deduplicated = first_rows(self.model, inputs, self._setup.given, self._names, ids, count)
-            cause = "transformers does not give all beams of a prompt the same images or sounds"
+            cause = Fallback(Code.INPUTS, "transformers does not give all beams of a prompt the same images or sounds")
         if deduplicated is None and self._setup.beams:
             raise Unsupported(cause)
         self._own_inputs, count = (dict(inputs), 1) if deduplicated is None else (deduplicated, count)
@@ -79,11 +79,11 @@ class ImportingForward(ReplayedForward):
         self._note_step(has_graph=False)
         return self._watch_cache(logits if count == 1 else logits.repeat_interleave(count, 0))
 
-    def _start_again(self, ids: torch.Tensor, cause: str, wasted_tokens: int) -> torch.Tensor:
+    def _start_again(self, ids: torch.Tensor, cause: Unsupported, wasted_tokens: int) -> torch.Tensor:
         """A model that fails the proof may keep state of its own, or mix rows, so it must prefill every row itself."""
         self._is_eager, self.reasons = True, (reasons.ran_eagerly(cause),)
         self._runner.close()
-        self._setup.on_eager(cause, self.reasons[0])
+        self._setup.on_eager(str(cause), self.reasons[0])
         logits = Forward.prefill(self, ids)
         self.prefill_tokens += wasted_tokens
         return logits
@@ -97,22 +97,22 @@ class ImportingForward(ReplayedForward):
         self._states = tuple(stock_caches.states_of(cache))
         self.kv.import_kv(stock_caches.import_kv(cache, masks, layers), count, stock_caches.import_states(cache))
 
-    def _prove_late(self, prompts: torch.Tensor, prefilled: Any) -> str | None:
+    def _prove_late(self, prompts: torch.Tensor, prefilled: Any) -> Unsupported | None:
         """For a model with recurrent layers, whose shapes only a prefill shows. Returns why the proof fails."""
         if self._early_proof is None and (self._setup.steps or self._rows_per_prompt > 1):
             try:
                 self._early_proof = self._prove(prompts, stock_caches.recurrence_of(prefilled))
             except Unsupported as error:
-                return str(error)
+                return Unsupported(*error.args)  # without the traceback, which holds tensors
         return None
 
     def _prove(self, prompts: torch.Tensor, recurrence: Recurrence) -> Proof:
         self._runner.settle()
         if not recurrence.states or any(each.dtype not in KERNEL_DTYPES for each in recurrence.states):
-            raise Unsupported("the cache's recurrent layers hold no state, or one of integers")
+            raise Unsupported(Fallback(Code.CACHE, "the cache's recurrent layers hold no state, or one of integers"))
         proof = self._runner.proof(self.inputs, prompts, asks_of(self.config, self.inputs), recurrence)
         if proof.reads_length and not recurrence.keyed:
-            raise Unsupported("the step reads the length of a cache that holds no keys")
+            raise Unsupported(Fallback(Code.STEP, "the step reads the length of a cache that holds no keys"))
         return proof
 
     def _before_first_step(self, ids: torch.Tensor, tokens: torch.Tensor) -> None:
@@ -163,16 +163,16 @@ class ImportingForward(ReplayedForward):
     def begin_paced(self, ids: torch.Tensor) -> None:
         """Only its first step shows whether it is replayed, so it prefills at once, and tries the likeliest tokens."""
         if self._early_proof is None:
-            raise Unsupported("the model has recurrent layers, whose state cannot be taken back")
+            raise Unsupported(Fallback(Code.CACHE, "the model has recurrent layers, whose state cannot be taken back"))
         if ids.shape[1] >= min(self._early_proof.limits):  # A draft model's prefill would fail.
-            raise Unsupported("the prompts reach the model's last position")
+            raise Unsupported(Fallback(Code.LENGTH, "the prompts reach the model's last position"))
         self._early_logits.append(self.prefill(ids))
         tokens = self._early_logits[0].argmax(1)
         try:
             self._before_first_step(torch.cat([ids, tokens[:, None]], 1), tokens)
         except Unsupported as error:
-            self._hand_over(str(error))
-            raise Unsupported("the forward is not replayed") from None
+            self._hand_over(error)
+            raise Unsupported(Fallback(Code.STEP, "the forward is not replayed")) from None
         super().begin_paced(ids)
         if self._proof.reads_length:
             self._runner.verdict(("paced", self._proof.form), lambda: self._compare_paced(tokens))

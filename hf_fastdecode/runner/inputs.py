@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from ..cache import stock_caches
+from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import cache_api, loops
 from ..model import quirks
-from ..model.reasons import Unsupported
 from ..model.step import Encoded, Form
 
 # Arguments of the loop, a trainer's targets, and requests for outputs. None of them changes the logits.
@@ -41,26 +41,26 @@ def others_in(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name not in known and value is not None}
 
 
-def _cache_obstacle(model: Any, cache: Any, use_cache: bool) -> str | None:
+def _cache_fallback(model: Any, cache: Any, use_cache: bool) -> Fallback | None:
     if not use_cache:
-        return "`use_cache` is off, in the call or in a config (pass `use_cache=True`)"
+        return Fallback(Code.CACHE, "`use_cache` is off, in the call or in a config", "pass `use_cache=True`")
     if cache is None:
-        return "the model takes none of transformers' ordinary caches"
+        return Fallback(Code.CACHE, "the model takes none of transformers' ordinary caches")
     if bool(model.config.is_encoder_decoder) != hasattr(cache, "cross_attention_cache"):
-        return f"the cache is a {type(cache).__name__}, which is not this model's kind"
-    if obstacle := stock_caches.obstacle(cache):
-        return obstacle
+        return Fallback(Code.CACHE, f"the cache is a {type(cache).__name__}, which is not this model's kind")
+    if fallback := stock_caches.fallback_for(cache):
+        return fallback
     method = stock_caches.replaced_method(cache)
-    return method and f"the cache's `{method}` has been replaced"
+    return None if method is None else Fallback(Code.CACHE, f"the cache's `{method}` has been replaced")
 
 
-def input_obstacles(model: Any, inputs: dict[str, Any], rows: int) -> Iterator[str]:
+def input_fallbacks(model: Any, inputs: dict[str, Any], rows: int) -> Iterator[Fallback]:
     names = names_of(model, inputs)
-    if obstacle := _cache_obstacle(model, inputs.get(names.cache), bool(inputs.get("use_cache"))):
-        yield obstacle
+    if fallback := _cache_fallback(model, inputs.get(names.cache), bool(inputs.get("use_cache"))):
+        yield fallback
     for name, ranks in ((names.mask, (2,)), (names.positions, (2, 3))):
         if (value := inputs.get(name)) is not None and (value.ndim not in ranks or value.shape[-2] != rows):
-            yield f"`{name}` has the shape {tuple(value.shape)}"
+            yield Fallback(Code.INPUTS, f"`{name}` has the shape {tuple(value.shape)}")
 
 
 def encoder_mask(inputs: dict[str, Any], name: str | None) -> torch.Tensor | None:
@@ -70,9 +70,9 @@ def encoder_mask(inputs: dict[str, Any], name: str | None) -> torch.Tensor | Non
 
 def check_encoder_mask(mask: torch.Tensor | None, rows: int) -> None:
     if mask is not None and (mask.ndim != 2 or len(mask) != rows):
-        raise Unsupported(f"`attention_mask` has the shape {tuple(mask.shape)}")
+        raise Unsupported(Fallback(Code.INPUTS, f"`attention_mask` has the shape {tuple(mask.shape)}"))
     if mask is not None and not mask.any(1).all():
-        raise Unsupported("a row of `attention_mask` hides the whole input")
+        raise Unsupported(Fallback(Code.INPUTS, "a row of `attention_mask` hides the whole input"))
 
 
 def kinds_in(inputs: dict[str, Any]) -> tuple[Any, ...]:
@@ -98,7 +98,9 @@ def inputs_of_a_step(
     prepared = loops.next_inputs(model, longer, loops.carry_over(model, {}, dict(inputs)))
     tokens, positions = prepared.get(names.ids), prepared.get(names.positions)
     if tokens is None or any(each is not None and each.shape[-2:] != (len(ids), 1) for each in (tokens, positions)):
-        raise Unsupported("`prepare_inputs_for_generation` gives a step more than each row's last token")
+        raise Unsupported(
+            Fallback(Code.STEP, "`prepare_inputs_for_generation` gives a step more than each row's last token")
+        )
     encoded = None
     if model.config.is_encoder_decoder:
         output = prepared["encoder_outputs"]

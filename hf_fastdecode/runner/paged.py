@@ -11,9 +11,9 @@ import torch
 from ..cache import stock_caches
 from ..cache.kv_cache import Arrival, KVCache, Layer
 from ..cache.prefixes import TOKEN_BYTES
+from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import loops
 from ..model.proof import Proof
-from ..model.reasons import Unsupported
 from ..ops.devices import upload
 from . import prefill
 from .checks import check_logits
@@ -75,13 +75,15 @@ class PagedForward(ReplayedForward):
 
     def _check_prompts(self, longest: int) -> None:
         if self._proof.reads_length:
-            raise Unsupported("the step reads the length of the padded batch")
+            raise Unsupported(Fallback(Code.STEP, "the step reads the length of the padded batch"))
         if self._proof.is_latent and longest > _LONGEST_LATENT:
-            raise Unsupported("latent attention takes long ones more quickly once it has expanded them")
+            raise Unsupported(
+                Fallback(Code.LENGTH, "latent attention takes long ones more quickly once it has expanded them")
+            )
         if self._runner.guards.rope_modules:
-            raise Unsupported("the rotary embedding follows the length")
+            raise Unsupported(Fallback(Code.LENGTH, "the rotary embedding follows the length"))
         if longest >= self._proof.limits[0]:
-            raise Unsupported("they reach its last position")
+            raise Unsupported(Fallback(Code.LENGTH, "they reach its last position"))
         self._limit_steps(longest)
         self.check_length(0)
 
@@ -96,14 +98,14 @@ class PagedForward(ReplayedForward):
         logits = own.prefill(tokens[:, :-1])
         positions = loops.next_inputs(self.model, tokens, own.inputs).get(names.positions)
         if positions is not None and (positions != count).any():
-            raise Unsupported("`prepare_inputs_for_generation` has positions of its own")
+            raise Unsupported(Fallback(Code.STEP, "`prepare_inputs_for_generation` has positions of its own"))
         return torch.cat([logits, own.step(tokens)]), own.cache
 
     def _probe(self) -> Sizes:
         """Compares a prefill and a decode step with the model's own forward, on the end of the first prompt."""
         runner, form, prompt = self._runner, self._proof.form, self._prompts[0][-_PROBED_TOKENS * TOKEN_BYTES :]
         if runner.proof_for(form, causal=True).reads_length:
-            raise Unsupported("the prefill reads the length of the padded batch")
+            raise Unsupported(Fallback(Code.STEP, "the prefill reads the length of the padded batch"))
         tokens = upload(np.frombuffer(prompt + prompt[:TOKEN_BYTES], np.int64).copy(), runner.device)
         expected, cache = self._own_logits(tokens[None])
         runner.settle()

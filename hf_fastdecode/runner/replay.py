@@ -12,11 +12,11 @@ from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
 from ..cache.states import State
 from ..cache.tripwire import Tripwire
+from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import loops
 from ..model import quirks, reasons, rope
 from ..model.details import Recorder
 from ..model.proof import Proof
-from ..model.reasons import Inconclusive, Unsupported
 from ..ops.devices import upload
 from ..ops.drafts import Window
 from .eager import Forward
@@ -26,7 +26,9 @@ from .step_graph import StepGraph, decode_shape, verify_shape
 MOST_SHARED = 16  # samples of a prompt that read it together
 _FEWEST_ROWS = 16  # A smaller graph is hardly quicker, unless it has one row.
 _FEWEST_PACED = 32  # tokens
-_CACHE_TOUCHED = "a processor, stopping criterion or streamer used the cache that was passed in"
+_CACHE_TOUCHED = Fallback(
+    Code.CALLBACK, "a processor, stopping criterion or streamer used the cache that was passed in"
+)
 
 
 class _Subset:
@@ -70,7 +72,7 @@ class ReplayedForward(Forward):
     def _limit_steps(self, furthest: int) -> None:
         """`furthest` is the highest position in the first step."""
         (positions, length), runner = self._proof.limits, self._runner
-        unchanged = rope.follow(runner.guards.rope_modules, runner.graphs.findings, furthest)
+        unchanged = rope.follow(runner.guards.rope_modules, runner.graphs.observations, furthest)
         room = {
             "the sequences have reached the model's last position": min(
                 positions - furthest, length - self._prompt_length
@@ -86,19 +88,20 @@ class ReplayedForward(Forward):
     def check_length(self, steps: int) -> None:
         """Whether another step may follow so many."""
         if steps >= self.most_steps:
-            raise Unsupported(self._limit)
+            raise Unsupported(Fallback(Code.LENGTH, self._limit))
 
     def _note_step(self, *, has_graph: bool) -> None:
         """Brings the report up to date. `has_graph` says whether a step of this kind is captured, if nothing fails."""
         self.shared_cache, failure = True, self._runner.failure
         self.is_replayed |= has_graph and not failure
         self.cuda_graph = self.is_replayed and self._setup.captures
+        self.replay_gap = "eager steps" if failure else None if self.is_replayed else "no step"
         if failure is None:
             without_graph = reasons.ON_CPU if self.is_replayed else reasons.ONE_TOKEN
             self.reasons = self._slow if self.cuda_graph else (without_graph, *self._slow)
         elif (reason := reasons.ran_without_graph(failure)) not in self.reasons:
             self.reasons = (*self._slow, reason)
-            self._setup.on_eager(failure, reason)
+            self._setup.on_eager(str(failure), reason)
 
     def _positions(self, lengths: np.ndarray) -> np.ndarray:
         return lengths if self._first_positions is None else lengths + self._first_positions[..., self.running]
@@ -124,7 +127,7 @@ class ReplayedForward(Forward):
             if self.kv.states is not None:
                 self.kv.states.make_room()
         except torch.OutOfMemoryError:  # Stock needs half as much.
-            raise Inconclusive(NO_MEMORY) from None
+            raise Unsupported(NO_MEMORY) from None
         if self._step is None or self.kv.has_changed or self._step.shape.geometry.verifies:
             self._step = self._bind()
         self._step.feed(self.kv, tokens, self._steps - self._bound_at, self._vocab)
@@ -169,7 +172,11 @@ class ReplayedForward(Forward):
     def begin_paced(self, ids: torch.Tensor) -> None:
         if self.most_steps < sys.maxsize:
             raise Unsupported(
-                f"it may hand over to the model's own forward, once {self._limit} (lower the call's limit)"
+                Fallback(
+                    Code.LENGTH,
+                    f"it may hand over to the model's own forward, once {self._limit}",
+                    "lower the call's limit",
+                )
             )
 
     def _bind_paced(self, width: int, cached: np.ndarray) -> StepGraph:
@@ -219,7 +226,7 @@ class ReplayedForward(Forward):
             try:
                 return self._watch_cache(self._replay(ids))
             except Unsupported as error:
-                cause = str(error)
+                cause = Unsupported(*error.args)  # without the traceback, which holds tensors
             self._kept = upload(self.running, ids.device) if len(ids) < self._rows else None
             self._hand_over(cause)
         if self._kept is None:
@@ -250,18 +257,19 @@ class ReplayedForward(Forward):
                 self._tripwire.disarm()
                 self._tripwire = None
 
-    def _hand_over(self, cause: str) -> None:
+    def _hand_over(self, cause: Fallback | Unsupported) -> None:
         self._unwatch_cache()
         steps = self._steps
         reason = reasons.ran_eagerly(cause, steps + 1 if steps else 0)
         self.reasons = (*(self.reasons if steps else ()), reason)
         self.shared_cache, self.cuda_graph = steps > 0, self.cuda_graph and steps > 0
+        self.replay_gap = "eager steps"
         self._hand_back(steps, lazily=False)
         self._is_eager, self.can_drop_rows, self.needs_all_rows = True, False, True
         self.running = np.arange(self._rows)
         for _ in range(steps + 1):
             self.inputs = loops.carry_over(self.model, {}, self.inputs)
-        self._setup.on_eager(cause, reason)
+        self._setup.on_eager(str(cause), reason)
 
     def sampling_steps(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -98,11 +98,11 @@ def lacking(what, monkeypatch):
             patch.setattr("hf_fastdecode.kernels.launch.load_probe", refuse_the_image)
         else:
             patch.setenv("CC", "no-such-compiler")
-        backend._obstacle.cache_clear()
+        backend._why_no_kernels.cache_clear()
         try:
             yield
         finally:
-            backend._obstacle.cache_clear()
+            backend._why_no_kernels.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.kv_cache import ImportedKV, KVCache, Layer
-from hf_fastdecode.model.reasons import Unsupported
+from hf_fastdecode.fallbacks import Unsupported
 from hf_fastdecode.runner import checks
 from hf_fastdecode.runner.checks import check_imported
 from hf_fastdecode.runner.step_graph import StepGraph

@@ -139,9 +139,9 @@ def replayed(graphs, monkeypatch):
     """On a CPU the model's own step stays on the references, which are far quicker than the interpreter."""
     if not ON_GPU:
 
-        def open_forward(model, config, inputs, ids, setup, obstacle):
+        def open_forward(model, config, inputs, ids, setup, fallback):
             setup = setup._replace(backend=backends.load("torch"))
-            return choice.open_forward(model, config, inputs, ids, setup, obstacle)
+            return choice.open_forward(model, config, inputs, ids, setup, fallback)
 
         monkeypatch.setattr("hf_fastdecode.generation.call.open_forward", open_forward)
 

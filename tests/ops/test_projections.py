@@ -6,6 +6,7 @@ import operator
 import pytest
 import torch
 
+from hf_fastdecode.model.observations import Observations
 from hf_fastdecode.ops.linear import Adapter, Format, Layer, Quantisation, fit_one_launch
 from hf_fastdecode.ops.norms import Norm
 
@@ -130,7 +131,7 @@ def test_float32_weights_under_autocast(kernels, rows, dtype):
     assert_as_exact_as(own, [exact(inputs, each) for each in layers], inputs, layers)
 
 
-def by_bitsandbytes(inputs, weight, bias, findings, **settings):
+def by_bitsandbytes(inputs, weight, bias, observations, **settings):
     """The layer as the kernels take it, the library's result, and its dequantised weight."""
     bnb = pytest.importorskip("bitsandbytes")
     (packed, state), found = bnb.functional.quantize_4bit(weight, **settings), []
@@ -138,7 +139,7 @@ def by_bitsandbytes(inputs, weight, bias, findings, **settings):
     class Watching(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if function is torch.ops.bitsandbytes.gemm_4bit.default:
-                found.append(formats.of_bitsandbytes(findings, *args[1:], **kwargs))
+                found.append(formats.of_bitsandbytes(observations, *args[1:], **kwargs))
             return function(*args, **kwargs or {})
 
     with Watching():
@@ -146,7 +147,7 @@ def by_bitsandbytes(inputs, weight, bias, findings, **settings):
     return *found, own, bnb.functional.dequantize_4bit(packed, state)
 
 
-def by_torchao(inputs, weight, bias, findings, config, granularity):
+def by_torchao(inputs, weight, bias, observations, config, granularity):
     torchao = pytest.importorskip("torchao.quantization")
     module = torch.nn.Linear(*weight.shape[::-1], device="meta")
     module.weight, module.bias = (each if each is None else torch.nn.Parameter(each, False) for each in (weight, bias))
@@ -179,12 +180,12 @@ FORMATS = {
     ids=str,
 )
 def test_quantised_weights(kernels, format, rows, depth, dtype, ranks):
-    inputs, findings = randn(rows, 1, depth, scale=depth**-0.5, dtype=dtype), {}
+    inputs, observations = randn(rows, 1, depth, scale=depth**-0.5, dtype=dtype), Observations()
     layers, own, exacts = [], [], []
     for seed, size in enumerate(SIZES):
         plain = adapted(linear(size, depth, dtype, biased=seed != 1, seed=seed), *ranks)
         spread = plain.weight * randn(size, depth, dtype=dtype, seed=7) ** 2  # so that the scales differ
-        layer, result, weight = FORMATS[format](inputs, spread, plain.bias, findings)
+        layer, result, weight = FORMATS[format](inputs, spread, plain.bias, observations)
         updates = sum(inputs.float() @ down.T @ up.T * scale for down, up, scale in plain.adapters)
         layers.append(layer._replace(adapters=plain.adapters))
         own.append((result + updates).to(dtype))

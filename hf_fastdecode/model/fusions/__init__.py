@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ...ops.checks import KERNEL_DTYPES
 from ...ops.norms import Norm
 from ..attention import Vectors
+from ..observations import Observations
 from ..patched.attending import by_token
 from ..patched.stand_ins import METADATA, Opaque
 from ..patched.variants import recall
@@ -59,14 +60,14 @@ def _is_foldable(norm: Norm | None) -> bool:
 class Fuser(TorchFunctionMode):
     """For one step. Each rule returns None where it does not apply."""
 
-    def __init__(self, findings: dict[Any, Any], step: Step, backend: str) -> None:
+    def __init__(self, observations: Observations, step: Step, backend: str) -> None:
         super().__init__()
         maker, (self._layers, projections) = Maker(), fused_ops_for(backend)
-        self._findings, self._lazy, self._pending = findings, maker.lazy, maker.pending
-        self.recurrent = Recurrent(findings, step, lambda: forced(maker.pending()))
+        self._observations, self._lazy, self._pending = observations, maker.lazy, maker.pending
+        self.recurrent = Recurrent(observations, step, lambda: forced(maker.pending()))
         # A cycle would keep the step's tensors, and so its graph's pool, until a garbage collection.
         narrowed = functools.partial(Fuser._narrowed, weakref.proxy(self))
-        self._products = Products(findings, step, maker, narrowed, projections)
+        self._products = Products(observations, step, maker, narrowed, projections)
         self._doubled: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # angles, by their `id`
 
     def _readers_of(self, target: Any) -> list[Lazy]:
@@ -186,8 +187,8 @@ class Fuser(TorchFunctionMode):
             shapes = ((name, each.shape) for name, each in parameters.items())
             key = (function, type(module), len(args), inputs.ndim, inputs.shape[-1], *dtypes, *shapes, *settings)
             recognise = recognition.leaf if len(args) == 1 else recognition.gated_norm
-            found = recall(self._findings, key, lambda: recognise(function, module, inputs))
-            if type(found) is recognition.Normalisation:
+            found = recall(self._observations.leaf_modules, key, lambda: recognise(function, module, inputs))
+            if isinstance(found, recognition.Normalisation):
                 norm, dtype = found.norm._replace(**parameters), found.dtype
                 if len(args) == 2:
                     values, gates = forced(args)
@@ -219,7 +220,10 @@ class Fuser(TorchFunctionMode):
 
             kinds = ((each.shape[-1], each.dtype) for each in (*vectors, *angles))
             key = (function, *kinds, *rest, *kwargs.items())
-            if (found := recall(self._findings, key, lambda: recognition.rotation(call, vectors, angles[0]))) is None:
+            found = recall(
+                self._observations.rope_functions, key, lambda: recognition.rotation(call, vectors, angles[0])
+            )
+            if found is None:
                 return None
             angles, own = forced(angles), functools.cache(lambda: call(*forced(vectors), *angles))
             whole: Any = angles if found.repeats == 1 else tuple(map(self._twice, angles))

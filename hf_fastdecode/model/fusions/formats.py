@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...ops.linear import Format, Layer, Nested, Quantisation
+from ..observations import Observations
 from ..patched.variants import recall
 
 FOUR_BIT_OP = "bitsandbytes::gemm_4bit"
@@ -36,7 +37,7 @@ def _codebook(kind: str, device: torch.device) -> torch.Tensor:
 
 
 def of_bitsandbytes(
-    findings: dict[Any, Any],
+    observations: Observations,
     packed: torch.Tensor,
     shape: Sequence[int],
     scales: torch.Tensor,
@@ -52,7 +53,7 @@ def of_bitsandbytes(
     floats: list[Any] = [scales] if absmax_8bit is None else [absmax_code, scales, absmax_offset]
     if unknown or shape[1] % 32 or block % 32 or any(each.dtype != torch.float32 for each in floats):
         return None
-    codebook = recall(findings, (FOUR_BIT_OP, kind), lambda: _codebook(kind, packed.device))
+    codebook = recall(observations.codebooks, kind, lambda: _codebook(kind, packed.device))
     scales, nested = (scales, None) if absmax_8bit is None else (absmax_8bit, Nested(*floats))
     weight = packed.view(-1).view(torch.uint8).view(shape[0], -1)
     return Layer(weight, bias, Quantisation(Format.FOUR_BIT, scales, block, codebook, nested))

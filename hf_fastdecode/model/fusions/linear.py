@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from ...ops.checks import KERNEL_DTYPES
 from ...ops.linear import Adapter, Layer, fit_one_launch
+from ..observations import Observations
 from ..patched.stand_ins import Opaque
 from ..step import Step
 from . import formats
@@ -56,14 +57,14 @@ def _multiplied(inputs: torch.Tensor, layer: Layer, dtype: torch.dtype) -> torch
 class Products:
     def __init__(
         self,
-        findings: dict[Any, Any],
+        observations: Observations,
         step: Step,
         maker: Maker,
         cast: Callable[[Any, torch.dtype], torch.Tensor],
         projections: ModuleType,
     ) -> None:
         """`cast` gives a tensor's values in a narrower dtype."""
-        self._findings, self._tokens, self._maker, self._cast = findings, step.tokens.shape, maker, cast
+        self._observations, self._tokens, self._maker, self._cast = observations, step.tokens.shape, maker, cast
         self._projections = projections
         self.last_cast: tuple[torch.Tensor, torch.Tensor] | None = None  # a source and its values
 
@@ -139,7 +140,7 @@ class Products:
         return self._product(input, Layer(weight, bias), dtype)
 
     def four_bit(self, inputs: torch.Tensor, *args: Any, **kwargs: Any) -> Lazy | None:
-        layer = formats.of_bitsandbytes(self._findings, *args, **kwargs)
+        layer = formats.of_bitsandbytes(self._observations, *args, **kwargs)
         fits = layer is not None and inputs.shape[-1] == 2 * layer.weight.shape[1]
         return self._product(inputs, layer, inputs.dtype) if fits else None
 

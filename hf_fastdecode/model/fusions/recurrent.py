@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...hf import modeling_api
+from ..observations import Observations
 from ..patched.variants import agree, noise, recall
 from ..recurrence import reference
 from ..step import Step
@@ -66,8 +67,8 @@ def _old(state: Any) -> int | None:
 class Recurrent:
     """For one step. `settle` computes whatever still waits to read a state that is about to change."""
 
-    def __init__(self, findings: dict[Any, Any], step: Step, settle: Callable[[], Any]) -> None:
-        self._findings, self._step, self._settle = findings, step, settle
+    def __init__(self, observations: Observations, step: Step, settle: Callable[[], Any]) -> None:
+        self._observations, self._step, self._settle = observations, step, settle
         self._kernels: Any = step.states
 
     def _point(self, lazy: Lazy, slot: Slot) -> Lazy:
@@ -102,7 +103,7 @@ class Recurrent:
         if (index := _old(call.state)) is None or not call.fits():
             return None
         key = (function, call.weight.shape[1], call.activation)
-        if (silu := recall(self._findings, key, lambda: call.has_silu(function))) is None:
+        if (silu := recall(self._observations.convolution_has_silu, key, lambda: call.has_silu(function))) is None:
             return None
         self._point(args[1], Slot(index, True))
         return self._kernels.convolve(index, call.inputs[..., 0], call.weight, call.bias, silu=silu)[..., None]
@@ -115,7 +116,9 @@ class Recurrent:
         if any(each is None for each in tensors) or any(isinstance(each, torch.Tensor) for each in options.values()):
             return None
         key = (function, *(each.shape[1:] for each in (state, *tensors)), *options.items())
-        if not recall(self._findings, key, lambda: _is_delta_rule(function, [state, *tensors], options)):
+        if not recall(
+            self._observations.is_delta_rule, key, lambda: _is_delta_rule(function, [state, *tensors], options)
+        ):
             return None
         out = self._kernels.delta_rule(index, *(each[:, 0] for each in forced(tensors)))
         return out[:, None], self.load(index, is_new=True)

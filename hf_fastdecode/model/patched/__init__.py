@@ -19,13 +19,14 @@ import torch
 from torch import nn
 from transformers import EncoderDecoderCache
 
+from ...fallbacks import UnsupportedStep
 from ...hf import attention_api, experts_api, modeling_api
 from .. import quirks, rope
 from ..attention import Vectors
 from ..code import code_of
 from ..details import fields_of
 from ..guards import Guards
-from ..reasons import Unsupported
+from ..observations import Observations
 from ..step import Outputs, Step
 from ..wrappers import is_own_method, liger_forward
 from . import adapters, masks, mla, moe, rebinding
@@ -44,7 +45,7 @@ _LEFT_ALONE = frozenset(name for name in vars(nn.Module()) if "backward" in name
 
 
 def _refuse_tower(name: str, *args: Any, **kwargs: Any) -> None:
-    raise Unsupported(f"the step calls a {name}, which stands beside the decoder")
+    raise UnsupportedStep(f"the step calls a {name}, which stands beside the decoder")
 
 
 class PatchedCopy:
@@ -54,9 +55,8 @@ class PatchedCopy:
     _masks: Iterator[int]
     _fuser: "Fuser | None" = None
 
-    def __init__(self, model: Any, guards: Guards, cache_key: str, findings: dict[Any, Any]) -> None:
-        """`findings` keeps what has been observed of the model's functions, for as long as its state holds."""
-        self._guards, self._cache_key, self._findings = guards, cache_key, findings
+    def __init__(self, model: Any, guards: Guards, cache_key: str, observations: Observations) -> None:
+        self._guards, self._cache_key, self._observations = guards, cache_key, observations
         self._like = torch.empty(0, dtype=model.dtype, device=model.device)
         self.pinned: list[torch.Tensor] = []  # that stand in for buffers
         self._rebound: dict[Any, Any] = {}
@@ -86,7 +86,7 @@ class PatchedCopy:
         for copy, old in zip(self._copies.values(), before, strict=True):
             for name, values in entries(copy).items():
                 if list(map(id, values)) != list(map(id, old.get(name, ()))):
-                    raise Unsupported(f"the step changes `{name}` of a {type(copy).__name__}")
+                    raise UnsupportedStep(f"the step changes `{name}` of a {type(copy).__name__}")
 
     def _copy(self, module: nn.Module) -> Any:
         if module in self._copies:
@@ -128,14 +128,14 @@ class PatchedCopy:
     def _adapt(self, module: nn.Module, copy: Any) -> None:
         attributes = vars(copy)
         if module in self._guards.rope_modules:
-            frequencies = rope.pinned(module, self._guards.rope_modules.index(module), self._findings)
+            frequencies = rope.pinned(module, self._guards.rope_modules.index(module), self._observations)
             self.pinned += frequencies.values()
             attributes["_buffers"].update(frequencies)
             attributes["forward"] = types.MethodType(inspect.unwrap(type(module).forward), copy)
         if experts_api.chooses_experts(module):
             attributes["forward"] = functools.partial(self._mix, copy, ("experts", len(self._copies)))
         if hasattr(type(module), attention_api.EXPAND):
-            attributes[attention_api.EXPAND] = functools.partial(mla.expanded, self._findings, copy)
+            attributes[attention_api.EXPAND] = functools.partial(mla.expanded, self._observations, copy)
         if quirks.grows_its_table(module):
             attributes["forward"] = functools.partial(adapters.without_growing, copy.forward)
         if quirks.has_bias_by_distance(module):
@@ -155,7 +155,7 @@ class PatchedCopy:
 
     def _mask(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with unobserved():
-            return masks.stand_in(create, args, kwargs, self._step, self._findings, next(self._masks))
+            return masks.stand_in(create, args, kwargs, self._step, self._observations, next(self._masks))
 
     def _bias(self, module: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         self._attending.biases.append(adapters.bias_by_distance(module))
@@ -167,7 +167,7 @@ class PatchedCopy:
 
     def _mix(self, module: Any, key: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         add_up = self._fuser.add_up if self._fuser else lambda parts: parts.sum(0)
-        return moe.mix(self._step, self._findings, key, add_up, module, *args, **kwargs)
+        return moe.mix(self._step, self._observations, key, add_up, module, *args, **kwargs)
 
     def _recur(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         kwargs = modeling_api.keywords_for(function, kwargs)
@@ -202,7 +202,7 @@ class PatchedCopy:
     def _new_fuser(self, step: Step, backend: str) -> "Fuser":
         from ..fusions import Fuser  # which imports this package
 
-        return Fuser(self._findings, step, backend)
+        return Fuser(self._observations, step, backend)
 
     def __call__(self, step: Step, *, backend: str | None = None, others: dict[str, Any] | None = None) -> Outputs:
         """The fusions run on `backend`, and with None there are none. `others` are further inputs of the model."""
@@ -210,7 +210,7 @@ class PatchedCopy:
         inputs, padding = self._inputs(step, cache), "decoder_" * (step.form.encoded is not None) + "attention_mask"
         fuser = self._fuser = None if backend is None else self._new_fuser(step, backend)
         vectors = fuser.vectors if fuser else lambda tensor: Vectors(by_token(tensor))
-        self._step, self._attending = step, Attending(step, self._findings, vectors, padding)
+        self._step, self._attending = step, Attending(step, self._observations, vectors, padding)
         self._masks, recurring = itertools.count(), None
         if step.form.recurrence is not None and step.states is not None:
             recurring = Recurring(step.form.recurrence, fuser.recurrent if fuser else step.states)

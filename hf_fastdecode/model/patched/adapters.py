@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ...fallbacks import UnsupportedStep
 from ...ops.devices import capturing, to_device
-from ..reasons import Unsupported, caller
+from ..reasons import caller
 from .variants import unobserved
 
 
@@ -30,7 +31,7 @@ class Capturable(TorchFunctionMode):
         if self._checks:
             with unobserved():
                 if end - start != self._tokens:
-                    raise Unsupported(f"{caller()} makes a tensor whose size follows the length")
+                    raise UnsupportedStep(f"{caller()} makes a tensor whose size follows the length")
         options.setdefault("device", start.device)
         return torch.arange(self._tokens, **options) + start
 

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...fallbacks import UnsupportedStep
 from ...hf import attention_api
 from ..attention import Query, Vectors
-from ..reasons import Unsupported, caller
+from ..observations import Observations
+from ..reasons import caller
 from ..step import Step, Weights
 from ..wrappers import foreign_author
 from . import mla, variants
@@ -41,9 +43,9 @@ class _Call(NamedTuple):
 
 
 class Attending:
-    def __init__(self, step: Step, findings: dict[Any, Any], vectors: Callable[[Any], Vectors], padding: str) -> None:
+    def __init__(self, step: Step, observations: Observations, vectors: Callable[[Any], Vectors], padding: str) -> None:
         """`padding` names the decoder's mask."""
-        self._step, self._findings, self._vectors, self._padding = step, findings, vectors, padding
+        self._step, self._observations, self._vectors, self._padding = step, observations, vectors, padding
         self._own_layers = sum(layer.grows for layer in step.layers or ())
         self._calls: list[_Call] = []
         self._stored: weakref.WeakSet[Stored] = weakref.WeakSet()  # so that lazy keys go with their layer
@@ -53,51 +55,55 @@ class Attending:
     def _variant(self, name: str, eager: Any, module: Any, queries: torch.Tensor, heads: int, **keywords: Any) -> Any:
         function = attention_api.attention_named(name) or eager
         if function is not eager and (culprit := foreign_author(function)) is not None:
-            raise Unsupported(f"the attention implementation {name!r} is `{culprit}` (use transformers' own)")
+            raise UnsupportedStep(f"the attention implementation {name!r} is `{culprit}`", "use transformers' own")
         for keyword in attention_api.keywords_read_by(function).intersection(keywords).difference(_MODELLED, _HARMLESS):
             if _is_set(keywords[keyword]):
-                raise Unsupported(f"the attention takes `{keyword}`, which the kernel does not know")
+                raise UnsupportedStep(f"the attention takes `{keyword}`, which the kernel does not know")
         if keywords.get("dropout"):
-            raise Unsupported(f"{caller()} draws random numbers for its dropout (call `model.eval()`)")
+            raise UnsupportedStep(f"{caller()} draws random numbers for its dropout", "call `model.eval()`")
         keywords = {key: keywords[key] for key in _MODELLED if key in keywords}
         scalars = [type(value) if isinstance(value, torch.Tensor) else repr(value) for value in keywords.values()]
         plain = [each for key, each in vars(module).items() if type(each) in (bool, int, float) and key != "layer_idx"]
         key = (function, type(module), queries.shape[1::2], heads, *keywords, *scalars, *plain)
-        if key not in self._findings:
+        if key not in self._observations.attention_variants:
             # Flash and flex attention take no float32 or compile. They compute what the eager function does.
             is_fused = attention_api.is_fused_attention(function)
             scale = _scale(queries, keywords)
             with unobserved():
                 found = variants.observe(eager if is_fused else function, module, queries, heads, scale, keywords)
-            self._findings[key] = found._replace(gives_weights=found.gives_weights and not is_fused)
-        return self._findings[key]
+            self._observations.attention_variants[key] = found._replace(
+                gives_weights=found.gives_weights and not is_fused
+            )
+        return self._observations.attention_variants[key]
 
     def _across(self, mask: Any, module: Any, keywords: dict[str, Any]) -> None:
         rule = Rule(None, causal=False) if mask is None else meaning_of(mask)
         if not isinstance(rule, Rule) or rule.causal or rule.padding == self._padding:
-            raise Unsupported("the cross-attention has a mask that the kernel does not know")
+            raise UnsupportedStep("the cross-attention has a mask that the kernel does not know")
         if keywords.get("position_bias") is not None and vars(module).get("has_relative_attention_bias", True):
-            raise Unsupported("the cross-attention has a position bias")
+            raise UnsupportedStep("the cross-attention has a position bias")
         self._encoder_masks.add(rule.padding)
 
     def _window(self, name: str, mask: Any, module: Any, layer: int, keywords: dict[str, Any]) -> dict[str, Any]:
         rule, step = meaning_of(mask), self._step
         if not isinstance(rule, Rule) or rule.padding != self._padding:
-            raise Unsupported(f"{caller()} has a mask that is neither full, sliding nor chunked, or ignores padding")
+            raise UnsupportedStep(
+                f"{caller()} has a mask that is neither full, sliding nor chunked, or ignores padding"
+            )
         # Without padding, stock leaves a causal mask out and goes by the module.
         if not rule.causal or (step.causal and not getattr(module, "is_causal", True)):
-            raise Unsupported("the attention is not causal")
+            raise UnsupportedStep("the attention is not causal")
         ignores_mask = attention_api.is_flash_attention(attention_api.attention_named(name))
         if ignores_mask and not rule.chunked and keywords.get("sliding_window") != rule.window:
-            raise Unsupported("the attention layers and the config disagree about the sliding window")
+            raise UnsupportedStep("the attention layers and the config disagree about the sliding window")
         cached = rule.window if step.layers is None else step.layers[layer].window
         if cached != rule.window and (step.causal or (rule.chunked and cached is not None)):
-            raise Unsupported("the cache has another window than the attention mask")
+            raise UnsupportedStep("the cache has another window than the attention mask")
         return {"window": min(filter(None, (rule.window, cached)), default=None), "chunked": rule.chunked}
 
     def _bias(self, bias: torch.Tensor | None) -> torch.Tensor | None:
         if bias is not None and (self._step.causal or not any(bias is each for each in self.biases)):
-            raise Unsupported("the attention has a position bias that the kernel does not know")
+            raise UnsupportedStep("the attention has a position bias that the kernel does not know")
         return None if bias is None else bias[0, :, 0]
 
     def _check_shapes(self, layer: int, queries: torch.Tensor, new: tuple[torch.Tensor, ...]) -> int:
@@ -108,7 +114,7 @@ class Attending:
             heads, dim = self._step.layers[layer][:2]
         fits = queries.shape[::2] == (rows, tokens) and queries.shape[1] % heads == 0 and dim <= queries.shape[3]
         if not fits or dim > _WIDEST_HEAD or any(each.shape != (rows, heads, tokens, dim) for each in new):
-            raise Unsupported(f"the attention kernel takes keys and values of one size, up to {_WIDEST_HEAD}")
+            raise UnsupportedStep(f"the attention kernel takes keys and values of one size, up to {_WIDEST_HEAD}")
         return dim
 
     def _check_latents(self, layer: int, queries: torch.Tensor, new: tuple[torch.Tensor, ...], size: int) -> None:
@@ -120,7 +126,7 @@ class Attending:
             cached = self._step.layers[layer]
             fits &= (cached.heads, cached.latent, cached.dim) == (1, rank, rank + tail)
         if not fits or rank > _WIDEST_HEAD or not 0 < tail <= _WIDEST_TAIL:
-            raise Unsupported(f"the attention kernel takes one head of latents, of up to {_WIDEST_HEAD} dims")
+            raise UnsupportedStep(f"the attention kernel takes one head of latents, of up to {_WIDEST_HEAD} dims")
 
     def _operands(self, layer: int, queries: Any, stored: Stored) -> tuple[Vectors, Vectors | None, Vectors | None]:
         if stored.expansion and stored.new:
@@ -137,7 +143,7 @@ class Attending:
         """`name` is the config's for its attention, and `eager` the function of the model's file."""
         stored, step = meaning_of(keys), self._step
         if not isinstance(stored, Stored) or stored is not meaning_of(values):
-            raise Unsupported(f"{caller()} attends to other keys and values than those of the cache")
+            raise UnsupportedStep(f"{caller()} attends to other keys and values than those of the cache")
         layer = stored.layer + self._own_layers * (stored.new is None)
         operands = self._operands(layer, queries, stored)
         heads = keys.shape[1] if stored.new else queries.shape[1] // getattr(module, "num_key_value_groups", 1)
@@ -177,7 +183,7 @@ class Attending:
     def is_latent(self) -> bool:
         kinds = {each.is_latent for each in self._calls}
         if len(kinds) > 1:
-            raise Unsupported("only some of the attention layers are latent")
+            raise UnsupportedStep("only some of the attention layers are latent")
         return True in kinds
 
     def finish(self, updated: list[int]) -> str | None:
@@ -190,7 +196,7 @@ class Attending:
         if not (own or self._step.form.recurrence) or layouts != tuple(
             list(range(count)) for count in (counts[0], *counts)
         ):
-            raise Unsupported("the step does not update and attend to each layer of the cache, once")
+            raise UnsupportedStep("the step does not update and attend to each layer of the cache, once")
         if len(self._encoder_masks) > 1:
-            raise Unsupported("the cross-attention has a mask that the kernel does not know")
+            raise UnsupportedStep("the cross-attention has a mask that the kernel does not know")
         return next(iter(self._encoder_masks), None)

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..reasons import Unsupported, caller
+from ...fallbacks import Unsupported, UnsupportedStep
+from ..reasons import caller
 from .stand_ins import METADATA
 
 
 def _one_length() -> Unsupported:
-    return Unsupported(f"{caller()} takes all rows to be of one length")
+    return UnsupportedStep(f"{caller()} takes all rows to be of one length")
 
 
 def _by_row(results: torch.Tensor) -> torch.Tensor | None:

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from transformers import Cache
 
+from ...fallbacks import UnsupportedStep
 from ...hf import attention_api
-from ..reasons import Unsupported, caller
+from ..observations import Observations
+from ..reasons import caller
 from ..step import Step
 from ..wrappers import author, foreign_author
 from .stand_ins import Opaque, meaning_of
@@ -79,7 +81,7 @@ def _observe(create: Callable[..., Any], given: dict[str, Any], padding: str | N
     for name, mask, is_usual in attention_api.masks_of(given["config"]):
         if not is_usual or foreign_author(mask):
             found = "has no mask" if mask is None else f"has the mask `{author(mask)}`"
-            raise Unsupported(f"the attention implementation {name!r} {found} (use transformers' own)")
+            raise UnsupportedStep(f"the attention implementation {name!r} {found}", "use transformers' own")
     config = given["config"].get_text_config()
     window, chunk = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
     size = max(each if isinstance(each, int) else 0 for each in (window, chunk, _NEAREST))
@@ -90,29 +92,31 @@ def _observe(create: Callable[..., Any], given: dict[str, Any], padding: str | N
     return {kind: _rule_of([(real, each[kind]) for real, each in built], padding, chunk) for kind in built[0][1]}
 
 
-def stand_in(create: Callable[..., Any], args: Any, kwargs: Any, step: Step, findings: dict[Any, Any], key: Any) -> Any:
+def stand_in(
+    create: Callable[..., Any], args: Any, kwargs: Any, step: Step, observations: Observations, key: Any
+) -> Any:
     """For the result of one of transformers' functions that build masks. `key` tells a step's calls of them apart."""
     given = dict(zip(inspect.signature(create).parameters, args, strict=False)) | kwargs
     mask = given["attention_mask"]
     if isinstance(mask, Opaque) and not isinstance(mask.meaning, Padding):
         return mask
     if mask is not None and not isinstance(mask, Opaque):
-        raise Unsupported(f"{caller()} makes up an attention mask of its own")
+        raise UnsupportedStep(f"{caller()} makes up an attention mask of its own")
     blocks = given.get("block_sequence_ids")  # of tokens that see one another, as an image's may. -1 is none.
     if blocks is not None and (step.is_constant is None or (step.is_constant(blocks) and (blocks == -1).all())):
         given["block_sequence_ids"] = None
     others = {name: each for name, each in given.items() if name not in _STANDARD and not isinstance(each, Cache)}
     for name, value in others.items():
         if isinstance(value, torch.Tensor) or callable(value):
-            raise Unsupported(f"{caller()} builds its mask with `{name}`")
+            raise UnsupportedStep(f"{caller()} builds its mask with `{name}`")
     padding = None if mask is None else meaning_of(mask).name
     key = (key, create, padding, vars(given["config"]).get("is_causal"), *others.items())
-    if key not in findings:
-        findings[key] = _observe(create, given, padding)
+    if key not in observations.mask_rules:
+        observations.mask_rules[key] = _observe(create, given, padding)
 
     def opaque(rule: Rule | None) -> Opaque:
         rows, tokens = step.tokens.shape
         return Opaque("the attention mask", rule, (rows, 1, tokens, step.stated_length), given["inputs_embeds"])
 
-    rules = findings[key]
+    rules = observations.mask_rules[key]
     return {kind: opaque(rule) for kind, rule in rules.items()} if isinstance(rules, dict) else opaque(rules)

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...fallbacks import UnsupportedStep
 from ...hf import attention_api
 from .. import quirks
-from ..reasons import Unsupported
+from ..observations import Observations
 from .stand_ins import Opaque, Stored, meaning_of
 from .variants import agree, noise, recall, shallow_copy
 
@@ -32,25 +33,26 @@ def _expands_as_usual(module: Any, rank: int, turned: int) -> tuple[int, int] | 
 def _matrix(projection: Any, like: torch.Tensor) -> torch.Tensor:
     """With an adapter or a quantised weight, it is what the layer makes of the identity."""
     if any("bias" in name for name, _ in projection.named_parameters()):
-        raise Unsupported("the latent attention's expansion has a bias")
+        raise UnsupportedStep("the latent attention's expansion has a bias")
     if type(projection) is nn.Linear and type(projection.weight) is nn.Parameter:
         return projection.weight
     library = type(projection).__module__.partition(".")[0]
     if type(projection) is not nn.Linear and library not in ("peft", *quirks.QUANTISING_LIBRARIES):
-        raise Unsupported(f"the latent attention is expanded by a {type(projection).__name__}")
+        raise UnsupportedStep(f"the latent attention is expanded by a {type(projection).__name__}")
     return projection(torch.eye(like.shape[3], dtype=like.dtype, device=like.device)[None])[0].T
 
 
-def expanded(findings: dict[Any, Any], module: Any, latents: Any, keys: Any) -> tuple[Opaque, Opaque]:
+def expanded(observations: Observations, module: Any, latents: Any, keys: Any) -> tuple[Opaque, Opaque]:
     """In place of the module's method."""
     stored = meaning_of(latents)
     if not isinstance(stored, Stored) or stored is not meaning_of(keys) or stored.new is None:
-        raise Unsupported("the latent attention expands other latents than those of the cache")
+        raise UnsupportedStep("the latent attention expands other latents than those of the cache")
     rank, turned = (each.shape[3] for each in stored.new)
     plain = (each for name, each in vars(module).items() if type(each) in (bool, int, float) and name != "layer_idx")
-    found = recall(findings, (type(module), rank, turned, *plain), lambda: _expands_as_usual(module, rank, turned))
+    key = (type(module), rank, turned, *plain)
+    found = recall(observations.mla_expansions, key, lambda: _expands_as_usual(module, rank, turned))
     if found is None:
-        raise Unsupported(
+        raise UnsupportedStep(
             f"`{type(module).__name__}.{attention_api.EXPAND}` computes something that the kernel does not"
         )
     heads, size = found

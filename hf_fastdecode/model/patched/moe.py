@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from ...fallbacks import UnsupportedStep
 from ...hf import experts_api
 from ...ops.experts import Bank, Gate
-from ..reasons import Unsupported
+from ..observations import Observations
 from ..step import Step
 from ..wrappers import foreign_author
 from .stand_ins import values_of
@@ -34,13 +35,13 @@ def _bank(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor)
         or weight.shape[2] != inputs.shape[1]
         or not (weight.is_contiguous() or weight.mT.is_contiguous())
     ):
-        raise Unsupported("the experts' weights are laid out in a way that the kernel does not know")
+        raise UnsupportedStep("the experts' weights are laid out in a way that the kernel does not know")
     return Bank(weight, bias)
 
 
 def mix(
     step: Step,
-    findings: dict[Any, Any],
+    observations: Observations,
     key: Any,
     add_up: Callable[[torch.Tensor], torch.Tensor],
     module: Any,
@@ -50,13 +51,14 @@ def mix(
 ) -> torch.Tensor:
     """The forward of a layer of experts. `key` tells the layers apart, and `add_up` sums over a first dimension."""
     if (function := experts_api.experts_function(module)) and (culprit := foreign_author(function)):
-        raise Unsupported(f"the experts' implementation is `{culprit}` (use transformers' own)")
+        raise UnsupportedStep(f"the experts' implementation is `{culprit}`", "use transformers' own")
     if any(type(each) not in (torch.nn.Parameter, torch.Tensor) for each in module.parameters(recurse=False)):
-        raise Unsupported("the experts' weights are quantised, and their kernel reads only plain ones")
+        raise UnsupportedStep("the experts' weights are quantised, and their kernel reads only plain ones")
     layer = experts_api.expert_layer(module)
-    tokens, dtype, gate = len(hidden_states), layer.up[0].dtype, recall(findings, key, lambda: _gate_of(layer, module))
+    tokens, dtype = len(hidden_states), layer.up[0].dtype
+    gate = recall(observations.moe_gates, key, lambda: _gate_of(layer, module))
     if tokens != len(step.live) or not top_k_index.shape == top_k_weights.shape == (tokens, top_k_index.shape[-1]):
-        raise Unsupported("the experts are given other rows than the step's tokens")
+        raise UnsupportedStep("the experts are given other rows than the step's tokens")
 
     experts = step.experts
     inputs, chosen, shares = map(values_of, (hidden_states.to(dtype), top_k_index, top_k_weights))

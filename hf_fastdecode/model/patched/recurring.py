@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from ...cache.states import Recurrence
+from ...fallbacks import UnsupportedStep
 from ...hf import cache_api
-from ..reasons import Unsupported, caller
+from ..reasons import caller
 from ..recurrence import States
 
 
@@ -22,7 +23,7 @@ class _Entries:
         return self._fetch(self._places[key]) if key in self._places else None
 
     def __setitem__(self, key: int, value: Any) -> None:
-        raise Unsupported(f"{caller()} replaces a state of the cache")
+        raise UnsupportedStep(f"{caller()} replaces a state of the cache")
 
 
 class Recurring:
@@ -55,7 +56,7 @@ class Recurring:
 
     def _fetch(self, index: int) -> torch.Tensor:
         if index in self._stored:
-            raise Unsupported(f"{caller()} goes back to an earlier layer's state")
+            raise UnsupportedStep(f"{caller()} goes back to an earlier layer's state")
         if index not in self._held:
             states = self._layout.states
             if any(states[each].layer != states[index].layer for each in self._held):
@@ -66,4 +67,4 @@ class Recurring:
     def finish(self) -> None:
         self._put_away()
         if len(self._stored) < len(self._layout.states):
-            raise Unsupported("the step does not update each state of the cache")
+            raise UnsupportedStep("the step does not update each state of the cache")

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from ..reasons import Unsupported, caller
+from ...fallbacks import UnsupportedStep
+from ..reasons import caller
 from ..step import Step
 
 METADATA = frozenset(
@@ -47,7 +48,7 @@ class Opaque(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         read = (each.what for each in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(each, Opaque))
         what = next(read, "a mask or the cache")
-        raise Unsupported(f"{caller()} reads {what} itself, not through transformers' attention interface")
+        raise UnsupportedStep(f"{caller()} reads {what} itself, not through transformers' attention interface")
 
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -86,7 +87,7 @@ class _Layers(dict):
         return 1
 
     def __iter__(self) -> Any:
-        raise Unsupported(f"{caller()} goes through the layers of the cache")
+        raise UnsupportedStep(f"{caller()} goes through the layers of the cache")
 
 
 class StepCache(Cache):
@@ -112,7 +113,7 @@ class StepCache(Cache):
         return self._length
 
     def get_mask_sizes(self, *args: Any, **kwargs: Any) -> Any:
-        raise Unsupported(f"{caller()} builds a mask in a way of its own")
+        raise UnsupportedStep(f"{caller()} builds a mask in a way of its own")
 
 
 class AlwaysUpdated(dict):

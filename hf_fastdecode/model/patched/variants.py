@@ -4,14 +4,15 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..reasons import Unsupported
+from ...fallbacks import UnsupportedStep
 from ..wrappers import author
 
+Found = TypeVar("Found")
 _POSITIONS, SCALES = 5, 8
 
 
@@ -30,11 +31,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def recall(findings: dict[Any, Any], key: Any, observe: Callable[[], Any]) -> Any:
-    if key not in findings:
+def recall(known: dict[Any, Found], key: Any, observe: Callable[[], Found]) -> Found:
+    if key not in known:
         with unobserved(), torch.autocast("cpu", enabled=False):
-            findings[key] = observe()
-    return findings[key]
+            known[key] = observe()
+    return known[key]
 
 
 @functools.lru_cache
@@ -92,4 +93,4 @@ def observe(
             expected = (scores.softmax(-1)[..., :-1] @ values).transpose(1, 2)
             if actual.shape == expected.shape and (actual - expected).norm() < 4e-3 * expected.norm():
                 return Variant(caps, has_sinks, weights is not None)
-    raise Unsupported(f"the attention function `{author(function)}` computes something that the kernel does not")
+    raise UnsupportedStep(f"the attention function `{author(function)}` computes something that the kernel does not")

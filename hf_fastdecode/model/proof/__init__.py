@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...fallbacks import Unsupported, UnsupportedStep
 from ..details import Layout, layout_of
 from ..patched import PatchedCopy
-from ..reasons import Unsupported, mixes_rows
+from ..reasons import mixes_rows
 from ..step import Form, Outputs, Step
 from .kernels import Kernels
 from .row_mixing import TOKENS, PerTokenKernels, code_that_mixes_rows
@@ -77,7 +78,7 @@ class Prover:
             outputs = self._copy(step, others=others)
         kernels.check_stored()
         if outputs.logits.shape[:-1] != (_PICKS if step.causal else shape[0],):
-            raise Unsupported("the model does not give the logits of just the tokens that it is asked for")
+            raise UnsupportedStep("the model does not give the logits of just the tokens that it is asked for")
         node = trace.node_of(outputs.logits, outputs.hidden_states, outputs.encoder_mask)
         sources = node.sources.union(*(each.sources for each in trace.escaped))
         return kernels, Node(hash((node.digest, *(each.digest for each in trace.escaped))), sources), outputs
@@ -95,9 +96,9 @@ class Prover:
         shape = (1, _CAUSAL_TOKENS) if causal else (2, 1)
         (near, node, outputs), (far, other, _) = [self._trace(form, each, shape, {}) for each in (_NEAR, _FAR)]
         if node != other:
-            raise Unsupported("the step's operations change with the length, or from call to call")
+            raise UnsupportedStep("the step's operations change with the length, or from call to call")
         if "encoded" in node.sources:
-            raise Unsupported("the step reads the encoder's output other than through the cache")
+            raise UnsupportedStep("the step reads the encoder's output other than through the cache")
         self._check_rows_apart(form, causal=causal)
         positions, length = (
             min(

@@ -3,9 +3,9 @@
 import torch
 
 from ...cache.states import Recurrence
+from ...fallbacks import UnsupportedStep
 from ...ops.experts import Bank, Gate, reference
 from ..attention import Query
-from ..reasons import Unsupported
 from .tracing import Node, Trace
 
 
@@ -45,4 +45,4 @@ class Kernels:
 
     def check_stored(self) -> None:
         if any(self.trace.node_of(rows) != node for rows, node in self._stored):
-            raise Unsupported("the step changes a layer's state after a later layer has begun")
+            raise UnsupportedStep("the step changes a layer's state after a later layer has begun")

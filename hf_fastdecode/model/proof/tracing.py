@@ -15,7 +15,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ..reasons import Unsupported, caller
+from ...fallbacks import UnsupportedStep
+from ..reasons import caller
 
 WEIGHTS = "weights"
 _aten = torch.ops.aten
@@ -116,7 +117,7 @@ class Trace(TorchDispatchMode):
     def _describe(self, value: Any, sources: set[str]) -> Any:
         if isinstance(value, torch.Tensor):
             if (node := self._nodes.get(_memory(value))) is None:
-                raise Unsupported(f"{caller()} reads a tensor that is neither a weight nor an input")
+                raise UnsupportedStep(f"{caller()} reads a tensor that is neither a weight nor an input")
             sources.update(node.sources)
             return node.digest, value.dtype, value.shape, value.stride(), value.storage_offset()
         if isinstance(value, tuple | list):
@@ -137,7 +138,7 @@ class Trace(TorchDispatchMode):
     def read_on_host(self, node: Node) -> None:
         if node.sources:
             what = "the length" if node.sources <= {"length", "positions"} else "a tensor's values"
-            raise Unsupported(f"{caller()} reads {what} on the host")
+            raise UnsupportedStep(f"{caller()} reads {what} on the host")
 
     def _note_room(self, indices: torch.Tensor, size: int) -> None:
         sources = self.node_of(indices).sources
@@ -149,7 +150,7 @@ class Trace(TorchDispatchMode):
     def _lift(self, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor has been made from Python's values."""
         if tensor.ndim or tensor.device.type != "cpu":
-            raise Unsupported(f"{caller()} copies values from the host")
+            raise UnsupportedStep(f"{caller()} copies values from the host")
         self.note([tensor], self.node_of(tensor.item()))
         return tensor
 
@@ -165,7 +166,7 @@ class Trace(TorchDispatchMode):
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if facts.is_random:
-            raise Unsupported(f"{caller()} draws random numbers")
+            raise UnsupportedStep(f"{caller()} draws random numbers")
         node = self.node_of(op, args, tuple(kwargs.items()))
         if facts.reads or _selects_by_mask(op, args):
             self.read_on_host(node)
@@ -173,7 +174,7 @@ class Trace(TorchDispatchMode):
             _tensors([args[place] if place < len(args) else kwargs.get(name) for place, name in facts.written])
         )
         if any(_memory(each) in self._given for each in written):
-            raise Unsupported(f"{caller()} writes into a weight, a buffer or an input")
+            raise UnsupportedStep(f"{caller()} writes into a weight, a buffer or an input")
         for indices, size in _look_ups(op, args):
             if indices is not None and indices.numel():
                 self._note_room(indices, size)
