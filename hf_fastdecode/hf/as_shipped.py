@@ -11,9 +11,13 @@ def parameters_of(method: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(inspect.signature(method).parameters)
 
 
+def home_of(function: Any) -> str:
+    """The Python module in which a function was written. Decorators copy its `__module__`, but not its globals."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
 def _is_transformers_own(function: Any) -> bool:
-    home = getattr(function, "__globals__", {}).get("__name__", "")  # which, unlike `__module__`, no decorator copies
-    return home.startswith("transformers.")
+    return home_of(function).startswith("transformers.")
 
 
 @functools.lru_cache

@@ -75,6 +75,10 @@ def is_fused_attention(function: Any) -> bool:
 
 @functools.lru_cache
 def keywords_read_by(attention: Callable[..., Any]) -> frozenset[str]:
+    """Its parameters, and every string in its code, since it may look any of those up in its `**kwargs`.
+
+    Running it would show only the branches taken, and flash attention cannot run on a CPU.
+    """
     code = inspect.unwrap(attention).__code__
     names = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_consts}
     if is_flash_attention(attention):

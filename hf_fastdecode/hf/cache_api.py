@@ -2,18 +2,14 @@
 
 import dataclasses
 import functools
-import inspect
 import types
 from typing import Any
 
 import torch
-from transformers import (
-    GenerationMixin,
-    cache_utils,
-)
+from transformers import cache_utils
 from transformers.generation import utils as generation
 
-from .loops import BEAM_SEARCH
+from . import probes
 
 KINDS_OF_STATE, COUNT_OF_TOKENS = ("conv_states", "recurrent_states"), "cumulative_length_linear"  # of a cache's layer
 
@@ -27,21 +23,20 @@ def cache_key(inputs: dict[str, Any]) -> str | None:
     return next((name for name in generation.ALL_CACHE_NAMES if name in inputs), None)
 
 
-@functools.cache
-def _knows_one_cache(job: str) -> bool:
-    """Whether this is an older release whose loops look only for `past_key_values`, to "reorder" or to "return" it."""
-    code = inspect.unwrap(getattr(GenerationMixin, BEAM_SEARCH)).__code__
-    return "past_key_values" in code.co_consts and (job == "reorder" or "ALL_CACHE_NAMES" not in code.co_names)
+def _has_usual_cache(inputs: dict[str, Any]) -> bool:
+    """Every release treats such a cache alike, so no probe need run."""
+    return inputs.get(generation.ALL_CACHE_NAMES[0]) is not None
 
 
 def reordered_cache_key(inputs: dict[str, Any]) -> str | None:
-    if _knows_one_cache("reorder"):
-        return None if inputs.get("past_key_values") is None else "past_key_values"
-    return cache_key(inputs)
+    if _has_usual_cache(inputs) or probes.beam_search().reorders_any_cache:
+        return cache_key(inputs)
+    return None if inputs.get("past_key_values") is None else "past_key_values"
 
 
 def returned_cache(cache: Any, inputs: dict[str, Any]) -> Any:
-    return inputs.get("past_key_values") if _knows_one_cache("return") else cache
+    is_returned = _has_usual_cache(inputs) or probes.beam_search().returns_any_cache
+    return cache if is_returned else inputs.get("past_key_values")
 
 
 def reorders_its_cache(model: Any) -> bool:

@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .as_shipped import home_of
+
+_INTERFACE = "transformers.integrations.moe"
 # What the experts interface calls on a layer of experts.
 EXPERT_METHODS = ("_apply_gate", "_apply_post_expert_norm")
 
 
 def chooses_experts(module: torch.nn.Module) -> bool:
-    """Whether it is a layer of experts that has several implementations."""
-    return "_experts_implementation" in getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+    """Whether it is a layer of experts whose class transformers has decorated to have several implementations."""
+    return home_of(type(module).forward) == _INTERFACE
 
 
 @functools.cache
 def experts_table() -> Any:
-    return importlib.import_module("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS
+    return importlib.import_module(_INTERFACE).ALL_EXPERTS_FUNCTIONS
 
 
 def experts_function(module: Any) -> Any:

@@ -16,6 +16,7 @@ from transformers import (
 from transformers.generation import utils as generation
 
 from ..fallbacks import Code, Fallback
+from . import probes
 from .as_shipped import parameters_of
 
 GENERATE = "generate"
@@ -138,8 +139,11 @@ def generate_wrapper(model: Any) -> str | None:
 
 
 def enters_loop_directly(model: Any) -> bool:
-    """Whether the model's own `generate` calls the sampling loop directly, as MusicGen's does."""
-    return generate_wrapper(model) is not None and SAMPLE in inspect.unwrap(type(model).generate).__code__.co_names
+    """Whether the model's own `generate` prepares the config and then calls the sampling loop, as MusicGen's does.
+
+    Any other model that did so would refuse this package's keywords as unused.
+    """
+    return (generate_wrapper(model) or "").startswith("Musicgen")
 
 
 def loop_for(config: Any, assistant: Any) -> str | None:
@@ -214,7 +218,7 @@ def sampling_mode(model: Any) -> Iterator[None]:
 
 def streams_before_stopping() -> bool:
     """Whether a streamer gets a token before the stopping criteria see it, as in older releases."""
-    return "put" in inspect.unwrap(getattr(GenerationMixin, SAMPLE)).__code__.co_names
+    return probes.streams_before_stopping()
 
 
 def keeps_first_edit() -> bool:
@@ -231,4 +235,4 @@ def owner_of(method: str) -> type:
 
 def sorts_drawn_beams() -> bool:
     """Whether beam sampling ranks its candidates by score, or leaves them in the order drawn."""
-    return "sort" in inspect.unwrap(GenerationMixin._get_top_k_continuations).__code__.co_names
+    return probes.beam_search().sorts_drawn_beams

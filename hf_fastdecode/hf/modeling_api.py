@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from transformers import (
     modeling_layers,
 )
 
-from .as_shipped import parameters_of
+from .as_shipped import home_of, parameters_of
 from .attention_api import ATTENTION_TABLE
 
 ROTATE = "apply_rotary_pos_emb"
@@ -52,9 +51,8 @@ def without_module(function: Any) -> Any:
 def pytorch_version(function: Any) -> Callable[..., Any] | None:
     """Of a function that calls flash-linear-attention, causal-conv1d or mamba-ssm wherever those are installed."""
     function = without_module(function)
-    if not isinstance(function, types.FunctionType) or "is_new_implementation" not in function.__code__.co_freevars:
-        return None
-    return function.__wrapped__  # type: ignore[attr-defined]
+    is_decorated = inspect.isfunction(function) and home_of(function) == "transformers.integrations.hub_kernels"
+    return getattr(function, "__wrapped__", None) if is_decorated else None
 
 
 def keywords_for(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..hf import modeling_api
+from ..hf.as_shipped import home_of
 from . import quirks
 
 _LIBRARIES = {"torch", "transformers", "peft", "kernels", "liger_kernel", "huggingface_hub", "numpy"}
@@ -22,11 +23,6 @@ def is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 
-def _home(function: types.FunctionType) -> str:
-    """Decorators copy a function's name and module, but not its globals or its code."""
-    return function.__globals__.get("__name__", "")
-
-
 def foreign_author(function: Any) -> str | None:
     """The name of the first piece of `function` that is not the libraries' own, looking through decorators."""
     while isinstance(function, types.MethodType | functools.partial):
@@ -34,7 +30,7 @@ def foreign_author(function: Any) -> str | None:
     if isinstance(function, types.BuiltinFunctionType):
         return None
     is_function = isinstance(function, types.FunctionType)
-    home = _home(function) if is_function else type(function).__module__
+    home = home_of(function) if is_function else type(function).__module__
     if not is_library(home) and home.partition(".")[0] not in _PYTHON:
         return f"{home}.{function.__code__.co_name if is_function else type(function).__qualname__}"
     return foreign_author(function.__wrapped__) if hasattr(function, "__wrapped__") else None
@@ -44,7 +40,7 @@ def author(function: Any) -> str:
     while isinstance(function, types.MethodType | functools.partial):
         function = function.__func__ if isinstance(function, types.MethodType) else function.func
     if isinstance(function, types.FunctionType):
-        return foreign_author(function) or f"{_home(function)}.{function.__code__.co_name}"
+        return foreign_author(function) or f"{home_of(function)}.{function.__code__.co_name}"
     return foreign_author(function) or function.__qualname__
 
 
@@ -81,7 +77,7 @@ def liger_forward(module: nn.Module) -> Any:
     forward = vars(module).get("forward")
     is_bound = isinstance(forward, types.MethodType) and forward.__self__ is module
     function = inspect.unwrap(forward.__func__) if is_bound else None  # type: ignore[union-attr]
-    is_liger_s = isinstance(function, types.FunctionType) and _home(function).startswith("liger_kernel.")
+    is_liger_s = isinstance(function, types.FunctionType) and home_of(function).startswith("liger_kernel.")
     return forward.__func__ if is_liger_s and foreign_author(forward) is None else None  # type: ignore[union-attr]
 
 
@@ -111,7 +107,7 @@ def unwrap_forward(model: nn.Module) -> Unwrapped:
         if not isinstance(function, types.FunctionType):
             return Unwrapped(function, autocasts)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        inner = _HAND_ON.get((_home(function), function.__code__.co_name))
+        inner = _HAND_ON.get((home_of(function), function.__code__.co_name))
         if inner not in cells:
             return Unwrapped(function, autocasts)
         if "autocast_instance" in cells:
