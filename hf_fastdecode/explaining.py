@@ -1,4 +1,4 @@
-"""`explain`."""
+"""`explain`, which predicts a call's `Run` with a dry run."""
 
 import copy
 from typing import Any
@@ -17,7 +17,7 @@ _INPUTS = ("inputs", "input_ids", "inputs_embeds", "encoder_outputs")
 
 
 def _some_prompts(model: Any, kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """As many as the call has settings for."""
+    """Dummy inputs, with as many prompts as the call's per-prompt settings have values."""
     if model.main_input_name != "input_ids":
         raise ValueError(f"{type(model).__name__} takes no text, so `explain` needs its `{model.main_input_name}`.")
     settings = take_keywords(kwargs, None, vars(model.generation_config))[0].per_prompt().values()

@@ -21,7 +21,7 @@ class Block(NamedTuple):
 
 
 class Switches:
-    """Its user holds a lock."""
+    """Not thread-safe: the caller must hold a lock."""
 
     def __init__(self) -> None:
         self._table: Table = Table()  # None opts a model out of the options for everyone

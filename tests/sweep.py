@@ -114,7 +114,7 @@ def why_no_drafts(model, results):
     )
 
 
-def compare_across_a_hand_over(model, results):
+def compare_across_a_fallback(model, results):
     """A criterion adds a hook after a search's third token, so the rest of the call runs eagerly."""
     call = (results.get("beams") or results["greedy"])[0] | {"min_new_tokens": 5, "max_new_tokens": 5}
     lengths, hooks = [], []
@@ -128,7 +128,7 @@ def compare_across_a_hand_over(model, results):
     expected = run(model, **call)
     try:
         with fd.patched(model):
-            assert_same(model, run(model, **call, stopping_criteria=[add_hook]), expected, "hand-over")
+            assert_same(model, run(model, **call, stopping_criteria=[add_hook]), expected, "fallback in mid-call")
     finally:
         for hook in hooks:
             hook.remove()
@@ -147,7 +147,7 @@ def outcome(model_type, tokens=PAGE + 4):
         reasons = compare(model, results)
         plain = None if reasons else why_no_drafts(model, results)
         if not reasons:
-            compare_across_a_hand_over(model, results)
+            compare_across_a_fallback(model, results)
     except Exception:
         return {"type": model_type, "kind": kind, "forward": "wrong", "reasons": [traceback.format_exc(limit=-3)]}
     finally:

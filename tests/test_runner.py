@@ -42,7 +42,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def verdicts(folder):
+def summaries(folder):
     lines = (folder / "runs.log").read_text().splitlines()
     return [line.split()[2].rstrip(",") for line in lines if line.startswith("fast path:")]
 
@@ -79,7 +79,7 @@ def test_a_script_and_its_child_are_patched(folder):
     (folder / "script.py").write_text(SCRIPT)
     result = run(sys.executable, folder / "script.py", folder, DEVICE)
     assert result.returncode == 7, result.stderr
-    assert verdicts(folder) == ["yes", "yes"]
+    assert summaries(folder) == ["yes", "yes"]
 
 
 def test_a_command_gets_its_arguments_and_input_and_pays_for_no_import():
@@ -128,7 +128,7 @@ def test_lm_eval(folder):
     options = ["--model_args", f"pretrained={folder}", "--device", DEVICE, "--batch_size", 2]
     result = run(installed("lm_eval"), "--model", "hf", "--tasks", folder / "tiny.yaml", *options)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert verdicts(folder) == ["yes", "yes"]
+    assert summaries(folder) == ["yes", "yes"]
 
 
 @pytest.mark.slow
@@ -157,4 +157,4 @@ def test_transformers_serve(folder):
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
-    assert verdicts(folder) == ["yes", "yes"]
+    assert summaries(folder) == ["yes", "yes"]

@@ -1,4 +1,4 @@
-"""A beam search's settings, checked."""
+"""The validated settings of a beam search."""
 
 import reprlib
 from collections.abc import Sequence

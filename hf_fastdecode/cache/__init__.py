@@ -1,1 +1,1 @@
-"""The KV cache: counted pages, shared prefixes, and the way to and from transformers' caches. Private."""
+"""The paged KV cache, prefix sharing, and conversion to and from transformers' caches. Private."""

@@ -1,4 +1,4 @@
-"""The list of layers of a returned cache, which keeps the compact form of each until it is taken out."""
+"""The `layers` of a cache that `generate()` returns. A layer is copied out of the paged cache when it is first used."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -6,10 +6,10 @@ from typing import Any, SupportsIndex
 
 
 class LazyLayers(list):
-    """The layers are transformers' own, and none is handed out without its keys and values. A copy is a plain list."""
+    """A list of transformers' own layers, which fills each in before handing it out. A copy is a plain list."""
 
     def __init__(self, layers: list[Any], fills: dict[int, Callable[[], None]]) -> None:
-        """`fills` has what completes a layer, under the layer's `id`."""
+        """`fills` maps a layer's `id` to the function that gives it its keys and values."""
         super().__init__(layers)
         self._fills, self._lock = fills, threading.Lock()
 

@@ -1,4 +1,4 @@
-"""Counted pages of keys and values. They are allocated as they are needed, and never move."""
+"""Reference-counted pages of keys and values. They are allocated on demand, and never move."""
 
 from collections.abc import Iterator
 
@@ -13,9 +13,9 @@ _LARGEST_SLAB = 2**28  # bytes
 
 
 class PagePool:
-    """A page is (layer, plane, head, position, dim), for layers of one kind. Pages lie in *slabs*.
+    """The pages of all layers that have one shape. Several pages are allocated at a time, as one tensor: a *slab*.
 
-    The planes are keys and values, or one of latents.
+    A page is (layer, plane, head, position, dim). Its two planes are keys and values. MLA has one plane, of latents.
     """
 
     def __init__(

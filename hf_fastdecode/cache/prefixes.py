@@ -1,4 +1,4 @@
-"""Finds the pages that already hold the beginning of a prompt."""
+"""Prefix caching: finds the pages that already hold the beginning of a prompt."""
 
 import itertools
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _ROOT: tuple[bytes, tuple[int, ...], _Stored | None] = (b"", (0,), None)
 
 
 class Prefixes:
-    """A trie with one edge for each whole page of tokens. It holds no page: one that was freed is no longer found."""
+    """A trie with one edge for each whole page of tokens. It keeps no page alive, and skips those that were freed."""
 
     def __init__(self, pools: list[PagePool]) -> None:
         self._pools, self._ids = pools, itertools.count(1)
@@ -33,7 +33,7 @@ class Prefixes:
         return np.array([pool.generations[each] for pool, each in zip(self._pools, pages, strict=True)])
 
     def find(self, prompt: bytes) -> tuple[np.ndarray, int]:
-        """The pages to share, and the node that they lead to. They leave out the last token, for its logits."""
+        """The pages to share, and the trie's node after them. The last token is never shared: its logits are needed."""
         prefix, nodes, stored = self._last if prompt.startswith(self._last[0], 0, -1) else _ROOT
         for end in range(len(prefix) + _STRIDE, len(prompt), _STRIDE):
             if (edge := self._edges.get((nodes[-1], prompt[end - _STRIDE : end]))) is None:

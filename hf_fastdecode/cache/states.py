@@ -1,8 +1,8 @@
-"""The state of recurrent layers and short convolutions, which has one size however long a row is.
+"""The state of recurrent layers and short convolutions, whose size does not depend on a row's length.
 
-A step reads the slots of one set of tensors and writes those of another. Each row has a *source*, the slot that it
-reads: at first its prompt's, which all its beams or samples share, and later its own or its parent's. So nothing is
-copied when rows part, change places or leave, and the last step can be taken back.
+It is double-buffered: a step reads the slots of one set of tensors and writes those of another. Each row has a
+*source*, the slot that it reads. At first that is its prompt's, which all the prompt's beams or samples share. Later it
+is the row's own, or its parent beam's. So reordering or dropping rows copies nothing, and the last step can be undone.
 """
 
 from typing import NamedTuple
@@ -34,7 +34,7 @@ class StateSlots:
         self.sources = self._last_sources = self._own // rows_per_prompt
 
     def make_room(self) -> None:
-        """For a step. The slots of rows that have left are freed here."""
+        """Allocates the slots that the next step writes. Those of rows that have left are freed here."""
         if len(self.new[0]) != len(self.sources):
             self.new.clear()
             self.new = [each.new_empty(len(self.sources), *each.shape[1:]) for each in self.old]
@@ -52,6 +52,6 @@ class StateSlots:
         self.sources = self.sources[rows]
 
     def take_out(self) -> list[torch.Tensor]:
-        """Each state, by row. It uses the slots up."""
+        """Returns each state with one entry for each row. The slots cannot be used afterwards."""
         self.new.clear()
         return [self.old.pop(0)[self.sources] for _ in range(len(self.old))]

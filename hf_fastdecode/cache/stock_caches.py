@@ -1,4 +1,4 @@
-"""Between transformers' caches and the KV cache."""
+"""Inspects transformers' caches, imports them into the KV cache, and fills them from it again."""
 
 import contextlib
 import copy
@@ -34,7 +34,7 @@ def _filled(part: Any) -> list[Any]:
 
 
 def fallback_for(cache: Any) -> Fallback | None:
-    """Why the KV cache cannot stand for this cache."""
+    """Why the paged KV cache cannot replace this cache, if it cannot."""
     remedy = "leave `cache_implementation` unset, and pass no cache but a `DynamicCache`"
     for part in _parts(cache):
         if type(part) is not DynamicCache:
@@ -54,13 +54,16 @@ def fallback_for(cache: Any) -> Fallback | None:
 
 
 def objects_of(cache: Any) -> list[Any]:
-    """Itself, its parts and their layers."""
+    """The cache, its self-attention and cross-attention parts if it has those, and all their layers."""
     parts = _parts(cache)
     return [*[cache] * (len(parts) > 1), *parts, *(layer for part in parts for layer in part.layers)]
 
 
 def replaced_method(cache: Any) -> str | None:
-    """Names one, in a cache for which `fallback_for` finds nothing. A step on our pages would skip it."""
+    """Names a method of the cache that the user has replaced, and that a replayed step would skip.
+
+    `fallback_for` must have accepted the cache.
+    """
     growth = (part.layer_class_to_replicate for part in _parts(cache))
     objects = [*objects_of(cache), *(object.__new__(cls) for cls in growth if cls is not None)]
     # Objects of one class with the same attributes need one look.
@@ -127,7 +130,7 @@ def _with_layers(cache: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _own_copy(layer: Any, stride: int = 1) -> Any:
-    """A recurrent layer changes its dictionaries and their tensors in place. Of those it takes every `stride`th row."""
+    """A copy of a layer. Recurrent states change in place, so they are cloned, with every `stride`th row."""
     layer = copy.copy(layer)
     for name, value in vars(layer).items() if cache_api.is_recurrent(layer) else ():
         if name in cache_api.KINDS_OF_STATE:
@@ -161,7 +164,7 @@ def read_only(cache: Any) -> Any:
 
 
 def _tight(tensor: torch.Tensor) -> torch.Tensor:
-    """A sliding layer holds a view of the whole prompt."""
+    """The tensor in contiguous memory of just its size. A sliding layer's keys are a view of the whole prompt's."""
     is_tight = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
     return tensor if is_tight else tensor.clone(memory_format=torch.contiguous_format)
 
@@ -233,7 +236,7 @@ class PaddedBatch(NamedTuple):
 
 
 class _Expansion:
-    """Copies layers out of the KV cache, and lets go of what each had imported."""
+    """Copies layers out of the KV cache in stock's padded layout, and frees each one's imported tensors."""
 
     def __init__(self, kv: KVCache, shape: PaddedBatch) -> None:
         self._kv, self._shape = kv, shape
@@ -269,9 +272,9 @@ class _Expansion:
 
 
 def _later(fill: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """The same work as it would be done now: in this mode and on this stream, whose memory it reads and frees.
+    """Defers `fill`, which will run in the current inference mode and on the current stream.
 
-    It then waits, because the reader may be on another stream, and may have waited for this one already.
+    It then synchronises, because whoever reads the cache may be on another stream.
     """
     inference = torch.is_inference_mode_enabled()
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
@@ -286,9 +289,10 @@ def _later(fill: Callable[[], None], device: torch.device) -> Callable[[], None]
 
 
 def hand_back(kv: KVCache, shape: PaddedBatch, prefilled: Any, cache: Any, *, lazily: bool) -> None:
-    """Makes `cache` hold what stock's would, and uses `kv` up. `prefilled` is the cache that it borrows from, if any.
+    """Fills transformers' `cache` with what stock would have left in it. `kv` cannot be used afterwards.
 
-    Only a cache that nobody has seen yet may be filled `lazily`. Any other keeps its lists and its layer objects.
+    `prefilled` is the cache that `kv` was imported from, if any. Only a cache that the caller has not seen yet may be
+    filled `lazily`, because that replaces its list of layers.
     """
     indices, expansion = itertools.count(), _Expansion(kv, shape)
     is_paged, prefilled = prefilled is None, cache if prefilled is None else prefilled

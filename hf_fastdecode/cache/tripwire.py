@@ -1,4 +1,4 @@
-"""Notices when a callback touches a cache whose newest keys and values are still in our pages."""
+"""Notices when a callback uses a passed cache, which is out of date while the newest keys are in the paged cache."""
 
 import functools
 from collections.abc import Callable
@@ -28,7 +28,10 @@ def _watching(cls: type) -> type:
 
 
 class Tripwire:
-    """Until it is disarmed, the objects have subclasses that call `on_touch` before an attribute is used."""
+    """While it is armed, reading or setting any attribute of the objects first calls `on_touch`.
+
+    It works by swapping each object's class for a subclass.
+    """
 
     def __init__(self, objects: list[Any], on_touch: Callable[[], None]) -> None:
         self.on_touch = on_touch

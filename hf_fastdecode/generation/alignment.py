@@ -1,4 +1,4 @@
-"""Dynamic time warping for Whisper's word timestamps. Stock takes a turn of a Python loop for each cell."""
+"""Vectorised dynamic time warping for Whisper's word timestamps. Stock loops over the cells in Python."""
 
 import numpy as np
 

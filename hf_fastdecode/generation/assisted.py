@@ -1,4 +1,4 @@
-"""Moves stock's assisted decoding to the speculative loop, where that gives the same tokens or stock would refuse."""
+"""Converts a call of stock's assisted decoding to `speculate`, if the tokens are the same or stock would raise."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _MODEL, _LOOKUP = "assistant_model", "prompt_lookup_num_tokens"
 
 
 class Declined(Exception):
-    """A call that was moved will not speculate after all. Nothing has been drawn, so it starts again as it was."""
+    """A converted call cannot speculate after all. Nothing has been drawn yet, so it starts again unconverted."""
 
 
 def _stays(arguments: Arguments, rows: int) -> bool:
@@ -30,7 +30,7 @@ def _stays(arguments: Arguments, rows: int) -> bool:
 
 
 def moved(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[SpeculationConfig, dict[str, Any]] | None:
-    """What to speculate with, and the call without stock's keyword. None if it has no such keyword, or stays."""
+    """The call's `SpeculationConfig`, and its other keywords. None if it is not to be converted."""
     arguments = Arguments(kwargs, model.generation_config)
     if (names := other_drafters(arguments)) not in ([_MODEL], [_LOOKUP]):
         return None

@@ -1,6 +1,7 @@
 """Completes the processor list that `generate()` has built, so that it is right for whichever loop runs it.
 
-This package's processors take the places of their stock twins, and its keywords become processors at stock's positions.
+This package's processors replace their *twins*, the stock processors that do the same steps. Its keywords become
+processors at the positions that stock would give them.
 """
 
 import warnings

@@ -12,10 +12,10 @@ logger = logging.getLogger("hf_fastdecode")
 _warned: "weakref.WeakKeyDictionary[Any, dict[str, object]]" = weakref.WeakKeyDictionary()
 
 
-def warn_once(model: Any, cause: str, reason: str, verdict: str = "is not on the fast path") -> None:
+def warn_once(model: Any, cause: str, reason: str, outcome: str = "is not on the fast path") -> None:
     mine = object()
     if _warned.setdefault(model, {}).setdefault(cause, mine) is mine:
-        logger.warning("hf_fastdecode: %s.generate() %s. %s", type(model).__name__, verdict, reason)
+        logger.warning("hf_fastdecode: %s.generate() %s. %s", type(model).__name__, outcome, reason)
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Run:
     fused: tuple[str, ...] = ()  # class names of the processors that ran inside kernels
     unfused: tuple[str, ...] = ()  # and of those that ran their own code
     reasons: tuple[str, ...] = ()  # one sentence per fast path not taken
-    # Token positions that went through the model, filler aside. None for the stock loop.
+    # Token positions that went through the model, padding rows aside. None for the stock loop.
     prefill_tokens: int | None = field(default=None, compare=False)
     decode_tokens: int | None = field(default=None, compare=False)
     drafted: int = field(default=0, compare=False)  # tokens that `speculate` proposed
@@ -44,7 +44,7 @@ class Run:
             state["_replay_gap"] = "eager steps" if "ran eagerly" in reasons else no_step
         vars(self).update(state)
 
-    def _verdict(self) -> str:
+    def _summary(self) -> str:
         if self.loop == "stock":
             return "no, the stock loop ran"
         if not self.shared_cache:
@@ -58,7 +58,7 @@ class Run:
     def __str__(self) -> str:
         counted = self.prefill_tokens is not None
         lines = {
-            "fast path": self._verdict(),
+            "fast path": self._summary(),
             "loop": self.loop,
             "backend": self.backend,
             "cuda_graph": self.cuda_graph,

@@ -1,4 +1,4 @@
-"""Builds the tables of `stop_strings` once for a tokenizer and its strings. Stock takes up to seconds, in each call."""
+"""Caches the tables of `stop_strings` for each tokenizer. Stock rebuilds them in every call, which can take seconds."""
 
 import copy
 import threading

@@ -1,1 +1,1 @@
-"""The model's side of a loop: logits for the next token, from the model's own forward or from a replayed one."""
+"""Works out what a model's step computes, checks that a CUDA graph may replay it, and runs it on the kernels."""

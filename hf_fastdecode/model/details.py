@@ -58,7 +58,7 @@ def layout_of(outputs: Outputs, rows: int) -> Layout:
 
 
 def repeated(details: Details, count: int) -> Details:
-    """From a prefill of each prompt to one of each row."""
+    """Repeats each prompt's outputs for its `count` beams or samples."""
 
     def entry(name: str, value: torch.Tensor | None) -> torch.Tensor | None:
         return None if value is None else value.repeat_interleave(count, _ROWS if "hidden" in name else 0)
@@ -67,7 +67,7 @@ def repeated(details: Details, count: int) -> Details:
 
 
 class Recorder:
-    """Gives the attention kernel room for a replayed step's scores, and makes stock's tuples of its buffers."""
+    """Gives the attention kernel buffers for a replayed step's scores, and turns them into stock's outputs."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -90,7 +90,7 @@ class Recorder:
         return [found[index] for index in range(len(found))]
 
     def collect(self, hidden: torch.Tensor | None, padded_rows: int, rows: int) -> Details:
-        """`hidden` holds the hidden states one after another, each with filler rows."""
+        """`hidden` holds the hidden states one after another, each with padding rows."""
         weights: dict[Weights, torch.Tensor] = {}
         for members, scores in self._groups:
             shares = scores.softmax(-1)[..., None, :-1].to(members[0].dtype).contiguous()

@@ -8,7 +8,7 @@ import torch
 from ..ops.experts import Gate
 
 if TYPE_CHECKING:
-    from .fusions.recognition import Activation, Normalisation, Rotation
+    from .fusions.recognition import Activation, Normalisation, Rope
     from .patched.masks import Rule
     from .patched.variants import Variant
 
@@ -29,7 +29,7 @@ class Observations:
     mla_expansions: dict[Key, tuple[int, int] | None] = field(default_factory=dict)  # heads, and a key's size
     moe_gates: dict[Key, Gate | None] = field(default_factory=dict)
     leaf_modules: "dict[Key, Normalisation | Activation | None]" = field(default_factory=dict)
-    rope_functions: "dict[Key, Rotation | None]" = field(default_factory=dict)
+    rope_functions: "dict[Key, Rope | None]" = field(default_factory=dict)
     convolution_has_silu: dict[Key, bool | None] = field(default_factory=dict)
     is_delta_rule: dict[Key, bool] = field(default_factory=dict)
     codebooks: dict[Key, torch.Tensor] = field(default_factory=dict)  # of bitsandbytes' 4-bit formats

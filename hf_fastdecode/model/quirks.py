@@ -1,4 +1,4 @@
-"""All that is known about particular models: what no trace of a step can show, and what a step may do without."""
+"""Special cases for particular models and libraries, which no trace of a step could find."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The sentences that say why a forward was not replayed."""
+"""The sentences of `Run.reasons` about the forward."""
 
 import inspect
 from typing import Literal

@@ -1,6 +1,7 @@
-"""Dynamic and long RoPE, which choose their frequencies by the length.
+"""Dynamic RoPE and LongRoPE, whose frequencies depend on the sequence's length.
 
-The model's own prefill makes that choice. Steps read a copy of it at a fixed address, until it would change again.
+The model's own prefill sets the frequencies. Replayed steps read a copy of them at a fixed address. At the length where
+they would change again, the call falls back to the eager forward.
 """
 
 import math
@@ -24,12 +25,12 @@ def follows_the_length(module: Any) -> bool:
 
 
 def without_choices(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Of a module's attributes or buffers."""
+    """A module's attributes or buffers, without those that change with the length."""
     return {name: value for name, value in attributes.items() if not name.endswith(_CHOSEN)}
 
 
 def pinned(module: Any, index: int, observations: Observations) -> dict[str, torch.Tensor]:
-    """The copies for the model's `index`th such module."""
+    """The fixed copies of the frequencies of the model's `index`th such module."""
     with torch.inference_mode(False):
         if index not in observations.pinned_rope_buffers:
             names = [name for name in module._buffers if name.endswith(_CHOSEN)]
@@ -49,7 +50,7 @@ def _limits(module: Any, furthest: int) -> Iterator[int]:
 
 
 def follow(modules: list[Any], observations: Observations, furthest: int) -> float:
-    """After a prefill of the positions before `furthest`. Returns the first position that its choice does not serve."""
+    """Updates the copies after a prefill up to `furthest`. Returns the position at which they would change next."""
     for index, module in enumerate(modules):
         for name, copy in pinned(module, index, observations).items():
             copy.copy_(module._buffers[name])

@@ -1,4 +1,4 @@
-"""What one step of a model is given, and what it gives."""
+"""The inputs and outputs of one step of a model."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from .recurrence import States
 
 
 class Encoded(NamedTuple):
-    """The kind of an encoder's output. A step is shown one, and must take its values from the cache."""
+    """Describes an encoder's output. A step is given a dummy one, and must read the real values from the cache."""
 
     cls: type
     width: int
@@ -38,7 +38,7 @@ class Step(NamedTuple):
     states: States | None
     layers: tuple[Layer, ...] | None  # of the KV cache. A trace has none.
     tokens: torch.Tensor
-    live: torch.Tensor  # for each token, whether anybody will see its results
+    live: torch.Tensor  # for each token, False if it is padding or its row has finished
     positions: torch.Tensor | None
     length: torch.Tensor  # of stock's cache, padding included
     picks: torch.Tensor | None  # the tokens whose logits a causal step returns
@@ -65,7 +65,7 @@ class Outputs(NamedTuple):
     logits: torch.Tensor  # (tokens or picks, vocabulary)
     details: dict[str, tuple[torch.Tensor | Weights | None, ...] | None]  # by the field of the model's output
     encoder_mask: str | None  # the input that hides positions from the cross-attention
-    is_latent: bool  # whether its attention is
+    is_latent: bool  # whether the attention is MLA
 
     @property
     def hidden_states(self) -> list[torch.Tensor]:

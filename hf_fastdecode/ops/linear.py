@@ -1,4 +1,4 @@
-"""A linear layer as the projection kernels take it. Every tensor is the model's own, and contiguous."""
+"""A linear layer as the GEMM kernels take it. Every tensor is the model's own, and contiguous."""
 
 import enum
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Launches the projection kernels. They take at most 128 rows."""
+"""Launches the GEMM kernels, which take at most 128 rows."""
 
 import math
 from collections.abc import Sequence
@@ -154,7 +154,7 @@ def project(inputs: torch.Tensor, layers: Sequence[Layer], dtype: torch.dtype) -
 
 
 def project_in_parts(inputs: torch.Tensor, layer: Layer) -> torch.Tensor:
-    """The float32 result is to be added up along a new first dimension, which gives few outputs more programs."""
+    """A split-K GEMM, which gives a layer with few outputs more programs. Sum the float32 result over dim 0."""
     rows = _rows(inputs)
     blocks = _blocks(rows, layer, wide=True)
     room = blocks.resident * multiprocessors(rows.device)

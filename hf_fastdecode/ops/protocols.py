@@ -1,4 +1,4 @@
-"""What both backends offer.
+"""The interface that the Triton and PyTorch backends both implement.
 
 Where a kernel raises `KernelUnavailable`, its launcher runs the reference for that one call. A launcher writes shared
 state only in its last launch, so nothing has to be undone.
@@ -25,7 +25,7 @@ class Sampler(Protocol):
         """
 
     def give_back(self, steps: int) -> None:
-        """Ends a call whose rows moved at their own pace. The generator is left as after so many draws."""
+        """Ends a speculative call. The generator is left as after so many draws."""
 
 
 class Selector(Protocol):

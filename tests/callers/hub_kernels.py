@@ -17,7 +17,7 @@ class HubSilu(torch.nn.Module):
         return x * x.sigmoid()
 
 
-class HubRotation(torch.nn.Module):
+class HubRope(torch.nn.Module):
     can_torch_compile = True
 
     def forward(self, q, k, cos, sin, unsqueeze_dim=1):
@@ -25,4 +25,4 @@ class HubRotation(torch.nn.Module):
         return [each * cos[:, None] + other * sin[:, None] for each, other in zip((q, k), turned, strict=True)]
 
 
-LAYERS = {"LigerRMSNorm": HubNorm, "Silu": HubSilu, "apply_rotary_transformers": HubRotation}
+LAYERS = {"LigerRMSNorm": HubNorm, "Silu": HubSilu, "apply_rotary_transformers": HubRope}

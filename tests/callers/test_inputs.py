@@ -1,4 +1,4 @@
-"""Inputs that the decode step does not read are no obstacle, and stop strings cost no tables."""
+"""Inputs that the decode step does not read cause no fallback, and stop strings cost no tables."""
 
 import gc
 import weakref

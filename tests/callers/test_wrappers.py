@@ -52,14 +52,14 @@ def test_a_wrapper_that_switches_autocast_off():
         assert_in_bfloat16(model, False)
 
 
-def test_other_code_inside_a_known_wrapper_is_an_obstacle():
+def test_other_code_inside_a_known_wrapper_causes_a_fallback():
     model = fresh("llama")
     forward = model.forward
     model.forward = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
     compare(Accelerator(mixed_precision="bf16").prepare(model), f"`{__name__}.<lambda>`", **prompts(), **CALL)
 
 
-def test_a_copy_whose_wrapper_still_calls_the_original_is_an_obstacle():
+def test_a_copy_whose_wrapper_still_calls_the_original_causes_a_fallback():
     model = copy.deepcopy(add_trl_s_head(fresh("llama")))
     model.lm_head.weight.data *= -1
     compare(model, "belongs to another object", **prompts(), **CALL)
@@ -105,14 +105,14 @@ def with_hub_kernels(hub_kernels, tmp_path):
     return model
 
 
-def test_hub_kernels_are_no_obstacle(with_hub_kernels, captures):
+def test_hub_kernels_cause_no_fallback(with_hub_kernels, captures):
     compare(with_hub_kernels, **prompts(), **CALL)
     compare(with_hub_kernels.train().eval(), **prompts(), **CALL)
     assert len(captures) == 2  # a prefill and a step
 
 
 @pytest.mark.parametrize("where", ["layer", "function"])
-def test_a_forward_that_replaces_a_hub_kernel_s_is_an_obstacle(with_hub_kernels, where):
+def test_a_forward_that_replaces_a_hub_kernel_s_causes_a_fallback(with_hub_kernels, where):
     compare(model := with_hub_kernels, **prompts(), **CALL)
     module = model.model.norm
     if where == "function":

@@ -279,7 +279,7 @@ def test_a_callback_finds_a_passed_cache_as_in_stock(use, kind):
     assert_cache_is_stock_s("gemma3", use, kind)
 
 
-def test_another_thread_hands_over_in_the_call_s_inference_mode():
+def test_another_thread_falls_back_in_the_call_s_inference_mode():
     with torch.inference_mode():
         assert_cache_is_stock_s("gemma3", "in another thread", "criterion", **MODES["beams"])
 

@@ -211,7 +211,7 @@ def test_an_attribute_of_the_model_itself_that_its_forward_reads():
     assert_reflected(fresh("t5"), lambda model: setattr(model, "model_dim", 8))
 
 
-def test_plain_data_on_a_layer_is_no_obstacle(captures):
+def test_plain_data_on_a_layer_causes_no_fallback(captures):
     model = fresh("llama")
     notes = [types.SimpleNamespace(share=fractions.Fraction(1, 3)), b"x", range(3), np.arange(3), model.lm_head]
     model.model.notes = [*notes, model.register_forward_hook(print)]
@@ -222,7 +222,7 @@ def test_plain_data_on_a_layer_is_no_obstacle(captures):
     assert len(captures) == SHAPES
 
 
-def test_a_value_that_cannot_be_compared_is_an_obstacle():
+def test_a_value_that_cannot_be_compared_causes_a_fallback():
     class Schedule:
         def __rmul__(self, tensor):
             return tensor * 2
@@ -261,7 +261,7 @@ def negate_the_logits(model):
     model.lm_head.register_forward_hook(lambda *args: -args[2])
 
 
-def assert_handed_over(make, change, kind="processor", length=7, **keywords):
+def assert_fell_back(make, change, kind="processor", length=7, **keywords):
     def call(model):
         return run(model, **prompts(), **CALL, **keywords, **callbacks(length, lambda: change(model))[kind])
 
@@ -274,13 +274,13 @@ def assert_handed_over(make, change, kind="processor", length=7, **keywords):
 @pytest.mark.parametrize("length", [5, 7])
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize("change", [new_data, negate_the_logits])
-def test_a_change_in_mid_call_hands_over_to_the_eager_forward(change, beams, length):
-    assert assert_handed_over(lambda: fresh("llama"), change, length=length, num_beams=beams)
+def test_a_change_in_mid_call_falls_back_to_the_eager_forward(change, beams, length):
+    assert assert_fell_back(lambda: fresh("llama"), change, length=length, num_beams=beams)
 
 
 @pytest.mark.parametrize("kind", ["criterion", "prefix function", "streamer"])
 def test_every_kind_of_callback_may_change_the_model(kind):
-    assert assert_handed_over(lambda: fresh("llama"), negate_the_logits, kind)
+    assert assert_fell_back(lambda: fresh("llama"), negate_the_logits, kind)
 
 
 def first_projection(model):
@@ -302,7 +302,7 @@ IN_MID_CALL = {
 
 @pytest.mark.parametrize("name", IN_MID_CALL)
 def test_every_kind_of_change_is_seen_in_mid_call(name):
-    assert assert_handed_over(lambda: with_lora(fresh("gemma3"), task_type="CAUSAL_LM"), IN_MID_CALL[name])
+    assert assert_fell_back(lambda: with_lora(fresh("gemma3"), task_type="CAUSAL_LM"), IN_MID_CALL[name])
 
 
 @pytest.mark.parametrize("where", ["class", "file", "all modules"])
@@ -350,7 +350,7 @@ def test_an_array_that_a_callback_edits_in_place_is_seen():
         model.model.layers[0].mlp.notes = np.zeros(3)
         return model
 
-    assert assert_handed_over(make, lambda model: model.model.layers[0].mlp.notes.fill(1))
+    assert assert_fell_back(make, lambda model: model.model.layers[0].mlp.notes.fill(1))
 
 
 def test_the_object_behind_a_bound_method_is_guarded():

@@ -58,7 +58,7 @@ def test_rows_that_have_ended_run_on():
     compare(model, **call)
 
 
-def test_across_a_hand_over():
+def test_across_a_fallback_in_mid_call():
     model = eager("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}, max_position_embeddings=8)
     compare(model, "", **prompts(), **steps(8), **BOTH)
     assert fd.last_run(model).cuda_graph and "After 4 tokens" in fd.last_run(model).reasons[0]

@@ -71,7 +71,7 @@ def test_states_are_stepped_where_they_lie_if_a_kernel_fits(step_of, model_type,
 
 
 @pytest.mark.every_triton
-def test_latents_are_attended_to_as_they_are(step_of):
+def test_mla_attends_to_latents_without_expanding_them(step_of):
     assert step_of(*of_type("deepseek_v3"))[0].count("attend") == 2
 
 

@@ -138,7 +138,7 @@ def assert_near_stock(model, count):
 
 @DTYPES
 @pytest.mark.parametrize("is_planted", [False, True])
-def test_a_rotation_is_fused_only_if_it_is_the_kernel_s(kernels, queries, is_planted, dtype, monkeypatch):
+def test_rope_is_fused_only_if_it_is_the_kernel_s(kernels, queries, is_planted, dtype, monkeypatch):
     def one_pair_backwards(vectors):
         low, high = vectors.chunk(2, -1)
         return torch.cat([-high[..., :-1], high[..., -1:], low], -1)  # the slowest, which a short call hardly turns

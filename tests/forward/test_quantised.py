@@ -180,7 +180,7 @@ def test_other_formats_are_replayed(config):
 
 
 @pytest.mark.parametrize("format", ["nf4", "int8"])
-def test_latents_with_a_quantised_expansion(format):
+def test_mla_with_a_quantised_expansion(format):
     model, _, inputs = architectures.build("deepseek_v3")
     compare(quantised(model, IN_PLACE[format]()), **inputs, **steps(3), **DETAILS)
 

@@ -30,7 +30,7 @@ def warned(caplog):
     ]
 
 
-def verdict(model):
+def summary(model):
     return str(fd.last_run(model)).splitlines()[0].removeprefix("fast path:").strip()
 
 
@@ -64,31 +64,31 @@ def test_one_warning_for_each_model_and_reason(warned):
         assert not count or (fd.last_run(model).reasons[0] in warned()[-1] and "LlamaForCausalLM" in warned()[-1])
 
 
-def test_a_hand_over_warns_once_wherever_it_comes(warned):
+def test_a_fallback_in_mid_call_warns_once_wherever_it_comes(warned):
     model = fd.patch(fresh("llama"))
     for length in (7, 8):
         run(model, **prompts(), **steps(6), **hooking_at(length, model))
         model.lm_head._forward_hooks.clear()
     assert len(warned()) == 1 and "After 3 tokens" in warned()[0]
-    assert verdict(model).startswith("in part")
+    assert summary(model).startswith("in part")
 
 
 @pytest.mark.parametrize("keywords", [{}, STOCK_LOOP], ids=["fused", "stock"])
 def test_no_warning_without_the_fast_forward(warned, keywords):
     run(model := fd.patch(hooked(fresh("llama")), fast_forward=False), **prompts(1), **keywords)
-    assert not warned() and verdict(model).startswith("no, ")
+    assert not warned() and summary(model).startswith("no, ")
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs the CPU")
 def test_the_cpu_warns_of_nothing_and_counts_as_replayed_only_when_forced(warned, monkeypatch):
     monkeypatch.setattr(graphs, "can_capture", lambda device: False)
     run(model := fd.patch(fresh("llama"), require_graph=True), **prompts(), **steps(3))
-    assert verdict(model).startswith("yes") and not fd.last_run(model).cuda_graph
+    assert summary(model).startswith("yes") and not fd.last_run(model).cuda_graph
     monkeypatch.delenv("HF_FASTDECODE_BACKEND")
     with pytest.raises(RuntimeError, match="the inputs are on cpu"):
         run(model, **prompts())
     run(fd.patch(model), **prompts())
-    assert not warned() and verdict(model) == "no, the forward ran eagerly"
+    assert not warned() and summary(model) == "no, the forward ran eagerly"
 
 
 @pytest.mark.gpu
@@ -98,7 +98,7 @@ def test_inputs_that_were_left_on_the_cpu(warned):
     assert "move them to `model.device`" in warned()[0]
 
 
-def test_a_reason_names_every_obstacle_with_its_author_and_remedy():
+def test_a_reason_names_every_cause_with_its_author_and_remedy():
     model = fd.patch(hooked(fresh("llama", attention_dropout=0.1)).train())
     model.lm_head.forward = lambda inputs: torch.nn.Linear.forward(model.lm_head, inputs)
     run(model, **prompts(), use_cache=False)
@@ -112,7 +112,7 @@ def test_a_reason_names_every_obstacle_with_its_author_and_remedy():
         assert part in fd.last_run(model).reasons[0]
     run(in_the_stock_loop(model), **prompts())
     assert "overrides `_has_unfinished_sequences`" in fd.last_run(model).reasons[0]
-    assert verdict(model) == "no, the stock loop ran"
+    assert summary(model) == "no, the stock loop ran"
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_reason_names_every_obstacle_with_its_author_and_remedy():
 def test_require_graph_lets_a_fast_call_run(name, count, line, warned):
     with fd.patched(model := small(name), require_graph=True):
         run(model, **prompts(), **steps(count))
-    assert verdict(model) == line and not warned()
+    assert summary(model) == line and not warned()
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def test_explain_foretells_a_call(keywords, monkeypatch):
     ],
     ids=range(4),
 )
-def test_explain_foretells_an_obstacle(make, because, monkeypatch):
+def test_explain_foretells_a_fallback(make, because, monkeypatch):
     assert because in assert_explained(make(), prompts(1), monkeypatch, **steps(8)).reasons[0]
 
 
@@ -275,7 +275,7 @@ def test_each_thread_reads_its_own_report():
 def test_guidance_is_reported_as_partly_eager(warned, monkeypatch):
     model, call = small("llama"), steps(3) | {"guidance_scale": 1.5}
     assert "`guidance_scale`" in assert_explained(model, prompts(1), monkeypatch, **call).reasons[0]
-    assert verdict(model).startswith("in part") and "`guidance_scale`" in warned()[0]
+    assert summary(model).startswith("in part") and "`guidance_scale`" in warned()[0]
     with pytest.raises(RuntimeError, match=r"require_graph=True.*`guidance_scale`"):
         run(fd.patch(model, require_graph=True), **prompts(1), **call)
 

@@ -179,7 +179,7 @@ def test_a_function_mode_acts_in_its_block_alone(is_first):
         assert fd.last_run(model).cuda_graph != is_inside == ("Amplifying" in str(fd.last_run(model)))
 
 
-def test_a_default_device_is_no_obstacle():
+def test_a_default_device_causes_no_fallback():
     model, inputs = fresh("llama"), prompts()
     with torch.device(DEVICE):
         compare(model, **inputs, **CALL)

@@ -1,4 +1,4 @@
-"""Models that are a library's with a difference: subclasses, Liger, flash attention, and rotations that change."""
+"""Models that are a library's with a difference: subclasses, Liger, flash attention, and dynamic RoPE."""
 
 import importlib.util
 
@@ -111,7 +111,7 @@ ROPES = {
 
 
 @pytest.mark.parametrize("rope", ROPES)
-def test_a_rotation_that_follows_the_length_is_replayed_for_as_long_as_it_stays(rope, captures):
+def test_rope_that_follows_the_length_is_replayed_for_as_long_as_it_stays(rope, captures):
     ours, stock = fd.patch(fresh("llama", **ROPES[rope])), fresh("llama", **ROPES[rope])
     for length, count, replayed in [
         (5, 8, 7),

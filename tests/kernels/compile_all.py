@@ -113,7 +113,7 @@ def attend(query, *, share=4, causal=False, imported=False, verifies=False):
     launcher(0, query)
 
 
-def mix(tokens, bank, gate):
+def moe(tokens, bank, gate):
     chosen, inputs = torch.zeros(tokens, 2).long(), bank.weight.new_zeros(tokens, bank.weight.shape[2])
     experts.project(inputs, experts.route(chosen, chosen[:, 0], 4), bank, gate, None if gate else chosen.float())
 
@@ -133,7 +133,7 @@ def exercise_the_forward():
     layers.normalise(half, None, Norm(1e-6, angles[0], angles[1], centred=True, around_one=True), half.dtype)
     layers.gate(half, half, gelu=True)
     layers.normalise(half, None, Norm(1e-6), half.dtype, half[0])
-    mix(64, Bank(half.new_zeros(4, 40, 24).float().mT, half.new_zeros(4, 24).float()), Gate(True, False, 1.7, 7.0, 1.0))
+    moe(64, Bank(half.new_zeros(4, 40, 24).float().mT, half.new_zeros(4, 24).float()), Gate(True, False, 1.7, 7.0, 1.0))
     states = recurrence.States((State(0, "", 0, (64, 4), half.dtype),), 4, CPU)
     states.convolve(0, angles, half.new_zeros(64, 4), angles[0], silu=True)
     adapted = Layer(angles, angles[0], adapters=(Adapter(angles.float(), angles.float()),) * 2)
@@ -182,8 +182,8 @@ def stream_weights_and_caches():
 
     weights = half.new_zeros(4, 1440, 2880)
     for tokens in (1, 64, 512):
-        mix(tokens, Bank(weights), Gate())
-        mix(tokens, Bank(weights.mT), None)
+        moe(tokens, Bank(weights), Gate())
+        moe(tokens, Bank(weights.mT), None)
     states, heads = recurrence.States((State(0, "", 0, (2, 128, 128), torch.float32),), 4, CPU), torch.zeros(4, 2, 128)
     states.store(0, states.load(0))
     states.delta_rule(0, heads, heads, heads, heads[..., 0], heads[..., 0])

@@ -223,7 +223,7 @@ def test_the_merge_of_a_wide_search(fail):
     assert torch.equal(ops.beam_step(scores, [0, 2], 64).scores, scores.flatten().topk(64).values)
 
 
-@pytest.mark.parametrize("kind", ["all rows", "some rows", "at their own pace"])
+@pytest.mark.parametrize("kind", ["all rows", "some rows", "speculating"])
 def test_claimed_noise_is_drawn_again_as_the_kernels_would_recompute_it(monkeypatch, kind):
     if not ON_GPU:  # The kernel stands in for `exponential_` on CUDA, and an offset for the generator.
         offsets, none = iter(range(40, 10**4, 400)), tensor([], torch.int64)
@@ -238,7 +238,7 @@ def test_claimed_noise_is_drawn_again_as_the_kernels_would_recompute_it(monkeypa
     torch.manual_seed(2**63 + 5)
     rows, idle, claims = np.array([4, 2, 0]), np.zeros(5, bool), {}
     for step, firsts in enumerate([[0, 0, 0], [0, -1, 0], [0, -2, -1]]):
-        firsts = tensor(firsts) if kind == "at their own pace" else np.array(firsts)
+        firsts = tensor(firsts) if kind == "speculating" else np.array(firsts)
         draw = Draw(placement=None if kind == "all rows" else Placement(5, rows, firsts, idle, claims))
         source, state = noise.next_noise(draw, step, 3, 100, DEVICE), random_state()
         assert torch.equal(noise.noise_values(source, draw, step, 3, 100, DEVICE), written(source, 3, 100))

@@ -191,11 +191,11 @@ CASES = {
     "gentle soft-capping": Case(softcap=50.0, length=40),
     "position bias": Case(bias=7, copies=2, beams=True, length=2, steps=10, every=3),
     "cross-attention": Case(cross=True, copies=3, beams=True, length=150, padded=True),
-    "partial rotation of an odd size": Case(dim=20, turned=6),
+    "partial RoPE of an odd size": Case(dim=20, turned=6),
     "vectors that are not aligned": Case(dim=6, turned=6, copies=2),
     "chunks": Case(window=7, chunked=True, length=20, padded=True, steps=16, every=3, copies=2, beams=True),
     "sinks, split along the sequence": Case(items=1, heads=1, group=2, length=400, sinks=True, records=True),
-    "norms before a partial rotation": Case(group=2, dim=20, turned=12, normed=True, spare_items=1),
+    "norms before partial RoPE": Case(group=2, dim=20, turned=12, normed=True, spare_items=1),
     "heads of 128": Case(heads=1, group=2, dim=128, turned=128, length=150, copies=3, beams=True, normed=True),
     "heads of 512": Case(items=1, heads=1, group=2, dim=512, turned=512, length=40, normed=True),
     "scores of beams in a window": Case(window=12, copies=2, beams=True, padded=True, steps=9, every=2, records=True),
@@ -281,8 +281,8 @@ def paged(case, prompts, chunk):
     table = randn(7, longest, size, case.dim, dtype=case.dtype)
     angles = randn(longest, case.turned // 2, scale=3, seed=1).repeat(1, 2)
 
-    def query_for(tokens, positions, filler=0):
-        tokens, positions = (torch.from_numpy(np.pad(each, (0, filler))).to(DEVICE) for each in (tokens, positions))
+    def query_for(tokens, positions, padding=0):
+        tokens, positions = (torch.from_numpy(np.pad(each, (0, padding))).to(DEVICE) for each in (tokens, positions))
         return query_of(case, table[tokens, positions], angles[positions])
 
     kv, backend = KVCache((Layer(case.heads, case.dim, case.dtype, case.window),) * 2, DEVICE), choose(DEVICE).name
@@ -293,7 +293,7 @@ def paged(case, prompts, chunk):
     for each in prefill.chunks_of(arrivals, chunk):
         attention = attention_for(backend, each.shape(kv, Form()).geometry, DEVICE)
         attention.bind(kv, np.array(each.segments))
-        out = attention(1, query_for(np.concatenate(each.tokens), np.concatenate(each.positions), filler=3))
+        out = attention(1, query_for(np.concatenate(each.tokens), np.concatenate(each.positions), padding=3))
         assert not out[each.size :].any()
         for segment in each.segments:
             results[segment.row] |= dict(enumerate(out[segment.first :][: segment.tokens], segment.position))

@@ -1,4 +1,4 @@
-"""The projection kernels against float64, beside the libraries whose layers they replace."""
+"""The GEMM kernels against float64, beside the libraries whose layers they replace."""
 
 import functools
 import operator

@@ -15,7 +15,7 @@ from ..helpers import DEVICE, assert_same_bits, randint, randn, tensor
 from .test_layers import DTYPES
 
 pytestmark = [NEEDS_5_17, pytest.mark.every_triton, pytest.mark.every_transformers]
-SOURCES, ROWS = [1, 0, 1], 4  # of three beams, in a step that has one row of filler
+SOURCES, ROWS = [1, 0, 1], 4  # of three beams, in a step that has one padding row
 
 
 def stock(name):

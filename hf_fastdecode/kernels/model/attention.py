@@ -3,15 +3,15 @@
     out = softmax(cap(rotate(norm(q)) . k * scale) + bias, sink) . v
 
 A step is a list of segments, each of tokens that read one prompt. In decoding they are one token each of the prompt's
-beams or samples. In a `causal` step, such as a prefill, they are consecutive tokens of one row. So they are in a
-`paced` step, which decodes a row's newest token and its drafts.
+beams or samples. In a `causal` step, such as a prefill, they are consecutive tokens of one row. The same holds in a
+verify step, which decodes a row's newest token and its drafts.
 
 A program takes one key-value head of one segment, and a tile of the queries that read it: all its query heads, for as
 many tokens as fit. So a block of the prompt is read once for all of them. Each row's generated positions follow, found
 through the cache indirection and masked for the other rows' queries. Where the chip has room, the blocks are dealt out
 among several programs, and the last to arrive adds up their parts in a fixed order.
 
-In latent attention the cache has no values. A key's first dims serve as its value, and the others are its *tail*.
+In MLA the cache has no values. A key's first dims serve as its value, and the others are its *tail*.
 
 Every address and length of the cache is read from a table on the device. A CUDA graph that holds these kernels
 therefore serves any prompts and any number of steps.

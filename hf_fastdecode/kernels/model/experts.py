@@ -1,8 +1,8 @@
-"""The linear layers of a mixture of experts, which read each chosen expert's weights once and in place.
+"""The grouped GEMMs of a mixture of experts (MoE), which read each chosen expert's weights once and in place.
 
-A *pair* is a token and one of its choices, and is numbered `choice * tokens + token`. `route` sorts the pairs by
-expert, and a program of `project_experts` takes some outputs of one expert for all its pairs. A lone token needs no
-sorting. The pairs of tokens that are not live go to one more expert, which has no weights and gives zeros.
+A *pair* is a token and one of its chosen experts, and is numbered `choice * tokens + token`. `route` sorts the pairs by
+expert, and a program of `project_experts` computes some outputs of one expert for all its pairs. A lone token needs no
+sorting. Padding rows and finished rows go to one more expert, which has no weights and gives zeros.
 
 No two programs write one result, so nothing depends on their timing.
 """

@@ -1,4 +1,4 @@
-"""One launch for each of two small layers that PyTorch runs as several. In a replay, launches are what they cost."""
+"""Fused norm and gated activation. Each is one launch, where PyTorch takes several."""
 
 from typing import NamedTuple
 

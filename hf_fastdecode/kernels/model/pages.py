@@ -13,7 +13,7 @@ class Entry(NamedTuple):
 
     segments: int  # the address of (live, 6) int64, with the fields of the cache's `Segment`
     live: int
-    tokens: int  # in those segments. The step's other tokens only fill it up.
+    tokens: int  # in those segments. The step's other tokens are padding.
     pages: int = 0  # the address of (row, width) addresses of pages
     width: int = 0
     offset: int = 0  # of the layer in a page, in bytes
@@ -43,7 +43,7 @@ class Shape(NamedTuple):
     group: Scalar  # query heads for each key-value head
     dim: Scalar
     width: Scalar  # `dim` as a power of two
-    tail: Scalar  # dims of queries and keys after those, in latent attention. New keys' tails come in place of values.
+    tail: Scalar  # dims of queries and keys after those, in MLA. New keys' tails come in place of values.
     tail_width: Scalar
     tile: Scalar  # queries
     used: Scalar  # of those, as a power of two

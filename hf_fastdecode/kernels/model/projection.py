@@ -1,4 +1,4 @@
-"""Linear layers on few rows: up to three on the same inputs, or the two of a gated activation, in one launch.
+"""GEMMs on few rows: up to three linear layers on the same inputs, or the two of a gated activation, in one launch.
 
     out = inputs @ dequantise(weight).T + bias + sum(hidden @ up.T * scale for each adapter)
 

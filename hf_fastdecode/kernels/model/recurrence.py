@@ -1,8 +1,8 @@
 """One token's step of recurrent layers: the short convolution and the gated delta rule, and copies for any other.
 
 A step reads each row's state from the slot that `sources` names, and writes the new one to the row's own slot of
-another tensor. So beams change places with no copy, and a step can be run again or taken back. Rows that only fill a
-step up have a source of -1. They see zeros, and write no state.
+another tensor. So beams change places with no copy, and a step can be run again or taken back. Padding rows
+have a source of -1. They see zeros, and write no state.
 """
 
 from typing import NamedTuple
@@ -39,7 +39,7 @@ class Heads(NamedTuple):
 
 @triton.jit
 def _slot(slots: Slots, is_new: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Points at the state of the program's row, and gives its size, which is 0 for filler."""
+    """Points at the state of the program's row, and gives its size, which is 0 for a padding row."""
     source = tl.load(slots.sources + tl.program_id(0))
     start = tl.multiple_of(tl.load(slots.addresses + is_new).to(slots.stored.dtype), 16)
     return start + (tl.program_id(0).to(tl.int64) if is_new else source) * slots.size, tl.where(

@@ -1,4 +1,4 @@
-"""Fills pages before the attention of tokens that read one another's keys."""
+"""Writes a causal step's keys and values to pages first, since its tokens attend to one another."""
 
 import triton
 import triton.language as tl
@@ -31,7 +31,7 @@ def confine_overflow(values: tl.tensor, keys: tl.tensor, shape: Shape) -> tuple[
     """Both as they are stored: a value that is not finite becomes 0, and puts NaN into its key.
 
     Other rows and earlier tokens multiply a masked value by a weight of 0, which would turn infinity into NaN for them.
-    A NaN key spoils only the queries that attend to it. In latent attention `keys` are the tails.
+    A NaN key spoils only the queries that attend to it. In MLA `keys` are the tails.
     """
     dtype: tl.constexpr = shape.stored.dtype.element_ty
     is_finite = tl.abs(values.to(dtype).to(tl.float32)) < float("inf")

@@ -1,4 +1,4 @@
-"""Loads a step's new queries, keys and values, and applies any norm and rotary embedding on the way."""
+"""Loads a step's new queries, keys and values, and applies any norm and RoPE on the way."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class Vectors(NamedTuple):
     gain: Gain
     cos: Pointer  # (token, turned)
     sin: Pointer
-    turned: Scalar  # dims that the rotary embedding turns
+    turned: Scalar  # dims that RoPE rotates
 
 
 @triton.jit

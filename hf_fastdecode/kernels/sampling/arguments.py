@@ -100,7 +100,7 @@ class Extras(NamedTuple):
     facts: Pointer = None  # (row, FACTS) float32
 
 
-# A row's facts, in the order of their use. `follow.py` works them out from its ids, and `verdicts.py` from its scores.
+# A row's facts, in the order of their use. `follow.py` finds them in its ids, `row_statistics.py` in its scores.
 RESCUED, GROWTH, TEXT_FROM, TIME_FROM, TIME_TO, TEXT_ENDS, FLOOR, PEAK, LOG_MASS, FACTS = map(tl.constexpr, range(10))
 
 

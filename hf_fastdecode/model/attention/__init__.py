@@ -1,4 +1,4 @@
-"""Attention on the KV cache: what a step asks of it, the kernel's launcher, and the PyTorch reference."""
+"""Paged attention: its arguments and interface. `launcher.py` runs the kernel, and `reference.py` PyTorch ops."""
 
 from typing import NamedTuple, Protocol
 
@@ -10,7 +10,7 @@ from ...ops.norms import Norm
 
 
 class Vectors(NamedTuple):
-    """(token, head, dim), and what is still to be applied to them: an RMS norm, and then the rotary embedding."""
+    """Queries, keys or values as (token, head, dim), with any RMS norm and RoPE that the kernel is to apply."""
 
     values: torch.Tensor
     norm: Norm | None = None  # neither centred nor with a bias
@@ -32,9 +32,7 @@ class Query(NamedTuple):
     sinks: torch.Tensor | None = None  # (query heads,)
     is_stored: bool = False  # whether an earlier query of this step has brought the same keys and values
     record: int | None = None  # which of the tensors that were given to `record` takes the scores
-    latent: int = (
-        0  # if not 0, `keys` are latents of this size. `values` then are the keys' other dims, which are last.
-    )
+    latent: int = 0  # in MLA, the size of a latent. `keys` then are the latents, and `values` the RoPE keys.
 
     @property
     def dtype(self) -> torch.dtype:
@@ -49,14 +47,14 @@ class Query(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """All that a launch fixes. It serves every step that has such layers, and no more segments than these."""
+    """What a captured launch fixes. It serves every step with these layers and at most so many segments."""
 
     layers: tuple[Layer, ...]
     segments: int
     share: int  # the most tokens in one
     causal: bool  # whether a segment's tokens follow one another in one row, or are one each of several rows
-    imported: bool  # A causal step borrows nothing.
-    verifies: bool = False  # whether it decodes `share` tokens of each row, up to 16, and each token has its own clock
+    imported: bool  # whether the prompts' keys and values are in imported tensors. Never in a causal step.
+    verifies: bool = False  # a verify step: up to 16 tokens of each row, each with its own entry in the clock
 
     def new_clock(self, device: torch.device) -> torch.Tensor:
         return torch.zeros((self.segments * self.share,) if self.verifies else (), dtype=torch.int64, device=device)
@@ -69,9 +67,10 @@ class Attention(Protocol):
         """Takes the steps' `Segment`s. Call it again whenever the cache has changed, and before setting `clock`."""
 
     def record(self, scores: list[torch.Tensor]) -> None:
-        """Takes float32 (row, query head, position + 1) for the next decode step to write the scores that count into.
+        """Makes the next decode step write its scores, for `output_attentions`.
 
-        A growing layer's newest position is the last but one. The last is for a sink.
+        Each tensor is float32 (row, query head, position + 1). The last column is for an attention sink. In
+        self-attention the one before it is the newest position.
         """
 
     def unbind(self) -> None:

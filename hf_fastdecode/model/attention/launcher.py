@@ -1,4 +1,4 @@
-"""Attention on the kernels, in launches that a CUDA graph can replay for any later call."""
+"""Launches the attention kernel. Lengths and addresses are in a table on the device, so a graph serves any call."""
 
 import math
 from typing import NamedTuple
@@ -80,7 +80,7 @@ def _vectors(vectors: Vectors | None) -> Loaded:
 
 
 class Attention:
-    """It keeps no cache alive."""
+    """It holds only the addresses of the bound KV cache, so a kept graph does not keep that cache alive."""
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self._geometry, self._device = geometry, device

@@ -8,7 +8,7 @@ from . import Geometry, Query, Vectors
 
 
 def rotate(vectors: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """Pairs each of the first dims with the one that lies half of the angles' width further on."""
+    """RoPE on the first `cos.shape[-1]` dims, in the layout of transformers' `rotate_half`."""
     half = cos.shape[-1] // 2
     low, high, rest = vectors.tensor_split([half, 2 * half], -1)
     return torch.cat([torch.cat([low, high], -1) * cos + torch.cat([-high, low], -1) * sin, rest], -1)
@@ -28,7 +28,7 @@ def _confine_overflow(values: torch.Tensor, keys: torch.Tensor, dtype: torch.dty
 
 
 def _scores(queries: torch.Tensor, keys: torch.Tensor, live: torch.Tensor, origin: int, query: Query) -> torch.Tensor:
-    """`queries` are (row, token, head, group, dim). Unless they attend across, they are the last of the positions.
+    """The scores of (row, token, head, group, dim) `queries`, which in self-attention are the last positions.
 
     The result is (row, head, group, token, position + 1), and ends with the sink's. Chunks are counted from `origin`.
     """
@@ -70,7 +70,7 @@ class Attention:
         return [segment.row + members * (not self._follow), segment.position + int(clock) + members * self._follow]
 
     def _read(self, layer: int, segment: Segment) -> tuple[torch.Tensor, torch.Tensor]:
-        """All that it attends, as (plane, row, head, position, dim), and which positions are not padding."""
+        """The keys and values that a segment attends to, as (plane, row, head, position, dim), and their mask."""
         kv, (rows, positions) = self._kv, self._places(segment)
         rows, end, stored, live = np.unique(rows), positions[-1] + 1, [], []
         if (imported := kv.imported.get(layer)) is not None:

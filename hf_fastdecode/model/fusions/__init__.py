@@ -1,7 +1,8 @@
-"""Runs a step in fewer launches than its own code takes. In a replay, launches are most of the cost.
+"""Kernel fusion for a step. In a replayed decode step, launches are most of the cost.
 
-Linear layers, additions, norms, activations and rotations give lazy tensors. The op that finally needs one sees what it
-is made of, and takes a kernel that does all of that at once. No rule knows a model or a module's name.
+Linear layers, additions, norms, activations and RoPE return lazy tensors, which record the op without running it. The
+op that needs the values sees what was recorded, and launches one kernel for all of it. For example, `norm(residual +
+x)` becomes one launch. Rules go by what a module computes, and never by its name or its model's.
 """
 
 import functools
@@ -34,7 +35,7 @@ _WRITING = {"__setitem__", "data_ptr", *(f"__i{name}__" for name in ("add", "sub
 
 
 def _alike(first: Any, second: Any) -> bool:
-    """Their dtypes may differ, as under autocast."""
+    """Whether both are float (row, token, size) tensors of one shape. Their dtypes may differ, as under autocast."""
     if not all(isinstance(each, torch.Tensor) and type(each) is not Opaque for each in (first, second)):
         return False
     same = (first.shape, first.device) == (second.shape, second.device)
@@ -53,12 +54,12 @@ def _may_write(function: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _is_foldable(norm: Norm | None) -> bool:
-    """Into the attention kernel."""
+    """Whether the attention kernel can apply this norm."""
     return norm is None or (not norm.centred and norm.bias is None)
 
 
 class Fuser(TorchFunctionMode):
-    """For one step. Each rule returns None where it does not apply."""
+    """Intercepts the PyTorch functions of one step. A rule that returns None leaves its op to PyTorch."""
 
     def __init__(self, observations: Observations, step: Step, backend: str) -> None:
         super().__init__()
@@ -71,7 +72,10 @@ class Fuser(TorchFunctionMode):
         self._doubled: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # angles, by their `id`
 
     def _readers_of(self, target: Any) -> list[Lazy]:
-        """Those that may still have to read it. A pending sum has memory of its own, which no earlier one knows."""
+        """The lazy tensors that must be computed before `target` is written to.
+
+        A pending sum will get memory of its own, so lazy tensors that were made before it cannot read it.
+        """
         pending = self._pending()
         if type(form_of(target)) is Sum:
             return list(itertools.dropwhile(lambda each: each is not target, pending))
@@ -150,7 +154,7 @@ class Fuser(TorchFunctionMode):
         return None if p and training else input
 
     def _normalise(self, inputs: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
-        """It also adds up the residual stream, and the parts of the projection that ends a branch."""
+        """The same launch also computes a pending residual addition, and sums the parts of a split-K GEMM."""
         branch, residual = form_of(inputs) if type(form_of(inputs)) is Sum else (inputs, None)
         if type(form_of(branch)) is Parts:
             parts = form_of(branch).parts.view(-1, *branch.shape)
@@ -206,7 +210,7 @@ class Fuser(TorchFunctionMode):
         return self._doubled[id(angles)][1]
 
     def rotate(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """In place of a function that takes one or two tensors of heads, and then cosines and sines."""
+        """Replaces a RoPE function, which takes queries or keys or both, and then cosines and sines."""
         with torch._C.DisableTorchFunction():
             ranks = tuple(each.ndim for each in args if isinstance(each, torch.Tensor))
             vectors, angles, rest = args[: len(ranks) - 2], args[len(ranks) - 2 : len(ranks)], args[len(ranks) :]
@@ -239,7 +243,7 @@ class Fuser(TorchFunctionMode):
             return results[0] if len(vectors) == 1 else tuple(results)
 
     def vectors(self, tensor: torch.Tensor) -> Vectors:
-        """For the attention kernel, which applies what it can of any norm and rotation."""
+        """The attention kernel's operand for a tensor. Where it can, the kernel applies a pending norm and RoPE."""
         with torch._C.DisableTorchFunction():
             form = form_of(tensor)
             if type(form) is not NormedRotated or not _is_foldable(form.norm) or (form.angles and form.head_axis != 1):

@@ -1,4 +1,4 @@
-"""Finds, in the libraries' own tensors, the quantised weights that the projection kernels can read in place."""
+"""Reads the quantised weights of bitsandbytes and torchao as `Layer`s, which the GEMM kernels use in place."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ def of_torchao(weight: Any, bias: torch.Tensor | None) -> Layer | None:
 
 
 def _codebook(kind: str, device: torch.device) -> torch.Tensor:
-    """As the library's kernels have it."""
+    """The 16 values of a 4-bit format, found by letting bitsandbytes dequantise each index."""
     pairs = torch.arange(32, device=device) * 2 % 16
     packed, ones = (pairs * 16 + pairs + 1).to(torch.uint8)[:, None], torch.ones(1, device=device)
     with torch.inference_mode(False):

@@ -1,4 +1,7 @@
-"""Tensors that are computed only when something needs their values, so that a later op can take over their work."""
+"""Lazy tensors, which are computed only when their values are needed, so that a later op can fuse with them.
+
+A lazy tensor's *form* is one of the named tuples below, and records the op that it stands for.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -11,7 +14,7 @@ from ...ops.norms import Norm
 
 
 class Product(NamedTuple):
-    """A linear layer."""
+    """A GEMM: a linear layer applied to its inputs."""
 
     source: torch.Tensor  # what the model gave it, before any cast
     inputs: torch.Tensor  # its values, narrowed if the layer does that
@@ -20,7 +23,7 @@ class Product(NamedTuple):
 
 
 class Update(NamedTuple):
-    """Two linear layers in a row with few values between them, times a number: an adapter, if a product takes it."""
+    """Two linear layers through a low rank, times a number. Added to a `Product`, it becomes a LoRA adapter."""
 
     source: torch.Tensor
     adapter: Adapter
@@ -41,7 +44,7 @@ class Activated(NamedTuple):
 
 
 class NormedRotated(NamedTuple):
-    """Vectors with a norm and then a rotation, either of which may be missing."""
+    """Vectors with a norm and then RoPE, either of which may be missing."""
 
     raw: torch.Tensor
     norm: Norm | None = None
@@ -50,13 +53,13 @@ class NormedRotated(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """A sum over their first dimension, in any shape."""
+    """The sum of `parts` over their first dimension, viewed in any shape."""
 
     parts: torch.Tensor
 
 
 class Slot(NamedTuple):
-    """A recurrent state that lies in its slots."""
+    """A recurrent state that has not been copied out of its `StateSlots`."""
 
     state: int
     is_new: bool
@@ -110,7 +113,7 @@ def form_of(value: Any) -> Any:
 
 
 def forced(value: Any) -> Any:
-    """With values in the place of each lazy tensor in it."""
+    """The value with each lazy tensor in it computed, also inside tuples, lists and dictionaries."""
     kind = type(value)
     if kind is Lazy:
         if value.make is not None:

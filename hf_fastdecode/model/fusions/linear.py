@@ -1,4 +1,4 @@
-"""Linear layers as lazy products. A product takes in its LoRA adapters and its casts, and shares a launch with others.
+"""Linear layers as lazy GEMMs. A GEMM absorbs its LoRA adapters and casts, and GEMMs on one input share a launch.
 
 Each rule returns None where it does not apply.
 """
@@ -48,7 +48,7 @@ def _is_not_worth_compiling(product: Product) -> bool:
 
 
 def _multiplied(inputs: torch.Tensor, layer: Layer, dtype: torch.dtype) -> torch.Tensor:
-    """By PyTorch, in this dtype whatever autocast is on by now."""
+    """Applies the layer with PyTorch, in this dtype whether or not autocast is on."""
     with torch.autocast(inputs.device.type, enabled=False):
         bias = None if layer.bias is None else layer.bias.to(dtype)
         return functional.linear(inputs.to(dtype), layer.weight.to(dtype), bias)
@@ -73,12 +73,12 @@ class Products:
         return self._maker.lazy(inputs, lambda: self._project(product, dtype), product, shape=shape, dtype=dtype)
 
     def _siblings(self, product: Product) -> list[Lazy]:
-        """Other products that wait on the same inputs."""
+        """The other pending GEMMs on the same inputs, as the keys' and values' are for the queries'."""
         products = (each for each in self._maker.pending() if type(each.form) is Product and each.form is not product)
         return [each for each in products if _share_inputs(form_of(each), product)]
 
     def _project(self, product: Product, dtype: torch.dtype) -> torch.Tensor:
-        """Together with up to two siblings."""
+        """Computes a GEMM, and up to two of its siblings in the same launch."""
         inputs, layers, others = _inputs_of(product), [product.layer], []
         is_small = _is_not_worth_compiling(product)
         for each in () if is_small else self._siblings(product):
@@ -94,7 +94,7 @@ class Products:
         return result
 
     def _is_multiplied(self, given: torch.Tensor) -> bool:
-        """Whether a product waits on these inputs, so that another layer on them may be its adapter."""
+        """Whether a GEMM on these inputs is pending, so that another layer on them may be its adapter."""
         source = _source_of(given)
         return any(type(each.form) is Product and each.form.source is source for each in self._maker.pending())
 
@@ -185,7 +185,7 @@ class Products:
         return self._projections.project_gated(_inputs_of(first), first.layer, second.layer, gates.dtype, gelu=gelu)
 
     def in_parts(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """For a norm to add up."""
+        """A pending GEMM's split-K parts, for the next norm to add up."""
         product = form_of(tensor)
         if type(product) is not Product or _is_not_worth_compiling(product) or self._siblings(product):
             return None

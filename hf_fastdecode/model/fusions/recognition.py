@@ -26,7 +26,7 @@ class Normalisation(NamedTuple):
     dtype: torch.dtype  # of the result, which a float32 weight may widen
 
 
-class Rotation(NamedTuple):
+class Rope(NamedTuple):
     head_axis: int
     dtypes: tuple[torch.dtype, ...]  # of the results
     repeats: int  # 2 where it takes each angle once, for both dims of its pair
@@ -58,7 +58,7 @@ def _as_norm(
 
 
 def leaf(function: Callable[..., Any], module: Any, like: torch.Tensor) -> Normalisation | Activation | None:
-    """What the forward of a module with no children does to such inputs."""
+    """The norm or activation that a childless module computes on inputs such as `like`, if a kernel has it."""
     size, parameters = like.shape[-1], {name: each for name, each in module._parameters.items() if each is not None}
     if parameters.keys() - {"weight", "bias"} or any(each.shape != (size,) for each in parameters.values()):
         return None
@@ -90,8 +90,8 @@ def gated_norm(function: Callable[..., Any], module: Any, like: torch.Tensor) ->
     return found if isinstance(found, Normalisation) else None
 
 
-def rotation(call: Callable[..., Any], vectors: tuple[torch.Tensor, ...], cos: torch.Tensor) -> Rotation | None:
-    """Whether `call` turns such vectors by its cosines and sines as the attention kernel does."""
+def rotation(call: Callable[..., Any], vectors: tuple[torch.Tensor, ...], cos: torch.Tensor) -> Rope | None:
+    """How `call` applies RoPE to such vectors, or None if the attention kernel cannot do the same."""
 
     def results(*arguments: torch.Tensor) -> list[Any]:
         result = call(*(each.clone() for each in arguments))
@@ -109,7 +109,7 @@ def rotation(call: Callable[..., Any], vectors: tuple[torch.Tensor, ...], cos: t
                 narrow = [
                     ours.to(theirs.dtype) for ours, theirs in zip(given + angles, (*vectors, cos, cos), strict=True)
                 ]
-                return Rotation(axis, tuple(each.dtype for each in results(*narrow)), repeats)
+                return Rope(axis, tuple(each.dtype for each in results(*narrow)), repeats)
     except (RuntimeError, ValueError, TypeError, IndexError):
         pass
     return None

@@ -1,6 +1,7 @@
-"""Steps recurrent state where it lies, if the model's function computes what a kernel does on random float32 inputs.
+"""Fuses the short convolution and the gated delta rule, whose kernels update recurrent state in its slots.
 
-A state is a lazy tensor. Any other code that reads it gets a copy, which is stored again afterwards.
+A model's function is replaced only if it gives the kernel's results on random float32 inputs. States are lazy tensors,
+so any other code that reads one gets a copy, which is stored back afterwards.
 """
 
 from collections.abc import Callable
@@ -65,7 +66,7 @@ def _old(state: Any) -> int | None:
 
 
 class Recurrent:
-    """For one step. `settle` computes whatever still waits to read a state that is about to change."""
+    """For one step. `settle` computes the pending lazy tensors, which may read a state that is about to change."""
 
     def __init__(self, observations: Observations, step: Step, settle: Callable[[], Any]) -> None:
         self._observations, self._step, self._settle = observations, step, settle
@@ -86,7 +87,7 @@ class Recurrent:
                 self._kernels.store(index, forced(rows))
 
     def is_replaced(self, state: Any, new: Any) -> bool:
-        """In place of `state.copy_(new)`, where a kernel has stored that."""
+        """Whether `state.copy_(new)` can be skipped, because a kernel has already stored `new`."""
         if type(form_of(new)) is not Slot:
             return False
         self._settle()

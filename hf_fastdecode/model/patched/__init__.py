@@ -49,7 +49,7 @@ def _refuse_tower(name: str, *args: Any, **kwargs: Any) -> None:
 
 
 class PatchedCopy:
-    # Of the step that is running.
+    # These exist only while a step runs.
     _step: Step
     _attending: Attending
     _masks: Iterator[int]
@@ -133,7 +133,7 @@ class PatchedCopy:
             attributes["_buffers"].update(frequencies)
             attributes["forward"] = types.MethodType(inspect.unwrap(type(module).forward), copy)
         if experts_api.chooses_experts(module):
-            attributes["forward"] = functools.partial(self._mix, copy, ("experts", len(self._copies)))
+            attributes["forward"] = functools.partial(self._moe, copy, ("experts", len(self._copies)))
         if hasattr(type(module), attention_api.EXPAND):
             attributes[attention_api.EXPAND] = functools.partial(mla.expanded, self._observations, copy)
         if quirks.grows_its_table(module):
@@ -165,9 +165,9 @@ class PatchedCopy:
         fused = self._fuser.rotate(function, args, kwargs) if self._fuser else None
         return function(*args, **kwargs) if fused is None else fused
 
-    def _mix(self, module: Any, key: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def _moe(self, module: Any, key: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         add_up = self._fuser.add_up if self._fuser else lambda parts: parts.sum(0)
-        return moe.mix(self._step, self._observations, key, add_up, module, *args, **kwargs)
+        return moe.moe_forward(self._step, self._observations, key, add_up, module, *args, **kwargs)
 
     def _recur(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         kwargs = modeling_api.keywords_for(function, kwargs)

@@ -1,4 +1,4 @@
-"""Stands in for code that a graph could not hold as it is written, and that `quirks` vouches for."""
+"""Replacements for model code that a CUDA graph cannot capture. `quirks.py` says where most of them apply."""
 
 import numbers
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class _Unprinted(TorchFunctionMode):
 
 
 class Capturable(TorchFunctionMode):
-    """Spares a step trips between host and device: for constants, the bounds of its positions, and a `repr`."""
+    """Avoids a step's transfers between host and device: of constants, of `arange`'s bounds, and for a `repr`."""
 
     def __init__(self, tokens: torch.Tensor, *, checks: bool) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ def through_the_interface(
     attention_mask: Any = None,
     **others: Any,
 ) -> Any:
-    """The forward of an attention that is written out."""
+    """Replaces the forward of an attention module that does not use transformers' attention interface."""
     cache = next(each for each in others.values() if hasattr(each, "get_seq_length"))
 
     def heads_of(projection: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Takes the calls of the attention interface in one step, and hands each to the kernel as a `Query`."""
+"""Implements transformers' attention interface for one step: checks each call, and gives the kernel a `Query`."""
 
 import weakref
 from collections.abc import Callable
@@ -49,7 +49,7 @@ class Attending:
         self._own_layers = sum(layer.grows for layer in step.layers or ())
         self._calls: list[_Call] = []
         self._stored: weakref.WeakSet[Stored] = weakref.WeakSet()  # so that lazy keys go with their layer
-        self.biases: list[torch.Tensor] = []  # that are known to go by distance
+        self.biases: list[torch.Tensor] = []  # position biases that depend only on the distance, as T5's do
         self._encoder_masks: set[str | None] = set()
 
     def _variant(self, name: str, eager: Any, module: Any, queries: torch.Tensor, heads: int, **keywords: Any) -> Any:
@@ -76,7 +76,7 @@ class Attending:
             )
         return self._observations.attention_variants[key]
 
-    def _across(self, mask: Any, module: Any, keywords: dict[str, Any]) -> None:
+    def _check_cross_attention(self, mask: Any, module: Any, keywords: dict[str, Any]) -> None:
         rule = Rule(None, causal=False) if mask is None else meaning_of(mask)
         if not isinstance(rule, Rule) or rule.causal or rule.padding == self._padding:
             raise UnsupportedStep("the cross-attention has a mask that the kernel does not know")
@@ -107,7 +107,7 @@ class Attending:
         return None if bias is None else bias[0, :, 0]
 
     def _check_shapes(self, layer: int, queries: torch.Tensor, new: tuple[torch.Tensor, ...]) -> int:
-        """The kernel reads by address, so it must meet no others. Returns the size of a head in the cache."""
+        """The kernel reads by address, so any other shape is refused. Returns the size of a head in the cache."""
         rows, tokens = self._step.tokens.shape
         heads, dim = new[0].shape[1::2] if new else (1, queries.shape[3])
         if self._step.layers is not None:
@@ -117,8 +117,8 @@ class Attending:
             raise UnsupportedStep(f"the attention kernel takes keys and values of one size, up to {_WIDEST_HEAD}")
         return dim
 
-    def _check_latents(self, layer: int, queries: torch.Tensor, new: tuple[torch.Tensor, ...], size: int) -> None:
-        """`size` is that of the queries' part that meets the latents."""
+    def _check_mla_shapes(self, layer: int, queries: torch.Tensor, new: tuple[torch.Tensor, ...], size: int) -> None:
+        """`size` is that of a query's part without RoPE, which is multiplied with the latents."""
         (rows, tokens), rank, tail = self._step.tokens.shape, new[0].shape[3], queries.shape[3] - size
         shapes = (queries.shape[::2], *(each.shape for each in new))
         fits = shapes == ((rows, tokens), (rows, 1, tokens, rank), (rows, 1, tokens, tail))
@@ -130,7 +130,7 @@ class Attending:
 
     def _operands(self, layer: int, queries: Any, stored: Stored) -> tuple[Vectors, Vectors | None, Vectors | None]:
         if stored.expansion and stored.new:
-            self._check_latents(layer, queries, stored.new, stored.expansion[0].shape[1])
+            self._check_mla_shapes(layer, queries, stored.new, stored.expansion[0].shape[1])
             plain = (mla.absorbed(queries, stored.expansion[0]), *stored.new)
             return tuple(Vectors(by_token(each)) for each in plain)  # type: ignore[return-value]
         dim = self._check_shapes(layer, queries, stored.new or ())
@@ -149,7 +149,7 @@ class Attending:
         heads = keys.shape[1] if stored.new else queries.shape[1] // getattr(module, "num_key_value_groups", 1)
         variant: Variant = self._variant(name, eager, module, queries, heads, **kw)
         if stored.new is None:
-            self._across(attention_mask, module, kw)
+            self._check_cross_attention(attention_mask, module, kw)
             own: dict[str, Any] = {}
         else:
             own = self._window(name, attention_mask, module, layer, kw) | {"bias": self._bias(kw.get("position_bias"))}

@@ -1,7 +1,8 @@
-"""The length of stock's cache, for a step whose rows stand at different lengths.
+"""Gives each row its own cache length, in a verify step of speculative decoding.
 
-Models such as BART work their positions out from that one number. Here it is a number for each row, and whatever the
-model computes from it is mapped over those. Once a result has the step's rows, each row keeps its own length's.
+Models such as BART work their positions out from `get_seq_length()`, which is one number for the batch. `Lengths` looks
+like that number but holds one for each row, and runs each op on it under `torch.vmap`. As soon as a result has a
+dimension for the step's rows, each row takes the result of its own length, which gives an ordinary tensor again.
 """
 
 from typing import Any
@@ -19,7 +20,7 @@ def _one_length() -> Unsupported:
 
 
 def _by_row(results: torch.Tensor) -> torch.Tensor | None:
-    """If each is a step's positions or vectors, or a vector for all its rows, then each row's own length's."""
+    """Picks for each row the result of its own length, if the results are a step's positions or vectors."""
     rows, shape = len(results), results.shape[1:]
     is_vectors = results.is_floating_point() and len(shape) > 2
     if shape[:2] == (rows, 1) and (is_vectors or (len(shape) == 2 and not results.is_floating_point())):
@@ -28,7 +29,7 @@ def _by_row(results: torch.Tensor) -> torch.Tensor | None:
 
 
 class Lengths(torch.Tensor):
-    """It passes for one of `each`."""
+    """It has the shape of one entry of `each`, and stands for all of them."""
 
     each: torch.Tensor
 

@@ -1,4 +1,7 @@
-"""Finds the rule of a model's mask, by building that mask for far positions."""
+"""Finds the rule behind a model's attention mask, such as causal or sliding, so that the kernel needs no mask.
+
+It calls the model's mask function for a few tokens far into a sequence, and compares the result with each rule.
+"""
 
 import copy
 import inspect
@@ -22,13 +25,13 @@ _STANDARD = ("config", "inputs_embeds", "attention_mask", "position_ids", "encod
 
 
 class Padding(NamedTuple):
-    """The meaning of a mask of two dimensions."""
+    """What an `Opaque` stands for if it is a 2-D `attention_mask`."""
 
     name: str
 
 
 class Rule(NamedTuple):
-    """The meaning of a mask that the model has built."""
+    """What an `Opaque` stands for if it is a 4-D mask that the model has built."""
 
     padding: str | None  # the input whose padding it hides
     causal: bool
@@ -95,7 +98,7 @@ def _observe(create: Callable[..., Any], given: dict[str, Any], padding: str | N
 def stand_in(
     create: Callable[..., Any], args: Any, kwargs: Any, step: Step, observations: Observations, key: Any
 ) -> Any:
-    """For the result of one of transformers' functions that build masks. `key` tells a step's calls of them apart."""
+    """Replaces a call of `create`, which builds a mask in transformers. `key` tells a step's calls apart."""
     given = dict(zip(inspect.signature(create).parameters, args, strict=False)) | kwargs
     mask = given["attention_mask"]
     if isinstance(mask, Opaque) and not isinstance(mask.meaning, Padding):

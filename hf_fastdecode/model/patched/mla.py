@@ -1,8 +1,8 @@
-"""Latent attention, on the cached latents themselves.
+"""Multi-head latent attention (MLA) with weight absorption, so that the cache is never expanded.
 
-The cache holds a latent `c` and a rotated key `r` for each position. The model would expand them to each head's key `(K
-c, r)` and value `V c`. Instead a query `(q, s)` becomes `(q K, s)`, all heads attend to `(c, r)` and mix the `c`, and
-`V` is applied to the result.
+The cache holds a latent `c` and a RoPE key `r` for each position. The model would expand them to each head's key (K c,
+r) and value V c. Here a query (q, s) becomes (q K, s) instead, all heads attend to (c, r) with `c` as the value, and V
+is applied to the result.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ def _expands_as_usual(module: Any, rank: int, turned: int) -> tuple[int, int] | 
 
 
 def _matrix(projection: Any, like: torch.Tensor) -> torch.Tensor:
-    """With an adapter or a quantised weight, it is what the layer makes of the identity."""
+    """A linear layer's weight. With an adapter or quantisation, it is found by applying the layer to the identity."""
     if any("bias" in name for name, _ in projection.named_parameters()):
         raise UnsupportedStep("the latent attention's expansion has a bias")
     if type(projection) is nn.Linear and type(projection.weight) is nn.Parameter:
@@ -43,7 +43,7 @@ def _matrix(projection: Any, like: torch.Tensor) -> torch.Tensor:
 
 
 def expanded(observations: Observations, module: Any, latents: Any, keys: Any) -> tuple[Opaque, Opaque]:
-    """In place of the module's method."""
+    """Replaces the module's method that expands latents. The results only record which matrices it would apply."""
     stored = meaning_of(latents)
     if not isinstance(stored, Stored) or stored is not meaning_of(keys) or stored.new is None:
         raise UnsupportedStep("the latent attention expands other latents than those of the cache")

@@ -1,4 +1,4 @@
-"""Takes the calls of transformers' experts interface in a step, and hands them to the kernels."""
+"""Implements transformers' experts interface for a step, on the MoE kernels."""
 
 import itertools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from .variants import agree, recall, spread_noise
 
 
 def _gate_of(layer: experts_api.ExpertLayer, module: Any) -> Gate | None:
-    """What its activation computes on random float32 inputs, if the kernel has that."""
+    """The kernel's gated activation that equals the layer's on random float32 inputs, if there is one."""
     both = spread_noise(layer.up[0].shape[1]).to(layer.up[0].device)
     actual, numbers = layer.activate(both.clone()), {each for each in vars(module).values() if type(each) is float}
     for interleaved in (False, True):
@@ -39,7 +39,7 @@ def _bank(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor)
     return Bank(weight, bias)
 
 
-def mix(
+def moe_forward(
     step: Step,
     observations: Observations,
     key: Any,
@@ -49,7 +49,7 @@ def mix(
     top_k_index: torch.Tensor,
     top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
-    """The forward of a layer of experts. `key` tells the layers apart, and `add_up` sums over a first dimension."""
+    """The forward of an MoE layer's experts. `key` tells the layers apart, and `add_up` sums over a first dimension."""
     if (function := experts_api.experts_function(module)) and (culprit := foreign_author(function)):
         raise UnsupportedStep(f"the experts' implementation is `{culprit}`", "use transformers' own")
     if any(type(each) not in (torch.nn.Parameter, torch.Tensor) for each in module.parameters(recurse=False)):

@@ -1,4 +1,7 @@
-"""Copies of functions that see other globals, so that nothing of transformers' has to be changed."""
+"""Copies a model's functions with some globals replaced, so that transformers itself is never patched.
+
+A *seam* is a global that gets replaced: the table of attention functions, or a function for masks, RoPE or recurrence.
+"""
 
 import functools
 import inspect
@@ -42,7 +45,7 @@ def _seams_of(function: Any) -> list[str]:
 
 
 def with_globals(function: Any, stand_in: Callable[[str, Any], Any]) -> Any:
-    """With its decorators. `stand_in` takes a seam's name and what that is now."""
+    """Copies a function and its decorators, with each seam replaced by `stand_in(name, value)`."""
     inner = getattr(function, "__wrapped__", None)
     if inner is None:
         seen = dict(function.__globals__)
@@ -59,7 +62,7 @@ def with_globals(function: Any, stand_in: Callable[[str, Any], Any]) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def methods_with_seams(code: Code) -> tuple[str, ...]:
-    """Of those that a step can reach."""
+    """The methods that a step can reach and that use a seam."""
 
     def has_seam(method: Any) -> bool:
         is_plain = isinstance(method, types.FunctionType) and inspect.isfunction(inspect.unwrap(method))

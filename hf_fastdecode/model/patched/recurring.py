@@ -1,4 +1,4 @@
-"""The recurrent layers of a step's cache. They are transformers' own, and hold a state while its layer runs."""
+"""The recurrent layers of a step's cache. They are transformers' own classes, and load a state only when it is read."""
 
 import types
 from collections.abc import Callable

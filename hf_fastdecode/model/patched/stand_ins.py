@@ -1,4 +1,4 @@
-"""What a step is given in the place of masks and of the cache. Code that reads one is refused."""
+"""The stand-ins that a step gets for its masks and its cache. Reading their values raises `UnsupportedStep`."""
 
 import dataclasses
 import types
@@ -18,7 +18,7 @@ METADATA = frozenset(
 
 
 class Opaque(torch.Tensor):
-    """A tensor with a shape and no values. It may be handed on and moved to where it is."""
+    """A tensor with a shape and no values. `meaning` says what it stands for, and `what` names it in messages."""
 
     what: str
     meaning: Any
@@ -52,7 +52,7 @@ class Opaque(torch.Tensor):
 
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
-    """For a kernel, which cannot take a lazy tensor."""
+    """Computes a lazy tensor, which a kernel cannot take."""
     return tensor.detach()
 
 
@@ -74,7 +74,7 @@ def _keys_and_values(stored: Stored, shape: tuple[int, ...], like: torch.Tensor)
 
 
 class _Layers(dict):
-    """As many as are asked for."""
+    """Makes a cross-attention layer for any index that is asked for."""
 
     def __init__(self, like: torch.Tensor) -> None:
         self._like = like
@@ -91,7 +91,10 @@ class _Layers(dict):
 
 
 class StepCache(Cache):
-    """Hands each new key and value on to the attention. Its length is a tensor, which no graph can freeze."""
+    """Stores nothing, and passes new keys and values on to the attention.
+
+    Its length is a tensor, because a graph would freeze a Python number.
+    """
 
     layers: Any
     is_initialized, is_compileable = True, False

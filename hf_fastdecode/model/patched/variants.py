@@ -26,7 +26,7 @@ class Variant(NamedTuple):
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Around work that is no part of the step."""
+    """Hides work that is no part of the step from the trace and the fusions."""
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
 

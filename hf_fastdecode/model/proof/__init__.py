@@ -1,8 +1,8 @@
-"""Proves that a capture of a model's step stays right for other tokens and lengths, by watching two steps.
+"""Proves that a graph of a model's step stays right for other tokens and lengths, by tracing two steps.
 
-The traces run the model's own code with no fusion, and need no cache: attention and experts are nodes, whose rules the
-copy has found by observation. What a trace cannot see is left to the guards, which admit only the libraries' code, and
-to `quirks`.
+The two differ in tokens and length, and must run the same ops. They run the model's own code with no fusion and no
+cache. Each call of attention or MoE is one node, because `patched/` checks what those compute. A trace cannot see
+effects in Python. Those are left to the guards, which admit only known libraries' code, and to `quirks.py`.
 """
 
 import math
@@ -26,12 +26,12 @@ _INPUTS = ("tokens", "live", "positions", "length", "picks", "encoded")
 class Proof(NamedTuple):
     form: Form
     digest: int
-    reads_length: bool  # of stock's cache, which is one number for all rows
+    reads_length: bool  # whether it reads the cache's `get_seq_length()`, which is one number for all rows
     limits: tuple[float, float]  # the first position and the first length that lie outside one of the model's tables
     encoder_mask: str | None
     layout: Layout
     is_latent: bool
-    expert_bytes: int  # that a token's results take in a layer of experts. 0 if there is none.
+    expert_bytes: int  # of one token's activations in an MoE layer. 0 for a dense model.
 
 
 class _Moment(NamedTuple):
@@ -111,7 +111,7 @@ class Prover:
         return Proof(form, node.digest, reads_length, (positions, length), *found)
 
     def ignores(self, proof: Proof, others: dict[str, Any]) -> bool:
-        """Whether a step of two rows that is given these inputs too computes the same."""
+        """Whether a step of two rows computes the same if it is also given the inputs in `others`."""
         try:
             return self._trace(proof.form, _NEAR, (2, 1), others)[1].digest == proof.digest
         except torch.OutOfMemoryError:

@@ -1,4 +1,4 @@
-"""What stands for the kernels in a trace. Each call is one node, and gives zeros."""
+"""Stand-ins for the kernels in a trace. Each call becomes one node, and returns zeros."""
 
 import torch
 

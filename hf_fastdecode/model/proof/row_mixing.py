@@ -1,8 +1,8 @@
-"""Finds a step in which one token's result depends on the other tokens of the batch, attention aside.
+"""Finds a step in which one token's result depends on the batch's other tokens, other than through attention.
 
-Such a step changes with padding rows, packed prompts and rows that leave. It is run twice, and in the second run one
-token is another, whose embedding is NaN. Nothing else may change. NaN passes through a product with zero, so this also
-finds an adapter that does nothing until it has been trained.
+Such a step would give other results once rows are padded, packed or dropped. So it is run twice, the second time with
+one token's embedding set to NaN, and no other token's result may change. NaN passes through a product with zero, so
+this also finds an adapter that does nothing until it has been trained.
 """
 
 from collections.abc import Callable
@@ -77,7 +77,7 @@ def _differences(first: list[_Result], second: list[_Result]) -> torch.Tensor:
 
 
 def code_that_mixes_rows(run: Callable[[torch.Tensor], Any], tokens: torch.Tensor) -> str | None:
-    """Names the first function that does. `run` takes a step on such `tokens`, of which there are `TOKENS`."""
+    """Names the first function that mixes rows. `run` takes a step on `tokens`, of which there are `TOKENS`."""
 
     def record(tokens: torch.Tensor, nan_at: torch.Tensor | None = None) -> list[_Result]:
         with _Recording(tokens.shape, nan_at) as recording:

@@ -1,8 +1,8 @@
-"""Watches the ops of one step, and stops it before the first that a replay could not repeat.
+"""Traces the ops of one step, and raises before the first that a replay could not repeat.
 
-Each tensor gets a digest of all the ops, scalars and shapes that it came from, and the names of the inputs among them.
-So two steps compute the same exactly when their results have one digest, and work that reaches no result counts for
-nothing.
+Each tensor gets a digest, which is a hash of all the ops, scalars and shapes that it came from, and the names of the
+inputs that it depends on. Two steps compute the same if their results have the same digest. Work that reaches no result
+is ignored.
 """
 
 import contextlib
@@ -61,7 +61,7 @@ def _memory(tensor: torch.Tensor) -> int:
 
 
 def _selects_by_mask(op: Any, args: Any) -> bool:
-    """That takes a count of the mask on the host, unless it only fills in one number."""
+    """Whether the op indexes by a boolean mask, which is counted on the host unless one number is filled in."""
     if op.overloadpacket not in _INDEXING:
         return False
     indices = list(_tensors(args[1]))
@@ -79,7 +79,7 @@ def _look_ups(op: Any, args: Any) -> Iterable[tuple[torch.Tensor | None, int]]:
 
 
 class _Functions(TorchFunctionMode):
-    """Sees what passes no dispatcher."""
+    """Sees the tensor methods that bypass PyTorch's dispatcher, such as `tolist`."""
 
     def __init__(self, trace: "Trace") -> None:
         super().__init__()
@@ -98,10 +98,10 @@ class Trace(TorchDispatchMode):
         super().__init__()
         self._nodes = {_memory(each): Node(index, frozenset({WEIGHTS})) for index, each in enumerate(weights)}
         self._given = set(self._nodes)
-        # They keep a memory from being mistaken for a later one, and still let its values be freed.
+        # Weak references keep a storage's id from being reused, and still let its memory be freed.
         self._known: list[StorageWeakRef] = []
         self.escaped: list[Node] = []
-        self.room: dict[str, int] = {}  # by input: how much it could rise, and one more, until it leaves some table
+        self.room: dict[str, int] = {}  # by input: the smallest increase that would index past the end of a table
 
     def take(self, name: str, value: Any) -> None:
         """Notes an input."""
@@ -125,7 +125,7 @@ class Trace(TorchDispatchMode):
         return repr(value) if isinstance(value, int | float) else value  # -1 and -2 have one hash
 
     def node_of(self, *values: Any) -> Node:
-        """For what is computed from these."""
+        """The node of a result that is computed from these values."""
         sources: set[str] = set()
         with torch._C.DisableTorchFunction():
             return Node(hash(self._describe(values, sources)), frozenset(sources))

@@ -1,4 +1,4 @@
-"""Recurrent state in a step: what the step asks of it, the kernels' launcher, and the PyTorch references."""
+"""The interface to recurrent state in a step. `launcher.py` runs the kernels, and `reference.py` PyTorch ops."""
 
 from typing import Protocol
 
@@ -8,7 +8,7 @@ from ...cache.states import State, StateSlots
 
 
 class States(Protocol):
-    """A state is named by its place among them. Its tensor has a row for each token, with zeros for filler."""
+    """`index` is a state's place in `Recurrence.states`. Its tensor has a row for each token, and 0 in padding rows."""
 
     def load(self, index: int, is_new: bool = False) -> torch.Tensor:
         """A copy of what the last step left, or of what this one has stored."""

@@ -15,7 +15,7 @@ from ...kernels.sampling.scan import TILE, Summary, scan
 from ...kernels.sampling.selection import SHORTLIST
 from ..devices import multiprocessors
 from ..scoring.cutting import SELECTING
-from ..scoring.following import judges
+from ..scoring.following import row_statistics_launches
 from ..scoring.launcher import Scoring
 from ..state import BeamGroups, Candidates, Pool
 from . import reference
@@ -75,7 +75,7 @@ class Selector:
 
         raw = log_softmax and beam_groups.chosen is None and _KEEP_ORDER.issuperset(scoring.stage.steps)
         self._scan_all = self._scan_group = None
-        self._judges = judges(scoring, rules, masses)
+        self._row_statistics = row_statistics_launches(scoring, rules, masses)
         if raw:
             # With no bans the scores are the logits, whose mass then comes at less cost.
             written = summary if scoring.stage.steps else summary._replace(masses=masses, raw_masses=None)
@@ -114,8 +114,8 @@ class Selector:
         if self._step is None:
             return self._on_reference(group)
         try:
-            for judge in self._judges:
-                judge(self._step)
+            for launch in self._row_statistics:
+                launch(self._step)
             if self._scan_group is not None:
                 self._scan_group(self._step, group)
             for select in self._selects:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ..counts.reference import tally
+from ..counts.reference import count_ids
 from ..devices import capturing
 from ..scoring.reference import Scoring
 from ..state import CLOSED, DEAD, EXHAUSTED, SATISFIED, BeamGroups, Candidates, Pool
@@ -19,7 +19,7 @@ def lower_chosen(logprobs: torch.Tensor, beam_groups: BeamGroups, group: int) ->
     """Hamming diversity: a copy of `logprobs` in which what an item's earlier groups chose is lowered."""
     assert beam_groups.chosen is not None and beam_groups.diversity_penalty is not None
     earlier = beam_groups.chosen.view(beam_groups.items, -1)[:, : group * beam_groups.width]
-    lowered = tally(earlier, earlier >= 0, logprobs.shape[1]) * beam_groups.diversity_penalty[:, None]
+    lowered = count_ids(earlier, earlier >= 0, logprobs.shape[1]) * beam_groups.diversity_penalty[:, None]
     return (logprobs.unflatten(0, (beam_groups.items, -1)) - lowered[:, None]).flatten(0, 1)
 
 

@@ -1,4 +1,4 @@
-"""The tallies of each slot's history, as the kernels keep them."""
+"""Each slot's token counts, in the kernels' format."""
 
 import torch
 import triton

@@ -1,9 +1,9 @@
-"""The tallies of each slot's history, as dense tensors."""
+"""Each slot's token counts, as dense tensors."""
 
 import torch
 
 
-def tally(ids: torch.Tensor, wanted: torch.Tensor, vocab: int) -> torch.Tensor:
+def count_ids(ids: torch.Tensor, wanted: torch.Tensor, vocab: int) -> torch.Tensor:
     """How often each id of the vocabulary stands in each row's `wanted` places."""
     wanted = wanted & (ids >= 0) & (ids < vocab)
     counts = torch.zeros(len(ids), vocab, dtype=torch.int32, device=ids.device)
@@ -18,7 +18,7 @@ class History:
     def add(self, ids: torch.Tensor, slots: torch.Tensor | None, counted: bool) -> None:
         if slots is None:
             slots = torch.arange(len(ids), device=ids.device)
-        added = tally(ids, slots[:, None] >= 0, self.counts.shape[1])
+        added = count_ids(ids, slots[:, None] >= 0, self.counts.shape[1])
         added = torch.zeros_like(self.counts).index_add_(0, slots.clamp(min=0), added)
         self.seen |= added > 0
         if counted:

@@ -1,4 +1,4 @@
-"""Drafts, for rows that move at their own pace. A row's drafts stand in its ids, past its length. -1 is none."""
+"""The ops of speculative decoding. A row's draft tokens stand in its ids, past its length, and -1 means no draft."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -10,9 +10,9 @@ LONGEST_MATCH = 8  # ids of a row's ending that are looked for
 
 
 class Window(NamedTuple):
-    """What a step is fed, as (row, token)."""
+    """The tokens that a verify step is fed, as (row, token)."""
 
-    tokens: torch.Tensor  # negative where nobody will see the result
+    tokens: torch.Tensor  # negative for padding
     steps: torch.Tensor  # each one's index among its row's generated tokens
     lengths: torch.Tensor  # of its row, up to and with it
 
@@ -51,7 +51,7 @@ Bound = Callable[[], object]
 
 
 class Drafts(Protocol):
-    """Each binds some work to its tensors, to be done whenever the result is called."""
+    """Each method binds an op to its tensors, and returns a function that runs it."""
 
     def look_up(self, ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | None, count: int) -> Bound:
         """Writes `count` drafts: what followed the longest ending of the row, where that last occurred before.

@@ -1,6 +1,6 @@
-"""The linear layers of a mixture of experts: what a step asks of them, the kernels' launcher, and the reference.
+"""The interface to the grouped GEMMs of an MoE layer. `launcher.py` runs the kernels, and `reference.py` PyTorch ops.
 
-A *pair* is a token and one of its choices. Tensors with a row for each are (choice * tokens + token, size).
+A *pair* is a token and one of its chosen experts. Tensors with a row for each are (choice * tokens + token, size).
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +9,7 @@ import torch
 
 
 class Bank(NamedTuple):
-    """One layer of all the experts."""
+    """One linear layer's weights, for all the experts."""
 
     weight: torch.Tensor  # (expert, outputs, inputs). It is contiguous, or its transpose is.
     bias: torch.Tensor | None = None  # (expert, outputs)

@@ -1,4 +1,4 @@
-"""Experts on the kernels."""
+"""Launches the MoE kernels."""
 
 import torch
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Experts with PyTorch ops, one after another. It reads the choices on the host, so no graph can hold it."""
+"""MoE with PyTorch ops, one expert at a time. It reads the routing on the host, so no graph can hold it."""
 
 import torch
 

@@ -9,11 +9,10 @@ import torch
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """Where the rows of a draw stand in stock's draws, which cover all the rows of a call, one step after another.
+    """Maps the running rows to stock's noise, which is drawn for the whole padded batch at every step.
 
-    Each step's numbers are claimed from the generator when the first row reaches it, and the claim is kept for the rows
-    that come later. So the generator ends where stock's would. Rows that move at their own pace claim too much,
-    and the rest is given back.
+    The first row to reach a step claims that step's numbers from the generator, and later rows reuse the claim. So the
+    generator ends where stock's would. Speculative decoding claims more steps than it needs, and gives the rest back.
     """
 
     total: int  # rows in the call

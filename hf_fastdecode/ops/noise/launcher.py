@@ -114,7 +114,7 @@ def _for_drafts(generator: torch.Generator, placement: Placement, step: int, voc
 
 
 def give_back(draw: Draw, steps: int, vocab: int, device: torch.device) -> None:
-    """Of a paced call's claims, those from this step on, unless somebody else has drawn meanwhile."""
+    """Returns a speculative call's unused noise to the generator, unless somebody else has drawn meanwhile."""
     if (placement := draw.placement) is None or not placement.claims:
         return
     if not can_recompute(elements := placement.total * vocab, device):

@@ -8,7 +8,7 @@ from ...kernels.sampling import sample as kernels
 from ...kernels.sampling.scan import Summary
 from ..noise.launcher import give_back, next_noise, noise_values
 from ..scoring.cutting import Cutting
-from ..scoring.following import judges
+from ..scoring.following import row_statistics_launches
 from ..scoring.launcher import Scoring
 from ..scoring.packing import pack_settings
 from ..state import Draw, Progress
@@ -49,7 +49,7 @@ class Sampler:
         )
         races = scoring.empty(rows, 2 * 4 * scoring.quads) if self._random else None
         fixed = (rules, summary, cutting.scratch(parts), races, state, cutting.min_keep, cuts, self._random, processed)
-        self._before = [*judges(scoring, rules), scoring.scanner(rules, summary), *cut]
+        self._before = [*row_statistics_launches(scoring, rules), scoring.scanner(rules, summary), *cut]
         self._sample = cutting.selector(kernels.sample, parts, *fixed, scoring.keeps_history, filters=self._random)
 
     def __call__(

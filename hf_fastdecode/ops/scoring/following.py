@@ -1,4 +1,4 @@
-"""Lays a stage's rarer steps out for the kernels, and binds the launches that they need before a scan."""
+"""Builds the tables for a stage's rarer steps, such as n-grams and DRY, and binds the launches before a scan."""
 
 import math
 import struct
@@ -82,8 +82,8 @@ def _followed(scoring: "Scoring") -> dict[str, Any]:
     return found
 
 
-def follower(scoring: "Scoring") -> Launch | None:
-    """It takes `id_arguments(ids)` and the length."""
+def history_launch(scoring: "Scoring") -> Launch | None:
+    """Updates the tables that depend on each row's ids. It takes `id_arguments(ids)` and the length."""
     if not (found := _followed(scoring)):
         return None
     return Launch(
@@ -91,8 +91,10 @@ def follower(scoring: "Scoring") -> Launch | None:
     )
 
 
-def judges(scoring: "Scoring", rules: arguments.Rules, masses: torch.Tensor | None = None) -> list[Launch]:
-    """Each takes the step."""
+def row_statistics_launches(
+    scoring: "Scoring", rules: arguments.Rules, masses: torch.Tensor | None = None
+) -> list[Launch]:
+    """One launch for each statistic of a row's scores that the rules need. Each takes the step."""
     extras = rules.extras
     needed = (
         (arguments.RESCUED, extras.together),

@@ -1,11 +1,11 @@
-"""The reference of the rules that look a row's ids through. The ids are aligned on the right, with `ABSENT` before."""
+"""PyTorch references of the rules that search a row's ids. The ids are right-aligned, and padded with `ABSENT`."""
 
 import math
 
 import torch
 
 from ..checks import MAX_VOCAB
-from ..counts.reference import tally
+from ..counts.reference import count_ids
 from ..stage import Timestamps, Value
 from ..trie import edge_key
 
@@ -15,7 +15,7 @@ DEAREST_REPEAT = 1e30
 def repeating_ngrams(ids: torch.Tensor, grams: torch.Tensor, vocab: int) -> torch.Tensor:
     """Marks the last id of each of (row, n-gram, n) `grams` whose others the row ends with."""
     ending = ids[:, None, ids.shape[1] - grams.shape[2] + 1 :]
-    return tally(grams[..., -1], (grams[..., :-1] == ending).all(-1), vocab) > 0
+    return count_ids(grams[..., -1], (grams[..., :-1] == ending).all(-1), vocab) > 0
 
 
 def repeat_costs(ids: torch.Tensor, vocab: int, multiplier: Value, base: Value, allowed: Value) -> torch.Tensor:
@@ -42,8 +42,8 @@ def trie_mask(ids: torch.Tensor, starts: torch.Tensor, edges: torch.Tensor, voca
         nodes = children.where(column >= starts, nodes)
     first, end = (torch.searchsorted(edges, edge_key(each, 0)) for each in (nodes, nodes + 1))
     places = first + torch.arange(int((end - first).max()), device=ids.device)
-    allowed = tally(edges[places.clamp(max=len(edges) - 1)] % MAX_VOCAB, places < end, vocab)
-    allowed += tally(ids[:, -1:], (first == end).expand_as(ids[:, -1:]), vocab)
+    allowed = count_ids(edges[places.clamp(max=len(edges) - 1)] % MAX_VOCAB, places < end, vocab)
+    allowed += count_ids(ids[:, -1:], (first == end).expand_as(ids[:, -1:]), vocab)
     return torch.where(allowed > 0, 0.0, -math.inf)
 
 

@@ -18,7 +18,7 @@ from ..devices import per_row, to_device, upload
 from ..stage import Stage, Value
 from . import FORCING, BaseScoring, reference
 from .cutting import Cutting
-from .following import extras_of, follower, judges
+from .following import extras_of, history_launch, row_statistics_launches
 from .packing import pack_settings
 
 _MOST_CACHED = 2**25  # logits
@@ -59,7 +59,7 @@ class Scoring(BaseScoring):
             search=Search(),
             extras=extras_of(self),
         )
-        self._follow = follower(self) if self.rows else None
+        self._follow = history_launch(self) if self.rows else None
         self._planes: dict[int, torch.Tensor] = {}  # by phase
 
     @cached_property
@@ -165,7 +165,7 @@ class Scoring(BaseScoring):
 
     def _plan_write(self, width: int) -> list[Launch]:
         """The launches that need only the step, and last the one that writes."""
-        before, summary, cuts, banded = judges(self, self.rules), Summary(), None, False
+        before, summary, cuts, banded = row_statistics_launches(self, self.rules), Summary(), None, False
         if self.stage.filters:
             cutting, summary = Cutting(self), Summary(self.empty(self.rows, 4 * self.quads), masses=self.masses())
             (summary, cut, cuts), banded = cutting.bind(self.rules, summary), cutting.has_bands

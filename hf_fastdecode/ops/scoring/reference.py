@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..counts.reference import tally
+from ..counts.reference import count_ids
 from ..devices import id_tensor, to_device, upload
 from ..noise.reference import coins
 from ..stage import FILTERS, Value
@@ -90,7 +90,7 @@ class Scoring(BaseScoring):
             counted = self._from("count_from", ids).clone()
             if self.stage.uncounted is not None:
                 counted[:, : self.stage.uncounted.shape[1]] &= ~self.stage.uncounted.to(ids.device)
-            counts = tally(ids, counted, self.vocab)
+            counts = count_ids(ids, counted, self.vocab)
         scores -= counts.to(scores.dtype) * self._values.get("frequency_penalty", 0.0)
         scores -= (counts > 0).to(scores.dtype) * self._values.get("presence_penalty", 0.0)
 

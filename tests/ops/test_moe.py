@@ -1,4 +1,4 @@
-"""The experts' kernels and their reference, against transformers' own loop in float64."""
+"""The MoE kernels and their reference, against transformers' own loop in float64."""
 
 import copy
 
@@ -41,7 +41,7 @@ def choices(tokens, count, chosen, dtype):
     return experts, shares.to(dtype)
 
 
-def mix(backend, module, gate, inputs, experts, shares, live):
+def moe(backend, module, gate, inputs, experts, shares, live):
     layer, ops = experts_api.expert_layer(module), experts_for(backend)
     routes = ops.route(experts, live, len(layer.up[0]))
     inner = ops.project(inputs, routes, Bank(*layer.up), gate, None)
@@ -53,7 +53,7 @@ def check(backend, kind, tokens, count=8, chosen=2, width=48, inner=40, dtype=to
     module, inputs = layer_of(kind, count, width, inner, dtype), randn(tokens, width, dtype=dtype, seed=9)
     experts, shares = choices(tokens, count, min(chosen, count), dtype)
     live = (torch.arange(tokens, device=DEVICE) % 5 != 3).long()
-    actual, again = (mix(backend, module, KINDS[kind][3], inputs, experts, shares, live) for _ in range(2))
+    actual, again = (moe(backend, module, KINDS[kind][3], inputs, experts, shares, live) for _ in range(2))
     exact = copy.deepcopy(module).double()(inputs.double(), experts, shares.double()) * live[:, None]
     stock = module(inputs, experts, shares) * live[:, None]
     assert (actual - exact).norm() <= 2 * (stock - exact).norm() + 1e-6 * exact.norm()

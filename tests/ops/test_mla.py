@@ -1,4 +1,4 @@
-"""Attention on cached latents, against float64 attention on each head's expanded keys and values."""
+"""MLA on cached latents, against float64 attention on each head's expanded keys and values."""
 
 import numpy as np
 import pytest

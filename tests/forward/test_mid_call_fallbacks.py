@@ -26,7 +26,7 @@ def built(name):
     return (model := fresh(name)), inputs_for(model, rows=3)
 
 
-def assert_handed_over(model, because, **call):
+def assert_fell_back(model, because, **call):
     compare(model, "", **{"max_new_tokens": 12} | call)
     assert any("forward ran eagerly" in each and because in each for each in fd.last_run(model).reasons)
 
@@ -37,7 +37,7 @@ def test_when_the_proof_fails_after_the_prefill(name, mode):
     model, inputs = built(name)
     if name == "qwen3_5_text":
         model.config.is_causal = False
-    assert_handed_over(model, "", **inputs, **MODES[mode], **steps(6), **DETAILS)
+    assert_fell_back(model, "", **inputs, **MODES[mode], **steps(6), **DETAILS)
 
 
 @SEVERAL
@@ -45,7 +45,7 @@ def test_when_the_proof_fails_after_the_prefill(name, mode):
 def test_when_the_first_step_disagrees_with_the_model(name, mode, monkeypatch):
     (model, inputs), compute = built(name), StepGraph.compute
     monkeypatch.setattr(StepGraph, "compute", lambda *args: compute(*args) * 1.1)
-    assert_handed_over(model, "other logits than the model's own", **inputs, **MODES[mode], **DETAILS)
+    assert_fell_back(model, "other logits than the model's own", **inputs, **MODES[mode], **DETAILS)
 
 
 @SEVERAL
@@ -85,7 +85,7 @@ def test_at_a_limit_of_the_model(limit, more, mode):
     model, inputs = LIMITS[limit](), prompts(3)
     if model.config.is_encoder_decoder:  # whose table of 130 positions then grows
         inputs["decoder_input_ids"] = inputs["input_ids"][:, -1:].repeat(1, 124)
-    assert_handed_over(model, limit, **inputs, **MODES[mode], **more)
+    assert_fell_back(model, limit, **inputs, **MODES[mode], **more)
 
 
 @SEVERAL
@@ -99,7 +99,7 @@ def test_when_recurrent_states_find_no_memory(after, more, mode, monkeypatch):
 
     own, calls = StateSlots.make_room, itertools.count()
     monkeypatch.setattr(StateSlots, "make_room", make_room)
-    assert_handed_over(built("qwen3_5_text")[0], "there was no memory", **prompts(3), **MODES[mode], **more)
+    assert_fell_back(built("qwen3_5_text")[0], "there was no memory", **prompts(3), **MODES[mode], **more)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Mixtures of experts and latent attention, in whole calls."""
+"""MoE and MLA, in whole calls."""
 
 import pytest
 import torch
@@ -40,7 +40,7 @@ def test_another_implementation_is_refused(monkeypatch):
     own = table["batched_mm"]
     monkeypatch.setitem(table._global_mapping, "batched_mm", lambda *args: 2 * own(*args))
     model.set_experts_implementation("batched_mm")
-    compare(model, "the experts' implementation is `tests.forward.test_experts", **prompts(), **DETAILS)
+    compare(model, "the experts' implementation is `tests.forward.test_moe_and_mla", **prompts(), **DETAILS)
 
 
 def test_a_gate_that_the_kernel_lacks_runs_its_own_code(kernels, monkeypatch):
@@ -52,7 +52,7 @@ def test_a_gate_that_the_kernel_lacks_runs_its_own_code(kernels, monkeypatch):
 
 
 @pytest.mark.skipif(ON_GPU, reason="it watches the reference")
-def test_filler_and_ended_rows_read_no_experts(monkeypatch):
+def test_padding_and_ended_rows_read_no_experts(monkeypatch):
     routed, project = [], reference.project
     model, call = model_of("qwen3_moe"), prompts(11) | ending_often(16) | {"do_sample": True, "max_new_tokens": 12}
     monkeypatch.setattr(reference, "project", lambda *args: routed.append(int((args[1] >= 0).sum())) or project(*args))
@@ -70,24 +70,24 @@ def test_lora_on_the_experts():
     compare(model, "", **prompts(), **DETAILS)
 
 
-def test_lora_on_the_latents_expansion():
+def test_lora_on_the_mla_expansion():
     compare(with_lora(model_of("deepseek_v3"), target_modules=["kv_b_proj"]), **prompts(), **DETAILS)
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_latents_that_the_model_prefilled_are_borrowed_and_handed_back(mode):
+def test_mla_latents_that_the_model_prefilled_are_imported_and_handed_back(mode):
     model, inputs = model_of("glm4_moe_lite"), prompts()
     inputs["inputs_embeds"] = model.get_input_embeddings()(inputs["input_ids"]).detach()
     compare(model, **inputs, **MODES[mode], **DETAILS)
 
 
-def test_long_prompts_attend_to_expanded_latents(monkeypatch):
+def test_long_prompts_expand_mla_latents(monkeypatch):
     monkeypatch.setattr("hf_fastdecode.runner.paged._LONGEST_LATENT", 4)
     compare(model := model_of("deepseek_v3"), "", **prompts(), **DETAILS)
     assert fd.last_run(model).cuda_graph and "once it has expanded them" in str(fd.last_run(model))
 
 
-def test_another_expansion_of_latents_is_refused(monkeypatch):
+def test_another_mla_expansion_is_refused(monkeypatch):
     attention = hf.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention
     own = attention.expand_kv
     plant(monkeypatch, attention, "expand_kv", lambda self, latents, keys: own(self, latents, 1.01 * keys))
