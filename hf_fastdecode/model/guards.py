@@ -67,6 +67,12 @@ def _settings(device: torch.device) -> tuple[Any, ...]:
     )
 
 
+class _State(tuple[Any, ...]):
+    """It is hashed by its length alone: a model has few states, and comparing two is quicker than hashing one."""
+
+    __hash__ = tuple.__len__
+
+
 class Guards:
     """The model as it is now. It keeps the weights where a graph reads them, should a callback move the model."""
 
@@ -94,8 +100,8 @@ class Guards:
                 self._code(vars(model)[name], name)
         with torch._C.DisableTorchFunctionSubclass():  # through which a quantised weight is slow to tell its shape
             self._visit(model)
-            self._memory = [tensor.untyped_storage() for tensor in self.tensors]
-        self.state: Hashable = (self._settings, self.autocast, *self._state)
+            self._memory = list(map(torch.Tensor.untyped_storage, self.tensors))
+        self.state: Hashable = _State((self._settings, self.autocast, *self._state))
         self._snapshot = Snapshot(self._containers, self._codes, self.tensors) if watch else None
 
     @property
@@ -176,9 +182,13 @@ class Guards:
             return value
         if id(value) in self._seen:  # as the config is, in most layers
             return self._seen[id(value)], None
+        if isinstance(value, PretrainedConfig):  # for which each `isinstance` that fails is slow
+            return self._object(value, name)
         if isinstance(value, _COLLECTIONS):
             if not isinstance(value, _FIXED):
                 self._containers.append(value)
+            if not value:
+                return ()
             entries = (*value, *value.values()) if isinstance(value, dict) else value
             return tuple([each if type(each) in _PLAIN else self._freeze(each, name) for each in entries])
         if isinstance(value, torch.Tensor):
