@@ -1,8 +1,9 @@
 """`patch`, `unpatch`, `patched` and `last_run`: the only code that changes transformers' classes.
 
 `generate()` looks its loops up on the class, so six methods of `GenerationMixin`, and one of Whisper's, are wrapped
-while any model is patched, and each wrapper steps aside for the other models. Nothing is stored on a model, so its
-copies and saved files carry no trace. The tables here are weak, and their values never refer to a model.
+while any model is patched, and each wrapper steps aside for the other models. Two more wrappers lead to `hf.shortcuts`.
+Nothing is stored on a model, so its copies and saved files carry no trace. The tables here are weak, and their values
+never refer to a model.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import functools
 import inspect
 import itertools
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -24,7 +26,7 @@ from .generation.call import Call, Options, unknown_loop
 from .generation.keywords import NEW
 from .generation.report import Run, logger
 from .generation.stop_strings import with_built_criterion
-from .hf import loops
+from .hf import loops, shortcuts
 from .model.patched.rebinding import with_global
 from .ops import checks
 from .runner.graph_cache import GraphCache
@@ -64,12 +66,14 @@ def _holding_the_wrappers() -> Iterator[None]:
     try:
         with _lock:
             _holders.add(holder)
-            _apply()
+            if not _switches:  # Otherwise the wrappers are in place, and must stay.
+                _apply()
         yield
     finally:
         with _lock:
             _holders.discard(holder)
-            _apply()
+            if not _switches:
+                _apply()
 
 
 @contextlib.contextmanager
@@ -94,7 +98,8 @@ def _new_call(model: Any) -> Iterator[Call | None]:
     else:
         with _holding_the_wrappers():
             with _lock:
-                call = Call(model, options, _graph_caches.setdefault(model, GraphCache()))
+                keeps_graphs = (now := _switches.get(model)) is not None and now.fast_forward
+                call = Call(model, options, (_graph_caches if keeps_graphs else {}).setdefault(model, GraphCache()))
             try:
                 yield call
             finally:
@@ -150,13 +155,13 @@ def _wrap_prepare_config(stock: Method) -> Method:
 
 
 def _wrap_get_processors(stock: Method) -> Method:
-    signature = inspect.signature(stock)
+    names = list(inspect.signature(stock).parameters)[1:]
 
     def get_processors(self: Any, *args: Any, **kwargs: Any) -> Any:
         built = stock(self, *args, **kwargs)
         if not loops.has_known_seams():
             return built
-        given = signature.bind(self, *args, **kwargs).arguments
+        given = dict(zip(names, args, strict=False), **kwargs)
         with _call_for(self, given["generation_config"]) as call:
             return built if call is None else call.processors(built, given)
 
@@ -196,6 +201,19 @@ def _wrap_align(stock: Method) -> Method:
     return align
 
 
+def _wrap_misplaced_settings(stock: Method) -> Method:
+    return lambda config: stock(config) if _current.get() is None else shortcuts.generation_settings(config, stock)
+
+
+def _wrap_inspect(module: Any) -> Any:
+    def signature(*args: Any, **kwargs: Any) -> Any:
+        return (module if _current.get() is None else shortcuts).signature(*args, **kwargs)
+
+    stand_in = types.ModuleType(module.__name__)
+    vars(stand_in).update(signature=signature, __getattr__=functools.partial(getattr, module))
+    return stand_in
+
+
 _WRAPPERS: dict[str, Callable[[Method], Method]] = {
     loops.GENERATE: _wrap_generate,
     loops.PREPARE_CONFIG: _wrap_prepare_config,
@@ -204,6 +222,8 @@ _WRAPPERS: dict[str, Callable[[Method], Method]] = {
     loops.SAMPLE: functools.partial(_wrap_loop, loops.SAMPLE),
     loops.BEAM_SEARCH: functools.partial(_wrap_loop, loops.BEAM_SEARCH),
     loops.ALIGN: _wrap_align,
+    loops.MISPLACED_SETTINGS: _wrap_misplaced_settings,
+    loops.INSPECT: _wrap_inspect,
 }
 
 
@@ -217,7 +237,8 @@ def _apply() -> None:
         owner = loops.owner_of(name)
         present = vars(owner).get(name)
         if wanted and name not in _installed and present is not None:
-            _installed[name] = (present, functools.wraps(present)(wrap(present)))
+            wrapper = wrap(present)
+            _installed[name] = (present, functools.wraps(present)(wrapper) if callable(present) else wrapper)
             setattr(owner, name, _installed[name][1])
         # A wrapper that another library has wrapped in turn must stay. It does nothing for an unpatched model.
         elif not wanted and name in _installed and present is _installed[name][1]:

@@ -1,5 +1,6 @@
 import copy
 import gc
+import inspect
 import itertools
 import pickle
 import subprocess
@@ -186,3 +187,26 @@ def test_a_call_keeps_its_keywords_when_the_model_is_unpatched_meanwhile():
     model.get_encoder().register_forward_hook(lambda *args: fd.unpatch())
     assert run(fd.patch(model), **prompts(), logit_bias={7: 99})[:, 1:].unique().tolist() == [7]
     assert dict(vars(hf.GenerationMixin)) == methods
+
+
+def test_unpatching_restores_what_the_shortcuts_have_wrapped():
+    before = dict(vars(hf.PretrainedConfig))
+    with fd.patched():
+        assert hf.generation.utils.inspect.isclass is inspect.isclass
+    assert hf.generation.utils.inspect is inspect and dict(vars(hf.PretrainedConfig)) == before
+
+
+@pytest.mark.skipif(hf.__version__ < "5", reason="which only warns")
+def test_a_generation_setting_on_the_model_s_config_raises_as_in_stock():
+    run(model := fd.patch(build("llama")), **prompts())
+    model.config.top_k = 3
+    with pytest.raises(ValueError, match="modified the pretrained model configuration"):
+        run(model, **prompts())
+
+
+def test_keywords_are_checked_against_the_forward_as_it_is_now(monkeypatch):
+    model, forward = fd.patch(build("llama")), hf.LlamaForCausalLM.forward
+    with pytest.raises(ValueError, match="not used by the model"):
+        run(model, **prompts(), novelty=1)
+    monkeypatch.setattr(type(model), "forward", lambda self, novelty=0, **inputs: forward(self, **inputs))
+    run(model, input_ids=prompts()["input_ids"], novelty=1, max_new_tokens=1)

@@ -118,8 +118,7 @@ class Keywords:
     @property
     def greedy(self) -> torch.Tensor | None:
         """The prompts whose temperature is 0, if there are any."""
-        cold = self.stock.get("temperature", torch.ones(1, device="cpu")) == 0
-        return cold if cold.any() else None
+        return cold if "temperature" in self.stock and (cold := self.stock["temperature"] == 0).any() else None
 
     def scorer(self, config: Any) -> FusedBeamScorer:
         # Stock stops early for True itself, and not for 1 or NumPy's true.

@@ -49,6 +49,8 @@ def _sure_vocabulary(model: Any) -> int | None:
 
 def check_fit(keywords: Keywords, model: Any, prompts: int | None) -> None:
     """Against the batch and the vocabulary."""
+    if not keywords.given():
+        return
     for name, value in keywords.per_prompt().items():
         checks.check_length(name, value, prompts or 0, "prompt")
     if (draft := keywords.speculate and keywords.speculate.model) is not None and (

@@ -16,7 +16,7 @@ def home_of(function: Any) -> str:
     return getattr(function, "__globals__", {}).get("__name__", "")
 
 
-def _is_transformers_own(function: Any) -> bool:
+def is_transformers_own(function: Any) -> bool:
     return home_of(function).startswith("transformers.")
 
 
@@ -29,7 +29,7 @@ def _methods_of(cls: type) -> frozenset[str]:
 def replaced_method(instance: Any, cls: type) -> str | None:
     """A method of one of transformers' classes that somebody has replaced, on the class or on this instance."""
     own = vars(instance)
-    names = (name for name in _methods_of(cls) if name in own or not _is_transformers_own(getattr(cls, name, None)))
+    names = (name for name in _methods_of(cls) if name in own or not is_transformers_own(getattr(cls, name, None)))
     return min(names, default=None)
 
 

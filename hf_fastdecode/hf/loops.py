@@ -26,11 +26,14 @@ GET_CRITERIA = "_get_stopping_criteria"
 SAMPLE = "_sample"
 BEAM_SEARCH = "_beam_search"
 ALIGN, WARP = "_extract_token_timestamps", "_dynamic_time_warping"  # Whisper's method, and a function that it calls
+MISPLACED_SETTINGS = "_get_generation_parameters"  # a method of a model's config
+INSPECT = "inspect"  # the module, as a global of the file that has `generate`
 
 _SHARED = ("self", "input_ids", "logits_processor", "stopping_criteria", "generation_config", "synced_gpus")
 _SIGNATURES = {SAMPLE: (*_SHARED, "streamer", "model_kwargs"), BEAM_SEARCH: (*_SHARED, "model_kwargs")}
 _PROCESSOR_ARGUMENTS = {"generation_config", "input_ids_seq_length", "encoder_input_ids", "logits_processor"}
 _FIRST_REPLAYED = (5, 17)
+_parse_version = functools.cache(Version)
 
 # The helpers that the fused loops call, each with a count of positional arguments and the keywords that it must take.
 _HELPERS = [("_update_model_kwargs_for_generation", 2, ["is_encoder_decoder"]), ("_valid_auto_compile_criteria", 2, [])]
@@ -115,7 +118,7 @@ def is_known_loop(name: str, method: Callable[..., Any], config: Any) -> bool:
 
 def too_old_to_replay() -> Fallback | None:
     """Why the installed release rules the replayed forward out."""
-    if Version(transformers.__version__).release >= _FIRST_REPLAYED:
+    if _parse_version(transformers.__version__).release >= _FIRST_REPLAYED:
         return None
     first = ".".join(map(str, _FIRST_REPLAYED))
     return Fallback(
@@ -123,9 +126,12 @@ def too_old_to_replay() -> Fallback | None:
     )
 
 
+def _defined_on(cls: type, name: str) -> Any:
+    return next((vars(each)[name] for each in cls.__mro__ if name in vars(each)), None)
+
+
 def overrides(model: Any, name: str) -> bool:
-    stock = inspect.getattr_static(GenerationMixin, name, None)
-    return inspect.getattr_static(model, name, None) is not stock
+    return vars(model).get(name, _defined_on(type(model), name)) is not _defined_on(GenerationMixin, name)
 
 
 def overridden_piece(model: Any, loop: str) -> str | None:
@@ -226,11 +232,11 @@ def keeps_first_edit() -> bool:
     return _era() == "4.57"
 
 
-def owner_of(method: str) -> type:
-    """The class that has a method which this package wraps."""
-    if method != ALIGN:
-        return GenerationMixin
-    return importlib.import_module("transformers.models.whisper.generation_whisper").WhisperGenerationMixin
+def owner_of(name: str) -> Any:
+    """The class or module that has something which this package wraps."""
+    if name == ALIGN:
+        return importlib.import_module("transformers.models.whisper.generation_whisper").WhisperGenerationMixin
+    return {MISPLACED_SETTINGS: transformers.PretrainedConfig, INSPECT: generation}.get(name, GenerationMixin)
 
 
 def sorts_drawn_beams() -> bool:

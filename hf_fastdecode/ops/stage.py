@@ -1,6 +1,7 @@
 """A stage: the settings of one pass over the scores, and the rule for folding consecutive stages into one."""
 
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -171,7 +172,13 @@ class Stage:
         return [self.only([step]) for step in self.steps]
 
     def only(self, steps: Iterable[str]) -> "Stage":
-        return Stage(**{name: value for step in steps for name, value in self._settings_of(step).items()})
+        return NOTHING._with({name: value for step in steps for name, value in self._settings_of(step).items()})
+
+    def _with(self, settings: dict[str, Any]) -> "Stage":
+        """As `replace`, which is slow for so many frozen fields. Fusing a call's processors makes many stages."""
+        stage = object.__new__(Stage)
+        vars(stage).update(zip(_FIELDS, _values_of(self), strict=True), **settings)
+        return stage
 
     def _settings_of(self, step: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (step, *_DETAILS.get(step, ()))}
@@ -192,9 +199,11 @@ class Stage:
         shared = {name for mine in self.steps for name in _DETAILS.get(mine, ())}.intersection(_DETAILS.get(step, ()))
         if not all(_is_same(getattr(self, name), getattr(later, name)) for name in shared):
             return None
-        return replace(self, **later._settings_of(step))
+        return self._with(later._settings_of(step))
 
 
+_FIELDS = [entry.name for entry in fields(Stage)]
+_values_of = operator.attrgetter(*_FIELDS)
 RANKS: dict[str, int] = {entry.name: entry.metadata["rank"] for entry in fields(Stage) if entry.metadata}
 _DETAILS = {
     "encoder_repetition_penalty": ("encoder_ids", "penalty_exempt_ids"),
