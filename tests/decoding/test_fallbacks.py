@@ -138,7 +138,7 @@ def test_a_release_that_has_renamed_its_loop(monkeypatch):
 
 
 def test_a_release_before_5_17_says_why_it_is_not_replayed(monkeypatch):
-    monkeypatch.setattr(hf, "__version__", "5.16.1")
+    monkeypatch.setattr("hf_fastdecode.hf.loops.transformers.__version__", "5.16.1")  # which need not be `hf`
     model = tiny("llama")
     expected = run(model, **prompts())
     assert_same_output(run(fd.patch(model), **prompts()), expected)
