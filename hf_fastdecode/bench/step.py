@@ -14,7 +14,7 @@ from .. import ops
 from ..commands import first_line
 from ..engine.plan import Plan
 from ..engine.request import Record
-from ..engine.token_step import Ends, TokenStep
+from ..engine.token_step import Ends, Tokens, TokenStep
 from ..ops import backend
 from ..ops.penalties import no_ids
 from ..ops.state import Draw, Progress
@@ -42,7 +42,8 @@ def stock_processors(top_k: int, top_p: float = 0.9) -> Any:
 def start_ours(processors: Any, logits: torch.Tensor, ids: torch.Tensor, draw: Draw) -> Work:
     """The step as the loop runs it, which also appends the token, counts it and checks for the end."""
     plan = Plan(processors, len(ids), backend.choose(ids.device))
-    step = TokenStep(plan, ids, draw, Record(), Ends(ids.new_full((1, 1), logits.shape[1]), pad=0, pads_finished=True))
+    ends = Ends(ids.new_full((1, 1), logits.shape[1]), pad=0, pads_finished=True)
+    step = TokenStep(plan, Tokens(ids, None), ids.shape[1], draw, Record(), ends)
     return lambda: step(logits)
 
 

@@ -1,4 +1,4 @@
-"""The KV cache of one call: which pages each running row has, and how long it is.
+"""The KV cache of one engine: which pages each running row has, and how long it is.
 
 A row is its prompt and then its generated tokens. These begin on a page of their own, so a page that rows share is
 never written again. A *position* counts a row's paged tokens, and its *slot* also counts the gap after the prompt.
@@ -8,9 +8,10 @@ takes no positions. When beams change places only the *cache indirection* does, 
 search wrote each generated token.
 """
 
+import copy
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -85,19 +86,31 @@ class KVCache:
         self.imported: dict[int, ImportedKV] = {}  # by layer
         self.states: StateSlots | None = None  # of recurrent layers, which only the model itself prefills
 
-        self.prompts, self.prompt_lengths, self.lengths = np.zeros((3, 0), np.int64)
+        # A row's *sequence* is its owner's name for it. Its *origin* is the position of its first generated token,
+        # which lies inside its prompt if it was preempted and has been prefilled again.
+        self.sequences, self.origins, self.prompts, self.prompt_lengths, self.lengths = np.zeros((5, 0), np.int64)
         self.tables = np.zeros((len(self.pools), 0, 1), np.int64)  # (pool, row, slot // PAGE)
         self._columns = np.zeros(0, np.int64)  # of the tables that a row has used
         self.indirection = torch.zeros(0, 0, dtype=torch.int64, device=device)  # (row, generated token)
         self.has_changed = True  # in more than `advance` changes it. Whoever copies the tables clears this.
         self._steps_with_room = 0
 
-        self._prefixes, self._prompt_ids = Prefixes(self.pools), itertools.count()
-        self._arrivals: dict[bytes, Arrival] = {}
-        self._arriving: list[Arrival] = []  # one for each row
+        # Only rows of one call share pages, so that no call can learn of another's prompts from its timing.
+        self._prefixes: dict[Hashable, Prefixes] = {}
+        self._prompt_ids = itertools.count()
+        self._arrivals: dict[tuple[Hashable, bytes], Arrival] = {}
+        self._arriving: list[tuple[Arrival, int, int]] = []  # for each row, with its sequence and origin
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def arriving(self) -> int:
+        return len(self._arriving)
+
+    @property
+    def generated(self) -> np.ndarray:
+        return self.lengths - self.origins
 
     @property
     def nbytes(self) -> int:
@@ -127,45 +140,75 @@ class KVCache:
             if count > pool.free:
                 pool.grow(max(count - pool.free, min(pool.size // 8, surplus)))
 
-    def admit(self, prompt: bytes, spare: int = 0) -> None:
-        """Gives one more row the pages of its prompt, or raises `OutOfMemoryError` and changes nothing."""
-        if prompt in self._arrivals:
+    def _arrival(self, prompt: bytes, call: Hashable, spare: int) -> Arrival:
+        if (call, prompt) in self._arrivals:
             self._reserve(0, spare)
-        else:
-            shared, node = self._prefixes.find(prompt)
-            count = -(-len(prompt) // (TOKEN_BYTES * PAGE)) - shared.shape[1]
-            self._reserve(count, spare)
-            pages = np.concatenate([shared, [pool.take(count) for pool in self.pools]], 1)
-            self._prefixes.add(prompt, pages, shared.shape[1], node)
-            tokens = np.frombuffer(prompt, np.int64)
-            self._arrivals[prompt] = Arrival(next(self._prompt_ids), tokens, pages, shared.shape[1] * PAGE)
-        self._arriving.append(self._arrivals[prompt])
-        for pool, pages in zip(self.pools, self._arriving[-1].pages, strict=True):
-            pool.retain(pages)
+            return self._arrivals[call, prompt]
+        prefixes = self._prefixes.get(call) or self._prefixes.setdefault(call, Prefixes(self.pools))
+        shared, node = prefixes.find(prompt)
+        count = -(-len(prompt) // (TOKEN_BYTES * PAGE)) - shared.shape[1]
+        self._reserve(count, spare)
+        pages = np.concatenate([shared, [pool.take(count) for pool in self.pools]], 1)
+        prefixes.add(prompt, pages, shared.shape[1], node)
+        arrival = Arrival(next(self._prompt_ids), np.frombuffer(prompt, np.int64), pages, shared.shape[1] * PAGE)
+        return self._arrivals.setdefault((call, prompt), arrival)
+
+    def admit(
+        self,
+        prompts: Sequence[bytes],
+        sequences: Iterable[int],
+        generated: Iterable[bytes] = (),
+        call: Hashable = None,
+        spare: int = 0,
+    ) -> None:
+        """Gives more rows their pages, if `spare` more would fit. Else it raises `OutOfMemoryError` for all."""
+        rows, known = self.arriving, len(self._arrivals)
+        try:
+            for prompt, sequence, more in zip(
+                prompts, sequences, itertools.chain(generated, itertools.repeat(b"")), strict=False
+            ):
+                arrival = self._arrival(prompt + more, call, spare)
+                self._arriving.append((arrival, sequence, len(prompt) // TOKEN_BYTES))
+                for pool, pages in zip(self.pools, arrival.pages, strict=True):
+                    pool.retain(pages)
+        except torch.OutOfMemoryError:
+            while self.arriving > rows:
+                for pool, pages in zip(self.pools, self._arriving.pop()[0].pages, strict=True):
+                    pool.release(pages)
+            self._arrivals = dict(itertools.islice(self._arrivals.items(), known))
+            raise
+
+    def forget(self, call: Hashable) -> None:
+        self._prefixes.pop(call, None)
 
     def seat_arrivals(self) -> list[Arrival]:
         """Makes the admitted rows the last running ones, and returns the prompt of each."""
-        arriving, self._arriving, self._arrivals = self._arriving, [], {}
+        (arrivals, *named), self._arriving, self._arrivals = zip(*self._arriving, strict=True), [], {}
         row = len(self)
-        self._append(np.array([each.prompt for each in arriving]), np.array([len(each.tokens) for each in arriving]))
-        for index, each in enumerate(arriving, row):
+        self._append(*np.array([*named, [each.prompt for each in arrivals], [len(each.tokens) for each in arrivals]]))
+        for index, each in enumerate(arrivals, row):
             self.tables[:, index, : each.pages.shape[1]] = each.pages
-        return arriving
+        return list(arrivals)
 
     def import_kv(self, imported: list[ImportedKV], rows_per_prompt: int, states: Sequence[torch.Tensor] = ()) -> None:
         """Begins with all rows running, and with the prompts that the model has left in these tensors."""
         self.imported = dict(enumerate(imported))
         self.states = StateSlots(list(states), rows_per_prompt) if states else None
         prompts = np.arange(len(states[0] if states else imported[0].keys)).repeat(rows_per_prompt)
-        self._append(prompts, np.zeros_like(prompts))
+        self._append(np.arange(len(prompts)), 0 * prompts, prompts, 0 * prompts)
 
-    def _append(self, prompts: np.ndarray, lengths: np.ndarray) -> None:
+    def _own_beams(self, rows: int, tokens: int) -> torch.Tensor:
+        """The indirection of rows that have not changed places."""
+        return (torch.arange(rows, device=self.device) % self.beams)[:, None].expand(-1, tokens)
+
+    def _append(self, sequences: np.ndarray, origins: np.ndarray, prompts: np.ndarray, lengths: np.ndarray) -> None:
+        self.sequences, self.origins = np.append(self.sequences, sequences), np.append(self.origins, origins)
         self.prompts = np.append(self.prompts, prompts)
         self.prompt_lengths, self.lengths = np.append(self.prompt_lengths, lengths), np.append(self.lengths, lengths)
         self._columns = np.append(self._columns, -(-lengths // PAGE))
         self._fit_tables(self._columns.max())
-        if self.beams > 1:  # whose rows all arrive at once
-            self.indirection = self.indirection.new_zeros(len(self), 0)
+        if self.beams > 1:
+            self.indirection = torch.cat([self.indirection, self._own_beams(len(prompts), self.indirection.shape[1])])
         self.has_changed, self._steps_with_room = True, 0
 
     def _fit_tables(self, columns: int) -> None:
@@ -173,13 +216,27 @@ class KVCache:
         self.tables = np.full((len(self.pools), len(self), max(columns, old.shape[2])), NO_PAGE)
         self.tables[:, : old.shape[1], : old.shape[2]] = old
 
+    def _select(self, rows: np.ndarray) -> None:
+        for name in ("sequences", "origins", "prompts", "prompt_lengths", "lengths", "_columns"):
+            setattr(self, name, getattr(self, name)[rows])
+        self.tables = self.tables[:, rows, : self._columns.max(initial=1)]
+
+    def copy_of(self, rows: np.ndarray) -> "KVCache":
+        """Of some rows that are no beams. It can only be read."""
+        other = copy.copy(self)
+        other._select(rows)
+        other.pools, other._prefixes = [], {}
+        for pool, table in zip(self.pools, other.tables, strict=True):
+            pages = np.union1d(table, NO_PAGE)
+            other.pools.append(pool.copy_of(pages[1:]))
+            table[:] = pages.searchsorted(table)
+        return other
+
     def keep(self, kept: np.ndarray) -> None:
         """The rows that this mask leaves out free their pages. A search's beams must leave together."""
         for pool, table in zip(self.pools, self.tables, strict=True):
             pool.release(table[~kept])
-        self.prompts, self.prompt_lengths = self.prompts[kept], self.prompt_lengths[kept]
-        self.lengths, self._columns = self.lengths[kept], self._columns[kept]
-        self.tables = self.tables[:, kept, : self._columns.max(initial=1)]
+        self._select(kept)
         if self.beams > 1:
             self.indirection = self.indirection[upload(np.flatnonzero(kept), self.device)]
         if self.states is not None:
@@ -199,9 +256,12 @@ class KVCache:
                 pool.release(table[unseen])
                 table[unseen] = NO_PAGE
 
+    def has_room(self, tokens: int) -> bool:
+        return self._steps_with_room >= tokens or not len(self)
+
     def make_room(self, tokens: int = 1) -> None:
         """For so many more tokens in each row, up to a page. It raises `OutOfMemoryError` where pages are short."""
-        if self._steps_with_room >= tokens or not len(self):
+        if self.has_room(tokens):
             return
         self.has_changed = True
         self._release_unseen()
@@ -215,31 +275,34 @@ class KVCache:
         self._columns[rows] += 1
         room[rows] += PAGE
         self._steps_with_room = int(room.min())
-        if self.beams > 1:
-            own = torch.arange(len(self), device=self.device) % self.beams
-            self.indirection = torch.cat([self.indirection, own[:, None].expand(-1, PAGE)], 1)
+        if self.beams > 1 and (missing := int((self.generated + room).max()) - self.indirection.shape[1]) > 0:
+            self.indirection = torch.cat([self.indirection, self._own_beams(len(self), missing)], 1)
 
-    def advance(self, tokens: int | np.ndarray = 1) -> None:
-        self.lengths += tokens
+    def advance_to(self, generated: np.ndarray) -> None:
+        self.advance(np.maximum(generated - self.generated, 0))
+
+    def advance(self, tokens: int | np.ndarray = 1, rows: np.ndarray | slice = np.s_[:]) -> None:
+        self.lengths[rows] += tokens
         self._steps_with_room -= tokens if isinstance(tokens, int) else int(tokens.max(initial=0))
         if self.states is not None:
             self.states.advance()
 
-    def reorder(self, parents: torch.Tensor) -> None:
-        """Row `r` now continues row `parents[r]`, which is of the same search."""
-        if self.beams > 1 and (generated := int(self.lengths[0] - self.prompt_lengths[0])):
-            written = self.indirection.narrow(1, 0, generated)
+    def reorder(self, parents: torch.Tensor, first: int = 0) -> None:
+        """Row `first + r` now continues row `first + parents[r]`, which is of the same search."""
+        if self.beams > 1 and (generated := int(self.lengths[first] - self.prompt_lengths[first])):
+            written = self.indirection[first : first + len(parents), :generated]
             written.copy_(written.index_select(0, parents))
         if self.states is not None:
             self.states.select(parents)
 
-    def segments(self, most: int) -> np.ndarray:
-        """The `Segment`s of one new token a row, with at most so many rows in each."""
-        rows = np.arange(len(self))
-        begins_run = np.diff(self.prompts, prepend=-1) != 0
-        first = np.flatnonzero((rows - np.maximum.accumulate(rows * begins_run)) % most == 0)
-        counts = np.diff(first, append=len(self))
-        return np.stack([first, counts, first, self.prompts[first], self.prompt_lengths[first], self.lengths[first]], 1)
+    def segments(self, most: int, rows: np.ndarray | None = None) -> np.ndarray:
+        """The `Segment`s of one new token in each of these rows, or else in all, with at most so many rows in each."""
+        rows = np.arange(len(self)) if rows is None else rows
+        tokens = np.arange(len(rows))
+        begins_run = (np.diff(self.prompts[rows], prepend=-1) != 0) | (np.diff(rows, prepend=-1) != 1)
+        first = np.flatnonzero((tokens - np.maximum.accumulate(tokens * begins_run)) % most == 0)
+        counts, rows = np.diff(first, append=len(rows)), rows[first]
+        return np.stack([first, counts, rows, self.prompts[rows], self.prompt_lengths[rows], self.lengths[rows]], 1)
 
     def runs(self, tokens: int, positions: np.ndarray) -> np.ndarray:
         """The `Segment`s of so many new tokens in each row, from these positions on."""

@@ -1,5 +1,6 @@
 """Reference-counted pages of keys and values. They are allocated on demand, and never move."""
 
+import copy
 from collections.abc import Iterator
 
 import numpy as np
@@ -71,6 +72,12 @@ class PagePool:
             if low < high:
                 yield slab, slice(low, high), upload(pages[low:high] - first, slab.device)
             first += len(slab)
+
+    def copy_of(self, pages: np.ndarray) -> "PagePool":
+        """With some sorted pages as its first ones. It can only be read."""
+        other = copy.copy(self)
+        other.slabs = [slab[indices] for slab, _, indices in self._by_slab(pages)]
+        return other
 
     def gather(self, layer: int, pages: np.ndarray) -> torch.Tensor:
         """A copy of one layer's part of some sorted pages, as (page, plane, head, position, dim)."""

@@ -246,7 +246,7 @@ class _Expansion:
         kv, shape = self._kv, self._shape
         pool, place = kv.homes[index]
         if pool not in self._readers:
-            self._readers[pool] = kv.reader(pool, np.arange(len(kv)), kv.prompt_lengths + shape.generated, count)
+            self._readers[pool] = kv.reader(pool, np.arange(len(kv)), kv.origins + shape.generated, count)
         return shape.with_all_rows(self._readers[pool](place), 1)
 
     def fill(self, index: int, layer: Any) -> None:

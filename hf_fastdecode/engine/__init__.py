@@ -1,1 +1,1 @@
-"""The batch on the device, the scheduler, and the two loops. Private."""
+"""The sequence table, the scheduler, the decoding loop, and the threads that share it. Private."""

@@ -20,6 +20,10 @@ class Hypotheses:
         self._parts: list[list[torch.Tensor]] = []  # sequences, log-probs, beam indices, and any top log-probs
         self._scores: list[torch.Tensor] = []
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._parts)
+
     def add(self, step: SearchStep, prompts: torch.Tensor, rows: np.ndarray) -> None:
         """For searches that have ended on these rows of the call. They replace any earlier attempt."""
         search, beams, device = step.search, step.search.settings.beams, prompts.device

@@ -58,7 +58,8 @@ class Link:
         return self.scoring
 
     def select(self, pick: Callable[[Stage], Stage], device: torch.device, lengths: torch.Tensor | None) -> None:
-        assert self.stage is not None
+        if self.stage is None:
+            return
         if (bias := self.stage.logit_bias) is not None and bias.dense is not None and self._selected is None:
             dense = to_device(bias.dense, device, torch.float32)
             self.stage = replace(self.stage, logit_bias=replace(bias, dense=dense))
@@ -112,6 +113,12 @@ class Plan:
         self.counts_edits = False  # which costs a wait for the device after each callback
         self.edits = 0  # how often a callback has written into the ids
 
+    @classmethod
+    def of_stage(cls, stage: Stage, rows: int, backend: Backend) -> "Plan":
+        plan = cls([], rows, backend)
+        plan.links = [Link([], stage)]
+        return plan
+
     def expose(self, passed: Sequence[Any]) -> None:
         """Callbacks can reach these objects. A processor among them with a table to edit runs its own code."""
         processors = [each for link in self.links for each in link.processors]
@@ -144,15 +151,10 @@ class Plan:
         tables = sum(5 * each.counts + 4 * each.has(_BIASES) + 4 * each.has(["dry_multiplier"]) for each in stages)
         return 1 + tables + 8 * (len(stages) > 1)
 
-    def select(
-        self, rows: np.ndarray, lags: np.ndarray, device: torch.device, lengths: torch.Tensor | None = None
-    ) -> None:
-        """From now on the scores are of these rows, whose ids stand `lags` columns to the right. Nothing is unfused.
-
-        With `lengths`, each row's ids end at its own.
-        """
+    def select(self, rows: np.ndarray, device: torch.device, lengths: torch.Tensor | None = None) -> None:
+        """From now on the scores are of these rows. With `lengths`, each row's ids end at its own."""
         for link in (*self.links, self._nothing):
-            link.select(lambda stage: stage_for(stage, rows, lags, self._rows), device, lengths)
+            link.select(lambda stage: stage_for(stage, rows, self._rows), device, lengths)
 
     def names(self, fused: bool) -> tuple[str, ...]:
         """The class names of the processors that run inside kernels, or of the others."""

@@ -1,4 +1,4 @@
-"""What a loop is asked for, and what it gives back."""
+"""What the engine is asked for, and what it gives back."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..fallbacks import because
 from ..ops.devices import upload
 from ..ops.noise import Placement
 from ..ops.state import Draw
+from ..runner.visibility import Visibility
 from .plan import Plan
 from .stopping import Stopping
-from .top_logprobs import Top, TopFinder, TopTable
+from .top_logprobs import Top, TopFinder
 
 
 @dataclass
@@ -24,47 +26,48 @@ class Record:
 
 @dataclass(frozen=True)
 class Request:
-    prompts: torch.Tensor  # stock's padded rectangle, with a row for each beam or sample
+    prompts: torch.Tensor  # stock's padded batch, with a row for each beam or sample
     plan: Plan
     stopping: Stopping
     draw: Draw
     record: Record
     pad: int | None
+    visibility: Visibility
     limits: np.ndarray | None = None  # each row's own `max_new_tokens`
     streamer: Any = None
-    calls_back: bool = False  # whether a criterion or a streamer must run between a draw and the next forward
-    shows_ended_rows: str | None = None  # why no row may leave the batch
     progress_bar: bool = False
     top: TopFinder | None = None
-    reasons: list[str] = field(default_factory=list)  # which the loop adds to
+    reasons: list[str] = field(default_factory=list)  # which the engine adds to
 
     def most_tokens(self) -> np.ndarray:
         """For each row."""
         rows, length = self.prompts.shape
-        limits = np.full(rows, max(self.stopping.max_length - length, 1))
+        limits = np.full(rows, min(max(self.stopping.max_length - length, 1), 2**62))
         return limits if self.limits is None else np.minimum(limits, self.limits)
 
     def lowered(self, limits: np.ndarray, steps: int) -> np.ndarray:
         """The rows' `limits` in a call that has been cut short. All may still reach the `steps` that some have made."""
         return np.minimum(limits, max(self.stopping.max_length - self.prompts.shape[1], steps))
 
-    def top_table(self) -> TopTable | None:
-        return None if self.top is None else TopTable(self.top, self.prompts, self.pad)
+    @property
+    def is_watched(self) -> bool:
+        """Whether the caller would notice if the loop started again."""
+        return self.streamer is not None or self.visibility.runs_code or self.visibility.cache_was_passed
 
     @property
     def writes_scores(self) -> bool:
         """Whether somebody reads each step's processed scores."""
         return self.record.scores is not None or (self.top is not None and self.top.processed)
 
-    def draw_for(self, placement: Placement, on_device: torch.Tensor) -> Draw:
-        """For some rows, given `on_device` too. Each keeps the noise that it has in stock's draws of all rows."""
-        draw, steps = self.draw, placement.first_steps
+    def draw_for(self, placement: Placement) -> Draw:
+        """For some rows. Each keeps the noise that it has in stock's draws of all rows."""
+        draw, steps, device = self.draw, placement.first_steps, self.prompts.device
         if isinstance(draw.greedy, torch.Tensor):
             draw = replace(draw, greedy=draw.greedy[torch.from_numpy(placement.rows)])
         if draw.seeds is None:
             return replace(draw, placement=placement)
-        steps = upload(steps, on_device.device) if isinstance(steps, np.ndarray) else steps
-        return replace(draw, seeds=draw.seeds[on_device], steps=steps)
+        steps = upload(steps, device) if isinstance(steps, np.ndarray) else steps
+        return replace(draw, seeds=draw.seeds[upload(placement.rows, device)], steps=steps)
 
     def noise_can_wait(self, vocab: int) -> bool:
         """Whether rows may stand at different steps. Otherwise each of their steps would draw for the whole call."""
@@ -80,7 +83,7 @@ class Request:
             self.reasons.append(reason)
 
     def note_ended_rows(self) -> None:
-        self.note(f"Rows that had ended were decoded on, because {self.shows_ended_rows}.")
+        self.note(f"Rows that had ended were decoded on, because {because(self.visibility.ended_rows)}.")
 
 
 class Result(NamedTuple):

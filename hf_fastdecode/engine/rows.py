@@ -1,15 +1,18 @@
-"""A stage's settings for some of a call's rows, which may be aligned on the right."""
+"""A stage's settings for some of a call's rows, or for the rows of several calls."""
 
+from collections.abc import Hashable
 from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..ops.devices import upload
+from ..ops.bindings import key_of
+from ..ops.devices import per_row, upload
 from ..ops.stage import AtLength, Bias, Constraint, Source, Stage
 
-_FROM_THE_START = ("prompt_ignore_length", "count_from")  # At 0 these need not move, since absent ids are skipped.
+_BY_ROW = {"repetition_penalty", "prompt_ignore_length", "presence_penalty", "frequency_penalty", "count_from"}
+_BY_ROW |= {"min_length", "temperature", "top_k", "top_p", "min_p"}
 
 
 def _pick(values: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
@@ -41,29 +44,22 @@ def _picked(value: Any, rows: np.ndarray, total: int) -> Any:
     return value
 
 
-def moved_right(values: torch.Tensor, lags: np.ndarray, fill: int) -> torch.Tensor:
-    """Each row moves by its lag, and loses what passes the last column."""
-    columns = torch.arange(values.shape[1], device=values.device) - upload(lags, values.device)[:, None]
-    return values.gather(1, columns.clamp(min=0)).masked_fill_(columns < 0, fill)
+def stage_for(stage: Stage, rows: np.ndarray, total: int) -> Stage:
+    """The same work on some of `total` rows."""
+    return Stage(**{field.name: _picked(getattr(stage, field.name), rows, total) for field in fields(Stage)})
 
 
-def _shifted(stage: Stage, lags: np.ndarray) -> Stage:
-    changes: dict[str, Any] = {}
-    for name in stage.columns:
-        if isinstance(value := getattr(stage, name), torch.Tensor):
-            changes[name] = value + upload(lags, value.device)
-        elif value or name not in _FROM_THE_START:
-            changes[name] = torch.from_numpy(lags + float(value))
-    for name, value in vars(stage).items():
-        if isinstance(value, AtLength):
-            changes[name] = value._replace(length=value.length + lags)
-    for name in ("uncounted", "dry_padding"):
-        if (padding := getattr(stage, name)) is not None:
-            changes[name] = moved_right(torch.nn.functional.pad(padding, (0, int(lags.max()))), lags, True)
-    return replace(stage, **changes)
+def merge_key(stage: Stage) -> Hashable | None:
+    """Stages with equal keys differ only in numbers that the kernels can read by row. None equals no other."""
+    return key_of(tuple(stage.settings), *(value for name, value in stage.settings.items() if name not in _BY_ROW))
 
 
-def stage_for(stage: Stage, rows: np.ndarray, lags: np.ndarray, total: int) -> Stage:
-    """The same work on some of `total` rows, whose ids each stand `lags` columns further to the right."""
-    stage = Stage(**{field.name: _picked(getattr(stage, field.name), rows, total) for field in fields(Stage)})
-    return _shifted(stage, lags) if lags.any() else stage
+def merged(stages: list[Stage], rows: list[int]) -> Stage:
+    """One stage for all their rows. They have one `merge_key`."""
+    changes = {}
+    for name in _BY_ROW.intersection(stages[0].settings):
+        values = [getattr(each, name) for each in stages]
+        if any(isinstance(each, torch.Tensor) for each in values) or len(set(values)) > 1:
+            host = torch.device("cpu")
+            changes[name] = torch.cat([per_row(*each, host, torch.float64) for each in zip(values, rows, strict=True)])
+    return replace(stages[0], **changes)  # type: ignore[arg-type]

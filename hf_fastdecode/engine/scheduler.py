@@ -1,104 +1,246 @@
-"""Decides which rows the sampling loop's next forward runs. It reads flags and never a clock, so a call repeats."""
+"""Decides which rows run in the next step. It alone gives out and takes back KV memory."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..ops.devices import upload
-from ..runner.eager import Forward
-from .admission import Admission, admission_for
-from .batch import Batch
-from .request import Request
+from ..cache.kv_cache import KVCache
+from ..ops.devices import free_memory
+from ..runner.model_runner import ModelRunner
+from .call import ActiveCall, Part
+from .table import NEVER, SequenceTable
 
-PERIOD = 4  # steps at least from one departure of finished rows to the next, since each costs the host a new group
+MEMORY_SHARE = 0.9  # of what is free when a call arrives
+PERIOD = 4  # steps at least from one departure of finished rows to the next, since each binds the sampler anew
 
 
-class Departures:
-    def __init__(self, forward: Forward) -> None:
-        self._forward, self._since = forward, PERIOD
+def budget_for(kv: KVCache) -> float:
+    return MEMORY_SHARE * (free_memory(kv.device) + kv.nbytes)
 
-    def count_step(self) -> None:
-        self._since += 1
 
-    def hasten(self) -> None:
-        self._since = PERIOD
+class StepBatch(NamedTuple):
+    """A prefill of the rows that have just been admitted, or else a step of running rows."""
 
-    def drop(self, idle: np.ndarray) -> bool:
-        """Takes a mask of the call's rows. Returns whether any have left."""
-        idle = idle[self._forward.running]
-        if not idle.any() or (self._since < PERIOD and not idle.all()):
-            return False
-        self._forward.keep(~idle)
-        self._since = 0
-        return True
+    groups: list[list[Part]]  # in the order of the step's tokens
+    rows: np.ndarray  # of the KV cache
+    width: int = 1  # new tokens in each row, drafts included
+    is_prefill: bool = False
 
 
 class Scheduler:
-    def __init__(self, forward: Forward, batch: Batch, request: Request) -> None:
-        self._forward, self._batch, self._request = forward, batch, request
-        self._limits, self._admission = request.most_tokens(), admission_for(forward, request)
-        self.ended = np.zeros(len(self._limits), bool)  # rows that the call need not go on for
-        self._departures = Departures(forward)
+    """Rows are admitted in order while their pages fit. If pages run out, the newest are preempted."""
+
+    def __init__(self, table: SequenceTable, runner: ModelRunner | None) -> None:
+        """With no `runner`, its one call runs eagerly."""
+        self._table, self._runner = table, runner
+        self.calls: list[ActiveCall] = []  # oldest first
+        self._budget: float | None = None
+        self._is_full = False  # whether a row has been refused, and none has left since
+        self._most_running, self._longest, self._width, self._since_departure = 0, 0, 1, PERIOD
+        self._last: tuple[list[ActiveCall], np.ndarray, StepBatch | None] | None = None  # with its calls and KV rows
 
     @property
-    def is_done(self) -> bool:
-        return bool(self.ended.all())
+    def runner(self) -> ModelRunner:
+        assert self._runner is not None
+        return self._runner
 
-    def first_logits(self) -> torch.Tensor:
-        if self._admission is None:
-            return self._forward.prefill(self._request.prompts)
-        self._admission.admit(self._batch.idle)
-        logits = self._admission.forward.prefill_admitted()
-        self._batch.regroup(self._forward.running)
-        return logits
+    def add(self, call: ActiveCall) -> None:
+        self.calls.append(call)
+        self._budget, call.queued = None, collections.deque()
+        if self._runner is not None and self._runner.sizes is not None:
+            has_pages = np.isin(call.slots, self._runner.kv.sequences).reshape(-1, call.unit).any(1)
+            call.queued.extend((np.flatnonzero(~has_pages) * call.unit).tolist())
 
-    def count_draw(self) -> None:
-        """After each draw. The host knows at once which rows have reached their limit."""
-        batch = self._batch
-        batch.steps[batch.rows] += ~batch.idle[batch.rows]
-        if self._request.stopping.is_cut_short():
-            self._limits = self._request.lowered(self._limits, int(batch.steps.max()))
-        at_limit = batch.steps >= self._limits
-        self._departures.count_step()
-        if (at_limit & ~batch.idle).any():
-            batch.idle |= at_limit
-            self.ended |= at_limit
-            self._departures.hasten()
-            if batch.ends.has_limits:
-                batch.step.at_limit.copy_(upload(at_limit[batch.rows], batch.step.at_limit.device))
+    def rows_of(self, call: ActiveCall) -> np.ndarray:
+        """A mask of the KV cache's rows."""
+        return self._table["owner"][self.runner.kv.sequences] == call
 
-    def note_finished(self, rows: np.ndarray) -> None:
-        self.ended[rows] = True
-        self._batch.idle[rows] |= self._batch.ends.pads_finished
+    def release(self, call: ActiveCall, *, keeps_cache: bool) -> KVCache | None:
+        """Frees a call's pages. One that `keeps_cache` gets a KV cache of its own, unless it has been preempted."""
+        kv, own, kept = self.runner.kv, self.rows_of(call), None
+        if keeps_cache and own.any():
+            with contextlib.suppress(torch.OutOfMemoryError):
+                kept = kv if own.all() else kv.copy_of(np.flatnonzero(own))
+                kept.sequences = self._table["row"][kept.sequences]
+                kept.forget(call)
+        if own.all():
+            self._free_pages()
+        else:
+            self._drop(own)
+            kv.forget(call)
+        return kept
 
-    def _drop_idle_rows(self) -> bool:
-        if not self._forward.can_drop_rows:
+    def _free_pages(self) -> None:
+        self.runner.free_pages()
+        self._is_full, self._last, self._most_running, self._longest = False, None, 0, 0
+
+    def preempt_all(self) -> None:
+        """After a failure, which may have left the KV cache in any state."""
+        calls, self.calls = self.calls, []
+        self._free_pages()
+        for call in calls:
+            call.preempted(np.arange(len(call.slots)))
+            self.add(call)
+
+    def schedule(self, ready: list[ActiveCall], stalled: list[ActiveCall]) -> StepBatch | None:
+        """`stalled` calls have long been in a callback, and give up their pages if nothing else can run."""
+        if not ready:
+            return None
+        if self._runner is None:
+            return self._decode_batch(ready)
+        self._drop_ended_rows()
+        if not self._is_full and (queuing := [call for call in ready if call.queued]):
+            if any(call.has_drafts and call.output for call in queuing):  # whose lengths the host must first learn
+                return None
+            if batch := self._admit(queuing):
+                return batch
+        self._width, tokens = ready[0].plan_step()
+        if not self._make_room(tokens):
+            return None
+        if (batch := self._decode_batch(ready)) is None:
+            for call in stalled:
+                while (rows := np.flatnonzero(self.rows_of(call))).size:
+                    self._preempt(rows[-1])
+                    self._is_full = False
+        return batch
+
+    def _decode_batch(self, ready: list[ActiveCall]) -> StepBatch | None:
+        """The same object for as long as nothing changes."""
+        running = ready[0].slots if self._runner is None else self._runner.kv.sequences
+        if self._last is None or self._last[0] != ready or self._last[1] is not running:
+            owners, groups = self._table["owner"][running], collections.defaultdict[Hashable, list[np.ndarray]](list)
+            for call in ready:
+                if (rows := np.flatnonzero(owners == call)).size:
+                    groups[call.merge_key].append(rows)
+            parts = [
+                [Part(owners[each[0]], self._table["row"][running[each]]) for each in group]
+                for group in groups.values()
+            ]
+            order = [each for group in groups.values() for each in group]
+            self._last = ready, running, StepBatch(parts, np.concatenate(order)) if order else None
+        batch = self._last[2]
+        return batch if batch is None or self._width == 1 else batch._replace(width=self._width)
+
+    def _drop(self, leaving: np.ndarray) -> None:
+        if leaving.any():
+            self.runner.kv.keep(~leaving)
+            self._is_full, self._last = False, None
+
+    def _ended_rows(self) -> np.ndarray:
+        """The rows of the KV cache that can leave."""
+        ended = self._table["idle"][self.runner.kv.sequences]
+        for call in self.calls if ended.any() else ():
+            if call.request.visibility.ended_rows or not call.forward.can_run_ahead:
+                own = self.rows_of(call)
+                if call.request.visibility.ended_rows and not call.is_over and ended[own].any():
+                    call.request.note_ended_rows()
+                ended &= ~own
+        return ended
+
+    def _drop_ended_rows(self) -> None:
+        """A row at its limit leaves at once. Those that have met an end id leave together."""
+        self._since_departure += 1
+        if (ended := self._ended_rows()).any():
+            at_limit = (self._table["stop"][self.runner.kv.sequences[ended]] == NEVER).any()
+            if self._since_departure >= PERIOD or at_limit or ended.all():
+                self._drop(ended)
+                self._since_departure = 0
+
+    def _set_limit(self, rows: int, call: ActiveCall, *, is_alone: bool) -> None:
+        """Pages may take what the steps leave. A lone unit may take all, however many free pages are of other kinds."""
+        kv, most = self.runner.kv, max(self._most_running, rows)
+        if self.runner.sizes is None or (is_alone and call.unit == len(call.slots)):
+            kv.limit = math.inf
+            return
+        if self._budget is None:
+            self._budget = budget_for(kv)
+        scores = most * self.runner.vocab * max(each.request.plan.bytes_per_score for each in self.calls)
+        working = self.runner.working_bytes(most * self._width, self._longest) + scores
+        kv.limit = self._budget + kv.free_bytes if is_alone else self._budget - working
+
+    def _refuse(self, call: ActiveCall, row: int, error: Exception | None, *, is_alone: bool) -> None:
+        if is_alone:
+            whose = f"Row {row} does" if call.unit < len(call.slots) or call.unit == 1 else "The batch does"
+            too_large = torch.OutOfMemoryError(f"{whose} not fit in memory even alone. {error}")
+            return call.fail(too_large, is_short_of_memory=True)
+        self._is_full = True
+        call.request.note(
+            f"Rows waited for memory, because the batch did not fit in {(self._budget or 0) / 2**20:,.0f} MiB, "
+            f"which is {MEMORY_SHARE:.0%} of what was free."
+        )
+
+    def _try(self, call: ActiveCall, rows: np.ndarray) -> bool:
+        """Admits a unit if each running row could still get another page."""
+        kv, generated = self.runner.kv, call.generated(rows)
+        total = len(kv) + kv.arriving + len(rows)
+        is_alone = total == len(rows)
+        self._longest = max(self._longest, call.request.prompts.shape[1] + len(generated[0]) // 8)
+        self._set_limit(total, call, is_alone=is_alone)
+        if total > self._most_running and kv.nbytes > kv.limit:  # free pages are no room for logits
+            self._refuse(call, int(rows[0]), None, is_alone=is_alone)
             return False
-        if not self._request.shows_ended_rows:
-            return self._departures.drop(self._batch.idle)
-        if self._batch.idle[self._forward.running].any():
-            self._request.note_ended_rows()
-        return False
+        try:
+            prompts = [call.forward.prompts[row] for row in rows.tolist()]
+            kv.admit(prompts, call.slots[rows].tolist(), generated, call, spare=0 if is_alone else total)
+        except torch.OutOfMemoryError as error:
+            self._refuse(call, int(rows[0]), error, is_alone=is_alone)
+            return False
+        self._most_running = max(self._most_running, total)
+        return True
 
-    def _step_and_prefill(self, admission: Admission) -> torch.Tensor:
-        """The running rows' logits, and then those of the rows that have been admitted."""
-        forward, batch = admission.forward, self._batch
-        newest, decoding = batch.step.ids[:, -1:], np.flatnonzero(np.isin(batch.rows, forward.running))
-        logits = [forward.step(newest[upload(decoding, newest.device)]).clone()] if len(decoding) else []
-        logits.append(forward.prefill_admitted())
-        batch.regroup(forward.running)
-        return torch.cat(logits)
+    def _admit(self, calls: list[ActiveCall]) -> StepBatch | None:
+        if not len(self.runner.kv) and self._most_running:
+            self._free_pages()
+        groups, first = [], len(self.runner.kv)
+        for call in calls:
+            admitted, idle = [], self._table["idle"][call.slots]
+            while call.queued and not self._is_full and not call.must_leave and call.may_admit():
+                rows = np.arange(call.queued[0], call.queued[0] + call.unit)
+                rows = rows if call.request.visibility.ended_rows else rows[~idle[rows]]
+                if not rows.size or self._try(call, rows):
+                    admitted.append(rows)
+                    call.queued.popleft()
+            if admitted and (rows := np.concatenate(admitted)).size:
+                groups.append([Part(call, rows)])
+        return StepBatch(groups, first + np.arange(self.runner.kv.arriving), is_prefill=True) if groups else None
 
-    def next_logits(self) -> torch.Tensor:
-        """For the batch's group, which it may change."""
-        forward, batch, admission = self._forward, self._batch, self._admission
-        has_dropped = self._drop_idle_rows()
-        was_short = admission is not None and admission.make_room(batch.idle)
-        has_room = (has_dropped and not was_short) or not len(forward.running)
-        if admission is not None and has_room and admission.admit(batch.idle, batch.generated):
-            return self._step_and_prefill(admission)
-        # A streamer is shown the whole rectangle, so there only the forward drops rows.
-        if (has_dropped or was_short) and not forward.needs_all_rows and self._request.streamer is None:
-            batch.regroup(forward.running)
-        if batch.ends.pads_finished and not self._request.shows_ended_rows:
-            forward.ended = batch.step.finished
-        return forward.step(batch.step.ids)
+    def _unit_of(self, kv_row: int) -> tuple[ActiveCall, int, np.ndarray]:
+        """Its call, its first row in that call, and a mask of the KV cache's rows."""
+        running = self.runner.kv.sequences
+        call, rows = self._table["owner"][running[kv_row]], self._table["row"][running]
+        unit = rows[kv_row] // call.unit
+        return call, int(unit * call.unit), self.rows_of(call) & (rows // call.unit == unit)
+
+    def _preempt(self, kv_row: int) -> None:
+        """Its unit goes to the head of its call's queue."""
+        call, first, leaving = self._unit_of(kv_row)
+        self._drop(leaving)
+        call.queued.appendleft(first)
+        call.preempted(np.arange(first, first + call.unit))
+        self._refuse(call, first, None, is_alone=False)
+
+    def _make_room(self, tokens: int) -> bool:
+        """For so many more tokens in each running row. Ended rows go first, and then the newest."""
+        kv, was_short = self.runner.kv, False
+        while not kv.has_room(tokens):
+            call, first, newest = self._unit_of(-1)
+            self._longest = max(self._longest, int(kv.lengths.max()))
+            self._set_limit(len(kv), call, is_alone=bool(newest.all()))
+            try:
+                kv.make_room(tokens)
+            except torch.OutOfMemoryError as error:
+                was_short = True
+                if (ended := self._ended_rows()).any():
+                    self._drop(ended)
+                elif newest.all():
+                    self._refuse(call, first, error, is_alone=True)
+                    return False
+                else:
+                    self._preempt(-1)
+        self._is_full |= was_short and len(kv) > 0
+        return True

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from transformers import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria, StoppingCriteriaList, StopStringCriteria
@@ -16,8 +16,8 @@ def whole_length(limit: Any) -> int:
     return sys.maxsize if limit >= 2**62 else math.ceil(limit)
 
 
-def cannot_sample(row: int, step: int, unit: str = "row") -> NoReturn:
-    raise RuntimeError(f"Cannot sample {unit} {row} at step {step}: its scores hold NaN or +inf, or are all -inf.")
+def unsampleable(row: int, step: int, unit: str = "row") -> RuntimeError:
+    return RuntimeError(f"Cannot sample {unit} {row} at step {step}: its scores hold NaN or +inf, or are all -inf.")
 
 
 class Stopping:

@@ -1,4 +1,4 @@
-"""One step of greedy decoding or sampling: from logits to tokens."""
+"""One step of greedy decoding or sampling, from logits to tokens, for rows of one length. It takes callbacks."""
 
 import math
 from collections.abc import Callable
@@ -12,6 +12,25 @@ from ..ops.stage import NOTHING, Stage
 from ..ops.state import Draw, Progress
 from .plan import Plan
 from .request import Record
+
+ROOM = 256  # columns that ids grow by at least
+
+
+class Tokens(NamedTuple):
+    """Rows of stock's padded batch, with room to spare on the right."""
+
+    ids: torch.Tensor
+    logprobs: torch.Tensor | None  # by column of the ids
+
+    def resized(self, width: int, fill: int) -> "Tokens":
+        def one(values: torch.Tensor, fill: int) -> torch.Tensor:
+            more = width - values.shape[1]
+            return torch.nn.functional.pad(values, (0, more), value=fill).contiguous() if more else values
+
+        return Tokens(one(self.ids, fill), None if self.logprobs is None else one(self.logprobs, 0))
+
+    def rows(self, index: slice | torch.Tensor) -> "Tokens":
+        return Tokens(self.ids[index], None if self.logprobs is None else self.logprobs[index])
 
 
 class Ends(NamedTuple):
@@ -46,13 +65,21 @@ class TokenStep:
     """Appends the next token of each row to `ids`. It never waits for the device."""
 
     def __init__(
-        self, plan: Plan, ids: torch.Tensor, draw: Draw, record: Record, ends: Ends, *, writes_scores: bool = False
+        self,
+        plan: Plan,
+        tokens: Tokens,
+        length: int,
+        draw: Draw,
+        record: Record,
+        ends: Ends,
+        *,
+        writes_scores: bool = False,
     ) -> None:
+        """It writes into `tokens` only past their `length`. If they have no room, it works on a copy."""
         self.plan, self.draw, self.record, self._writes_scores = plan, draw, record, writes_scores
-        self.ids, self.steps = ids, 0
-        self._buffer = ids.long()
-        self._logprobs = ids.new_empty(len(ids), 0, dtype=torch.float32)
-        self.flags = ids.new_zeros(3, len(ids), dtype=torch.bool)
+        self.tokens, self.steps, self._fill = tokens, 0, ends.pad or 0
+        self._set_length(length)
+        self.flags = self.ids.new_zeros(3, len(self.ids), dtype=torch.bool)
         self.finished, failed, self.at_limit = self.flags
         self._progress = Progress(
             skip=self.at_limit if ends.has_limits else None,
@@ -62,23 +89,16 @@ class TokenStep:
             pad=ends.pad if ends.pads_finished or ends.has_limits else None,
         )
         self._sampler: Any = None
-        self._prompts, self._runs_on = ids, ends.has_limits and bool(plan.unfused)
-
-    @property
-    def logprobs(self) -> torch.Tensor | None:
-        return self._logprobs[:, : self.steps].contiguous() if self.draw.logprobs else None
+        self._runs_on = ends.has_limits and bool(plan.unfused)
 
     def _takes(self, stage: Stage) -> bool:
         return not self._writes_scores and draw_takes(self.draw, stage)
 
     def _set_length(self, length: int) -> None:
         """Of `ids`, with room for one more."""
-        if length == self._buffer.shape[1]:
-            more = (0, max(self.steps, 256))
-            self._buffer = torch.nn.functional.pad(self._buffer, more).contiguous()
-            if self.draw.logprobs:
-                self._logprobs = torch.nn.functional.pad(self._logprobs, more)
-        self.ids = self._buffer.narrow(1, 0, length)
+        if length == self.tokens.ids.shape[1]:
+            self.tokens = self.tokens.resized(length + max(self.steps, ROOM), self._fill)
+        self.ids = self.tokens.ids.narrow(1, 0, length)
 
     def _run_on(self, scores: torch.Tensor) -> None:
         """Shows callbacks their best token for a row that is past its own limit, in place of its padding.
@@ -89,11 +109,6 @@ class TokenStep:
         is_cut = self.at_limit if finished is None else self.at_limit & ~finished
         before = torch.full_like(self.ids, -1) if lent.overlay is None else lent.overlay
         lent.overlay = torch.cat([before, scores.argmax(1).where(is_cut, -1)[:, None]], 1)
-
-    def _keep_edits_of_prompts(self, before: torch.Tensor) -> None:
-        """In stock the first step's ids are the caller's own tensor, which a processor may write into."""
-        self.ids.copy_(self.ids.where(self._prompts == before, self._prompts))
-        self.plan.forget()
 
     def _scores(self, logits: torch.Tensor) -> tuple[torch.Tensor, Any]:
         """The scores so far, and the bound stage that the draw is to finish."""
@@ -106,17 +121,19 @@ class TokenStep:
             record.scores += (logits.to(torch.float32, copy=True) if scores is logits else scores,)
         return scores, scoring
 
-    def __call__(self, logits: torch.Tensor, observe: Callable[..., None] | None = None) -> torch.Tensor:
-        """`observe` is shown the logits and the scores so far."""
+    def __call__(
+        self, logits: torch.Tensor, observe: Callable[..., None] | None = None, prompts: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """`observe` is shown the logits and the scores so far. `prompts` are the caller's, in a call's first step."""
         length = self.ids.shape[1]
         if not self.steps:
             self.plan.fit(logits, self.ids)
-            self._set_length(length)
         self.plan.keep_edits(self.ids)
-        before = self.ids.clone() if not self.steps and self.plan.unfused else None
+        before = self.ids.clone() if prompts is not None and self.plan.unfused else None
         scores, scoring = self._scores(logits)
-        if before is not None:
-            self._keep_edits_of_prompts(before)
+        if prompts is not None and before is not None:  # which in stock are the ids that a processor may write into
+            self.ids.copy_(self.ids.where(prompts == before, prompts))
+            self.plan.forget()
         if self._runs_on:
             self._run_on(scores)
         if observe is not None:
@@ -129,8 +146,8 @@ class TokenStep:
             sampler, scoring = torch_backend.Sampler, _AsGiven(NOTHING, scoring.rows, scoring.vocab, scoring.device)
         if self._sampler is None or self._sampler.scoring is not scoring:
             self._sampler = sampler(scoring, replace(self.draw, logprobs=None) if apart else self.draw, self._progress)
-        tokens = self._buffer.select(1, length)
-        logprobs = self._logprobs.select(1, self.steps) if self.draw.logprobs else None
+        tokens = self.tokens.ids.select(1, length)
+        logprobs = None if self.tokens.logprobs is None else self.tokens.logprobs.select(1, length)
         unmasked = logprobs is not None and (apart or self._progress.finished is None)
         ended = self.finished | self.at_limit if unmasked else None
         self._sampler(scores, self.ids, self.steps, tokens, None if apart else logprobs)

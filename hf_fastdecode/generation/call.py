@@ -10,19 +10,20 @@ from typing import Any, TypeVar
 import torch
 from transformers import Cache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
+from ..engine import memory
 from ..engine.plan import Plan
 from ..engine.request import Request
-from ..engine.speculation.loop import Speculation, SpeculationStats
+from ..engine.speculation import Speculation, SpeculationStats
 from ..fallbacks import Code, Fallback, Unsupported, because
 from ..hf import loops
-from ..model.inspection import dispatch_modes, function_modes
+from ..model.inspection import dispatch_modes, function_modes, has_hooks
 from ..model.reasons import ran_without_graph
 from ..model.wrappers import author, foreign_author
 from ..ops import backend
 from ..runner import graphs
-from ..runner.choice import device_fallback, open_forward
 from ..runner.eager import Forward
 from ..runner.graph_cache import GraphCache
+from ..runner.opening import device_fallback, open_forward
 from ..runner.replay import ReplayedForward
 from ..runner.setup import Setup
 from . import assisted, report
@@ -77,7 +78,7 @@ class Call:
         self.run: Run | None = None
         self._wrapper = loops.generate_wrapper(model)
         self._assistant: Any = None
-        self._cache_was_passed = True
+        self._cache_was_passed, self._is_watched = True, False
         self._given: dict[str, Any] = {}
         self._passed: list[Any] | None = None  # the caller's own processors and criteria, if they are known
         self._speculator: Speculator | None = None
@@ -141,10 +142,16 @@ class Call:
                 return output
         return self._enter(stock, args, kwargs)
 
+    def _can_start_again(self) -> bool:
+        """After other calls have taken its memory. Nobody must be able to tell."""
+        is_stock_s = self.run is not None and self.run.loop == "stock"
+        return not (is_stock_s or self._is_watched or self._cache_was_passed or has_hooks(self.model))
+
     def _enter(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (speculation := self.keywords.speculate) is not None:
             self._speculator = Speculator(speculation, stock, kwargs | main_input(self.model, args, kwargs))
-        output = stock(self.model, *args, **kwargs)
+        with memory.using(self.model.device):
+            output = memory.patiently(lambda: stock(self.model, *args, **kwargs), self._can_start_again)
         return output if self.keywords.return_cache else without_cache(output)
 
     def _as_speculation(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -291,11 +298,9 @@ class Call:
             self.graph_cache,
             plan.backend,
             captures=graphs.can_capture(ids.device),
-            beams=searching,
+            beams=loops.rows_per_prompt(config) if searching else None,
             steps=int(request.most_tokens().max()) - 1,
-            watch=bool(plan.unfused) or request.calls_back,
-            cache_was_passed=decoding.cache_was_passed,
-            cache_is_returned=decoding.cache_is_returned,
+            visibility=request.visibility,
             given=self._given,
             on_eager=lambda cause, reason: self._is_slow(cause, reason, ids.device),
         )
@@ -330,18 +335,19 @@ class Call:
 
     def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
         model, config, ids = self.model, decoding.config, request.prompts
-        opening: contextlib.AbstractContextManager[Forward]
-        if self.options.fast_forward:
-            opening = open_forward(model, config, inputs, ids, setup, self._device_fallback(ids.device))
-        else:
-            opening = contextlib.nullcontext(Forward(model, config, inputs, sampling=not setup.beams))
-        with backend.noting_failures() as failures, opening as forward, contextlib.ExitStack() as stack:
+        speculation, self._is_watched = None, request.is_watched
+        with backend.noting_failures() as failures, contextlib.ExitStack() as stack:
+            if self.options.fast_forward:
+                forward = open_forward(model, config, inputs, ids, setup, self._device_fallback(ids.device))
+            else:
+                forward = Forward(model, config, inputs, sampling=not setup.beams)
+            stack.callback(forward.close)
             try:
                 if isinstance(forward, ReplayedForward):
                     self._note_guidance(forward, request)
-                return decoding.run(forward, request, self._speculation(forward, request, setup, stack))
+                speculation = self._speculation(forward, request, setup, stack)
+                return decoding.run(forward, request, speculation)
             finally:
-                tally = self._speculator.tally if self._speculator else SpeculationStats()
                 run = Run(
                     "fused",
                     request.plan.backend.name,
@@ -351,7 +357,8 @@ class Call:
                     prefill_tokens=forward.prefill_tokens,
                     decode_tokens=forward.decode_tokens,
                     _replay_gap="eager steps" if forward.runs_guidance else forward.replay_gap,
-                    **vars(tally),
+                    most_calls=decoding.most_calls,
+                    **vars(speculation.stats if speculation else SpeculationStats()),
                 )
                 self._report(request.plan, run)
 

@@ -7,15 +7,16 @@ import torch
 import transformers as hf
 
 from ..beams.state import Limits, SearchState
-from ..engine.beam_loop import beam_search
+from ..engine import sharing
+from ..engine.beam_search import BeamCall
 from ..engine.hypotheses import Hypotheses
 from ..engine.plan import Plan
 from ..engine.request import Record, Request
-from ..engine.sample_loop import sample
-from ..engine.speculation.loop import Speculation
+from ..engine.sampling import SamplingCall
+from ..engine.speculation import Speculation
 from ..engine.stopping import Stopping, whole_length
 from ..engine.top_logprobs import TopFinder
-from ..fallbacks import Code, Fallback, because
+from ..fallbacks import Code, Fallback
 from ..hf import as_shipped, cache_api, loops
 from ..model.details import asks_of
 from ..model.inspection import has_hooks
@@ -23,6 +24,7 @@ from ..ops.devices import to_device
 from ..ops.scoring import seed_streams
 from ..ops.state import Draw
 from ..runner.eager import Forward
+from ..runner.visibility import Visibility
 from .keywords import Keywords
 from .outputs import build_output
 
@@ -48,26 +50,26 @@ def _draw(keywords: Keywords, do_sample: bool, rows: int, device: torch.device) 
 
 
 class Decoding:
-    """One call on a fused loop."""
+    """One call on the fused loop."""
+
+    most_calls = 1
 
     def __init__(self, config: Any, keywords: Keywords, *, searches: bool, cache_was_passed: bool) -> None:
         self.config, self._keywords = config, keywords
         self.searches, self.cache_was_passed = searches, cache_was_passed
         self.cache_is_returned = bool(config.return_dict_in_generate) and keywords.return_cache
 
-    def _shows_ended_rows(self, plan: Plan, record: Record) -> str | None:
-        """What would differ if they left the batch."""
+    def _who_sees_ended_rows(self, plan: Plan, record: Record) -> tuple[Fallback, ...]:
+        processors = ", ".join(plan.names(fused=False)) or "a processor"
         causes = {
-            Fallback(
-                Code.CALLBACK, f"{', '.join(plan.names(fused=False)) or 'a processor'} sees their scores"
-            ): plan.unfused,
+            Fallback(Code.CALLBACK, f"{processors} sees their scores"): plan.unfused,
             Fallback(Code.OUTPUTS, "`output_scores` returns their scores"): record.scores is not None,
             Fallback(Code.OUTPUTS, "`output_logits` returns their logits"): record.logits is not None,
             Fallback(Code.OUTPUTS, "their hidden states or attentions are returned"): bool(asks_of(self.config, {})),
             Fallback(Code.CACHE, "the cache that was passed in takes their keys and values"): self.cache_was_passed,
             Fallback(Code.OUTPUTS, "the output holds their cache", "pass `return_cache=False`"): self.cache_is_returned,
         }
-        return because(cause for cause, holds in causes.items() if holds) or None
+        return tuple(cause for cause, holds in causes.items() if holds)
 
     def request(
         self, model: Any, plan: Plan, ids: torch.Tensor, criteria: Any, streamer: Any, passed: list[Any]
@@ -90,6 +92,15 @@ class Decoding:
         top = None
         if keywords.top_logprobs is not None:
             top = TopFinder(plan, keywords.top_logprobs, processed=keywords.output_logprobs == "processed")
+        each_step = stopping.calls_back or not _is_plain(streamer)
+        visibility = Visibility(
+            self._who_sees_ended_rows(plan, record),
+            each_step,
+            runs_code=each_step or bool(plan.unfused),
+            holds_processors=bool(passed),
+            cache_was_passed=self.cache_was_passed,
+            cache_is_returned=self.cache_is_returned,
+        )
         return Request(
             prompts=ids,
             plan=plan,
@@ -99,13 +110,12 @@ class Decoding:
             pad=pad,
             limits=limits,
             streamer=streamer,
-            calls_back=stopping.calls_back or not _is_plain(streamer),
-            shows_ended_rows=self._shows_ended_rows(plan, record),
+            visibility=visibility,
             progress_bar=keywords.progress_bar,
             top=top,
         )
 
-    def _search(self, forward: Forward, request: Request) -> Any:
+    def _search(self, forward: Forward, request: Request) -> BeamCall:
         config, (pad, eos) = self.config, loops.special_tokens(self.config)
         beams, most = int(config.num_beams), request.most_tokens()
         horizon: Any = max(whole_length(config.max_length) - request.prompts.shape[1], 1)
@@ -115,14 +125,16 @@ class Decoding:
         end_ids = torch.tensor([request.stopping.end_ids], dtype=torch.int64, device="cpu")
         limits = Limits(int(most.max()), horizon, end_ids, len(eos or ()))
         search = SearchState(self._keywords.scorer(config), len(most) // beams, limits)
-        result = beam_search(forward, request, search, Hypotheses(int(config.num_return_sequences), fill))
-        return result if config.output_scores else result._replace(beams=result.beams | {"sequences_scores": None})
+        return BeamCall(request, forward, search, Hypotheses(int(config.num_return_sequences), fill))
 
     def run(self, forward: Forward, request: Request, speculation: Speculation | None) -> Any:
-        if speculation is not None:
-            result = speculation.run()
-        else:
-            result = self._search(forward, request) if self.searches else sample(forward, request)
+        call = self._search(forward, request) if self.searches else SamplingCall(request, forward, speculation)
+        try:
+            result = sharing.generate(call)
+        finally:
+            self.most_calls = call.most_calls
+        if self.searches and not self.config.output_scores:
+            result.beams["sequences_scores"] = None
         if not self.config.return_dict_in_generate and result.logprobs is None and result.top is None:
             return result.sequences
         cache = cache_api.returned_cache(forward.cache, forward.inputs) if self.cache_is_returned else None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..beams.settings import SearchSettings
@@ -14,9 +15,9 @@ from ..hf import quantisers
 from ..model import reasons
 from ..ops import backend
 from ..ops.beams import backend_for_search
-from ..runner.choice import open_forward
 from ..runner.eager import Forward
 from ..runner.graph_cache import GraphCache
+from ..runner.opening import open_forward
 from ..runner.replay import ReplayedForward
 from ..runner.setup import Setup
 from .call import Call, Needing, Options
@@ -45,6 +46,17 @@ class Muted:
 
 def _stop_before_eager(cause: str, reason: str) -> None:
     raise _Eager(reason)
+
+
+def _take_a_step(forward: ReplayedForward, ids: torch.Tensor) -> None:
+    try:
+        forward.check_step(ids)
+    except Unsupported as error:
+        return forward.fall_back(error, lambda steps: [])
+    assert forward.runner is not None
+    forward.runner.kv.make_room()
+    forward.runner.decode(np.arange(len(ids)), ids[:, -1], forward.share)
+    forward.count_step(len(ids))
 
 
 class DryRun(Call):
@@ -115,19 +127,16 @@ class DryRun(Call):
     def _try_forward(self, run: Run, request: Request, config: Any, inputs: dict[str, Any], setup: Setup) -> Run:
         ids = request.prompts
         with contextlib.ExitStack() as stack:
-            forward = stack.enter_context(
-                open_forward(self.model, config, inputs, ids, setup, self._device_fallback(ids.device))
-            )
+            forward = open_forward(self.model, config, inputs, ids, setup, self._device_fallback(ids.device))
+            stack.callback(forward.close)
             assert isinstance(forward, ReplayedForward)
             self._note_guidance(forward, request)
             self._speculation(forward, request, setup, stack)
             logits, later = forward.prefill(ids), []
             if setup.steps:
-                forward.step(torch.cat([ids, logits.argmax(1, keepdim=True)], 1))
-                try:
-                    forward.check_length(min(setup.steps, request.stopping.stated_length - ids.shape[1] - 1) - 1)
-                except Unsupported as cause:
-                    later.append(reasons.ran_eagerly(cause, forward.most_steps + 1))
+                _take_a_step(forward, torch.cat([ids, logits.argmax(1, keepdim=True)], 1))
+                if forward.most_steps < min(setup.steps, request.stopping.stated_length - ids.shape[1] - 1):
+                    later.append(reasons.ran_eagerly(forward.limit, forward.most_steps + 1))
         found = [each for each in forward.reasons if each != reasons.ON_CPU]
         gap = "eager steps" if later or forward.runs_guidance else forward.replay_gap
         return replace(

@@ -34,6 +34,7 @@ class Run:
     decode_tokens: int | None = field(default=None, compare=False)
     drafted: int = field(default=0, compare=False)  # tokens that `speculate` proposed
     accepted: int = field(default=0, compare=False)  # and those of them that were kept
+    most_calls: int = field(default=1, compare=False)  # that shared one decode step with this call, itself included
     _replay_gap: ReplayGap = field(default=None, compare=False, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -65,6 +66,7 @@ class Run:
             "shared_cache": self.shared_cache,
             "tokens": f"{self.prefill_tokens} prefilled, {self.decode_tokens} decoded" if counted else "not counted",
             **({"drafts": f"{self.accepted} of {self.drafted} accepted"} if self.drafted else {}),
+            **({"shared": f"steps with up to {self.most_calls - 1} other calls"} if self.most_calls > 1 else {}),
             "fused": ", ".join(self.fused) or "none",
             "unfused": ", ".join(self.unfused) or "none",
             "reasons": f"\n{'':14}".join(self.reasons) or "none",

@@ -10,18 +10,19 @@ from typing import Any
 import torch
 import transformers as hf
 
+from ..engine.draft_length import DraftLength
+from ..engine.drafters import Drafter, ModelDrafter, NgramDrafter
+from ..engine.ragged_step import stage_for_all_drafts
 from ..engine.request import Request
-from ..engine.speculation.batch import stage_for_all_drafts
-from ..engine.speculation.draft_length import DraftLength
-from ..engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
-from ..engine.speculation.loop import Speculation, SpeculationStats
+from ..engine.speculation import Speculation
 from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import loops
 from ..ops.checks import past_limits
-from ..runner.choice import open_forward
 from ..runner.eager import Forward
+from ..runner.opening import open_forward
 from ..runner.replay import ReplayedForward
 from ..runner.setup import Setup
+from ..runner.visibility import Visibility
 from .keywords import SpeculationConfig, vocabulary_of
 
 _DEAREST_DRAFT = 0.25  # of a plain step. A draft model that was asked for is tried, however large it is.
@@ -40,7 +41,7 @@ def _fallbacks(forward: Forward, request: Request) -> Iterator[Fallback]:
         yield Fallback(Code.CALLBACK, f"{', '.join(plan.names(fused=False)) or 'a processor'} must see every step")
     if stopping.calls_back:
         yield Fallback(Code.CALLBACK, "a stopping criterion must see every step")
-    elif request.calls_back:
+    elif request.visibility.each_step:
         yield Fallback(
             Code.CALLBACK,
             f"the streamer, a {type(request.streamer).__name__}, must see every step",
@@ -52,7 +53,7 @@ def _fallbacks(forward: Forward, request: Request) -> Iterator[Fallback]:
             "the output holds every step's scores, logits, hidden states or attentions",
             "`output_logprobs` does not",
         )
-    if request.shows_ended_rows and stopping.others and not stopping.pads_finished and rows > 1:
+    if request.visibility.ended_rows and stopping.others and not stopping.pads_finished and rows > 1:
         yield Fallback(Code.OUTPUTS, "the cache takes rows that run on past their stop strings", "set `eos_token_id`")
     if not request.noise_can_wait(vocabulary_of(forward.model) or 1):
         yield Fallback(Code.DEVICE, "the kernels cannot reproduce PyTorch's noise here")
@@ -69,7 +70,6 @@ class Speculator:
 
     def __init__(self, speculation: SpeculationConfig, generate: Callable[..., Any], given: dict[str, Any]) -> None:
         self._speculation_config, self._generate, self._given = speculation, generate, given
-        self.tally = SpeculationStats()
 
     def _prepared(self, forward: Forward, request: Request) -> tuple[torch.Tensor, Any, dict[str, Any], dict[str, Any]]:
         """The ids, config and inputs that stock's loop would get in the draft model's own call, and its keywords."""
@@ -119,30 +119,35 @@ class Speculator:
             )
         ids, config, inputs, given = self._prepared(forward, request)
         causes: list[str] = []
-        own: dict[str, Any] = {"cache_was_passed": False, "cache_is_returned": False, "given": given}
-        setup = setup._replace(**own, on_eager=lambda cause, reason: causes.append(cause))
+        setup = setup._replace(
+            visibility=Visibility(), given=given, on_eager=lambda cause, reason: causes.append(cause)
+        )
         try:
-            drafting = stack.enter_context(open_forward(draft, config, inputs, ids, setup, None))
-            drafting.begin_paced(ids)
+            drafting = open_forward(draft, config, inputs, ids, setup, None)
+            stack.callback(drafting.close)
+            drafting.allow_drafts(ids)
             drafting.prefill(ids)
         except (Unsupported, torch.OutOfMemoryError) as error:
             raise Unsupported(
                 Fallback(Code.STEP, f"the draft model cannot be replayed: {next(iter(causes), error)}")
             ) from None
-        assert isinstance(drafting, ReplayedForward)
-        return ModelDrafter(request, drafting, min(_size(draft) / _size(forward.model), _DEAREST_DRAFT))
+        assert drafting.runner is not None
+        return ModelDrafter(request, drafting.runner, min(_size(draft) / _size(forward.model), _DEAREST_DRAFT))
 
     def open(self, forward: Forward, request: Request, setup: Setup, stack: contextlib.ExitStack) -> Speculation:
         """Raises `Unsupported` if the call must decode plainly, which the forward then still can."""
         if fallbacks := list(_fallbacks(forward, request)):
             raise Unsupported(*fallbacks)
-        forward.begin_paced(request.prompts)
-        assert isinstance(forward, ReplayedForward)
+        forward.allow_drafts(request.prompts)
+        assert isinstance(forward, ReplayedForward) and forward.spec.step is not None
         if self._speculation_config.model is not None:
             drafter = self._model_drafter(forward, request, setup, stack)
         else:
             sources = self._given.get("input_ids") if forward.model.config.is_encoder_decoder else None
             drafter = NgramDrafter(request, sources if sources is not None and sources.numel() else None)
-        kinds = {"has_experts": forward.has_experts, "draws_in_turn": stage_for_all_drafts(request) is None}
+        kinds = {
+            "has_experts": bool(forward.spec.step.expert_bytes),
+            "draws_in_turn": stage_for_all_drafts(request) is None,
+        }
         length = DraftLength(self._speculation_config.tokens, self._speculation_config.most, drafter.cost, **kinds)
-        return Speculation(forward, request, drafter, length, self.tally)
+        return Speculation(drafter, length)

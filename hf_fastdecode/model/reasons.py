@@ -25,7 +25,7 @@ def caller() -> str:
     return f"`{frame.f_code.co_name}`" if owner is None else f"`{type(owner).__name__}.{frame.f_code.co_name}`"
 
 
-def ran_eagerly(cause: Fallback | Unsupported, after_tokens: int = 0) -> str:
+def ran_eagerly(cause: object, after_tokens: int = 0) -> str:
     start = f"After {after_tokens} tokens the" if after_tokens else "The"
     return f"{start} forward ran eagerly, on an ordinary cache, because {cause}."
 
@@ -34,7 +34,7 @@ def ran_without_graph(cause: Fallback | Unsupported) -> str:
     return f"Some steps ran eagerly, because {cause}."
 
 
-def prefilled_itself(cause: Fallback | Unsupported) -> str:
+def prefilled_itself(cause: str) -> str:
     return f"The model's own forward took the prompts, with their padding, because {cause}."
 
 

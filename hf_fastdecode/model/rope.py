@@ -29,12 +29,16 @@ def without_choices(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if not name.endswith(_CHOSEN)}
 
 
+def frequencies(module: Any) -> dict[str, torch.Tensor]:
+    """Copies of those that it has chosen."""
+    return {name: buffer.clone() for name, buffer in module._buffers.items() if name.endswith(_CHOSEN)}
+
+
 def pinned(module: Any, index: int, observations: Observations) -> dict[str, torch.Tensor]:
     """The fixed copies of the frequencies of the model's `index`th such module."""
     with torch.inference_mode(False):
         if index not in observations.pinned_rope_buffers:
-            names = [name for name in module._buffers if name.endswith(_CHOSEN)]
-            observations.pinned_rope_buffers[index] = {name: module._buffers[name].clone() for name in names}
+            observations.pinned_rope_buffers[index] = frequencies(module)
     return observations.pinned_rope_buffers[index]
 
 
@@ -49,9 +53,6 @@ def _limits(module: Any, furthest: int) -> Iterator[int]:
                 yield switch
 
 
-def follow(modules: list[Any], observations: Observations, furthest: int) -> float:
-    """Updates the copies after a prefill up to `furthest`. Returns the position at which they would change next."""
-    for index, module in enumerate(modules):
-        for name, copy in pinned(module, index, observations).items():
-            copy.copy_(module._buffers[name])
+def limit(modules: list[Any], furthest: int) -> float:
+    """After a prefill up to `furthest`, the position at which their frequencies would change next."""
     return min((limit for module in modules for limit in _limits(module, furthest)), default=math.inf)

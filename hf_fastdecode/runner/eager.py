@@ -1,6 +1,7 @@
 """The forward that stock runs."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,10 @@ from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import cache_api, loops
 from ..model.details import Details, asks_of, fields_for
 from ..model.reasons import ReplayGap
+from .model_runner import ModelRunner
+from .route import Kind
+
+Fed = Callable[[int], list[bytes]]  # gives each row's first so many generated ids
 
 
 class Forward:
@@ -21,10 +26,11 @@ class Forward:
     replay_gap: ReplayGap = None
     runs_guidance = False  # whether `guidance_scale` calls the model's own forward beside it
     prefill_tokens = decode_tokens = 0
-    can_drop_rows = False
-    needs_all_rows = True  # whether `step` must be given the ids of rows that have been dropped, too
-    ended: torch.Tensor | None = None  # for the next step: which of its rows nobody sees any more
-    running: np.ndarray  # the rows of the call that it runs
+    kind = Kind.EAGER
+    can_run_ahead = False  # whether a step past the end of the call is harmless, and rows may leave
+    can_share = can_queue_rows = False  # whether it can share steps with other calls, and its rows can start late
+    vocab: int
+    runner: ModelRunner | None = None
 
     def __init__(self, model: Any, config: Any, inputs: dict[str, Any], *, sampling: bool) -> None:
         """`sampling` for what only stock's sampling loop does: compiling the step, and in 4.57 chunking the prompt."""
@@ -49,39 +55,40 @@ class Forward:
         return length - cached if length > cached else length  # the caller may have left out what is cached
 
     def prefill(self, ids: torch.Tensor) -> torch.Tensor:
-        self.running, self.prefill_tokens = np.arange(len(ids)), len(ids) * self._uncached(ids)
+        self.prefill_tokens = len(ids) * self._uncached(ids)
         return self._logits(loops.prefill(self.model, ids, self.config, self.inputs, sampling=self._sampling), ids)
 
     def step(self, ids: torch.Tensor) -> torch.Tensor:
-        """`ids` are the whole sequences, the newest token included. The logits are valid until the next step."""
+        """`ids` are the whole sequences, the newest token included."""
         self.decode_tokens += len(ids) if self.inputs.get("use_cache") else ids.numel()
         return self._logits(self._call(**loops.next_inputs(self.model, ids, self.inputs), return_dict=True), ids)
 
-    def begin_paced(self, ids: torch.Tensor) -> None:
-        """Before `prefill`. Raises `Unsupported` unless rows can move at their own pace, by several tokens a step."""
+    def start(self, ids: torch.Tensor) -> torch.Tensor | None:
+        """The first logits, unless it leaves the prefill to the engine."""
+        return self.prefill(ids)
+
+    def allow_drafts(self, ids: torch.Tensor) -> None:
+        """Before `start`. Raises `Unsupported` unless rows can move at their own pace, by several tokens a step."""
         raise Unsupported(Fallback(Code.STEP, "the forward is not replayed"))
 
     def sampling_steps(self) -> contextlib.AbstractContextManager[None]:
         """Around the sampling loop's steps."""
-        return loops.sampling_mode(self.model)
+        return loops.sampling_mode(self.model) if self._sampling else contextlib.nullcontext()
 
-    def reorder(self, parents: torch.Tensor) -> None:
+    def reorder(self, parents: torch.Tensor, slots: np.ndarray) -> None:
+        """For the beams that have these slots in their engine."""
         key = cache_api.reordered_cache_key(self.inputs)
         if key is not None:
             self.inputs[key] = cache_api.reorder_cache(self.model, self.inputs[key], parents)
 
-    def keep(self, kept: np.ndarray) -> None:
-        """Where it `can_drop_rows`, drops those of the `running` ones that this mask leaves out."""
-        raise NotImplementedError
-
-    def can_run_ahead(self) -> bool:
-        """Whether a step that follows at once is harmless if it turns out to lie past the end of the call."""
+    def has_model_changed(self) -> bool:
+        """After a callback, whether a replayed step would now be wrong."""
         return False
 
-    def commit(self, generated: int | None = None) -> None:
-        """Stock's cache would by now hold so many generated tokens, by default those of all steps so far."""
+    def commit(self, generated: int) -> None:
+        """Stock's cache would by now hold so many generated tokens."""
 
-    def finish(self) -> None:
+    def finish(self, fed: Fed) -> None:
         """Brings `cache` up to date with the last `commit`. A step that ran ahead of that leaves no trace."""
 
     def close(self) -> None:

@@ -1,97 +1,112 @@
-"""The step graphs that a model keeps between calls."""
+"""What a model keeps between calls, for all threads: its analysis and its step graphs."""
 
+import contextlib
+import itertools
+import math
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 
-from ..fallbacks import Fallback
+from ..fallbacks import Fallback, Unsupported
 from ..model.observations import Observations
+from ..model.proof import Proof
+from ..model.spec import Sizes
+from ..model.step import Form
 from . import graphs
 from .step_graph import Shape, StepGraph
 
-MOST_SETS = 8
-MOST_GRAPHS = 64  # in a set
-MOST_BYTES = 2**28  # in all sets, apart from one that the last call needed
+MOST_STATES = 8
+MOST_GRAPHS = 512
+LARGE_BYTES = 2**25  # of logits. Such a graph has a memory pool of its own, which goes with it. The others share one.
+MOST_BYTES = 2**28  # of the logits of large graphs, unless the last call needed more
 
 
-class GraphSet:
-    """The graphs of one state of a model. They share a memory pool, and a buffer outside it for their logits."""
+@dataclass(eq=False)
+class ModelState:
+    """All that holds for as long as a model's guards do. An `Unsupported` stands for an analysis that has failed."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.steps: dict[Shape, StepGraph] = {}
-        self.verdicts: dict[Hashable, Any] = {}  # of proofs and comparisons. An `Unsupported` is one that failed.
-        self.observations = Observations()
-        self.failure: Fallback | None = None  # why a capture failed
-        self._buffers: list[torch.Tensor] = []  # rising in size
-        self._streams: set[torch.cuda.Stream] = set()  # that own some of the memory
+    key: object  # the guards' state
+    observations: Observations = field(default_factory=Observations)
+    proofs: dict[tuple[Form, bool], Proof | Unsupported] = field(default_factory=dict)  # of decode and causal steps
+    proofs_by_inputs: dict[Hashable, Proof | Unsupported] = field(default_factory=dict)
+    prefills: dict[Hashable, Sizes | Unsupported] = field(default_factory=dict)
+    comparisons: dict[Hashable, bool | Unsupported] = field(default_factory=dict)  # of steps on an imported KV cache
+    steps: dict[Shape, StepGraph] = field(default_factory=dict)
+    rope_owner: object = None  # whose frequencies the pinned RoPE buffers hold
+    _failure: Fallback | None = None
+    _failures: int = 0
+    _calls_to_skip: float = 0
 
-    @property
-    def size(self) -> int:
-        """Roughly what it keeps allocated, in bytes. Logits outweigh a step's other tensors."""
-        return 2 * sum(map(len, self._buffers))
+    def fail(self, failure: Fallback, *, for_good: bool) -> None:
+        """Another thread can spoil a capture, so the next call tries again. Further tries come ever more rarely."""
+        self._failure, self._calls_to_skip = failure, math.inf if for_good else 4**self._failures - 1
+        self._failures += 1
 
-    def _room_for(self, logits: torch.Tensor) -> torch.Tensor:
-        with torch.inference_mode(False):
-            if not self._buffers or len(self._buffers[-1]) < logits.nbytes:
-                self._buffers.append(torch.empty(logits.nbytes, dtype=torch.uint8, device=self._device))
-            return self._buffers[-1][: logits.nbytes].view(logits.dtype).view(logits.shape)
+    def failure_for_next_call(self) -> Fallback | None:
+        self._calls_to_skip -= 1
+        return self._failure if self._calls_to_skip >= 0 else None
 
-    def capture(self, step: StepGraph, compute: Callable[[], torch.Tensor], logits: torch.Tensor) -> None:
-        """`compute` must have run before, and given these `logits`."""
-        out, beside = self._room_for(logits), next((each.graph for each in self.steps.values()), None)
-        step.graph = graphs.Graph(lambda: out.copy_(compute()), self._device, beside)
-        self.steps[step.shape] = step
-        if self._device.type == "cuda":
-            self._streams.add(torch.cuda.current_stream(self._device))
-
-    def _other_streams(self) -> set[torch.cuda.Stream]:
-        return self._streams and self._streams - {torch.cuda.current_stream(self._device)}
-
-    def open(self) -> None:
-        for stream in self._other_streams():
-            torch.cuda.current_stream(self._device).wait_stream(stream)
-
-    def close(self, largest: int) -> None:
-        """Ends a call, whose `largest` logits took so many bytes. Graphs far larger than that are not kept."""
-        for stream in self._other_streams():  # which must not reuse its memory too early
-            stream.wait_stream(torch.cuda.current_stream(self._device))
-        oversized = self.size > MOST_BYTES and 2 * largest < len(self._buffers[-1])
-        if self.steps and (self.failure or oversized or len(self.steps) > MOST_GRAPHS):
-            with graphs.releasing():
-                self.steps, self._buffers, self._streams = {}, [], set()
+    def add(self, step: StepGraph) -> None:
+        self.steps[step.shape], self._failures = step, 0
 
 
 class GraphCache:
-    """A call takes its set out of the cache, so no two calls ever share one. The least recently used are dropped."""
+    """The least recently used graphs are evicted, one at a time."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._entries: list[tuple[Hashable, GraphSet]] = []
+        self.analysing = threading.RLock()  # Other threads wait for the result, which they would only repeat.
+        self.clock = itertools.count()
+        self.states: list[ModelState] = []  # the most recently used first
+        self._may_be_full = False
 
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def take(self, key: Hashable) -> GraphSet | None:
-        with self._lock:
-            for index in reversed(range(len(self._entries))):
-                if self._entries[index][0] == key:
-                    return self._entries.pop(index)[1]
-        return None
-
-    def put(self, key: Hashable, graph_set: GraphSet) -> None:
-        with self._lock:
-            if self._is_full():
+    def state_for(self, key: object) -> ModelState:
+        if (states := self.states) and states[0].key == key:  # without waiting for another thread's capture
+            return states[0]
+        with graphs.lock:
+            state = next((each for each in self.states if each.key == key), None) or ModelState(key)
+            self.states = [state, *(each for each in self.states if each is not state)]
+            if len(self.states) > MOST_STATES:
                 with graphs.releasing():
-                    while self._is_full():
-                        del self._entries[0]
-            self._entries.append((key, graph_set))
+                    del self.states[-1], states
+            return state
 
-    def _is_full(self) -> bool:
-        return len(self._entries) >= MOST_SETS or sum(each.size for _, each in self._entries) > MOST_BYTES
+    def _steps(self) -> list[tuple[StepGraph, ModelState]]:
+        return [(step, state) for state in self.states for step in state.steps.values()]
+
+    def capture(self, step: StepGraph, compute: Callable[[], torch.Tensor], logits: torch.Tensor) -> None:
+        """Under the graphs' lock. `compute` must have run before, and given these `logits`."""
+        step.large_bytes = logits.nbytes * (logits.nbytes > LARGE_BYTES)
+        small = (each.graph for each, _ in self._steps() if not each.large_bytes and each.device == step.device)
+        beside = None if step.large_bytes else next(small, None)
+        self._may_be_full = True
+        with contextlib.suppress(torch.OutOfMemoryError):
+            step.graph = graphs.Graph(compute, step.device, beside)
+            return
+        torch.cuda.empty_cache()  # which the allocator cannot do for itself during a capture
+        step.graph = graphs.Graph(compute, step.device, beside)
+
+    def trim(self, since: int) -> None:
+        """Large graphs that have been used `since` this time of the `clock` stay."""
+        if not self._may_be_full:
+            return
+        with graphs.lock:
+            steps = sorted(self._steps(), key=lambda each: each[0].last_used)
+            count, size, evicted = len(steps), sum(step.large_bytes for step, _ in steps), []
+            for step, state in steps:
+                if count > MOST_GRAPHS or (size > MOST_BYTES and step.large_bytes and step.last_used < since):
+                    count, size = count - 1, size - step.large_bytes
+                    evicted.append((step.shape, state))
+            self._may_be_full = size > MOST_BYTES
+            if evicted:
+                del steps, step
+                with graphs.releasing():
+                    for shape, state in evicted:
+                        del state.steps[shape]
 
     def clear(self) -> None:
-        with self._lock:
-            self._entries.clear()
+        """When memory has run out. The analysis stays."""
+        with graphs.lock:
+            for state in self.states:
+                state.steps.clear()

@@ -1,7 +1,9 @@
-"""Runs one call's steps. It replays the graph of each shape, which it first captures if the model has none."""
+"""Analyses a model's step, and replays the graph of each shape, which it first captures if the model has none."""
 
 import contextlib
+import copy
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
@@ -9,18 +11,19 @@ import torch
 
 from ..cache.states import Recurrence
 from ..fallbacks import Code, Fallback, Unsupported, UnsupportedStep
-from ..model import quirks, reasons
+from ..model import quirks, reasons, rope
 from ..model.guards import Guards
 from ..model.patched import PatchedCopy
 from ..model.proof import Proof, Prover
 from ..model.step import Form
 from ..ops.backend import KernelUnavailable
-from .graph_cache import GraphSet
+from . import graphs
+from .graph_cache import ModelState
 from .inputs import inputs_of_a_step, kinds_in
 from .setup import Setup
 from .step_graph import Shape, StepGraph
 
-Verdict = TypeVar("Verdict")
+Found = TypeVar("Found")
 NO_MEMORY = Fallback(Code.MEMORY, "there was no memory for the graph and its buffers")
 _NO_KERNEL = Fallback(Code.KERNEL, "a kernel of the step could not be compiled or loaded")
 CHANGED = Fallback(Code.MODEL_CHANGED, "a processor, stopping criterion or streamer changed the model during the call")
@@ -37,82 +40,90 @@ def _describe(error: Exception, doing: str) -> str:
 
 
 class GraphRunner:
+    """One thread at a time uses it. The graphs and the analysis behind it are shared with all other threads."""
+
     def __init__(self, model: Any, cache_key: str, device: torch.device, setup: Setup) -> None:
-        self.model, self.cache_key, self.device, self.setup = model, cache_key, device, setup
-        self.guards = Guards(model, device, watch=setup.watch)
-        self.failure: Fallback | None = None  # why this call captures no more
-        self._graphs: GraphSet | None = None
-        self._steps: dict[Shape, StepGraph] = {}  # that this call has used
+        self.model, self.cache_key, self.device = model, cache_key, device
+        self._cache, self._backend, self.captures = setup.graph_cache, setup.backend.name, setup.captures
+        self._watch, self._opened_at = setup.visibility.runs_code, next(self._cache.clock)
+        self.guards = Guards(model, device, watch=self._watch)
+        self.failure: Fallback | None = None  # why it captures no more
+        self.frequencies: list[dict[str, torch.Tensor]] = []  # that this call's prefill chose, for each RoPE module
+        self._state: ModelState | None = None
         self._copy: PatchedCopy | None = None
-        self._largest = 0
+        self._token, self._used = object(), weakref.WeakSet[StepGraph]()
 
     @property
-    def graphs(self) -> GraphSet:
-        if self._graphs is None:
-            self._graphs = self.setup.graph_cache.take(self._key) or GraphSet(self.device)
-            self._graphs.open()
-        return self._graphs
+    def state(self) -> ModelState:
+        if self._state is None:
+            self._state = self._cache.state_for((self._backend, self.guards.state))
+        return self._state
 
-    @property
-    def _key(self) -> Hashable:
-        return self.setup.backend.name, self.guards.state
+    def fork(self) -> "GraphRunner":
+        """For an engine that may outlive this call."""
+        other = copy.copy(self)
+        other._copy, other._token, other._used = None, object(), weakref.WeakSet()
+        return other
+
+    def unbind(self) -> None:
+        """Lets go of the KV cache."""
+        with graphs.lock if self._used else contextlib.nullcontext():
+            for step in self._used:
+                if step.user is self._token:
+                    step.unbind()
+                    step.user = None
+            self._used.clear()
 
     def close(self) -> None:
-        graphs, self._graphs = self._graphs, None
-        for step in self._steps.values():
-            step.unbind()
-        self._steps = {}
-        if self._copy is not None:
-            self._copy.close()
+        """Lets go of the model too. It can still be used afterwards."""
+        self.unbind()
+        if (patched := self._copy) is not None:
             self._copy = None
-        if graphs is not None and (graphs.verdicts or graphs.failure):
-            graphs.close(self._largest)
-            self.setup.graph_cache.put(self._key, graphs)
-
-    def is_unchanged(self) -> bool:
-        return not self.setup.watch or self.guards.still_hold()
+            patched.close()
+        self._cache.trim(self._opened_at)
 
     def settle(self) -> None:
         """After the model's own code has run, which may change it."""
-        guards = Guards(self.model, self.device, watch=self.setup.watch)
+        guards = Guards(self.model, self.device, watch=self._watch)
         if guards.fallbacks:  # The state that the call began with had none, so they must not be remembered for it.
             raise Unsupported(*(each._replace(code=Code.MODEL_CHANGED) for each in guards.fallbacks))
         if guards.state != self.guards.state:
             self.close()
-            self.guards = guards
+            self.guards, self._state = guards, None
 
-    def verdict(self, question: Hashable, compare: Callable[[], Verdict]) -> Verdict:
-        """The result of a proof, or of a comparison with the model itself, made once for each state of the model."""
-        if self.graphs.failure:
-            raise Unsupported(self.graphs.failure)
-        if question not in self.graphs.verdicts:
-            try:
-                found: Any = compare()
-            except Unsupported as error:
-                if error.is_transient:
-                    raise
-                found = Unsupported(*error.args)  # without the traceback, which holds the model
-            except Exception as error:
-                if _is_out_of_memory(error):
-                    self.setup.graph_cache.clear()
-                    raise Unsupported(NO_MEMORY) from None
-                found = UnsupportedStep(_describe(error, "the step"))
-            if self.failure:
-                raise Unsupported(self.failure)
-            self.graphs.verdicts[question] = found
-        if isinstance(found := self.graphs.verdicts[question], Unsupported):
-            raise Unsupported(*found.args)
+    def _analysed(self, analyse: Callable[[], Found]) -> Found | Unsupported:
+        try:
+            found: Found | Unsupported = analyse()
+        except Unsupported as error:
+            if error.is_transient:
+                raise
+            found = Unsupported(*error.args)  # without the traceback, which holds the model
+        except Exception as error:
+            if _is_out_of_memory(error):
+                self._cache.clear()
+                raise Unsupported(NO_MEMORY) from None
+            found = UnsupportedStep(_describe(error, "the step"))
+        if self.failure:
+            raise Unsupported(self.failure)
         return found
 
-    def step(self, shape: Shape) -> StepGraph:
-        if shape not in self._steps:
-            self._steps[shape] = self.graphs.steps.get(shape) or StepGraph(shape, self.setup.backend.name, self.device)
-        return self._steps[shape]
+    def remembered(
+        self, table: Callable[[ModelState], dict[Any, Found | Unsupported]], key: Hashable, analyse: Callable[[], Found]
+    ) -> Found:
+        """The result of a proof, or of a comparison with the model itself, made once for each state of the model."""
+        if key not in table(self.state):
+            with self._cache.analysing:
+                if key not in table(self.state):
+                    found = self._analysed(analyse)  # which may `settle` in another state
+                    table(self.state)[key] = found
+        if isinstance(found := table(self.state)[key], Unsupported):
+            raise Unsupported(*found.args)
+        return found
 
     @contextlib.contextmanager
     def _patched(self) -> Iterator[PatchedCopy]:
         if self._copy is None:
-            self._copy = PatchedCopy(self.model, self.guards, self.cache_key, self.graphs.observations)
+            self._copy = PatchedCopy(self.model, self.guards, self.cache_key, self.state.observations)
         autocast = self.guards.autocast
         # A cached cast of a weight would go stale in a graph.
         with torch.autocast(self.device.type, autocast, autocast is not None, cache_enabled=False):
@@ -121,15 +132,15 @@ class GraphRunner:
     @contextlib.contextmanager
     def _prover(self) -> Iterator[Prover]:
         vocab = self.model.config.get_text_config(decoder=True).vocab_size
-        with self._patched() as copy:
-            yield Prover(copy, self.guards.tensors, vocab, self.device)
+        with self._patched() as patched:
+            yield Prover(patched, self.guards.tensors, vocab, self.device)
 
     def proof_for(self, form: Form, *, causal: bool = False) -> Proof:
         def prove() -> Proof:
             with self._prover() as prover:
                 return prover.prove(form, causal=causal)
 
-        return self.verdict((form, causal), prove)
+        return self.remembered(lambda state: state.proofs, (form, causal), prove)
 
     def proof(
         self, inputs: dict[str, Any], ids: torch.Tensor, asks: tuple[Any, ...], recurrence: Recurrence | None = None
@@ -148,40 +159,58 @@ class GraphRunner:
                     raise Unsupported(*map(reasons.was_given, read or others))
             return proof
 
-        return self.verdict((kinds_in(inputs), asks, recurrence), prove)
+        return self.remembered(lambda state: state.proofs_by_inputs, (kinds_in(inputs), asks, recurrence), prove)
 
     def _compute(self, step: StepGraph) -> torch.Tensor:
-        with self._patched() as copy:
-            return step.compute(functools.partial(copy, backend=step.backend))
+        with self._patched() as patched:
+            return step.compute(functools.partial(patched, backend=step.backend))
 
     def _capture(self, step: StepGraph, logits: torch.Tensor) -> None:
         if Guards(self.model, self.device).state != self.guards.state:
             self.failure = Fallback(Code.MODEL_CHANGED, "another thread changed the model during the call")
             return
         try:
-            self.graphs.capture(step, functools.partial(self._compute, step), logits)
+            self._cache.capture(step, functools.partial(self._compute, step), logits)
         except Exception as error:
             if _is_out_of_memory(error):
-                self.setup.graph_cache.clear()
+                self._cache.clear()
                 self.failure = NO_MEMORY
             else:
-                self.failure = self.graphs.failure = Fallback(Code.CAPTURE, _describe(error, "capturing the step"))
+                self.failure = Fallback(Code.CAPTURE, _describe(error, "capturing the step"))
+                self.state.fail(self.failure, for_good=False)
+        else:
+            self.state.add(step)
+            self._cache.trim(self._opened_at)
 
-    def run(self, step: StepGraph, *, capture: bool = True) -> torch.Tensor:
-        """The logits of a step that has its inputs. They are valid until the next one runs."""
+    def step(self, shape: Shape, last: StepGraph | None = None) -> StepGraph:
+        """Under the graphs' lock, which must be held until it has run. It prefers the `last` one of this shape."""
+        graphs.follow_last_user(self.device)
+        step = last if last is not None and last.graph is not None else self.state.steps.get(shape, last)
+        step = step or StepGraph(shape, self._backend, self.device)
+        step.last_used = next(self._cache.clock)
+        if step.user is not self._token:
+            step.user, step.layout = self._token, None
+            self._used.add(step)
+        if self.frequencies and self.state.rope_owner is not self._token:
+            for index, (module, own) in enumerate(zip(self.guards.rope_modules, self.frequencies, strict=True)):
+                for name, buffer in rope.pinned(module, index, self.state.observations).items():
+                    buffer.copy_(own[name])
+            self.state.rope_owner = self._token
+        return step
+
+    def run(self, step: StepGraph, rows: int, *, capture: bool = True) -> torch.Tensor:
+        """The first so many logits of a step that has its inputs, in a tensor of their own."""
         if step.graph is None:
-            if not self.is_unchanged():
-                raise Unsupported(CHANGED)
             try:
                 logits = self._compute(step)
             except KernelUnavailable:  # Rows may have left or be queued, so this call cannot fall back to eager.
-                self.failure = self.graphs.failure = _NO_KERNEL
+                self.failure = _NO_KERNEL
+                self.state.fail(_NO_KERNEL, for_good=True)
                 step.turn_to_references()
                 logits = self._compute(step)
-            if capture and self.setup.captures and not self.failure:
+            if capture and self.captures and not self.failure:
                 self._capture(step, logits)
             if step.graph is None:
-                return logits
+                return logits[:rows]
         step.graph.replay()
-        self._largest = max(self._largest, step.graph.result.nbytes)
-        return step.graph.result
+        return step.graph.result[:rows].clone()

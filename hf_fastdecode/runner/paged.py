@@ -1,175 +1,167 @@
-"""The replayed forward for prompts of plain text, which it prefills itself, straight into pages."""
+"""The replayed forward for prompts of plain text, which the engine prefills straight into pages."""
 
 import copy
 import itertools
 import math
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..cache import stock_caches
-from ..cache.kv_cache import Arrival, KVCache, Layer
+from ..cache.kv_cache import KVCache
 from ..cache.prefixes import TOKEN_BYTES
-from ..fallbacks import Code, Fallback, Unsupported
+from ..fallbacks import Unsupported, UnsupportedStep
 from ..hf import loops
 from ..model.proof import Proof
+from ..model.spec import ModelSpec, Sizes
 from ..ops.devices import upload
+from . import graphs as cuda_graphs
 from . import prefill
 from .checks import check_logits
-from .eager import Forward
+from .eager import Fed, Forward
 from .graph_runner import GraphRunner
 from .inputs import names_of
+from .model_runner import ModelRunner
 from .replay import MOST_SHARED, ReplayedForward
-from .step_graph import bucket, decode_shape
+from .route import Kind
+from .setup import Setup
+from .step_graph import decode_shape
 
-CHUNK_BYTES = 2**29  # of a prefill's activations
-# Python cannot launch a model this narrow as fast as the device runs it, so its chunks are small enough to be replayed.
-_NARROW_TOKEN_BYTES, _NARROW_CHUNK = 2**17, prefill.MOST_REPLAYED_TOKENS
-_LONGEST_LATENT = 2048  # prompt. On latents, attention takes over three times the arithmetic.
 _PROBED_TOKENS, _MOST_PROBED_ROWS = 64, 256
 
 
-class Sizes(NamedTuple):
-    """What the model's own forward has shown."""
-
-    layers: tuple[Layer, ...]
-    dtypes: tuple[stock_caches.Dtypes, ...]
-    vocab: int
-    logit_bytes: int
-    token_bytes: int  # of a step's activations, roughly
-
-
-def _rows_that_share(prompts: list[bytes]) -> int:
-    """Equal rows in a row, as samples of one prompt are, read their prompt together."""
+def _rows_that_share(prompts: list[bytes], setup: Setup) -> int:
+    """Equal rows in a row, as beams and samples of one prompt are, read their prompt together."""
+    if setup.beams is not None and setup.beams > 1:
+        return setup.beams
     return min(math.gcd(*(len(list(run)) for _, run in itertools.groupby(prompts))), MOST_SHARED)
 
 
+def _own_logits(model: Any, config: Any, given: dict[str, Any], tokens: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    """Of the last two of (1, n) tokens, as stock's prefill and first step give them, and the cache after those."""
+    names, count = names_of(model, given), tokens.shape[1] - 1
+    inputs = {name: each for name, each in given.items() if name in ("use_cache", "logits_to_keep")}
+    inputs |= {names.cache: copy.deepcopy(given[names.cache]), names.mask: torch.ones_like(tokens[:, 1:])}
+    if (stated := given.get(names.positions)) is not None:
+        inputs[names.positions] = torch.arange(count, device=tokens.device).repeat(*stated.shape[:-2], 1, 1)
+    own = Forward(model, config, inputs, sampling=False)
+    logits = own.prefill(tokens[:, :-1])
+    positions = loops.next_inputs(model, tokens, own.inputs).get(names.positions)
+    if positions is not None and (positions != count).any():
+        raise UnsupportedStep("`prepare_inputs_for_generation` has positions of its own")
+    return torch.cat([logits, own.step(tokens)]), own.cache
+
+
+def _probe(
+    graphs: GraphRunner, proof: Proof, config: Any, inputs: dict[str, Any], prompts: list[bytes], share: int
+) -> Sizes:
+    """Compares a prefill and a decode step with the model's own forward, on the end of the first prompt."""
+    model, form, prompt = graphs.model, proof.form, prompts[0][-_PROBED_TOKENS * TOKEN_BYTES :]
+    if graphs.proof_for(form, causal=True).reads_length:
+        raise UnsupportedStep("the prefill reads the length of the padded batch")
+    tokens = upload(np.frombuffer(prompt + prompt[:TOKEN_BYTES], np.int64).copy(), graphs.device)[None]
+    expected, cache = _own_logits(model, config, inputs, tokens)
+    graphs.settle()
+
+    kv = KVCache(stock_caches.layers_of(cache, latent=proof.is_latent), graphs.device)
+    rows = min(len(prompts), _MOST_PROBED_ROWS)
+    kv.admit([prompt], [0])
+    (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), _PROBED_TOKENS)
+    prefilled = prefill.run_chunk(graphs, kv, chunk, form, capture=False)
+    kv.make_room()
+    with cuda_graphs.lock:
+        step = graphs.step(decode_shape(kv.layers, rows, -(-rows // share), share, form, imported=False))
+        step.bind(kv, kv.segments(1), kv.lengths)
+        step.feed(kv, tokens[:, -1], 0, prefilled.shape[1])
+        logits = torch.cat([prefilled, graphs.run(step, 1)])
+        step.unbind()
+    check_logits(logits, expected, lambda: _own_logits(model, config, inputs, tokens)[0], graphs.guards.precision)
+
+    text = model.config.get_text_config(decoder=True)
+    inner = int(np.max(getattr(text, "intermediate_size", None) or 4 * text.hidden_size))
+    attended = max((text.num_attention_heads + layer.heads) * layer.dim for layer in kv.layers)
+    token_bytes = (max(3 * inner, 4 * attended) + 8 * text.hidden_size) * model.dtype.itemsize + proof.expert_bytes
+    return Sizes(kv.layers, stock_caches.dtypes_of(cache), prefilled.shape[1], prefilled.itemsize, token_bytes)
+
+
+def with_prefill(
+    spec: ModelSpec, graphs: GraphRunner, config: Any, inputs: dict[str, Any], prompts: list[bytes], setup: Setup
+) -> ModelSpec:
+    """Adds what the engine's own prefill does on this model."""
+    proof = spec.step
+    assert proof is not None
+    try:
+        sizes = graphs.remembered(
+            lambda state: state.prefills,
+            (proof.form, stock_caches.windows_of(inputs[graphs.cache_key])),
+            lambda: _probe(graphs, proof, config, inputs, prompts, _rows_that_share(prompts, setup)),
+        )
+    except Unsupported as error:
+        return replace(spec, fallbacks=(graphs.failure,) if graphs.failure else (), prefill_fallbacks=error.args)
+    return replace(spec, sizes=sizes)
+
+
 class PagedForward(ReplayedForward):
-    """Rows may start at any time: `admit` some, then `prefill_admitted`. `prefill` does both for all rows."""
+    kind, can_run_ahead, can_share = Kind.PAGED, True, True
 
     def __init__(
         self,
+        graphs: GraphRunner,
         config: Any,
         inputs: dict[str, Any],
         ids: torch.Tensor,
-        runner: GraphRunner,
-        proof: Proof,
+        setup: Setup,
+        spec: ModelSpec,
         prompts: list[bytes],
     ) -> None:
-        """`prompts` are the rows of `ids` without their padding. Raises `Unsupported` if the probe fails."""
-        super().__init__(config, inputs, len(ids), runner)
-        self._proof = proof
-        self._prompt_length, self._first_positions = ids.shape[1], np.zeros(len(ids), np.int64)
-        self._check_prompts(max(map(len, prompts)) // TOKEN_BYTES)
-        beams = loops.rows_per_prompt(config) if self._setup.beams else 1
-        self._prompts, self._share = prompts, beams if beams > 1 else _rows_that_share(prompts)
-        self.sizes = sizes = runner.verdict(("paged", proof.form, stock_caches.windows_of(self.cache)), self._probe)
-        self.kv, self._vocab, self._dtypes = KVCache(sizes.layers, ids.device, beams=beams), sizes.vocab, sizes.dtypes
-        is_narrow = sizes.token_bytes <= _NARROW_TOKEN_BYTES
-        self._chunk = _NARROW_CHUNK if is_narrow else max(CHUNK_BYTES // sizes.token_bytes, 1)
-        if config.prefill_chunk_size:
-            self._chunk = min(self._chunk, config.prefill_chunk_size * len(ids))
-        self.running, self.can_drop_rows = self.running[:0], True
-        self.admitted: list[int] = []
+        """`prompts` are the rows of `ids` without their padding."""
+        super().__init__(graphs, config, inputs, len(ids), setup, spec)
+        assert spec.step is not None and spec.sizes is not None
+        self._proof, self.sizes, self.prompts = spec.step, spec.sizes, prompts
+        self.vocab, self._dtypes, self._prompt_length = spec.sizes.vocab, spec.sizes.dtypes, ids.shape[1]
+        self._limit_steps(*spec.steps_until_limit(max(map(len, prompts)) // TOKEN_BYTES, ids.shape[1]))
+        self.share, self.can_queue_rows = _rows_that_share(prompts, setup), self.most_steps == sys.maxsize
+        self.longest_chunk = config.prefill_chunk_size * len(ids) if config.prefill_chunk_size else math.inf
+        self._kept: KVCache | None = None
 
-    def _check_prompts(self, longest: int) -> None:
-        if self._proof.reads_length:
-            raise Unsupported(Fallback(Code.STEP, "the step reads the length of the padded batch"))
-        if self._proof.is_latent and longest > _LONGEST_LATENT:
-            raise Unsupported(
-                Fallback(Code.LENGTH, "latent attention takes long ones more quickly once it has expanded them")
-            )
-        if self._runner.guards.rope_modules:
-            raise Unsupported(Fallback(Code.LENGTH, "the rotary embedding follows the length"))
-        if longest >= self._proof.limits[0]:
-            raise Unsupported(Fallback(Code.LENGTH, "they reach its last position"))
-        self._limit_steps(longest)
-        self.check_length(0)
+    def sharing_key(self) -> Hashable:
+        """Calls share steps only if these are equal. The model's state includes autocast."""
+        device = self._graphs.device
+        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+        modes = (torch.is_inference_mode_enabled(), torch.is_grad_enabled())
+        return self._graphs.state, self._proof.form, id(self.sizes), self._setup.beams or 1, stream, *modes
 
-    def _own_logits(self, tokens: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """Of the last two of (1, n) tokens, as stock's prefill and first step give them, and the cache after those."""
-        names, count = names_of(self.model, self.inputs), tokens.shape[1] - 1
-        inputs = {name: each for name, each in self.inputs.items() if name in ("use_cache", "logits_to_keep")}
-        inputs |= {names.cache: copy.deepcopy(self.cache), names.mask: torch.ones_like(tokens[:, 1:])}
-        if (given := self.inputs.get(names.positions)) is not None:
-            inputs[names.positions] = torch.arange(count, device=tokens.device).repeat(*given.shape[:-2], 1, 1)
-        own = Forward(self.model, self.config, inputs, sampling=False)
-        logits = own.prefill(tokens[:, :-1])
-        positions = loops.next_inputs(self.model, tokens, own.inputs).get(names.positions)
-        if positions is not None and (positions != count).any():
-            raise Unsupported(Fallback(Code.STEP, "`prepare_inputs_for_generation` has positions of its own"))
-        return torch.cat([logits, own.step(tokens)]), own.cache
+    def new_runner(self, *, is_shared: bool) -> ModelRunner:
+        kv = KVCache(self.sizes.layers, self._graphs.device, beams=self._setup.beams or 1)
+        return ModelRunner(self._graphs.fork() if is_shared else self._graphs, kv, self._proof, self.vocab, self.sizes)
 
-    def _probe(self) -> Sizes:
-        """Compares a prefill and a decode step with the model's own forward, on the end of the first prompt."""
-        runner, form, prompt = self._runner, self._proof.form, self._prompts[0][-_PROBED_TOKENS * TOKEN_BYTES :]
-        if runner.proof_for(form, causal=True).reads_length:
-            raise Unsupported(Fallback(Code.STEP, "the prefill reads the length of the padded batch"))
-        tokens = upload(np.frombuffer(prompt + prompt[:TOKEN_BYTES], np.int64).copy(), runner.device)
-        expected, cache = self._own_logits(tokens[None])
-        runner.settle()
+    def leave(self, kept: KVCache | None) -> None:
+        """A shared engine, with whatever it has `kept` of the KV cache."""
+        self.runner, self._kept = None, kept
 
-        kv = KVCache(stock_caches.layers_of(cache, latent=self._proof.is_latent), runner.device)
-        rows = min(self._rows, _MOST_PROBED_ROWS)
-        kv.admit(prompt)
-        (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), _PROBED_TOKENS)
-        prefilled = prefill.run_chunk(runner, kv, chunk, form, capture=False)
-        kv.make_room()
-        step = runner.step(decode_shape(kv.layers, rows, -(-rows // self._share), self._share, form, imported=False))
-        step.bind(kv, kv.segments(1), kv.lengths)
-        step.feed(kv, tokens[-1:], 0, prefilled.shape[1])
-        logits = torch.cat([prefilled, runner.run(step)[:1]])
-        check_logits(logits, expected, lambda: self._own_logits(tokens[None])[0], runner.guards.precision)
+    def count_prefill(self, tokens: int, generated: int, *, has_graph: bool) -> None:
+        self.prefill_tokens, self._steps = self.prefill_tokens + tokens, generated
+        self._note_step(has_graph=has_graph)
 
-        config = self.model.config.get_text_config(decoder=True)
-        inner = int(np.max(getattr(config, "intermediate_size", None) or 4 * config.hidden_size))
-        attended = max((config.num_attention_heads + layer.heads) * layer.dim for layer in kv.layers)
-        token_bytes = (max(3 * inner, 4 * attended) + 8 * config.hidden_size) * self.model.dtype.itemsize
-        token_bytes += self._proof.expert_bytes
-        return Sizes(kv.layers, stock_caches.dtypes_of(cache), prefilled.shape[1], prefilled.itemsize, token_bytes)
+    def start(self, ids: torch.Tensor) -> None:
+        return None
 
-    def working_bytes(self, rows: int) -> int:
-        """The most that steps of so many rows take besides their pages. Their logits exist up to four times."""
-        sizes = self.sizes
-        tokens = min(self._chunk, rows * (self._prompt_length + self._steps)) + bucket(rows)
-        return tokens * sizes.token_bytes + 4 * bucket(rows) * sizes.vocab * sizes.logit_bytes
+    def prefill(self, ids: torch.Tensor, generated: Sequence[bytes] = ()) -> torch.Tensor:
+        """Of all rows, outside an engine."""
+        self.runner = self.new_runner(is_shared=False)
+        self.runner.kv.admit(self.prompts, range(self._rows), generated)
+        logits, tokens, has_graph = self.runner.prefill(self.longest_chunk)
+        self.count_prefill(int(tokens.sum()), self._steps, has_graph=has_graph)
+        return logits
 
-    def free_pages(self) -> None:
-        """Gives their memory back, while no row is running."""
-        self.kv = KVCache(self.kv.layers, self.kv.device, beams=self.kv.beams)
-
-    def admit(self, row: int, generated: bytes = b"", *, spare: int = 0) -> None:
-        """Gives a row its pages, if `spare` more would fit. Otherwise it raises `OutOfMemoryError`."""
-        self.kv.admit(self._prompts[row] + generated, spare)
-        self.admitted.append(row)
-
-    def prefill_admitted(self) -> torch.Tensor:
-        """Makes those rows the last running ones, and returns their logits."""
-        first_row, arrivals = len(self.kv), self.kv.seat_arrivals()
-        self.running, self.admitted = np.append(self.running, self.admitted), []
-        self._loop_rows = self.running
-        return prefill.for_each_row(self._prefill(prefill.distinct(arrivals, first_row)), arrivals)
-
-    def _prefill(self, prompts: dict[int, Arrival]) -> torch.Tensor:
-        """A chunk's size rests on an estimate. If memory runs out, it starts again with smaller ones."""
-        while True:
-            parts = []
-            try:
-                for chunk in prefill.chunks_of(prompts, self._chunk):
-                    parts.append(
-                        prefill.run_chunk(self._runner, self.kv, chunk, self._proof.form, capture=chunk.is_short)
-                    )
-                    self.prefill_tokens += chunk.size
-                    self._note_step(has_graph=chunk.is_short)
-                break
-            except torch.OutOfMemoryError:
-                if chunk.size <= prefill.SEGMENT:
-                    raise
-                self._chunk = chunk.size // 2
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    def prefill(self, ids: torch.Tensor) -> torch.Tensor:
-        for row in range(len(ids)):
-            self.admit(row)
-        return self.prefill_admitted()
+    def _take_kv(self, generated: int, fed: Fed) -> KVCache:
+        if (kept := self._kept) is not None:
+            self._kept = None
+            return kept
+        if self.runner is None or not len(self.runner.kv):  # It has been preempted since its last step.
+            self.prefill(torch.empty(0), fed(generated))
+        return super()._take_kv(generated, fed)

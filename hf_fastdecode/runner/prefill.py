@@ -1,5 +1,6 @@
 """Packs the tokens of new prompts into causal steps of bounded size, with no padding and no prefix twice."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from ..cache.kv_cache import Arrival, KVCache, Segment
 from ..model.attention import Geometry
 from ..model.step import Form
 from ..ops.devices import upload
+from . import graphs
 from .graph_runner import GraphRunner
 from .step_graph import Shape, bucket
 
@@ -68,11 +70,16 @@ def chunks_of(prompts: dict[int, Arrival], most_tokens: int) -> Iterator[Chunk]:
 
 
 def run_chunk(runner: GraphRunner, kv: KVCache, chunk: Chunk, form: Form, *, capture: bool) -> torch.Tensor:
-    """Returns the logits of its picks, in a tensor of their own."""
-    step, positions = runner.step(chunk.shape(kv, form)), np.concatenate(chunk.positions)
-    step.bind(kv, np.array(chunk.segments), positions, tokens=np.concatenate(chunk.tokens), picks=chunk.picks)
-    logits = runner.run(step, capture=capture)[: len(chunk.picks)].clone()
-    step.unbind()
+    """Returns the logits of its picks."""
+    shape, positions, tokens = chunk.shape(kv, form), np.concatenate(chunk.positions), np.concatenate(chunk.tokens)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(graphs.lock)
+        step = runner.step(shape)
+        if not capture and step.graph is None:  # No other thread can have it, or need wait for it.
+            stack.close()
+        step.bind(kv, np.array(chunk.segments), positions, tokens=tokens, picks=chunk.picks)
+        logits = runner.run(step, len(chunk.picks), capture=capture)
+        step.unbind()
     return logits
 
 
@@ -85,7 +92,7 @@ def distinct(arrivals: list[Arrival], first_row: int) -> dict[int, Arrival]:
 
 
 def for_each_row(logits: torch.Tensor, arrivals: list[Arrival]) -> torch.Tensor:
-    """From the logits of the `distinct` prompts, which are numbered in order."""
+    """From the logits of the `distinct` prompts."""
     if len(logits) == len(arrivals):
         return logits
-    return logits[upload(np.array([each.prompt - arrivals[0].prompt for each in arrivals]), logits.device)]
+    return logits[upload(np.unique([each.prompt for each in arrivals], return_inverse=True)[1], logits.device)]

@@ -25,13 +25,13 @@ def bucket(count: int) -> int:
 
 
 class Shape(NamedTuple):
-    """All that a graph fixes besides the model. Tokens that no segment has are filler."""
+    """All that a graph fixes besides the model. Tokens that no segment has are padding."""
 
     geometry: Geometry
     tokens: int
     form: Form
     picks: int = 0  # tokens whose logits a causal step returns. A decode step returns all.
-    own_lengths: bool = False  # whether each token of a paced step is told another length of stock's cache
+    own_lengths: bool = False  # whether each token of a verify step is told another length of stock's cache
 
 
 def decode_shape(
@@ -50,10 +50,13 @@ def verify_shape(
 
 
 class StepGraph:
-    """Between calls it refers to no model and no cache."""
+    """All threads share one that has a graph. Between calls it refers to no model and no cache."""
 
     def __init__(self, shape: Shape, backend: str, device: torch.device) -> None:
-        self.shape = shape
+        self.shape, self.device = shape, device
+        self.user: object = None  # who last used it
+        self.layout: object = None  # that it is bound to
+        self.last_used = self.large_bytes = 0
         with torch.inference_mode(False):  # a later call may not be in that mode
             self._use(backend, device)
             # The starts are each token's position, on each axis, and last the length that stock's cache would have.
@@ -105,11 +108,11 @@ class StepGraph:
         starts[:-1, : positions.shape[-1]], starts[-1] = positions, length
         inputs[-size:][: positions.shape[-1]] = 1
         self._inputs.copy_(upload(inputs, self._inputs.device))
-        if self.shape.geometry.verifies:  # for the filler
+        if self.shape.geometry.verifies:  # for the padding
             self.attention.clock.zero_()
 
     def unbind(self) -> None:
-        self._windows, self._bound, self._scores = {}, None, []
+        self._windows, self._bound, self._scores, self.layout = {}, None, [], None
         self.attention.unbind()
         if self._states is not None:
             self._states.unbind()

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from hf_fastdecode.cache.kv_cache import KVCache
-from hf_fastdecode.engine import admission
-from hf_fastdecode.runner.paged import PagedForward
+from hf_fastdecode.engine import scheduler
+from hf_fastdecode.runner.model_runner import ModelRunner
 
 from ..helpers import DEVICE, randint
 from ..models import PAD, VOCAB
@@ -35,16 +35,10 @@ def stopping_at(limits, inputs, rows_per_prompt=1):
 
 @contextlib.contextmanager
 def room_for(pages, row_pages=0):
-    """A call's budget is this many pages, of which each row's activations and logits take `row_pages`."""
-    init = admission.Admission.__init__
-
-    def begin(self, forward, request, budget, together):
-        init(self, forward, request, pages * forward.kv.page_bytes, together)
-
+    """An engine's budget is this many pages, of which each row's activations and logits take `row_pages`."""
     with (
-        mock.patch.object(admission, "free_memory", lambda device: 2**60),
-        mock.patch.object(admission.Admission, "__init__", begin),
-        mock.patch.object(PagedForward, "working_bytes", lambda self, rows: rows * row_pages * self.kv.page_bytes),
+        mock.patch.object(scheduler, "budget_for", lambda kv: pages * kv.page_bytes),
+        mock.patch.object(ModelRunner, "working_bytes", lambda self, rows, _: rows * row_pages * self.kv.page_bytes),
     ):
         yield
 
@@ -57,7 +51,7 @@ def audited():
     def audit(kv, *args):
         make_room(kv, *args)
         for pool, table in zip(kv.pools, kv.tables, strict=True):
-            held = [table.ravel(), *(each.pages[kv.pools.index(pool)] for each in kv._arriving)]
+            held = [table.ravel(), *(each.pages[kv.pools.index(pool)] for each, *_ in kv._arriving)]
             counts = np.bincount(np.concatenate(held), minlength=pool.size + 1)
             assert (counts[1:] == pool.references[1:]).all() and pool.free == (counts[1:] == 0).sum()
             slabs.extend(map(weakref.ref, pool.slabs))

@@ -28,7 +28,9 @@ def waited(model):
 def largest(monkeypatch):
     """The sizes of the KV cache, in pages."""
     sizes, advance = [], KVCache.advance
-    monkeypatch.setattr(KVCache, "advance", lambda kv: sizes.append(kv.nbytes / kv.page_bytes) or advance(kv))
+    monkeypatch.setattr(
+        KVCache, "advance", lambda kv, *args: sizes.append(kv.nbytes / kv.page_bytes) or advance(kv, *args)
+    )
     return sizes
 
 
@@ -88,7 +90,7 @@ def test_a_chunk_that_does_not_fit_is_halved_while_that_helps(most, monkeypatch)
 
 def test_the_estimate_of_a_token_s_activations_covers_wide_attention(monkeypatch):
     sizes, model = [], fresh("llama", head_dim=256, num_attention_heads=16, num_key_value_heads=16)
-    monkeypatch.setattr(PagedForward, "finish", lambda forward: sizes.append(forward.sizes))
+    monkeypatch.setattr(PagedForward, "finish", lambda forward, fed: sizes.append(forward.sizes))
     run(fd.patch(model), **ragged([3]), **steps(1))
     assert sizes[0].token_bytes >= 4 * 16 * 256 * 4  # queries, keys, values and the result, in float32
 
@@ -130,7 +132,7 @@ def test_a_row_that_cannot_fit_raises_and_leaves_the_model_usable(keywords):
 
 
 def test_the_budget_is_a_share_of_the_free_memory(monkeypatch):
-    monkeypatch.setattr("hf_fastdecode.engine.admission.free_memory", lambda device: 2**20 * 0.56)
+    monkeypatch.setattr("hf_fastdecode.engine.scheduler.free_memory", lambda device: 2**20 * 0.56)
     compare(model := small("llama"), **JOB)
     assert "fit in 1 MiB" in fd.last_run(model).reasons[0]
 
@@ -138,7 +140,9 @@ def test_the_budget_is_a_share_of_the_free_memory(monkeypatch):
 def test_free_pages_are_not_counted_as_room_for_logits(monkeypatch):
     """A long row leaves many pages behind while another runs on, and short rows follow."""
     used, advance = [], KVCache.advance
-    monkeypatch.setattr(KVCache, "advance", lambda kv: used.append(kv.nbytes / kv.page_bytes + len(kv)) or advance(kv))
+    monkeypatch.setattr(
+        KVCache, "advance", lambda kv, *args: used.append(kv.nbytes / kv.page_bytes + len(kv)) or advance(kv, *args)
+    )
     model, inputs = fd.patch(small("llama")), ragged([12 * PAGE, *[2] * 9])
     with room_for(20, row_pages=1):
         run(model, **inputs, max_new_tokens=[2, 20, *[3] * 8], eos_token_id=None)

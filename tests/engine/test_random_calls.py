@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE
-from hf_fastdecode.runner import paged
+from hf_fastdecode.runner import model_runner
 
 from ..forward.helpers import assert_fast, run_stock, small
 from ..helpers import random_state
@@ -42,7 +42,7 @@ SAMPLING = st.sampled_from(
 @contextlib.contextmanager
 def scheduled(chunk, pages=None):
     with (
-        mock.patch.object(paged, "_NARROW_CHUNK", chunk),
+        mock.patch.object(model_runner, "_NARROW_CHUNK", chunk),
         room_for(pages) if pages else contextlib.nullcontext(),
         audited() as slabs,
     ):

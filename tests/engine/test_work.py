@@ -11,8 +11,8 @@ import transformers as hf
 import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE
 from hf_fastdecode.engine.scheduler import PERIOD
-from hf_fastdecode.runner import paged
-from hf_fastdecode.runner.replay import ReplayedForward
+from hf_fastdecode.runner import model_runner
+from hf_fastdecode.runner.model_runner import ModelRunner
 from hf_fastdecode.runner.step_graph import StepGraph
 
 from ..forward.helpers import CACHE, assert_alike, assert_fast, compare, fresh, plant, run_stock, small, steps
@@ -62,14 +62,14 @@ def test_a_prefill_goes_in_chunks(monkeypatch):
 
     compare(model := small("llama"), **ragged(LENGTHS), **steps(2))
     monkeypatch.setattr(StepGraph, "bind", noting)
-    monkeypatch.setattr(paged, "_NARROW_CHUNK", 50)
+    monkeypatch.setattr(model_runner, "_NARROW_CHUNK", 50)
     compare(model, **ragged(LENGTHS), **steps(2))
     assert sizes == [50, 50, 44, 0]
 
 
 @pytest.mark.parametrize(("length", "narrow", "replayed"), [(100, 0, True), (1100, 0, False), (1100, 2**17, True)])
 def test_a_prefill_is_replayed_if_it_is_short_or_the_model_is_narrow(length, narrow, replayed, monkeypatch):
-    monkeypatch.setattr(paged, "_NARROW_TOKEN_BYTES", narrow)
+    monkeypatch.setattr(model_runner, "_NARROW_TOKEN_BYTES", narrow)
     compare(model := small("llama"), "", **ragged([length]), **steps(1))
     assert fd.last_run(model).shared_cache and fd.last_run(model).cuda_graph == replayed
 
@@ -176,9 +176,9 @@ def texts_of(streamer):
 
 
 def test_transformers_streamers_are_fed_behind_the_next_forward(monkeypatch):
-    model, texts, order, replay = fd.patch(small("llama")), [], [], ReplayedForward._replay
+    model, texts, order, replay = fd.patch(small("llama")), [], [], ModelRunner.decode
     put = hf.TextStreamer.put
-    monkeypatch.setattr(ReplayedForward, "_replay", lambda *args: order.append("forward") or replay(*args))
+    monkeypatch.setattr(ModelRunner, "decode", lambda *a, **more: order.append("forward") or replay(*a, **more))
     plant(monkeypatch, hf.TextStreamer, "put", lambda *args: order.append("put") or put(*args))
     for call in (run_stock, run):
         order.clear()

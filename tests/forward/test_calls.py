@@ -20,7 +20,7 @@ import transformers as hf
 import hf_fastdecode as fd
 from hf_fastdecode import patching
 from hf_fastdecode.runner import graph_cache
-from hf_fastdecode.runner.replay import ReplayedForward
+from hf_fastdecode.runner.model_runner import ModelRunner
 from hf_fastdecode.runner.step_graph import StepGraph, bucket
 
 from ..helpers import DEVICE, INF
@@ -31,8 +31,8 @@ from .helpers import DETAILS, MODES, assert_alike, assert_fast, compare, fresh, 
 @pytest.fixture
 def forwards(monkeypatch):
     """Grows by one with each decode step."""
-    seen, step = [], ReplayedForward._replay
-    monkeypatch.setattr(ReplayedForward, "_replay", lambda *args: seen.append(None) or step(*args))
+    seen, step = [], ModelRunner.decode
+    monkeypatch.setattr(ModelRunner, "decode", lambda *args, **more: seen.append(None) or step(*args, **more))
     return seen
 
 
@@ -231,7 +231,7 @@ def test_threads_generate_on_one_model(streams):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(work, calls * 2)) == expected * 2
     assert_fast(model)
-    assert not any(entry.failure for _, entry in patching._graph_caches[model]._entries)
+    assert not any(state.failure_for_next_call() for state in patching._graph_caches[model].states)
 
 
 @pytest.mark.gpu
@@ -269,13 +269,13 @@ def test_a_graph_survives_the_release_of_cublas_s_workspaces():
 
 
 def test_one_decode_graph_serves_every_length_and_a_bucket_of_batch_sizes(monkeypatch):
-    capture, shapes = graph_cache.GraphSet.capture, []
+    capture, shapes = graph_cache.GraphCache.capture, []
 
     def noting(self, step, *args):
         shapes.append(step.shape)
         capture(self, step, *args)
 
-    monkeypatch.setattr(graph_cache.GraphSet, "capture", noting)
+    monkeypatch.setattr(graph_cache.GraphCache, "capture", noting)
     for rows, length, count in [(5, 3, 4), (8, 300, 70), (6, 40, 200)]:
         compare(small("mistral"), **prompts(rows, length), **steps(count))
     assert [shape.tokens for shape in shapes if not shape.geometry.causal] == [8]
@@ -287,23 +287,32 @@ def test_buckets_waste_little():
     assert all(items <= bucket(items) < 1.5 * items for items in range(11, 3000))
 
 
-@pytest.mark.parametrize(("limit", "value", "kept"), [("MOST_SETS", 3, 3), ("MOST_BYTES", 1, 1)])
-def test_the_states_that_are_kept_are_bounded(limit, value, kept, monkeypatch, captures):
-    monkeypatch.setattr(graph_cache, limit, value)
+def test_the_states_that_are_kept_are_bounded(monkeypatch, captures):
+    monkeypatch.setattr(graph_cache, "MOST_STATES", 3)
     model = fd.patch(fresh("llama"))
-    for scaling in (0.1, 0.2, 0.3, 0.4, 0.4):
+    for scaling in (0.1, 0.2, 0.3, 0.4, 0.2, 0.4):
         model.model.layers[0].self_attn.scaling = scaling
         run(model, **prompts(), **steps(3))
-    assert (len(patching._graph_caches[model]), len(captures)) == (kept, 4 * 2)
+    assert (len(patching._graph_caches[model].states), len(captures)) == (3, 4 * 2)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MOST_GRAPHS", 3), ("MOST_BYTES", 1), (None, None)])
-def test_the_graphs_of_one_state_are_bounded(limit, value, monkeypatch, captures):
-    if limit:
-        monkeypatch.setattr(graph_cache, limit, value)
-    for rows in (64, 1, 64):
-        compare(small("llama"), **prompts(rows), **steps(3))
-    assert len(captures) == (6 if limit else 4)
+def test_the_least_recently_used_graph_is_evicted_alone(monkeypatch, captures):
+    monkeypatch.setattr(graph_cache, "MOST_GRAPHS", 4)
+    model, counts = small("llama"), []
+    for rows in (1, 2, 4, 1, 8, 1, 4, 2):  # All have the same prefill.
+        compare(model, **prompts(rows, 2), **steps(3))
+        counts.append(len(captures))
+    assert counts == [2, 3, 4, 4, 5, 5, 5, 6]
+
+
+def test_large_graphs_stay_only_while_calls_need_them(monkeypatch, captures):
+    monkeypatch.setattr(graph_cache, "LARGE_BYTES", 63 * VOCAB * 4)
+    monkeypatch.setattr(graph_cache, "MOST_BYTES", 1)
+    model, counts = small("llama"), []
+    for rows in (64, 64, 1, 64, 1):
+        compare(model, **prompts(rows), **steps(3))
+        counts.append(len(captures))
+    assert counts == [2, 2, 4, 6, 6]
 
 
 @pytest.mark.gpu

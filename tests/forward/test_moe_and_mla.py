@@ -82,7 +82,7 @@ def test_mla_latents_that_the_model_prefilled_are_imported_and_handed_back(mode)
 
 
 def test_long_prompts_expand_mla_latents(monkeypatch):
-    monkeypatch.setattr("hf_fastdecode.runner.paged._LONGEST_LATENT", 4)
+    monkeypatch.setattr("hf_fastdecode.runner.route.LONGEST_MLA_PROMPT", 4)
     compare(model := model_of("deepseek_v3"), "", **prompts(), **DETAILS)
     assert fd.last_run(model).cuda_graph and "once it has expanded them" in str(fd.last_run(model))
 

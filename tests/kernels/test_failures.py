@@ -16,7 +16,7 @@ from hf_fastdecode import ops
 from hf_fastdecode.ops import backend as backends
 from hf_fastdecode.ops.noise import Placement
 from hf_fastdecode.ops.state import Draw
-from hf_fastdecode.runner import choice
+from hf_fastdecode.runner import opening
 
 from ..helpers import DEVICE, ON_GPU, randint, randn, random_state, tensor
 from ..models import VOCAB, Spy, assert_as_stock, assert_same_output, build, prompts, run, run_patched, tiny
@@ -141,7 +141,7 @@ def replayed(graphs, monkeypatch):
 
         def open_forward(model, config, inputs, ids, setup, fallback):
             setup = setup._replace(backend=backends.load("torch"))
-            return choice.open_forward(model, config, inputs, ids, setup, fallback)
+            return opening.open_forward(model, config, inputs, ids, setup, fallback)
 
         monkeypatch.setattr("hf_fastdecode.generation.call.open_forward", open_forward)
 

@@ -288,7 +288,7 @@ def paged(case, prompts, chunk):
     kv, backend = KVCache((Layer(case.heads, case.dim, case.dtype, case.window),) * 2, DEVICE), choose(DEVICE).name
     spoil_free_pages(kv, more=sum(len(each) // PAGE + 2 for each in prompts))
     for each in prompts:
-        kv.admit(each.tobytes())
+        kv.admit([each.tobytes()], [0])
     arrivals, results = prefill.distinct(kv.seat_arrivals(), 0), [{} for _ in prompts]
     for each in prefill.chunks_of(arrivals, chunk):
         attention = attention_for(backend, each.shape(kv, Form()).geometry, DEVICE)

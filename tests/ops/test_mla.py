@@ -49,7 +49,7 @@ def test_a_prefill_and_steps(backend, heads, rank, tail, imported, dtype):
         prompt = cached[None, None, :PROMPT].clone()
         kv.import_kv([ImportedKV(prompt, prompt, torch.ones(1, PROMPT, dtype=torch.bool, device=DEVICE))], 1)
     else:
-        kv.admit(np.arange(PROMPT).tobytes())
+        kv.admit([np.arange(PROMPT).tobytes()], [0])
         (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), PROMPT)
         attention = attention_for(backend, chunk.shape(kv, Form()).geometry, DEVICE)
         attention.bind(kv, np.array(chunk.segments))

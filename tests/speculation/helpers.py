@@ -3,9 +3,9 @@ import functools
 from unittest import mock
 
 import torch
+from hf_fastdecode.engine.drafters import NgramDrafter
 
 import hf_fastdecode as fd
-from hf_fastdecode.engine.speculation.drafters import NgramDrafter
 
 from ..forward.helpers import assert_alike, assert_fast, fresh, run_stock
 from ..helpers import randn, random_state
@@ -29,7 +29,7 @@ def knowing(sequences, wrong_every=None):
     if wrong_every:
         known[:, ::wrong_every] = (known[:, ::wrong_every] + 1) % VOCAB
 
-    def write(self, batch, count, in_flight):
+    def write(self, batch, count, steps, in_flight):
         columns = batch.lengths[:, None] + torch.arange(count + self.spare, device=known.device)
         batch.ids.scatter_(1, columns, known[batch.rows.tolist()].gather(1, columns.clamp(max=known.shape[1] - 1)))
         return True

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode.engine.speculation.batch import PacedBatch
+from hf_fastdecode.engine.sampling import SamplingGroup
 
 from .. import architectures
 from ..decoding.test_sample_loop import CHECKPOINT, ENDS
@@ -192,14 +192,14 @@ def test_a_row_that_cannot_be_sampled_is_named_with_its_step():
 
 
 def test_numbers_that_another_thread_drew_meanwhile_are_not_drawn_again(monkeypatch):
-    model, drawn, draw = fd.patch(small("llama")), [], PacedBatch.draw
+    model, drawn, draw = fd.patch(small("llama")), [], SamplingGroup.draw
 
-    def interleaved(batch, logits):
-        report = draw(batch, logits)
+    def interleaved(*args):
+        report = draw(*args)
         drawn.append(torch.rand(4, device=DEVICE).tolist())
         return report
 
-    monkeypatch.setattr(PacedBatch, "draw", interleaved)
+    monkeypatch.setattr(SamplingGroup, "draw", interleaved)
     run(model, **prompts(), **SAMPLE, speculate=True, speculate_tokens=7)
     later = torch.rand(20000, device=DEVICE).tolist()
     assert_speculated(model)

@@ -1,20 +1,22 @@
 import pytest
 
-from hf_fastdecode.engine.speculation.batch import PacedBatch
-from hf_fastdecode.engine.speculation.draft_length import DraftLength
+from hf_fastdecode.engine.draft_length import DraftLength
+from hf_fastdecode.engine.sampling import SamplingGroup
 
 from ..engine.helpers import ragged
 from ..forward.helpers import fresh, small, steps
-from ..models import prompts
+from ..models import VOCAB, prompts
 from .helpers import speculate
 
 
 @pytest.fixture
 def drafts(monkeypatch):
     """How many each step has checked."""
-    counts, draw = [], PacedBatch.draw
+    counts, draw = [], SamplingGroup.draw
     monkeypatch.setattr(
-        PacedBatch, "draw", lambda self, logits: counts.append(logits.shape[1] - 1) or draw(self, logits)
+        SamplingGroup,
+        "draw",
+        lambda self, logits, prepared: counts.append(logits[0].numel() // VOCAB - 1) or draw(self, logits, prepared),
     )
     return counts
 

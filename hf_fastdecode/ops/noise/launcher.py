@@ -94,7 +94,7 @@ def _for_all(generator: torch.Generator, rows: int, vocab: int, device: torch.de
 
 def _for_some(generator: torch.Generator, placement: Placement, step: int, vocab: int, device: torch.device) -> Noise:
     elements, claims, (steps, indices) = placement.total * vocab, placement.claims, placement.by_step(step)
-    for own in steps[-1:]:  # only the furthest can be new
+    for own in steps:
         claims[own] = claims.get(own) or _claim(generator, elements, device)
     offsets = np.array([*(claims[own][1] for own in steps), 0])[indices]
     places = _places(placement.rows, offsets, placement.total, vocab, device)

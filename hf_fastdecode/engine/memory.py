@@ -1,0 +1,100 @@
+"""Queues calls that run out of memory because of calls in other threads. Within one engine, its scheduler does that.
+
+Such a call tries again when another has ended. If that fails too, no new call starts until it has had the device to
+itself. Only a failure then is its own.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+_PATIENCE = 60.0  # seconds in which no call makes a step. The others may be waiting for this one, in a callback.
+
+
+@dataclass
+class _Caller:
+    device: torch.device
+    failures: int = 0
+    is_waiting: bool = False
+
+
+_changed = threading.Condition()
+_callers: dict[int, _Caller] = {}  # by thread, oldest first
+_ended = _steps = 0
+
+
+def note_progress() -> None:
+    global _steps
+    _steps += 1
+
+
+def _wait_until(is_ready: Callable[[], bool]) -> None:
+    while not is_ready():
+        steps = _steps
+        if not _changed.wait_for(is_ready, _PATIENCE) and steps == _steps:
+            return
+
+
+@contextlib.contextmanager
+def using(device: torch.device) -> Iterator[None]:
+    """Around a whole call. One that is made inside another counts as part of that."""
+    global _ended
+    if (thread := threading.get_ident()) in _callers:
+        yield
+        return
+    try:
+        with _changed:
+            _wait_until(lambda: all(each.failures < 2 or each.device != device for each in _callers.values()))
+            _callers[thread] = _Caller(device)
+        yield
+    finally:
+        with _changed:
+            _callers.pop(thread, None)
+            _ended += 1
+            _changed.notify_all()
+
+
+def attempt() -> int:
+    """Before work that may run out of memory. `wait` takes the result."""
+    return _ended
+
+
+def wait(attempt: int) -> bool:
+    """After running out of memory. Returns whether another try may do better."""
+    with _changed:
+        if (me := _callers.get(threading.get_ident())) is None or me.failures >= 2:
+            return False
+
+        def others() -> list[_Caller]:
+            return [each for each in _callers.values() if each is not me and each.device == me.device]
+
+        if not others() and attempt == _ended:
+            return False
+        me.failures, me.is_waiting = me.failures + 1, True
+        _changed.notify_all()
+        try:
+            _wait_until(lambda: (me.failures == 1 and attempt != _ended) or all(each.is_waiting for each in others()))
+        finally:
+            me.is_waiting = False
+    return True
+
+
+def patiently(work: Callable[[], Result], can_repeat: Callable[[], bool]) -> Result:
+    while True:
+        before = attempt()
+        try:
+            return work()
+        except torch.OutOfMemoryError as error:
+            if not can_repeat():
+                raise
+            message = str(error)  # The error's frames hold on to memory.
+            if len(_callers) < 2 and before == _ended:
+                raise
+        if not wait(before):
+            raise torch.OutOfMemoryError(message)

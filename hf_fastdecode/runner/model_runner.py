@@ -1,0 +1,187 @@
+"""Runs prefills, decode steps and verify steps on one KV cache, whichever calls its rows belong to."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..cache.kv_cache import KVCache
+from ..fallbacks import Unsupported
+from ..model.details import Details, Recorder
+from ..model.proof import Proof
+from ..model.spec import Sizes
+from ..ops.devices import upload
+from ..ops.drafts import Window
+from . import graphs, prefill
+from .graph_runner import NO_MEMORY, GraphRunner
+from .step_graph import Shape, StepGraph, bucket, decode_shape, verify_shape
+
+CHUNK_BYTES = 2**29  # of a prefill's activations
+# Python cannot launch a model this narrow as fast as the device runs it, so its chunks are small enough to be replayed.
+_NARROW_TOKEN_BYTES, _NARROW_CHUNK = 2**17, prefill.MOST_REPLAYED_TOKENS
+_FEWEST_ROWS = 16  # A smaller graph is hardly quicker, unless it has one row.
+_FEWEST_VERIFIED = 32  # tokens
+
+
+class Subset:
+    """Some of a rising list of rows."""
+
+    def __init__(self, whole: np.ndarray, rows: np.ndarray, device: torch.device) -> None:
+        self.rows = upload(whole.searchsorted(rows), device)  # their places in the whole
+        self.nearest = upload(np.maximum(rows.searchsorted(whole, "right") - 1, 0), device)  # for each of the whole
+
+
+class _Layout(NamedTuple):
+    """Serves step after step, until the rows or their pages change."""
+
+    rows: np.ndarray | int  # of a decode step, or the width of a verify step
+    shape: Shape
+    segments: np.ndarray
+    positions: np.ndarray
+    length: int  # of stock's cache
+
+
+class ModelRunner:
+    def __init__(self, runner: GraphRunner, kv: KVCache, proof: Proof, vocab: int, sizes: Sizes | None = None) -> None:
+        """With `sizes` it can prefill. Otherwise `kv` is imported, and its sequences are the rows of one call."""
+        self.graphs, self.kv, self.proof, self.vocab, self.sizes = runner, kv, proof, vocab, sizes
+        self.imported_length = 0  # of the prompts in stock's cache
+        self.first_positions: np.ndarray | None = None  # of each sequence's first generated token, on any axes
+        self.recorder: Recorder | None = None
+        self.details: Details | None = None  # of the last step, if there is a `recorder`
+        is_narrow = sizes is None or sizes.token_bytes <= _NARROW_TOKEN_BYTES
+        self._chunk = _NARROW_CHUNK if sizes is None or is_narrow else max(CHUNK_BYTES // sizes.token_bytes, 1)
+        self._layout: _Layout | None = None
+        self._step: StepGraph | None = None
+        self._clock = self._most_rows = self._most_segments = 0
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self.proof.expert_bytes)
+
+    def working_bytes(self, rows: int, longest: int) -> int:
+        """The most that steps of so many rows take besides their pages. Their logits exist up to four times."""
+        assert self.sizes is not None
+        tokens = min(self._chunk, rows * longest) + bucket(rows)
+        return tokens * self.sizes.token_bytes + 4 * bucket(rows) * self.vocab * self.sizes.logit_bytes
+
+    def free_pages(self) -> None:
+        """Starts a new KV cache, which gives the memory of the old one back."""
+        self.graphs.unbind()
+        self.kv, self._layout = KVCache(self.kv.layers, self.kv.device, beams=self.kv.beams), None
+
+    def prefill(self, longest_chunk: float) -> tuple[torch.Tensor, np.ndarray, bool]:
+        """Of the admitted rows. Returns their logits, the tokens that each took, and whether a chunk was replayed."""
+        first_row, arrivals = len(self.kv), self.kv.seat_arrivals()
+        prompts, tokens = prefill.distinct(arrivals, first_row), np.zeros(len(arrivals), np.int64)
+        for row, prompt in prompts.items():
+            tokens[row - first_row] = len(prompt.tokens) - prompt.shared
+        while True:  # A chunk's size rests on an estimate. If memory runs out, it starts again with smaller ones.
+            parts, has_graph = [], False
+            try:
+                for chunk in prefill.chunks_of(prompts, int(min(self._chunk, longest_chunk))):
+                    parts.append(
+                        prefill.run_chunk(self.graphs, self.kv, chunk, self.proof.form, capture=chunk.is_short)
+                    )
+                    has_graph |= chunk.is_short
+                return (
+                    prefill.for_each_row(parts[0] if len(parts) == 1 else torch.cat(parts), arrivals),
+                    tokens,
+                    has_graph,
+                )
+            except torch.OutOfMemoryError:
+                if chunk.size <= prefill.SEGMENT:
+                    raise
+                self._chunk = chunk.size // 2
+
+    def _positions(self, lengths: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+        first = self.first_positions
+        return lengths[rows] if first is None else lengths[rows] + first[..., self.kv.sequences[rows]]
+
+    def _use(self, layout: _Layout) -> None:
+        if self._layout is None or layout.shape != self._layout.shape:
+            self._step = None
+        self._layout, self._clock, self.kv.has_changed = layout, 0, False
+
+    def _bound_step(self) -> StepGraph:
+        """Another engine may have used its graph meanwhile."""
+        layout = self._layout
+        assert layout is not None
+        step = self._step = self.graphs.step(layout.shape, self._step)
+        if step.layout is not layout:
+            step.bind(self.kv, layout.segments, layout.positions, length=layout.length)
+            step.layout = layout
+        return step
+
+    def _lay_out(self, rows: np.ndarray, share: int, *, is_shared: bool) -> _Layout:
+        """For the smallest graph that has room. Calls that share steps come and go, so there few sizes are used."""
+        kv, segments, fewest = self.kv, self.kv.segments(share, rows), _FEWEST_ROWS * is_shared
+        self._most_rows = max(self._most_rows, len(rows), fewest)
+        self._most_segments = max(self._most_segments, len(segments), -(-fewest // share))
+        size = 1 if len(rows) == 1 else max(len(rows), min(self._most_rows, _FEWEST_ROWS))
+        shape = decode_shape(kv.layers, size, self._most_segments, share, self.proof.form, imported=self.sizes is None)
+        return _Layout(
+            rows, shape, segments, self._positions(kv.lengths, rows), self.imported_length + int(kv.lengths[0])
+        )
+
+    def decode(
+        self,
+        rows: np.ndarray,
+        tokens: torch.Tensor,
+        share: int,
+        ended: torch.Tensor | None = None,
+        *,
+        is_shared: bool = False,
+        ahead: int = 0,
+    ) -> torch.Tensor:
+        """The logits of one new token in each of these rows of `kv`, which must have room. It does not `advance`.
+
+        Up to `share` rows read their prompt together. Those that have `ended` read no experts.
+        """
+        try:
+            if self.kv.states is not None:
+                self.kv.states.make_room()
+        except torch.OutOfMemoryError:  # Stock needs half as much.
+            raise Unsupported(NO_MEMORY) from None
+        if self._layout is None or self._layout.rows is not rows or self.kv.has_changed:
+            self._use(self._lay_out(rows, share, is_shared=is_shared))
+        with graphs.lock:
+            step = self._bound_step()
+            step.feed(self.kv, tokens, self._clock + ahead, self.vocab)
+            if ended is not None:
+                step.mute(ended)
+            if self.recorder is not None:
+                length = self.imported_length + int(self.kv.lengths[0]) + 1
+                if scores := self.recorder.room_for_scores(self.kv, length):
+                    step.record(scores)
+            logits = self.graphs.run(step, len(rows))
+            if self.recorder is not None:
+                self.details = self.recorder.collect(step.hidden, step.shape.tokens, len(rows))
+        return logits
+
+    def advance(self, rows: np.ndarray) -> None:
+        self.kv.advance(1, rows)
+        self._clock += 1
+
+    def verify(self, window: Window, *, capture: bool = True) -> torch.Tensor:
+        """The logits of (row, token), for all rows of `kv`. Only the draws tell how many of the tokens stay."""
+        kv, proof, (rows, width) = self.kv, self.proof, window.tokens.shape
+        if (
+            self._layout is None
+            or not isinstance(self._layout.rows, int)
+            or self._layout.rows != width
+            or kv.has_changed
+        ):
+            self._most_rows = max(self._most_rows, rows)
+            size = 1 if rows == 1 else max(rows, min(self._most_rows, _FEWEST_VERIFIED // width))
+            shape = verify_shape(
+                kv.layers, size, width, proof.form, imported=self.sizes is None, reads_length=proof.reads_length
+            )
+            positions = self._positions(kv.origins, np.s_[:]).repeat(width, -1)
+            self._use(_Layout(width, shape, kv.runs(width, kv.origins), positions, self.imported_length))
+        with graphs.lock:
+            step = self._bound_step()
+            step.feed_window(window, self.vocab)
+            if self.has_experts:
+                step.mute(window.tokens.view(-1) < 0)
+            return self.graphs.run(step, rows * width, capture=capture).unflatten(0, (rows, width))

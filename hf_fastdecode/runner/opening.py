@@ -1,0 +1,97 @@
+"""Analyses a model as far as a call needs, and opens the forward of the call's route."""
+
+import contextlib
+import os
+from typing import Any
+
+import torch
+
+from ..cache import stock_caches
+from ..cache.prefixes import TOKEN_BYTES
+from ..fallbacks import Code, Fallback, Unsupported
+from ..hf import cache_api, loops
+from ..model import quirks, reasons
+from ..model.details import asks_of
+from ..model.spec import ModelSpec
+from ..ops import backend
+from .eager import Forward
+from .graph_runner import GraphRunner
+from .importing import ImportingForward
+from .inputs import input_fallbacks, plain_prompts
+from .paged import PagedForward, with_prefill
+from .route import CallShape, Kind, choose_route
+from .setup import Setup
+
+
+def device_fallback(model: Any, device: torch.device) -> Fallback | None:
+    """Why no step can be replayed for inputs on this device. A forced backend lets the CPU take that path."""
+    if device.type == "cuda":
+        chosen = backend.choose(device)
+        return None if chosen.name == "triton" and not backend.is_interpreted() else _needs_kernels(chosen.cause)
+    if model.device.type == "cuda":
+        return Fallback(
+            Code.DEVICE,
+            f"the inputs are on {device.type}, and the model on {model.device}",
+            "move them to `model.device`",
+        )
+    if device.type == "cpu" and os.environ.get(backend.VARIABLE):
+        return None
+    return Fallback(
+        Code.DEVICE, f"the inputs are on {device.type}", "`hf_fastdecode.explain` tells what an NVIDIA GPU would do"
+    )
+
+
+def _needs_kernels(cause: str | None) -> Fallback:
+    cause = cause or "TRITON_INTERPRET is set"
+    return Fallback(Code.DEVICE, f"the replayed one needs compiled Triton kernels, and {cause}")
+
+
+def _spec_of(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torch.Tensor, call: CallShape) -> ModelSpec:
+    """It analyses the step only if nothing else rules a replay out."""
+    if (fallbacks := graphs.guards.fallbacks) or call.fallbacks:
+        return ModelSpec(tuple(fallbacks))
+    try:
+        if failure := graphs.state.failure_for_next_call():
+            raise Unsupported(failure)
+        is_recurrent = stock_caches.is_recurrent(inputs[graphs.cache_key])
+        proof = None if is_recurrent else graphs.proof(inputs, ids, asks_of(config, inputs))
+    except Unsupported as error:
+        return ModelSpec(error.args)
+    return ModelSpec((), proof, bool(graphs.guards.rope_modules), quirks.cache_drop(graphs.model.config))
+
+
+def _replayed(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torch.Tensor, setup: Setup) -> Forward:
+    call, prompts = CallShape(tuple(input_fallbacks(graphs.model, inputs, len(ids))), ids.shape[1]), None
+    spec = _spec_of(graphs, config, inputs, ids, call)
+    if spec.step is not None and not setup.visibility.cache_was_passed and not spec.step.form.asks:
+        prompts = plain_prompts(graphs.model, inputs, ids)
+        call = call._replace(longest=max(map(len, prompts)) // TOKEN_BYTES if prompts else None)
+    if prompts and choose_route(call, spec).kind is Kind.PAGED:
+        spec = with_prefill(spec, graphs, config, inputs, prompts, setup)
+    kind, fallbacks = choose_route(call, spec)
+    if kind is Kind.EAGER:
+        raise Unsupported(*fallbacks)
+    if prompts and kind is Kind.PAGED:
+        return PagedForward(graphs, config, inputs, ids, setup, spec, prompts)
+    return ImportingForward(graphs, config, inputs, ids, setup, spec, fallbacks)
+
+
+def open_forward(
+    model: Any, config: Any, inputs: dict[str, Any], ids: torch.Tensor, setup: Setup, fallback: Fallback | None
+) -> Forward:
+    """`fallback` is the device's. The result must be closed."""
+    with contextlib.ExitStack() as stack:
+        try:
+            if fallbacks := list(filter(None, (loops.too_old_to_replay(), fallback))):
+                raise Unsupported(*fallbacks)
+            graphs = GraphRunner(model, cache_api.cache_key(inputs) or "", ids.device, setup)
+            stack.callback(graphs.close)
+            forward = _replayed(graphs, config, inputs, ids, setup)
+            stack.pop_all()
+            return forward
+        except Unsupported as error:
+            cause = str(error)
+    forward = Forward(model, config, inputs, sampling=setup.beams is None)
+    forward.reasons = (reasons.ran_eagerly(cause),)
+    setup.on_eager(cause, forward.reasons[0])
+    return forward

@@ -1,0 +1,54 @@
+"""Chooses a call's forward. `generate()` runs the route, and `explain()` describes it."""
+
+import enum
+from typing import NamedTuple
+
+from ..fallbacks import Code, Fallback
+from ..model.spec import ModelSpec
+
+LONGEST_MLA_PROMPT = 2048  # Attention on MLA's latents takes over three times the arithmetic.
+
+
+class Kind(enum.Enum):
+    PAGED = enum.auto()  # the engine prefills the prompts into pages, and replays the steps
+    IMPORTED = enum.auto()  # the model prefills them, and the replayed steps read its KV cache
+    EAGER = enum.auto()
+
+
+class CallShape(NamedTuple):
+    """As much of a call as its route depends on."""
+
+    fallbacks: tuple[Fallback, ...]  # why its device or its inputs rule a replay out
+    padded_length: int
+    longest: int | None = None  # of its prompts, if those are all that the prefill reads
+
+
+class Route(NamedTuple):
+    kind: Kind
+    fallbacks: tuple[Fallback, ...] = ()  # why it is not the kind before, unless the call's inputs make that plain
+
+
+def _prefill_fallback(spec: ModelSpec, longest: int, padded_length: int) -> Fallback | None:
+    assert spec.step is not None
+    if spec.step.reads_length:
+        return Fallback(Code.STEP, "the step reads the length of the padded batch")
+    if spec.step.is_latent and longest > LONGEST_MLA_PROMPT:
+        return Fallback(Code.LENGTH, "latent attention takes long ones more quickly once it has expanded them")
+    if spec.rope_follows_length:
+        return Fallback(Code.LENGTH, "the rotary embedding follows the length")
+    if longest >= spec.step.limits[0]:
+        return Fallback(Code.LENGTH, "they reach its last position")
+    steps, limit = spec.steps_until_limit(longest, padded_length)
+    return None if steps > 0 else limit
+
+
+def choose_route(call: CallShape, spec: ModelSpec) -> Route:
+    if fallbacks := (*spec.fallbacks, *call.fallbacks):
+        return Route(Kind.EAGER, fallbacks)
+    if spec.step is None:
+        return Route(Kind.IMPORTED, (Fallback(Code.CACHE, "it has recurrent layers"),))
+    if call.longest is None:
+        return Route(Kind.IMPORTED)
+    if fallback := _prefill_fallback(spec, call.longest, call.padded_length):
+        return Route(Kind.IMPORTED, (fallback,))
+    return Route(Kind.IMPORTED, spec.prefill_fallbacks) if spec.prefill_fallbacks else Route(Kind.PAGED)
