@@ -16,6 +16,7 @@ from .forward.helpers import NEEDS_5_17
 from .models import build, tiny, tokenizer
 
 ROOT = Path(__file__).parents[1]
+EXAMPLES = sorted(each for each in ROOT.glob("examples/*.py") if each.stem != "chat_server")  # which has its own tests
 
 
 @pytest.mark.hub
@@ -192,7 +193,7 @@ def test_a_bad_path_gets_one_line(capsys, options):
 
 @pytest.mark.slow
 @pytest.mark.hub
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs_on_the_fast_path(graphs, capsys, caplog, monkeypatch, tmp_path, path):
     arguments = [str(tmp_path)] * ("[MODEL]" in path.read_text())  # whose default would train for minutes on a CPU
     for each in (build("qwen3"), tokenizer()) if arguments else ():
