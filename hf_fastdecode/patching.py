@@ -1,7 +1,7 @@
 """`patch`, `unpatch`, `patched` and `last_run`: the only code that changes transformers' classes.
 
 `generate()` looks its loops up on the class, so six methods of `GenerationMixin`, and one of Whisper's, are wrapped
-while any model is patched, and each wrapper steps aside for the other models. Two more wrappers lead to `hf.shortcuts`.
+while any model is patched, and each wrapper steps aside for the other models. So is one of the config's, to save time.
 Nothing is stored on a model, so its copies and saved files carry no trace. The tables here are weak, and their values
 never refer to a model.
 """
@@ -12,7 +12,6 @@ import functools
 import inspect
 import itertools
 import threading
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -205,15 +204,6 @@ def _wrap_misplaced_settings(stock: Method) -> Method:
     return lambda config: stock(config) if _current.get() is None else shortcuts.generation_settings(config, stock)
 
 
-def _wrap_inspect(module: Any) -> Any:
-    def signature(*args: Any, **kwargs: Any) -> Any:
-        return (module if _current.get() is None else shortcuts).signature(*args, **kwargs)
-
-    stand_in = types.ModuleType(module.__name__)
-    vars(stand_in).update(signature=signature, __getattr__=functools.partial(getattr, module))
-    return stand_in
-
-
 _WRAPPERS: dict[str, Callable[[Method], Method]] = {
     loops.GENERATE: _wrap_generate,
     loops.PREPARE_CONFIG: _wrap_prepare_config,
@@ -223,7 +213,6 @@ _WRAPPERS: dict[str, Callable[[Method], Method]] = {
     loops.BEAM_SEARCH: functools.partial(_wrap_loop, loops.BEAM_SEARCH),
     loops.ALIGN: _wrap_align,
     loops.MISPLACED_SETTINGS: _wrap_misplaced_settings,
-    loops.INSPECT: _wrap_inspect,
 }
 
 
@@ -237,8 +226,7 @@ def _apply() -> None:
         owner = loops.owner_of(name)
         present = vars(owner).get(name)
         if wanted and name not in _installed and present is not None:
-            wrapper = wrap(present)
-            _installed[name] = (present, functools.wraps(present)(wrapper) if callable(present) else wrapper)
+            _installed[name] = (present, functools.wraps(present)(wrap(present)))
             setattr(owner, name, _installed[name][1])
         # A wrapper that another library has wrapped in turn must stay. It does nothing for an unpatched model.
         elif not wanted and name in _installed and present is _installed[name][1]:

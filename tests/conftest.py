@@ -116,3 +116,16 @@ def graphs(clean_state, monkeypatch):
         monkeypatch.setattr(graphs, "can_capture", lambda device: True)
     monkeypatch.setattr(graphs, "Graph", lambda *args: captured.append(None) or graph(*args))
     return captured
+
+
+@pytest.fixture
+def replayed_on_references(graphs, monkeypatch):
+    """On a CPU the model's own step stays on the references, which are far quicker than the interpreter."""
+    from hf_fastdecode.ops.backend import load
+    from hf_fastdecode.runner import opening
+
+    def open_forward(model, config, inputs, ids, setup, fallback):
+        return opening.open_forward(model, config, inputs, ids, setup._replace(backend=load("torch")), fallback)
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("hf_fastdecode.generation.call.open_forward", open_forward)

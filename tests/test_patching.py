@@ -1,6 +1,5 @@
 import copy
 import gc
-import inspect
 import itertools
 import pickle
 import subprocess
@@ -189,11 +188,11 @@ def test_a_call_keeps_its_keywords_when_the_model_is_unpatched_meanwhile():
     assert dict(vars(hf.GenerationMixin)) == methods
 
 
-def test_unpatching_restores_what_the_shortcuts_have_wrapped():
+def test_unpatching_restores_the_config_s_class():
     before = dict(vars(hf.PretrainedConfig))
     with fd.patched():
-        assert hf.generation.utils.inspect.isclass is inspect.isclass
-    assert hf.generation.utils.inspect is inspect and dict(vars(hf.PretrainedConfig)) == before
+        assert dict(vars(hf.PretrainedConfig)) != before or hf.__version__ < "5"
+    assert dict(vars(hf.PretrainedConfig)) == before
 
 
 @pytest.mark.skipif(hf.__version__ < "5", reason="which only warns")

@@ -142,7 +142,8 @@ class Loop:
         if (group := call.group) is not None and len(group.calls) > 1:
             _leave(group, call)
         self.calls.remove(call)
-        if self._is_shared:
+        waits_for_memory = call.is_short_of_memory and call.can_be_preempted and self.runner and self.runner.sizes
+        if self._is_shared or waits_for_memory:
             keeps_cache = call.request.visibility.cache if call.is_over else call.unsupported is not None
             call.forward.leave(self._scheduler.release(call, keeps_cache=keeps_cache))
             if call.group is not None and not call.is_over and not keeps_cache:

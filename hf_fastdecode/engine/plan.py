@@ -76,7 +76,10 @@ def _link(processors: Iterable[Any], exposed: Sequence[Any] = ()) -> list[Link]:
             links.append(Link([processor], None))
             continue
         before = links[-1].stage if links else None
-        merged = [] if before is None else fuse([before, stage])
+        if before is not None and len(stage.steps) == 1 and (joined := before.then(stage)) is not None:
+            merged = [joined]  # which is the usual case, and quicker
+        else:
+            merged = [] if before is None else fuse([before, stage])
         if before is not None and len(merged) <= 1:
             links[-1] = Link([*links[-1].processors, processor], merged[0] if merged else NOTHING)
         else:

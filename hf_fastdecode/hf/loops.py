@@ -27,7 +27,6 @@ SAMPLE = "_sample"
 BEAM_SEARCH = "_beam_search"
 ALIGN, WARP = "_extract_token_timestamps", "_dynamic_time_warping"  # Whisper's method, and a function that it calls
 MISPLACED_SETTINGS = "_get_generation_parameters"  # a method of a model's config
-INSPECT = "inspect"  # the module, as a global of the file that has `generate`
 
 _SHARED = ("self", "input_ids", "logits_processor", "stopping_criteria", "generation_config", "synced_gpus")
 _SIGNATURES = {SAMPLE: (*_SHARED, "streamer", "model_kwargs"), BEAM_SEARCH: (*_SHARED, "model_kwargs")}
@@ -236,7 +235,7 @@ def owner_of(name: str) -> Any:
     """The class or module that has something which this package wraps."""
     if name == ALIGN:
         return importlib.import_module("transformers.models.whisper.generation_whisper").WhisperGenerationMixin
-    return {MISPLACED_SETTINGS: transformers.PretrainedConfig, INSPECT: generation}.get(name, GenerationMixin)
+    return transformers.PretrainedConfig if name == MISPLACED_SETTINGS else GenerationMixin
 
 
 def sorts_drawn_beams() -> bool:

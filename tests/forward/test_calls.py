@@ -411,16 +411,48 @@ def test_each_of_torch_s_allocators(settings):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="there the start of a capture marks the generator")
-def test_a_thread_draws_while_others_capture():
+def test_a_thread_that_draws_while_others_capture_gets_the_generator_s_own_numbers():
     def capture(index):
         for rows in (1, 2, 4, 8):
-            run(fd.patch(models[index]), **prompts(rows), **steps(3))
+            fd.patch(models[index]).generate(**inputs[rows], **steps(3))
             assert_fast(models[index])
 
-    models, drawn = [fresh("llama") for _ in range(6)], 0
+    models, inputs, drawn = [fresh("llama") for _ in range(6)], {rows: prompts(rows) for rows in (1, 2, 4, 8)}, []
+    torch.manual_seed(1)
     with ThreadPoolExecutor(6) as pool:
         calls = [pool.submit(capture, index) for index in range(6)]
         while not all(each.done() for each in calls):
-            drawn += len(torch.randn(1, device=DEVICE))
+            drawn.append(torch.randn(1, device=DEVICE))
     assert drawn and [each.result() for each in calls] == [None] * 6
+    torch.manual_seed(1)
+    assert torch.equal(torch.cat(drawn), torch.cat([torch.randn(1, device=DEVICE) for _ in drawn]))
+
+
+@pytest.mark.gpu
+def test_a_capture_that_another_thread_spoils_is_tried_again(monkeypatch):
+    model, step = fresh("llama"), StepGraph.compute
+
+    def step_with_company(*args):
+        if torch.cuda.is_current_stream_capturing():
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(torch.cuda.synchronize).exception()
+        return step(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(StepGraph, "compute", step_with_company)
+        compare(model, "capturing the step failed", **prompts(), **steps(5))
+    compare(model, **prompts(), **steps(5))
+
+
+def test_a_capture_that_keeps_failing_is_tried_ever_more_rarely(monkeypatch):
+    def failing(*args):
+        tries.append(call)
+        raise RuntimeError("spoilt")
+
+    model, tries = fd.patch(fresh("llama", 1)), []
+    with monkeypatch.context() as patch:
+        patch.setattr("hf_fastdecode.runner.graphs.Graph", failing)
+        for call in range(5):  # noqa: B007
+            compare(model, "capturing the step failed", **prompts(), **steps(2))
+    compare(model, **prompts(), **steps(2))
+    assert tries == [0, 1]

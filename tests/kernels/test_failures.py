@@ -16,7 +16,6 @@ from hf_fastdecode import ops
 from hf_fastdecode.ops import backend as backends
 from hf_fastdecode.ops.noise import Placement
 from hf_fastdecode.ops.state import Draw
-from hf_fastdecode.runner import opening
 
 from ..helpers import DEVICE, ON_GPU, randint, randn, random_state, tensor
 from ..models import VOCAB, Spy, assert_as_stock, assert_same_output, build, prompts, run, run_patched, tiny
@@ -134,34 +133,22 @@ def test_the_keywords_that_stock_lacks(fail, monkeypatch, name, when):
     assert_as_on_the_references(monkeypatch, **prompts(1), **call, do_sample=True, max_new_tokens=2)
 
 
-@pytest.fixture
-def replayed(graphs, monkeypatch):
-    """On a CPU the model's own step stays on the references, which are far quicker than the interpreter."""
-    if not ON_GPU:
-
-        def open_forward(model, config, inputs, ids, setup, fallback):
-            setup = setup._replace(backend=backends.load("torch"))
-            return opening.open_forward(model, config, inputs, ids, setup, fallback)
-
-        monkeypatch.setattr("hf_fastdecode.generation.call.open_forward", open_forward)
-
-
 @pytest.mark.parametrize("penalty", [1.0, 3.0], ids=["drafts at once", "drafts in turn"])
 @failures("sample", once=["scan"])
-def test_speculation(replayed, fail, penalty, name, when):
+def test_speculation(replayed_on_references, fail, penalty, name, when):
     fail(name, when)
     speculate_as_stock(repetition_penalty=penalty)
 
 
 @pytest.mark.parametrize("name", ["look_up", "lay_out", "accept"])
 @pytest.mark.parametrize("when", [FIRST, range(1, 99)], ids=["first", "later"])
-def test_the_kernels_of_drafts(replayed, fail, name, when):
+def test_the_kernels_of_drafts(replayed_on_references, fail, name, when):
     fail(name, when)
     speculate_as_stock(repetition_penalty=1.0)
 
 
 @pytest.mark.parametrize("when", [ALWAYS, range(1, 99, 2)], ids=["always", "now and then"])
-def test_a_draft_model_s_draws_which_read_the_call_s_history(replayed, fail, when):
+def test_a_draft_model_s_draws_which_read_the_call_s_history(replayed_on_references, fail, when):
     fail("sample", when)
     speculate_as_stock(build("llama"))
 
@@ -176,7 +163,7 @@ def speculate_as_stock(drafter=True, **call):
 
 
 @failures("sample")
-def test_rows_that_leave_the_batch(replayed, fail, name, when):
+def test_rows_that_leave_the_batch(replayed_on_references, fail, name, when):
     fail(name, when)
     model, call = build("llama"), {**prompts(), **CALL, "do_sample": True}
     expected, state = run(model, **call), random_state()

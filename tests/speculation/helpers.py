@@ -3,9 +3,9 @@ import functools
 from unittest import mock
 
 import torch
-from hf_fastdecode.engine.drafters import NgramDrafter
 
 import hf_fastdecode as fd
+from hf_fastdecode.engine.drafters import NgramDrafter
 
 from ..forward.helpers import assert_alike, assert_fast, fresh, run_stock
 from ..helpers import randn, random_state
