@@ -9,6 +9,7 @@ search wrote each generated token.
 """
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -67,21 +68,22 @@ class Arrival(NamedTuple):
     shared: int  # tokens at its start, which another prompt has written or is about to
 
 
+@functools.lru_cache
+def _homes(layers: tuple[Layer, ...]) -> tuple[list[Layer], dict[int, tuple[int, int]]]:
+    """The kind of each pool, and for each layer that grows, its pool and its place in that pool's pages."""
+    kinds = list(dict.fromkeys(layer for layer in layers if layer.grows))
+    return kinds, {i: (kinds.index(each), layers[:i].count(each)) for i, each in enumerate(layers) if each.grows}
+
+
 class KVCache:
     """The arrays have an entry for each running row. Rows arrive at their end, and leave from anywhere."""
 
     def __init__(self, layers: tuple[Layer, ...], device: torch.device, *, beams: int = 1) -> None:
         self.layers, self.device, self.beams = layers, device, beams
-        self._kinds = list(dict.fromkeys(layer for layer in layers if layer.grows))
+        self._kinds, self.homes = _homes(layers)
         self.pools = [
             PagePool(layers.count(each), each.planes, each.heads, each.dim, each.dtype, device) for each in self._kinds
         ]
-        # For each layer that grows, its pool and its place in that pool's pages.
-        self.homes = {
-            index: (self._kinds.index(layer), layers[:index].count(layer))
-            for index, layer in enumerate(layers)
-            if layer.grows
-        }
         self.limit = math.inf  # on the pools' bytes
         self.imported: dict[int, ImportedKV] = {}  # by layer
         self.states: StateSlots | None = None  # of recurrent layers, which only the model itself prefills

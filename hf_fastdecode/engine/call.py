@@ -163,6 +163,10 @@ class Group:
         """It waits for the device only if a callback needs that."""
         raise NotImplementedError
 
+    def take_back(self, prepared: Any) -> bool:
+        """After `draw` has run out of memory. Returns whether it can be repeated."""
+        return False
+
     def read(self, output: StepOutput) -> None:
         """Brings the table up to date."""
         raise NotImplementedError

@@ -52,7 +52,7 @@ class Loop:
             group.logits = own if group.subset is None else own.index_select(0, group.subset.nearest)
 
     def _prefill(self, batch: StepBatch) -> torch.Tensor:
-        parts, runner = [part for (part,) in batch.groups], self._scheduler.runner
+        parts, runner = [part for parts in batch.groups for part in parts], self._scheduler.runner
         logits, tokens, has_graph = runner.prefill(min(call.forward.longest_chunk for call, _ in parts))
         first = 0
         for call, rows in parts:
@@ -101,16 +101,20 @@ class Loop:
 
     def _draw(self, group: Group, logits: torch.Tensor) -> None:
         call, group.logits = group.calls[0], None
+        prepared = None
         try:
-            draw = functools.partial(_draw, group, logits, group.prepare())
+            prepared = group.prepare()
+            draw = functools.partial(_draw, group, logits, prepared)
             if call.request.visibility.runs_code:
                 call.draws, call.task = call.draws + 1, draw
             else:
                 call.context.run(draw)
         except BaseException as error:
             lost = RuntimeError("Another thread was interrupted while it chose this call's token.")
+            can_retry = isinstance(error, torch.OutOfMemoryError) and group.take_back(prepared)
+            group.logits = logits if can_retry else None
             for each in group.calls:
-                each.fail(error if isinstance(error, Exception) else lost)
+                each.fail(error if isinstance(error, Exception) else lost, is_short_of_memory=can_retry)
             if not isinstance(error, Exception):
                 raise
 
@@ -152,8 +156,7 @@ class Loop:
         call.rows, self._last = self._table.remove(call.slots), (None, [])
 
     def recover(self, error: BaseException, culprit: ActiveCall) -> None:
-        """From an exception in the thread of `culprit`. Other calls compute their keys and values again."""
-        self._last = (None, [])
+        """From an exception in the thread of `culprit`. The other calls will compute their keys and values again."""
         if isinstance(error, Unsupported) and not self._is_shared:
             return culprit.fall_back(error)
         if isinstance(error, Exception) and len(self.calls) > 1:  # Whichever caused it will meet it again, alone.
@@ -163,6 +166,10 @@ class Loop:
             culprit.fail(
                 error, is_short_of_memory=self.runner is not None and isinstance(error, torch.OutOfMemoryError)
             )
+        self.start_again()
+
+    def start_again(self) -> None:
+        self._last = (None, [])
         if self.runner and self.runner.sizes and all(call.can_be_preempted for call in self.calls):
             self._scheduler.preempt_all()
 

@@ -41,6 +41,10 @@ def _wait_until(is_ready: Callable[[], bool]) -> None:
             return
 
 
+def _is_open(device: torch.device) -> bool:
+    return all(each.failures < 2 or each.device != device for each in _callers.values())
+
+
 @contextlib.contextmanager
 def using(device: torch.device) -> Iterator[None]:
     """Around a whole call. One that is made inside another counts as part of that."""
@@ -50,7 +54,7 @@ def using(device: torch.device) -> Iterator[None]:
         return
     try:
         with _changed:
-            _wait_until(lambda: all(each.failures < 2 or each.device != device for each in _callers.values()))
+            _wait_until(lambda: _is_open(device))
             _callers[thread] = _Caller(device)
         yield
     finally:
@@ -74,12 +78,16 @@ def wait(attempt: int) -> bool:
         def others() -> list[_Caller]:
             return [each for each in _callers.values() if each is not me and each.device == me.device]
 
+        def is_ready() -> bool:
+            is_quiet = all(each.is_waiting for each in others())
+            return is_quiet if me.failures > 1 else (is_quiet or attempt != _ended) and _is_open(me.device)
+
         if not others() and attempt == _ended:
             return False
         me.failures, me.is_waiting = me.failures + 1, True
         _changed.notify_all()
         try:
-            _wait_until(lambda: (me.failures == 1 and attempt != _ended) or all(each.is_waiting for each in others()))
+            _wait_until(is_ready)
         finally:
             me.is_waiting = False
     return True

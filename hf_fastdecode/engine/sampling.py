@@ -67,7 +67,6 @@ class SamplingCall(ActiveCall):
         # A callback may rewrite ids that the forward has taken, so a preempted call needs those as they were.
         self.taken: list[torch.Tensor] | None = [] if request.visibility.runs_code and forward.can_share else None
         self.sampler: Any = None  # one of those that have drawn its drafts
-        self._is_fresh = True
 
     @functools.cached_property
     def merge_key(self) -> Hashable:
@@ -145,13 +144,18 @@ class SamplingCall(ActiveCall):
     def make_group(self, parts: list[Part], *, is_prefill: bool) -> Group:
         if self.request.visibility.runs_code:  # Callbacks see all rows.
             parts = [Part(self, np.arange(len(self.idle)))]
-        old, is_fresh, self._is_fresh = self.group, self._is_fresh, False
+        old = self.group
         if old is not None and old.serves(parts) and not (is_prefill and old.is_ragged):
             return old
         for call, _ in parts:
             if call.group is not None:
                 call.group.close()
-        return SamplingGroup(parts, old if self.has_drafts and self.output else None, is_fresh=is_fresh)
+        group = SamplingGroup(parts)
+        # Of a draw in flight, only its group knows the lengths of rows with drafts, and which rows need no experts.
+        is_own = old is not None and len(old.calls) == len(parts) == 1 and self.forward.runner is not None
+        if old is not None and is_own and self.output and (self.has_drafts or self.forward.runner.has_experts):
+            group.copy_state(old.step, old.parts[0].rows)
+        return group
 
     def deliver(self) -> None:
         streamer, self.streamer = self.streamer, None  # which gets nothing more once it has raised
@@ -194,20 +198,18 @@ class SamplingGroup(Group):
     calls: list[SamplingCall]  # type: ignore[assignment]
     step: TokenStep | RaggedStep
 
-    def __init__(self, parts: list[Part], in_flight: "SamplingGroup | None", *, is_fresh: bool) -> None:
-        """If a draw of drafts is `in_flight`, only its group knows the rows' lengths."""
+    def __init__(self, parts: list[Part]) -> None:
         super().__init__(parts)
         call, table, self._draws = self.calls[0], self.table, 0
         self._first_steps, live = table["steps"][self.slots], ~table["idle"][self.slots]
         lengths = table["start"][self.slots] + self._first_steps
         length = int(lengths.max())
         self.is_ragged = call.has_drafts or len(parts) > 1 or bool((lengths[live] != length).any())
-        self._is_first, self._told = is_fresh, bytes(len(live)) if is_fresh and not self.is_ragged else None
+        self._is_first = not self.is_ragged and len(live) == len(call.slots) and not self._first_steps.any()
+        self._told = bytes(len(live)) if self._is_first else None  # which rows the device knows to be idle
         self._rows = parts[0].rows if len(parts) == 1 else np.arange(len(live))
         self.request = call.request if len(parts) == 1 else self._merged_request()
         self._build(length)
-        if in_flight is not None and isinstance(in_flight.step, RaggedStep):
-            self._copy_state(in_flight.step)
 
     def serves(self, parts: list[Part]) -> bool:
         same_calls = self.calls == [each.call for each in parts]
@@ -239,10 +241,9 @@ class SamplingGroup(Group):
             self.step.last = int(request.most_tokens().max()) - 2 if call.has_drafts else self.step.last
             self._tell(self.step)
         else:
-            is_whole = self._is_first and len(self._rows) == len(call.slots)
-            if not is_whole:
+            if not self._is_first:
                 request.plan.select(self._rows, tokens.ids.device)
-            draw = request.draw if is_whole else noise_at()
+            draw = request.draw if self._is_first else noise_at()
             self.step = TokenStep(
                 request.plan, tokens, length, draw, request.record, call.ends, writes_scores=request.writes_scores
             )
@@ -251,12 +252,12 @@ class SamplingGroup(Group):
     def ids(self) -> torch.Tensor:  # type: ignore[override]
         return self.step.ids
 
-    def _copy_state(self, old: RaggedStep) -> None:
-        """For the rows that both have."""
-        assert isinstance(self.step, RaggedStep)
-        places = upload(np.stack(np.intersect1d(self._rows, old.rows, return_indices=True)[1:]), old.ids.device)
-        for ours, theirs in zip(unpack(self.step.state), unpack(old.state), strict=True):
-            ours[:, places[0]] = theirs[:, places[1]]
+    def copy_state(self, old: TokenStep | RaggedStep, rows: np.ndarray) -> None:
+        """Of those of its `rows` that this group has too."""
+        ours, theirs = upload(np.stack(np.intersect1d(self._rows, rows, return_indices=True)[1:]), old.ids.device)
+        self.step.finished[ours] = old.finished[theirs]
+        if isinstance(self.step, RaggedStep) and isinstance(old, RaggedStep):
+            self.step.counts[:, ours], self.step.flags[1:, ours] = old.counts[:, theirs], old.flags[1:, theirs]
 
     def _tell(self, step: TokenStep | RaggedStep) -> None:
         """Gives the device what the host knows of the rows."""
@@ -293,7 +294,7 @@ class SamplingGroup(Group):
         if (longest := int((self.table["start"] + self.table["steps"])[self.slots].max())) + _SPARE > step.ids.shape[1]:
             self.store()
             self._build(longest)
-            self._copy_state(step)
+            self.copy_state(step, self._rows)
             return self.inputs(width)
         if call.speculation is None:
             return step.open(1).tokens[:, 0]
@@ -318,6 +319,14 @@ class SamplingGroup(Group):
         if ((steps >= table["limit"][slots]) & ~idle).any():
             self._update()
         return before, ~idle
+
+    def take_back(self, prepared: tuple[np.ndarray, np.ndarray] | None) -> bool:
+        """A sampler takes its memory before it draws anything."""
+        if prepared is None or self.step.sampler is not None or any(vars(self.request.record).values()):
+            return False
+        self.table["steps"][self.slots], self._draws = prepared[0], 0
+        self._update()
+        return True
 
     def _update(self) -> None:
         for call in self.calls:

@@ -1,4 +1,4 @@
-"""Decides which rows run in the next step. It alone gives out and takes back KV memory."""
+"""Decides which rows run in the next step. It alone gives out and takes back the pages of its engine's KV cache."""
 
 import collections
 import contextlib
@@ -53,7 +53,8 @@ class Scheduler:
         self.calls.append(call)
         self._budget, call.queued = None, collections.deque()
         if self._runner is not None and self._runner.sizes is not None:
-            has_pages = np.isin(call.slots, self._runner.kv.sequences).reshape(-1, call.unit).any(1)
+            has_pages = np.zeros(len(call.slots) // call.unit, bool)
+            has_pages[self._table["row"][self._runner.kv.sequences[self.rows_of(call)]] // call.unit] = True
             call.queued.extend((np.flatnonzero(~has_pages) * call.unit).tolist())
 
     def rows_of(self, call: ActiveCall) -> np.ndarray:
@@ -170,7 +171,7 @@ class Scheduler:
             return call.fail(too_large, is_short_of_memory=True)
         self._is_full = True
         call.request.note(
-            f"Rows waited for memory, because the batch did not fit in {(self._budget or 0) / 2**20:,.0f} MiB, "
+            f"Rows were queued for memory, because the batch did not fit in {(self._budget or 0) / 2**20:,.0f} MiB, "
             f"which is {MEMORY_SHARE:.0%} of what was free."
         )
 
@@ -196,7 +197,8 @@ class Scheduler:
     def _admit(self, calls: list[ActiveCall]) -> StepBatch | None:
         if not len(self.runner.kv) and self._most_running:
             self._free_pages()
-        groups, first = [], len(self.runner.kv)
+        groups: list[list[Part]] = []
+        first = len(self.runner.kv)
         for call in calls:
             admitted, idle = [], self._table["idle"][call.slots]
             while call.queued and not self._is_full and not call.must_leave and call.may_admit():
@@ -206,7 +208,9 @@ class Scheduler:
                     admitted.append(rows)
                     call.queued.popleft()
             if admitted and (rows := np.concatenate(admitted)).size:
-                groups.append([Part(call, rows)])
+                if not groups or groups[-1][0].call.merge_key != call.merge_key:
+                    groups.append([])
+                groups[-1].append(Part(call, rows))
         return StepBatch(groups, first + np.arange(self.runner.kv.arriving), is_prefill=True) if groups else None
 
     def _unit_of(self, kv_row: int) -> tuple[ActiveCall, int, np.ndarray]:

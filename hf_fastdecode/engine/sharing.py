@@ -16,7 +16,7 @@ from ..fallbacks import Unsupported
 from ..runner.graph_runner import CHANGED
 from ..runner.model_runner import ModelRunner
 from ..runner.route import Kind
-from . import memory
+from . import arrivals, memory
 from .call import ActiveCall
 from .loop import Loop
 from .progress import progress_bar
@@ -24,6 +24,7 @@ from .request import Result
 
 GRACE = 0.003  # seconds that a step waits for callbacks, so that calls with quick ones go on sharing steps
 _UNAWAITED_DRAWS = 32  # after a call's callbacks have taken longer
+_GATHERING_TURNS = 8  # in which a new engine waits for calls that are on their way, to prefill them together
 STALLED = 1.0  # seconds in a callback, after which a call's pages may go to a queued one
 
 _lock = threading.Lock()  # for who is in which engine, and who drives it
@@ -33,13 +34,14 @@ _engines: dict[Hashable, "Engine"] = {}  # those that calls may join. Each goes 
 class _Member:
     def __init__(self, call: ActiveCall) -> None:
         self.call, self.wake = call, threading.Condition(_lock)
-        self.is_waiting = self.is_seated = self.has_left = False
+        self.engine: Engine | None = None
+        self.is_waiting = self.is_seated = self.has_left = self.has_raised = False
         self.seen_draws, self.busy_since = 0, 0.0  # of the last task that a driver has noticed
         self.unawaited = 0  # tasks that no step will wait for
 
     @property
     def has_work(self) -> bool:
-        return bool(self.has_left or self.call.task or self.call.outbox)
+        return bool(self.has_left or self.call.task or (self.call.outbox and not self.has_raised))
 
 
 class Engine:
@@ -48,6 +50,7 @@ class Engine:
         self._loop, self._key = Loop(runner, is_shared=key is not None), key
         self._members: list[_Member] = []
         self._driver: _Member | None = None
+        self._gathering_turns = _GATHERING_TURNS * (key is not None)
         self._stepped_down_at = 0.0  # of the last driver that was not the main thread
 
     @classmethod
@@ -61,7 +64,8 @@ class Engine:
                 engine = cls(forward.new_runner(is_shared=key is not None) if is_new else forward.runner, key)
             if key is not None:
                 _engines[key] = engine
-            engine._members = [*engine._members, member]
+            member.engine, engine._members = engine, [*engine._members, member]
+        arrivals.ready()
         return engine
 
     def run(self, member: _Member) -> None:
@@ -81,9 +85,9 @@ class Engine:
 
     def abandon(self, member: _Member) -> None:
         """After an exception in the call's own thread."""
-        while not member.has_left:
-            member.call.must_leave, member.call.task = True, None
-            self._wait_or_drive(member, heeds_outbox=False)
+        while member in self._members:
+            member.has_raised, member.call.must_leave, member.call.task = True, True, None
+            self._wait_or_drive(member)
 
     def _may_drive(self, member: _Member) -> bool:
         if self._driver is member or (self._driver is None and not member.call.is_on_main_thread):
@@ -92,21 +96,17 @@ class Engine:
             return False
         return len(self._members) == 1 or time.monotonic() > self._stepped_down_at + GRACE
 
-    def _wait_or_drive(self, member: _Member, *, heeds_outbox: bool = True) -> None:
+    def _wait_or_drive(self, member: _Member) -> None:
         call = member.call
-
-        def has_work() -> bool:
-            return member.has_work if heeds_outbox else member.has_left or call.task is not None
-
         try:
             with _lock:
                 member.is_waiting = True
-                while not has_work() and not self._may_drive(member):
+                while not member.has_work and not self._may_drive(member):
                     member.wake.wait(GRACE if call.is_on_main_thread and self._driver is None else None)
                 member.is_waiting = False
-                if not has_work():
+                if not member.has_work:
                     self._driver = member
-            while self._driver is member and not has_work() and self._take_a_turn(member):
+            while self._driver is member and not member.has_work and self._take_a_turn(member):
                 pass
         finally:
             with _lock:
@@ -121,6 +121,8 @@ class Engine:
 
     def _take_a_turn(self, driver: _Member) -> bool:
         """Returns whether the driver may go on."""
+        if self._gathering_turns:
+            self._gathering_turns = self._gathering_turns - 1 if arrivals.await_queue() else 0
         members = self._members
         if driver.call.is_on_main_thread and len(members) > 1:
             if any(each.is_waiting for each in members):
@@ -190,9 +192,14 @@ class Engine:
         try:
             if member.call in self._loop.calls:
                 self._loop.remove(member.call)
-        finally:
+        except BaseException as error:
+            member.call.fail(error if isinstance(error, Exception) else RuntimeError("Another thread was interrupted."))
             if member.call in self._loop.calls:
                 self._loop.calls.remove(member.call)
+            self._loop.start_again()
+            if not isinstance(error, Exception):
+                raise
+        finally:
             with _lock:
                 member.has_left, self._members = True, [each for each in self._members if each is not member]
                 member.wake.notify()
@@ -205,11 +212,11 @@ class Engine:
 
 def _pass_through_an_engine(call: ActiveCall) -> None:
     member = _Member(call)
-    engine = Engine.join(member)
     try:
-        engine.run(member)
+        Engine.join(member).run(member)
     except BaseException:
-        engine.abandon(member)
+        if member.engine is not None:
+            member.engine.abandon(member)
         call.error = None
         call.deliver()  # Stock streams a token before it begins the next forward.
         raise
@@ -222,7 +229,9 @@ def generate(call: ActiveCall) -> Result:
         stack.callback(call.close)
         if request.progress_bar:
             call.show = stack.enter_context(progress_bar(len(call.rows), call.beams))
-        # A call that nobody watches frees all its memory, and starts again from the top.
+        if forward.kind is not Kind.PAGED:
+            arrivals.ready()
+        # Any other call that runs out of memory frees all that it has, and starts again from the top if it can.
         may_wait = forward.kind is Kind.PAGED or (forward.kind is Kind.IMPORTED and request.is_watched)
         call.first_logits = memory.patiently(
             lambda: forward.start(request.prompts), lambda: may_wait and not request.visibility.cache_was_passed

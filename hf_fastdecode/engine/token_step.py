@@ -88,7 +88,7 @@ class TokenStep:
             end_ids=ends.ids,
             pad=ends.pad if ends.pads_finished or ends.has_limits else None,
         )
-        self._sampler: Any = None
+        self.sampler: Any = None
         self._runs_on = ends.has_limits and bool(plan.unfused)
 
     def _takes(self, stage: Stage) -> bool:
@@ -144,13 +144,13 @@ class TokenStep:
         sampler: Any = self.plan.backend.ops.Sampler
         if scores is not logits and scores.dtype != torch.float32:
             sampler, scoring = torch_backend.Sampler, _AsGiven(NOTHING, scoring.rows, scoring.vocab, scoring.device)
-        if self._sampler is None or self._sampler.scoring is not scoring:
-            self._sampler = sampler(scoring, replace(self.draw, logprobs=None) if apart else self.draw, self._progress)
+        if self.sampler is None or self.sampler.scoring is not scoring:
+            self.sampler = sampler(scoring, replace(self.draw, logprobs=None) if apart else self.draw, self._progress)
         tokens = self.tokens.ids.select(1, length)
         logprobs = None if self.tokens.logprobs is None else self.tokens.logprobs.select(1, length)
         unmasked = logprobs is not None and (apart or self._progress.finished is None)
         ended = self.finished | self.at_limit if unmasked else None
-        self._sampler(scores, self.ids, self.steps, tokens, None if apart else logprobs)
+        self.sampler(scores, self.ids, self.steps, tokens, None if apart else logprobs)
         if logprobs is not None and ended is not None:
             if apart:
                 logprobs.copy_(logprobs_of(logits, tokens))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from transformers import Cache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
-from ..engine import memory
+from ..engine import arrivals, memory
 from ..engine.plan import Plan
 from ..engine.request import Request
 from ..engine.speculation import Speculation, SpeculationStats
@@ -74,6 +74,7 @@ def _interceptions() -> Iterator[Fallback]:
 class Call:
     def __init__(self, model: Any, options: Options, graph_cache: GraphCache) -> None:
         self.model, self.options, self.graph_cache = model, options, graph_cache
+        self._began = next(graph_cache.clock)
         self.keywords = Keywords()
         self.run: Run | None = None
         self._wrapper = loops.generate_wrapper(model)
@@ -150,7 +151,7 @@ class Call:
     def _enter(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (speculation := self.keywords.speculate) is not None:
             self._speculator = Speculator(speculation, stock, kwargs | main_input(self.model, args, kwargs))
-        with memory.using(self.model.device):
+        with memory.using(self.model.device), arrivals.in_turn():
             output = memory.patiently(lambda: stock(self.model, *args, **kwargs), self._can_start_again)
         return output if self.keywords.return_cache else without_cache(output)
 
@@ -296,6 +297,7 @@ class Call:
         request = decoding.request(self.model, plan, ids, stopping_criteria, streamer, passed)
         setup = Setup(
             self.graph_cache,
+            self._began,
             plan.backend,
             captures=graphs.can_capture(ids.device),
             beams=loops.rows_per_prompt(config) if searching else None,

@@ -97,7 +97,7 @@ class Decoding:
             self._who_sees_ended_rows(plan, record),
             each_step,
             runs_code=each_step or bool(plan.unfused),
-            holds_processors=bool(passed),
+            holds_processors=not all(isinstance(each, hf.StoppingCriteria) for each in passed),
             cache_was_passed=self.cache_was_passed,
             cache_is_returned=self.cache_is_returned,
         )

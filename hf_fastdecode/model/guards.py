@@ -122,6 +122,11 @@ class Guards:
         dtype = self.autocast or self._model.dtype
         return torch.bfloat16 if self._is_quantised and dtype == torch.float32 else dtype
 
+    def serve(self, model: Any, device: torch.device) -> bool:
+        """Whether they hold for another thread's call too. Not if that has run an encoder, whose hooks do anything."""
+        is_same = model is self._model and device == self._device and not self.towers and not self._found
+        return is_same and _settings(device) == self._settings
+
     def still_hold(self) -> bool:
         """Quick while nothing was touched. Otherwise the model is looked over again."""
         assert self._snapshot is not None

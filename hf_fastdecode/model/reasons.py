@@ -35,7 +35,7 @@ def ran_without_graph(cause: Fallback | Unsupported) -> str:
 
 
 def prefilled_itself(cause: str) -> str:
-    return f"The model's own forward took the prompts, with their padding, because {cause}."
+    return f"The prefill ran through the model's own forward, padding included, because {cause}."
 
 
 def mixes_rows(culprit: str) -> Fallback:

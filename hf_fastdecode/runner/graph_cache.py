@@ -4,12 +4,15 @@ import contextlib
 import itertools
 import math
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from ..fallbacks import Fallback, Unsupported
+from ..model.guards import Guards
 from ..model.observations import Observations
 from ..model.proof import Proof
 from ..model.spec import Sizes
@@ -53,13 +56,23 @@ class ModelState:
 
 
 class GraphCache:
-    """The least recently used graphs are evicted, one at a time."""
+    """Graphs are evicted one at a time, the least recently used first. A state that is evicted takes its own along."""
 
     def __init__(self) -> None:
         self.analysing = threading.RLock()  # Other threads wait for the result, which they would only repeat.
         self.clock = itertools.count()
         self.states: list[ModelState] = []  # the most recently used first
         self._may_be_full = False
+        self._last_look: tuple[Callable[[], Guards | None], int] = (lambda: None, 0)  # and when it began
+
+    def guards_for(self, model: Any, device: torch.device, began: int, *, watch: bool) -> Guards:
+        """If another thread has looked the model over since this call `began`, that serves both."""
+        if not watch and (last := self._last_look)[1] > began and (known := last[0]()) and known.serve(model, device):
+            return known
+        now = next(self.clock)
+        guards = Guards(model, device, watch=watch)
+        self._last_look = weakref.ref(guards), now
+        return guards
 
     def state_for(self, key: object) -> ModelState:
         if (states := self.states) and states[0].key == key:  # without waiting for another thread's capture

@@ -46,7 +46,7 @@ class GraphRunner:
         self.model, self.cache_key, self.device = model, cache_key, device
         self._cache, self._backend, self.captures = setup.graph_cache, setup.backend.name, setup.captures
         self._watch, self._opened_at = setup.visibility.runs_code, next(self._cache.clock)
-        self.guards = Guards(model, device, watch=self._watch)
+        self.guards = self._cache.guards_for(model, device, setup.began, watch=self._watch)
         self.failure: Fallback | None = None  # why it captures no more
         self.frequencies: list[dict[str, torch.Tensor]] = []  # that this call's prefill chose, for each RoPE module
         self._state: ModelState | None = None

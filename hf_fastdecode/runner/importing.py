@@ -126,7 +126,7 @@ class ImportingForward(ReplayedForward):
 
     def check_step(self, ids: torch.Tensor) -> None:
         super().check_step(ids)
-        if not self.can_run_ahead:
+        if self._own_inputs:
             self._check_first_step(ids)
 
     def _check_first_step(self, ids: torch.Tensor) -> None:
@@ -160,7 +160,7 @@ class ImportingForward(ReplayedForward):
 
         graphs.remembered(lambda state: state.comparisons, (kinds_in(prepared), proof.form, runner.kv.layers), compare)
         stock_caches.put_states(self._prefilled, self._states, itertools.repeat(None))  # so that they can be freed
-        self.can_run_ahead, self._own_inputs = True, {}
+        self._own_inputs = {}
 
     def _compare_verify_step(self, runner: ModelRunner, tokens: torch.Tensor) -> bool:
         """No trace has seen a step whose tokens are told different lengths. Two plain steps must give its logits."""

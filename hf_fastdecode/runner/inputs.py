@@ -17,7 +17,6 @@ _NO_INPUTS = (
     *("tokenizer", "assistant_tokenizer", "use_cache", "logits_to_keep", "labels", "shift_labels"),
     *("num_items_in_batch", "output_attentions", "output_hidden_states"),
 )
-_PADDING, _NOT_PLAIN = -1, -2  # in place of ids
 
 
 class Names(NamedTuple):
@@ -131,14 +130,16 @@ def plain_prompts(model: Any, inputs: dict[str, Any], ids: torch.Tensor) -> list
         return None
     if any(each is not None and each.shape[-2:] != ids.shape for each in (mask, positions)):
         return None
-    is_real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device, torch.bool)
-    stated = torch.arange(ids.shape[1], device=ids.device) if positions is None else positions.to(ids.device)
-    is_plain = (is_real.cumsum(1) - stated == 1) | ~is_real
-    is_plain = is_plain.all(0) if is_plain.ndim == 3 else is_plain
-    is_plain &= ids.clamp(0, model.config.get_text_config(decoder=True).vocab_size - 1) == ids
-    tokens = ids.long().where(is_real, _PADDING).where(is_plain, _NOT_PLAIN).cpu().numpy()  # in one transfer
-    is_token = tokens > _PADDING
-    paddings = is_token.argmax(1)
-    if tokens.min() == _NOT_PLAIN or np.count_nonzero(is_token) != tokens.size - paddings.sum():
+    if positions is not None and positions.is_floating_point():
+        return None
+    mask = mask != 0 if mask is not None and mask.is_floating_point() else mask
+    given = (each.to(ids.device, torch.int64) for each in (ids, mask, positions) if each is not None)
+    tokens, *others = torch.cat([each.reshape(-1, *ids.shape) for each in given]).cpu().numpy()  # in one transfer
+    is_real, columns = np.ones(tokens.shape, bool) if mask is None else others.pop(0) != 0, np.arange(ids.shape[1])
+    paddings = is_real.argmax(1)
+    is_odd = (tokens < 0) | (tokens >= model.config.get_text_config(decoder=True).vocab_size)
+    for stated in others or [columns]:
+        is_odd |= stated + paddings[:, None] != columns
+    if np.count_nonzero(is_real) != tokens.size - paddings.sum() or (is_odd & is_real).any():
         return None
     return [row[padding:].tobytes() for row, padding in zip(tokens, paddings.tolist(), strict=True)]

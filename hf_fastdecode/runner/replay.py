@@ -80,6 +80,7 @@ class ReplayedForward(Forward):
             self.details.append(self.runner.details)
         if not self.is_replayed or self.runner.graphs.failure:
             self._note_step(has_graph=True)
+        self.can_run_ahead = True
         self._watch_cache()
 
     def has_model_changed(self) -> bool:
@@ -87,7 +88,7 @@ class ReplayedForward(Forward):
 
     def allow_drafts(self, ids: torch.Tensor) -> None:
         if self.most_steps < sys.maxsize:
-            text = f"it may hand over to the model's own forward, once {self.limit}"
+            text = f"it may fall back to the model's own forward, once {self.limit}"
             raise Unsupported(Fallback(Code.LENGTH, text, "lower the call's limit"))
 
     def _watch_cache(self) -> None:

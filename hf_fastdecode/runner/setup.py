@@ -10,6 +10,7 @@ from .visibility import Visibility
 
 class Setup(NamedTuple):
     graph_cache: GraphCache
+    began: int  # on the graph cache's clock
     backend: Backend
     captures: bool  # False runs each step's Python, on the CPU
     beams: int | None  # of each search, in a beam search

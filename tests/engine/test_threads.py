@@ -5,6 +5,7 @@ import gc
 import signal
 import threading
 import time
+import types
 import weakref
 
 import pytest
@@ -13,7 +14,9 @@ import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE, PagePool
-from hf_fastdecode.engine import sampling, sharing
+from hf_fastdecode.engine import arrivals, sampling, sharing
+from hf_fastdecode.engine.plan import Plan
+from hf_fastdecode.model import guards
 from hf_fastdecode.runner.model_runner import ModelRunner
 
 from ..forward.helpers import CACHE, DETAILS, assert_alike, fresh, run_stock, small, steps
@@ -439,6 +442,66 @@ def test_an_encoder_that_finds_no_memory_waits_for_the_other_call(monkeypatch):
 
     monkeypatch.setattr(type(model.get_encoder()), "forward", exhausted)
     assert_as_stock(model, [prompts() | steps(6)] * 2, [Caller(model, prompts() | steps(6)).outcome(), other.outcome()])
+
+
+def test_a_sampler_that_finds_no_memory_waits_for_the_other_call(monkeypatch):
+    model, (criterion, is_blocked, may_go_on) = fd.patch(small("llama")), blocking(6)
+    own, streamers = call(1, do_sample=True, seed=2), [hf.TextIteratorStreamer(tokenizer()) for _ in range(2)]
+    expected, other = model.generate(**own, streamer=streamers[0]), Caller(model, call(0) | criterion)
+    is_blocked.wait(TIMEOUT)
+    run_plan = Plan.run
+
+    def exhausted(*args, **kwargs):
+        monkeypatch.setattr(Plan, "run", run_plan)
+        threading.Timer(0.1, may_go_on.set).start()
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Plan, "run", exhausted)
+    assert model.generate(**own, streamer=streamers[1]).tolist() == expected.tolist()
+    assert list(streamers[0]) == list(streamers[1])
+    assert_as_stock(model, [call(0)], [other.outcome()])
+
+
+def test_a_streamer_that_raises_with_tokens_left_over_spares_the_main_thread(monkeypatch):
+    model, streamer, limit = fd.patch(small("llama")), hf.TextIteratorStreamer(tokenizer(), skip_prompt=True), hf.MaxLengthCriteria(10**6)
+    streamer.tokenizer = types.SimpleNamespace(decode=lambda *args, **kwargs: time.sleep(0.5) or 1 / 0)
+
+    def failing():
+        try:
+            model.generate(**call(0, 10**6, streamer=streamer))
+        finally:
+            limit.max_length = 0
+
+    with arriving_together(2):
+        monkeypatch.setattr(sharing, "GRACE", 0.001)
+        other = Caller(model, failing)
+        model.generate(**call(1, 10**6, stopping_criteria=[limit]))
+    assert type(other.outcome().value) is ZeroDivisionError
+    assert_all_have_left()
+
+
+def test_calls_that_begin_together_look_the_model_over_once_and_share_a_prefill(monkeypatch):
+    model, looks, prefills, everyone = fd.patch(small("llama")), [], [], threading.Barrier(4)
+    calls = [call(index, 3) for index in range(4)]
+    together(model, *calls)
+    look, prefill, in_turn = guards.Guards.__init__, ModelRunner.prefill, arrivals.in_turn
+    monkeypatch.setattr(guards.Guards, "__init__", lambda *args, **more: looks.append(None) or look(*args, **more))
+    monkeypatch.setattr(ModelRunner, "prefill", lambda *args: prefills.append(None) or prefill(*args))
+    monkeypatch.setattr(arrivals, "in_turn", lambda: (everyone.wait(TIMEOUT), in_turn())[1])
+    monkeypatch.setattr(arrivals, "TURN", 9.0)
+    outcomes = together(model, *calls)
+    assert (len(looks), len(prefills)) == (1, 1)
+    assert_as_stock(model, calls, outcomes)
+
+
+def test_a_call_that_begins_after_a_change_does_not_use_a_running_call_s_guards():
+    model, (criterion, is_blocked, may_go_on) = fd.patch(fresh("llama")), blocking(6)
+    running = Caller(model, call(0) | criterion)
+    is_blocked.wait(TIMEOUT)
+    model.model.layers[0].self_attn.scaling = 5.0
+    assert_as_stock(model, [call(1) | DETAILS], [Caller(model, call(1) | DETAILS).outcome()])
+    may_go_on.set()
+    running.outcome()
 
 
 def test_calls_share_no_prefix():

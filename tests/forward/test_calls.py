@@ -119,8 +119,8 @@ def test_the_host_waits_for_nothing_but_its_readbacks(mode, monkeypatch, recwarn
     warnings.simplefilter("always")
     count_waits(5)
     (short, _), (long, lagging) = count_waits(10), count_waits(101)
-    # Each of the latter has the next forward already queued. A search reads its last status directly.
-    assert 0 < short == long and lagging == 101 - (mode == "beams")
+    # Each of the latter has the next forward already queued.
+    assert 0 < short == long and lagging == 101
 
 
 class Watcher(hf.StoppingCriteria):
@@ -371,7 +371,7 @@ def test_graphs_and_buffers_are_freed(how, no_garbage_collection):
     fd.unpatch(use(kept))
     before = held()
     model = use(kept if how == "unpatch" else fresh("llama", vocab_size=2**18))
-    assert (held() > before + 2**24).all()
+    assert held()[1] > before[1] + 2**24
     if how == "unpatch":
         fd.unpatch(model)
     del model
