@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +80,17 @@ def _stop_strings(props: Props) -> Keywords:
 
 def _streamer(props: Props) -> Keywords:
     return props.prompts(1, 128) | CHAT | {"streamer": hf.TextIteratorStreamer(props.tokenizer())}
+
+
+def _threads(props: Props) -> Callable[..., Any]:
+    """A web app: each of 16 requests calls `generate()` in a thread of its own."""
+    requests = [props.prompts(1, 100 + 13 * index) | CHAT for index in range(16)]
+
+    def serve(**limit: Any) -> Any:
+        with ThreadPoolExecutor(len(requests)) as pool:
+            return list(pool.map(lambda request: props.model.generate(**request | limit), requests))[-1]
+
+    return serve
 
 
 def _prompt_lookup(props: Props) -> Keywords:
@@ -183,6 +195,7 @@ JOBS: dict[str, Job] = {
     "llama-1b/short-answer": _plain(_1B, 1, 128, 8),
     "llama-1b/first-token": _plain(_1B, 1, 128, 1),
     "llama-1b/stop-strings": Job(_1B, 128, _generating(_stop_strings)),
+    "llama-1b/threads-16": Job(_1B, 64, _threads, stock=False),
     "llama-1b/streamer": Job(_1B, 128, _generating(_streamer)),
     "llama-1b/own-processor": _plain(_1B, 8, 128, 128, **CHAT, logits_processor=[lambda ids, scores: scores + 0]),
     "llama-1b/typical": _plain(_1B, 32, 128, 128, do_sample=True, top_k=0, typical_p=0.9),
@@ -200,6 +213,8 @@ JOBS: dict[str, Job] = {
     "llama-1b/lora-autocast-32": _lora(_1B, 32, autocast=True),
     "llama-8b/chat-1": _chat(_8B, 1),
     "llama-8b/chat-32": _chat(_8B, 32),
+    "llama-8b/first-token": _plain(_8B, 1, 128, 1),
+    "llama-8b/threads-16": Job(_8B, 64, _threads, stock=False),
     "llama-8b/ragged-outputs-256": _ragged_outputs(_8B, 256),
     "llama-8b/nf4-1": _chat(_8B, 1)._replace(format="nf4"),
     "llama-8b/nf4-32": _chat(_8B, 32)._replace(format="nf4"),

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 
 TURN = 0.02  # seconds, after which the next call begins in any case
+_LONGEST_QUEUE = 64  # turns. After a fork, the calls ahead may never come to theirs.
 
 
 class _Arrival:
@@ -29,7 +30,9 @@ def in_turn() -> Iterator[None]:
     try:
         with _lock:
             before, _last = _last, own
-        while before is not None and not before.is_ready.is_set() and time.monotonic() < before.began + TURN:
+        for _ in range(_LONGEST_QUEUE):
+            if before is None or before.is_ready.is_set() or time.monotonic() > before.began + TURN:
+                break
             own.has_queued = True
             before.is_ready.wait(min(before.began + TURN - time.monotonic(), TURN))
         own.began = time.monotonic()

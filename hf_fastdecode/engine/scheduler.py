@@ -40,6 +40,7 @@ class Scheduler:
         self._table, self._runner = table, runner
         self.calls: list[ActiveCall] = []  # oldest first
         self._budget: float | None = None
+        self._has_had_company = False  # whether its pools may have grown for more than one call
         self._is_full = False  # whether a row has been refused, and none has left since
         self._most_running, self._longest, self._width, self._since_departure = 0, 0, 1, PERIOD
         self._last: tuple[list[ActiveCall], np.ndarray, StepBatch | None] | None = None  # with its calls and KV rows
@@ -52,6 +53,7 @@ class Scheduler:
     def add(self, call: ActiveCall) -> None:
         self.calls.append(call)
         self._budget, call.queued = None, collections.deque()
+        self._has_had_company |= len(self.calls) > 1
         if self._runner is not None and self._runner.sizes is not None:
             has_pages = np.zeros(len(call.slots) // call.unit, bool)
             has_pages[self._table["row"][self._runner.kv.sequences[self.rows_of(call)]] // call.unit] = True
@@ -66,7 +68,7 @@ class Scheduler:
         kv, own, kept = self.runner.kv, self.rows_of(call), None
         if keeps_cache and own.any():
             with contextlib.suppress(torch.OutOfMemoryError):
-                kept = kv if own.all() else kv.copy_of(np.flatnonzero(own))
+                kept = kv if own.all() and not self._has_had_company else kv.copy_of(np.flatnonzero(own))
                 kept.sequences = self._table["row"][kept.sequences]
                 kept.forget(call)
         if own.all():

@@ -182,8 +182,8 @@ class Call:
         self._warn(cause, reason, "does not speculate")
         return reason
 
-    def _warn(self, cause: str, reason: str, *verdict: str) -> None:
-        report.warn_once(self.model, cause, reason, *verdict)
+    def _warn(self, cause: str, reason: str, *outcome: str) -> None:
+        report.warn_once(self.model, cause, reason, *outcome)
 
     def _backend(self, device: torch.device) -> backend.Backend:
         return backend.choose(device)

@@ -83,7 +83,7 @@ class DryRun(Call):
     def _is_slow(self, cause: str, reason: str, device: torch.device) -> None:
         self._decline()
 
-    def _warn(self, cause: str, reason: str, *verdict: str) -> None:
+    def _warn(self, cause: str, reason: str, *outcome: str) -> None:
         pass
 
     def _device_fallback(self, device: torch.device) -> Fallback | None:
@@ -113,7 +113,9 @@ class DryRun(Call):
         run = Run("fused", plan.backend.name)
         try:
             if self.options.fast_forward:
-                setup = setup._replace(backend=backend.load("torch"), captures=False, on_eager=_stop_before_eager)
+                setup = setup._replace(
+                    backend=backend.load("torch"), captures=False, is_dry_run=True, on_eager=_stop_before_eager
+                )
                 run = self._try_forward(run, request, decoding.config, inputs, setup)
         except _Eager as reason:
             run = replace(run, reasons=(str(reason),))
@@ -137,8 +139,7 @@ class DryRun(Call):
                 _take_a_step(forward, torch.cat([ids, logits.argmax(1, keepdim=True)], 1))
                 if forward.most_steps < min(setup.steps, request.stopping.stated_length - ids.shape[1] - 1):
                     later.append(reasons.ran_eagerly(forward.limit, forward.most_steps + 1))
-        found = [each for each in forward.reasons if each != reasons.ON_CPU]
         gap = "eager steps" if later or forward.runs_guidance else forward.replay_gap
         return replace(
-            run, cuda_graph=forward.is_replayed, shared_cache=True, reasons=(*found, *later), _replay_gap=gap
+            run, cuda_graph=forward.cuda_graph, shared_cache=True, reasons=(*forward.reasons, *later), _replay_gap=gap
         )

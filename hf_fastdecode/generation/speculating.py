@@ -120,7 +120,10 @@ class Speculator:
         ids, config, inputs, given = self._prepared(forward, request)
         causes: list[str] = []
         setup = setup._replace(
-            began=next(setup.graph_cache.clock), visibility=Visibility(), given=given, on_eager=lambda cause, reason: causes.append(cause)
+            began=next(setup.graph_cache.clock),
+            visibility=Visibility(),
+            given=given,
+            on_eager=lambda cause, reason: causes.append(cause),
         )
         try:
             drafting = open_forward(draft, config, inputs, ids, setup, None)

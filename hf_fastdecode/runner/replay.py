@@ -56,7 +56,7 @@ class ReplayedForward(Forward):
         """Brings the report up to date. `has_graph` says whether a step of this kind is captured, if nothing fails."""
         self.shared_cache, failure = True, (self._graphs if self.runner is None else self.runner.graphs).failure
         self.is_replayed |= has_graph and not failure
-        self.cuda_graph = self.is_replayed and self._setup.captures
+        self.cuda_graph = self.is_replayed and (self._setup.captures or self._setup.is_dry_run)
         if failure is not None and (reason := reasons.ran_without_graph(failure)) not in self.reasons:
             self.reasons, self.replay_gap = (*self._slow, reason), "eager steps"
             self._setup.on_eager(str(failure), reason)

@@ -18,3 +18,4 @@ class Setup(NamedTuple):
     visibility: Visibility
     given: dict[str, Any]  # the keywords of `generate()`, before it repeated them for beams or samples
     on_eager: Callable[[str, str], None]  # is told the cause and the whole reason. It may raise.
+    is_dry_run: bool = False  # whether the report is to say what a GPU would do

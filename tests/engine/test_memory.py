@@ -20,8 +20,8 @@ LENGTHS = [5, 40, 17, 3, 9, 33, 20, 6]
 JOB = ragged(LENGTHS) | ending_often(3) | {"do_sample": True, "top_k": 0, "max_new_tokens": 50}
 
 
-def waited(model):
-    return any("waited for memory" in each and "90%" in each for each in fd.last_run(model).reasons)
+def queued(model):
+    return any("queued for memory" in each and "90%" in each for each in fd.last_run(model).reasons)
 
 
 @pytest.fixture
@@ -35,12 +35,12 @@ def largest(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
-def test_rows_wait_and_get_stock_s_seeded_tokens(name, largest):
+def test_rows_queue_and_get_stock_s_seeded_tokens(name, largest):
     with room_for(8):
         compare(model := small(name), **JOB)
-    assert waited(model) and max(largest) <= 8
+    assert queued(model) and max(largest) <= 8
     compare(model, **JOB)
-    assert not waited(model) and largest[-1] > 8
+    assert not queued(model) and largest[-1] > 8
 
 
 @pytest.mark.slow
@@ -51,17 +51,17 @@ def test_the_kernels_serve_rows_at_different_steps(kernels):
     expected = run(model, **call)
     with room_for(5):
         assert torch.equal(run(model, **call), expected)
-    assert waited(model)
+    assert queued(model)
 
 
 def test_running_out_of_pages_in_mid_call_loses_no_token(largest):
     with room_for(9):
         compare(model := small("llama"), **ragged([4] * 4), **steps(4 * PAGE), do_sample=True)
-    assert waited(model) and max(largest) <= 9
+    assert queued(model) and max(largest) <= 9
     assert fd.last_run(model).prefill_tokens > 4 * 4 + PAGE  # some rows were prefilled again, with their tokens
 
 
-def test_the_allocator_s_own_refusal_makes_rows_wait_too(monkeypatch):
+def test_the_allocator_s_own_refusal_makes_rows_queue_too(monkeypatch):
     def grow_a_little(pool, count):
         if pool.size + count > 9:
             raise torch.OutOfMemoryError
@@ -71,7 +71,7 @@ def test_the_allocator_s_own_refusal_makes_rows_wait_too(monkeypatch):
     monkeypatch.setattr(PagePool, "grow", grow_a_little)
     with room_for(10**6):
         compare(model := small("llama"), **JOB)
-    assert waited(model)
+    assert queued(model)
 
 
 @pytest.mark.parametrize("most", [200, 0])
@@ -118,7 +118,7 @@ def test_each_row_keeps_its_settings_wherever_it_runs(name):
     with room_for(8):
         assert_alike(run(fd.patch(model), **call), expected)
     assert_fast(model)
-    assert waited(model)
+    assert queued(model)
 
 
 @pytest.mark.parametrize(
@@ -146,13 +146,13 @@ def test_free_pages_are_not_counted_as_room_for_logits(monkeypatch):
     model, inputs = fd.patch(small("llama")), ragged([12 * PAGE, *[2] * 9])
     with room_for(20, row_pages=1):
         run(model, **inputs, max_new_tokens=[2, 20, *[3] * 8], eos_token_id=None)
-    assert waited(model) and max(used) <= 20
+    assert queued(model) and max(used) <= 20
 
 
 def test_late_rows_may_take_more_steps_in_all_than_the_model_has_positions():
     with room_for(5):
         compare(model := fresh("gpt2", n_positions=24), **ragged([4] * 6), **steps(20))
-    assert waited(model)
+    assert queued(model)
 
 
 PER_PROMPT = {
@@ -172,14 +172,14 @@ def test_searches_run_in_batches(settings, largest):
     with room_for(12):
         assert_alike(run(fd.patch(model), **call), expected)
     assert_fast(model)
-    assert waited(model) and max(largest) <= 12
+    assert queued(model) and max(largest) <= 12
     assert settings is PER_PROMPT or fd.last_run(model).prefill_tokens > sum(LENGTHS)
 
 
 def test_no_row_starts_late_where_a_callback_would_see_it():
     with room_for(1):
         compare(model := small("llama"), **JOB, stopping_criteria=[lambda ids, scores: ids[:, -1] == 9])
-    assert not waited(model)
+    assert not queued(model)
 
 
 def test_a_row_that_cannot_be_sampled_is_named_by_its_place_in_the_call():
@@ -203,7 +203,7 @@ def test_a_process_with_a_cap_on_its_memory():
         actual = run(model, **call)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert waited(model) and torch.cuda.max_memory_allocated() - before <= 0.9 * free
+    assert queued(model) and torch.cuda.max_memory_allocated() - before <= 0.9 * free
     assert torch.equal(actual, expected)
 
 
@@ -212,4 +212,4 @@ def test_no_row_starts_late_where_stop_strings_pad_no_row():
     strings = {"stop_strings": list("abcdef"), "tokenizer": tokenizer(), "eos_token_id": None}
     with room_for(8):
         compare(model := small("llama"), **JOB | strings)
-    assert not waited(model)
+    assert not queued(model)

@@ -78,7 +78,7 @@ def test_a_sampled_or_greedy_call_is_stock_s(name, rows, shared, ends, per_promp
         ours = ours | {"max_new_tokens": limits}
     with scheduled(chunk, pages):
         assert_stock_s(model, ours, theirs, seed)
-    event(f"rows waited: {any('waited' in each for each in fd.last_run(model).reasons)}")
+    event(f"rows were queued: {any('queued' in each for each in fd.last_run(model).reasons)}")
 
 
 @given(

@@ -50,5 +50,5 @@ def test_rows_may_be_anywhere(name, speculates):
     assert torch.equal(actual.sequences, expected.sequences) and torch.equal(random_state(), state)
     assert_alike(dict(actual), dict(expected))
     assert_fast(model)
-    assert any("waited" in each for each in fd.last_run(model).reasons)
+    assert any("queued" in each for each in fd.last_run(model).reasons)
     assert not speculates or assert_speculated(model).accepted

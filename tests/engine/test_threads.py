@@ -14,12 +14,13 @@ import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE, PagePool
-from hf_fastdecode.engine import arrivals, sampling, sharing
+from hf_fastdecode.engine import arrivals, sharing
 from hf_fastdecode.engine.plan import Plan
+from hf_fastdecode.engine.sampling_group import SamplingGroup
 from hf_fastdecode.model import guards
 from hf_fastdecode.runner.model_runner import ModelRunner
 
-from ..forward.helpers import CACHE, DETAILS, assert_alike, fresh, run_stock, small, steps
+from ..forward.helpers import CACHE, DETAILS, assert_alike, fresh, run_stock, small, steps, with_lora
 from ..forward.test_calls import count_calls
 from ..forward.test_mid_call_fallbacks import built
 from ..helpers import DEVICE, random_state
@@ -41,8 +42,8 @@ def assert_as_stock(model, calls, outcomes):
 @pytest.fixture
 def draws(monkeypatch):
     """How many calls each draw has served."""
-    counts, draw = [], sampling.SamplingGroup.draw
-    monkeypatch.setattr(sampling.SamplingGroup, "draw", lambda *args: counts.append(len(args[0].calls)) or draw(*args))
+    counts, draw = [], SamplingGroup.draw
+    monkeypatch.setattr(SamplingGroup, "draw", lambda *args: counts.append(len(args[0].calls)) or draw(*args))
     return counts
 
 
@@ -54,6 +55,17 @@ def test_calls_share_steps_and_draws(name, draws):
     assert [each.run.most_calls for each in outcomes] == [4] * 4 and max(draws) == 4
     assert "steps with up to 3 other calls" in str(outcomes[0].run)
     assert_as_stock(model, calls, outcomes)
+
+
+def test_calls_through_peft_and_a_pipeline_share_steps():
+    model = fd.patch(with_lora(fresh("llama"), task_type="CAUSAL_LM"), require_graph=True)
+    pipeline, text = hf.pipeline("text-generation", model, tokenizer=tokenizer(), device=DEVICE), "a B c"
+    calls = [call(0), call(1), functools.partial(pipeline, text, do_sample=False, **steps(9))]
+    *outcomes, piped = together(model, *calls)
+    assert [each.run.most_calls for each in (*outcomes, piped)] == [3] * 3
+    assert_as_stock(model, calls[:2], outcomes)
+    fd.unpatch(model)
+    assert piped.value == calls[2]()
 
 
 def test_a_lone_call_shares_nothing():
@@ -463,7 +475,11 @@ def test_a_sampler_that_finds_no_memory_waits_for_the_other_call(monkeypatch):
 
 
 def test_a_streamer_that_raises_with_tokens_left_over_spares_the_main_thread(monkeypatch):
-    model, streamer, limit = fd.patch(small("llama")), hf.TextIteratorStreamer(tokenizer(), skip_prompt=True), hf.MaxLengthCriteria(10**6)
+    model, streamer, limit = (
+        fd.patch(small("llama")),
+        hf.TextIteratorStreamer(tokenizer(), skip_prompt=True),
+        hf.MaxLengthCriteria(10**6),
+    )
     streamer.tokenizer = types.SimpleNamespace(decode=lambda *args, **kwargs: time.sleep(0.5) or 1 / 0)
 
     def failing():

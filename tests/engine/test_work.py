@@ -141,7 +141,7 @@ def test_a_call_that_shrinks_through_its_buckets_captures_nothing_the_next_time(
     assert counts == [1 + len([48, 32, 24, 16, 1])] * 2 and fd.last_run(model).decode_tokens == sum(range(40))
 
 
-def test_a_hand_over_after_rows_have_left():
+def test_a_fallback_after_rows_have_left():
     model = fresh("phi3", original_max_position_embeddings=max(LENGTHS) + 12)
     compare(model, "", **ROLLOUT)
     assert "After 13 tokens" in fd.last_run(model).reasons[0]

@@ -320,7 +320,10 @@ def test_a_prefill_that_disagrees_with_the_model_leaves_the_prompts_to_the_model
     monkeypatch.setattr(StepGraph, "compute", lambda self, model: step(self, model) * (1.01 if self.shape.picks else 1))
     compare(model := small("llama"), "", **prompts(), **CALL)
     assert fd.last_run(model).cuda_graph
-    assert "own forward took the prompts" in fd.last_run(model).reasons[0] and fd.last_run(model).prefill_tokens == 10
+    assert (
+        "prefill ran through the model's own forward" in fd.last_run(model).reasons[0]
+        and fd.last_run(model).prefill_tokens == 10
+    )
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError("CUDA error: out of memory")], ids=range(2))

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode.engine.sampling import SamplingGroup
+from hf_fastdecode.engine.sampling_group import SamplingGroup
 
 from .. import architectures
 from ..decoding.test_sample_loop import CHECKPOINT, ENDS
@@ -179,7 +179,7 @@ def test_a_batch_that_is_larger_than_memory(draft):
     with room_for(12):
         call = ragged([30, 33, 2, 64, 9, 31]) | SAMPLE | {"max_new_tokens": 70, "min_new_tokens": 30}
         used = speculate(model, {"speculate": nearly("llama")} if draft else None, **call)
-    assert any("Rows waited" in each for each in used.reasons) and used.accepted
+    assert any("Rows were queued" in each for each in used.reasons) and used.accepted
     assert any("stopped drafting" in each for each in used.reasons) == draft
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from hf_fastdecode.engine.draft_length import DraftLength
-from hf_fastdecode.engine.sampling import SamplingGroup
+from hf_fastdecode.engine.sampling_group import SamplingGroup
 
 from ..engine.helpers import ragged
 from ..forward.helpers import fresh, small, steps

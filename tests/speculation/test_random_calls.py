@@ -61,7 +61,7 @@ def check(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed)
     assert used.accepted == 0 or drafter != "always wrong"
     assert used.accepted > 0 or drafter != "always right" or made.max() < 3 or isinstance(memory, int)
     event(f"{drafter}: some accepted: {used.accepted > 0}")
-    event(f"rows waited: {any('waited' in each for each in used.reasons)}")
+    event(f"rows were queued: {any('queued' in each for each in used.reasons)}")
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2", "bart", "t5"])

@@ -92,25 +92,12 @@ class Attention:
         self._pointed_at: list[torch.Tensor] = []
         self._spans: dict[int, torch.Tensor] = {}  # by the address of a mask of the bound cache
 
-    def _entry(self, kv: KVCache, layer: int, entry: pages.Entry, page_tables: int) -> pages.Entry:
-        if layer in kv.homes:
-            pool, place = kv.homes[layer]
-            entry = entry._replace(
-                pages=page_tables + pool * kv.tables[0].nbytes, offset=place * kv.pools[pool].layer_bytes
-            )
-        if layer not in kv.imported:
-            return entry
-        keys, values, mask = kv.imported[layer]
+    def _imported_fields(self, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor) -> tuple[int, ...]:
+        """The last six of an `Entry`."""
         if mask.data_ptr() not in self._spans:
             self._spans[mask.data_ptr()] = _spans(mask)
-        return entry._replace(
-            keys=keys.data_ptr(),
-            values=values.data_ptr(),
-            length=keys.shape[2],
-            mask=mask.data_ptr(),
-            total=mask.shape[1],
-            spans=self._spans[mask.data_ptr()].data_ptr(),
-        )
+        spans = self._spans[mask.data_ptr()]
+        return keys.data_ptr(), values.data_ptr(), keys.shape[2], mask.data_ptr(), mask.shape[1], spans.data_ptr()
 
     def bind(self, kv: KVCache, segments: np.ndarray) -> None:
         """The kernel may read the table while the launch before it still runs, so that one must not have written it."""
@@ -127,9 +114,14 @@ class Attention:
             indirection=kv.indirection.data_ptr(),
             capacity=kv.indirection.shape[1],
         )
-        page_tables = lists.data_ptr() + segments.nbytes
-        entries = [self._entry(kv, layer, common, page_tables) for layer in range(len(kv.layers))]
-        self._table.copy_(upload(np.array(entries, np.int64), self._device))
+        entries = np.tile(np.array(common, np.int64), (len(kv.layers), 1))
+        if kv.homes:
+            layers, (pools, places) = list(kv.homes), np.array(list(kv.homes.values())).T
+            entries[layers, pages.PAGES.value] = lists.data_ptr() + segments.nbytes + pools * kv.tables[0].nbytes
+            entries[layers, pages.OFFSET.value] = places * np.array([pool.layer_bytes for pool in kv.pools])[pools]
+        for layer, imported in kv.imported.items():
+            entries[layer, pages.KEYS.value :] = self._imported_fields(*imported)
+        self._table.copy_(upload(entries, self._device))
 
     def record(self, scores: list[torch.Tensor]) -> None:
         places = upload(np.array([(each.data_ptr(), each.shape[2] - 1) for each in scores]), self._device)
