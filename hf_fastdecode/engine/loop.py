@@ -13,6 +13,7 @@ import torch
 from ..fallbacks import Unsupported
 from ..ops.drafts import Window
 from ..runner.model_runner import ModelRunner, Subset
+from ..runner.prefill import MOST_REPLAYED_TOKENS
 from .call import ActiveCall, Group, Part
 from .scheduler import Scheduler, StepBatch
 from .table import SequenceTable
@@ -53,7 +54,9 @@ class Loop:
 
     def _prefill(self, batch: StepBatch) -> torch.Tensor:
         parts, runner = [part for parts in batch.groups for part in parts], self._scheduler.runner
-        logits, tokens, has_graph = runner.prefill(min(call.forward.longest_chunk for call, _ in parts))
+        # The chunks of several calls are replayed, since launching one from Python holds up those that are arriving.
+        longest = [call.forward.longest_chunk for call, _ in parts] + [MOST_REPLAYED_TOKENS] * (len(parts) > 1)
+        logits, tokens, has_graph = runner.prefill(min(longest))
         first = 0
         for call, rows in parts:
             own, first = np.s_[first : first + len(rows)], first + len(rows)
