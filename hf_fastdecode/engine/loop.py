@@ -53,7 +53,7 @@ class Loop:
             group.logits = own if group.subset is None else own.index_select(0, group.subset.nearest)
 
     def _prefill(self, batch: StepBatch) -> torch.Tensor:
-        parts, runner = [part for parts in batch.groups for part in parts], self._scheduler.runner
+        parts, runner = batch.parts, self._scheduler.runner
         # The chunks of several calls are replayed, since launching one from Python holds up those that are arriving.
         longest = [call.forward.longest_chunk for call, _ in parts] + [MOST_REPLAYED_TOKENS] * (len(parts) > 1)
         logits, tokens, has_graph = runner.prefill(min(longest))
@@ -70,10 +70,7 @@ class Loop:
     def _decode(self, batch: StepBatch, groups: list[Group]) -> torch.Tensor:
         if self.runner is None:
             return groups[0].calls[0].forward.step(groups[0].ids)
-        parts, inputs = (
-            [part for parts in batch.groups for part in parts],
-            [each.inputs(batch.width) for each in groups],
-        )
+        parts, inputs = batch.parts, [each.inputs(batch.width) for each in groups]
         if isinstance(window := inputs[0], Window):
             logits, width = self.runner.verify(window), window.tokens.shape[1]
         else:
@@ -166,9 +163,7 @@ class Loop:
             for call in self.calls:
                 call.can_share, call.must_leave = False, True
         else:
-            culprit.fail(
-                error, is_short_of_memory=self.runner is not None and isinstance(error, torch.OutOfMemoryError)
-            )
+            culprit.fail(error, is_short_of_memory=bool(self.runner) and isinstance(error, torch.OutOfMemoryError))
         self.start_again()
 
     def start_again(self) -> None:
@@ -194,13 +189,11 @@ def _gathered(groups: list[Group], values: list[Any]) -> Any:
     """One value for each row of the forward, from one for each row of each group. None stands for False."""
     if (like := next((each for each in values if each is not None), None)) is None:
         return None
-    values = [
-        like.new_zeros(len(group.slots)) if each is None else each for group, each in zip(groups, values, strict=True)
-    ]
-    values = [
-        each if group.subset is None else each[group.subset.rows] for group, each in zip(groups, values, strict=True)
-    ]
-    return values[0] if len(values) == 1 else torch.cat(values)
+    parts = []
+    for group, own in zip(groups, values, strict=True):
+        own = like.new_zeros(len(group.slots)) if own is None else own
+        parts.append(own if group.subset is None else own[group.subset.rows])
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _leave(group: Group, call: ActiveCall) -> None:

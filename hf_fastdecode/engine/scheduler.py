@@ -31,6 +31,10 @@ class StepBatch(NamedTuple):
     width: int = 1  # new tokens in each row, drafts included
     is_prefill: bool = False
 
+    @property
+    def parts(self) -> list[Part]:
+        return [part for group in self.groups for part in group]
+
 
 class Scheduler:
     """Rows are admitted in order while their pages fit. If pages run out, the newest are preempted."""

@@ -82,6 +82,7 @@ class Engine:
                 if (driver := self._driver) is not None:
                     with _lock:
                         driver.wake.notify()
+        call.deliver()  # what another driver has added meanwhile
 
     def abandon(self, member: _Member) -> None:
         """After an exception in the call's own thread."""

@@ -16,6 +16,7 @@ import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE, PagePool
 from hf_fastdecode.engine import arrivals, sharing
 from hf_fastdecode.engine.plan import Plan
+from hf_fastdecode.engine.sampling import SamplingCall
 from hf_fastdecode.engine.sampling_group import SamplingGroup
 from hf_fastdecode.model import guards
 from hf_fastdecode.runner.model_runner import ModelRunner
@@ -222,6 +223,24 @@ def test_callbacks_run_on_their_own_thread_and_streams_are_whole():
     for index, streamer in enumerate(streamers):
         run_stock(model, **call(index), streamer=(expected := hf.TextIteratorStreamer(tokenizer())))
         assert list(streamer) == list(expected)
+
+
+def test_a_stream_is_whole_if_its_call_ends_while_its_thread_is_away(monkeypatch):
+    model, deliver, streamers = (
+        fd.patch(small("llama")),
+        SamplingCall.deliver,
+        [hf.TextIteratorStreamer(tokenizer()) for _ in range(2)],
+    )
+
+    def deliver_and_linger(own):
+        deliver(own)
+        while own.request.streamer is not None and own in own.table["owner"]:
+            time.sleep(0.01)
+
+    run_stock(model, **call(0, 5), streamer=streamers[0])
+    monkeypatch.setattr(SamplingCall, "deliver", deliver_and_linger)
+    together(model, call(0, 5, streamer=streamers[1]), call(1, 9))
+    assert list(streamers[0]) == list(streamers[1])
 
 
 def blocking(length):
