@@ -87,6 +87,7 @@ def test_each_call_gives_what_it_gives_alone(name, calls, pages):
         outcomes = [each.outcome() for each in callers]
     for (actual, _), *others in zip(outcomes, expected, ours, alone, strict=True):
         assert_same(actual, *others)
+    event(f"calls: {len(calls)}")
     event(f"most calls in a step: {max(each.run.most_calls for each in outcomes)}")
     event(f"rows were queued: {any('for memory' in str(each.run) for each in outcomes)}")
     del callers, outcomes, actual
