@@ -59,7 +59,7 @@ class BeamGroup(Group):
     def __init__(self, call: BeamCall, rows: np.ndarray) -> None:
         super().__init__([Part(call, rows)])
         request, search, device, self._call = call.request, call.search, call.request.prompts.device, call
-        if len(rows) < search.rows or call.found.has_any:
+        if len(rows) < search.rows or call.found.has_any or request.plan.has_selected:
             request.plan.select(rows, device)
             limits = None if request.limits is None else request.limits[rows]
             request = replace(request, prompts=request.prompts[upload(rows, device)], limits=limits)

@@ -76,6 +76,8 @@ class ActiveCall:
 
     def fail(self, error: BaseException, *, is_short_of_memory: bool = False) -> None:
         if self.error is None:
+            if is_short_of_memory:  # While it waits, the error's frames would hold the memory that others need.
+                error = torch.OutOfMemoryError(str(error))
             self.error, self.is_short_of_memory, self.must_leave = error, is_short_of_memory, True
 
     def fall_back(self, error: Unsupported) -> None:

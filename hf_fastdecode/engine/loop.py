@@ -34,12 +34,16 @@ class Loop:
 
     def advance(self, calls: list[ActiveCall], stalled: list[ActiveCall]) -> bool:
         """Returns whether anything happened."""
+        unread = [call for call in calls if not call.task and call.output]
+        for call in unread:
+            if call.request.visibility.each_step:  # whose callbacks have waited for the device already
+                self._read_back(call)
         ready = [call for call in calls if call.can_step and self._can_replay(call)]
         if batch := self._scheduler.schedule(ready, stalled):
             self._forward(batch)
-        unread = [call for call in calls if not call.task and call.output]
-        for call in unread:
-            self._read_back(call)
+        for call in calls:
+            if not call.task:
+                self._read_back(call)
         return bool(batch or unread)
 
     def _forward(self, batch: StepBatch) -> None:
@@ -164,9 +168,16 @@ class Loop:
                 call.can_share, call.must_leave = False, True
         else:
             culprit.fail(error, is_short_of_memory=bool(self.runner) and isinstance(error, torch.OutOfMemoryError))
-        self.start_again()
+        self._start_again()
 
-    def start_again(self) -> None:
+    def discard(self, call: ActiveCall) -> None:
+        """After `remove` has failed."""
+        if call in self.calls:
+            self.calls.remove(call)
+        self._table.remove(call.slots)
+        self._start_again()
+
+    def _start_again(self) -> None:
         self._last = (None, [])
         if self.runner and self.runner.sizes and all(call.can_be_preempted for call in self.calls):
             self._scheduler.preempt_all()

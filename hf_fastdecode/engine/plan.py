@@ -112,7 +112,7 @@ class Plan:
         for link in self.links:
             check_fits(link.stage or NOTHING, rows)
         self._nothing = Link([], NOTHING)
-        self.lent = LentIds()
+        self.lent, self.has_selected = LentIds(), False
         self.counts_edits = False  # which costs a wait for the device after each callback
         self.edits = 0  # how often a callback has written into the ids
 
@@ -156,6 +156,7 @@ class Plan:
 
     def select(self, rows: np.ndarray, device: torch.device, lengths: torch.Tensor | None = None) -> None:
         """From now on the scores are of these rows. With `lengths`, each row's ids end at its own."""
+        self.has_selected = True
         for link in (*self.links, self._nothing):
             link.select(lambda stage: stage_for(stage, rows, self._rows), device, lengths)
 

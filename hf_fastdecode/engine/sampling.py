@@ -75,6 +75,16 @@ class SamplingCall(ActiveCall):
         table["idle"][slots] = idle = steps == limits
         self.is_over = bool(idle.all())
 
+    def follow_limit(self) -> None:
+        """Another thread may have lowered it."""
+        try:
+            if self.request.stopping.is_cut_short():
+                limits, furthest = self.table["limit"][self.slots], int(self.table["steps"][self.slots].max())
+                self.table["limit"][self.slots] = self.request.lowered(limits, furthest)
+                self.update()
+        except (TypeError, ValueError) as error:  # It is no number now, which must not fail the rest of its group.
+            self.fail(error)
+
     def noise_at(self, rows: np.ndarray, steps: np.ndarray, lengths: torch.Tensor | None = None) -> Draw:
         """For rows at these `steps`. With drafts only the device knows those, and a row may have several `lengths`."""
         if self.has_drafts and lengths is not None:

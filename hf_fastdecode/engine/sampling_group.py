@@ -43,7 +43,8 @@ class SamplingGroup(Group):
         lengths = table["start"][self.slots] + self._first_steps
         length = int(lengths.max())
         self.is_ragged = call.has_drafts or len(parts) > 1 or bool((lengths[live] != length).any())
-        self._is_first = not self.is_ragged and len(live) == len(call.slots) and not self._first_steps.any()
+        is_whole = len(live) == len(call.slots) and not call.request.plan.has_selected
+        self._is_first = is_whole and not self.is_ragged and not self._first_steps.any()
         self._told = bytes(len(live)) if self._is_first else None  # which rows the device knows to be idle
         self._rows = parts[0].rows if len(parts) == 1 else np.arange(len(live))
         self.request = call.request if len(parts) == 1 else self._merged_request()
@@ -150,10 +151,7 @@ class SamplingGroup(Group):
             self._told, self.calls[0].idle[:] = told, table["idle"][self.calls[0].slots]
         table["steps"][slots] = steps = before + ~idle
         for call in self.calls:
-            if call.request.stopping.is_cut_short():
-                limits, furthest = table["limit"][call.slots], int(table["steps"][call.slots].max())
-                table["limit"][call.slots] = call.request.lowered(limits, furthest)
-                call.update()
+            call.follow_limit()
         if ((steps >= table["limit"][slots]) & ~idle).any():
             self._update()
         return before, ~idle

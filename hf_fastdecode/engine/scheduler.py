@@ -59,6 +59,7 @@ class Scheduler:
         self._budget, call.queued = None, collections.deque()
         self._has_had_company |= len(self.calls) > 1
         if self._runner is not None and self._runner.sizes is not None:
+            self._runner.estimate_chunk()
             has_pages = np.zeros(len(call.slots) // call.unit, bool)
             has_pages[self._table["row"][self._runner.kv.sequences[self.rows_of(call)]] // call.unit] = True
             call.queued.extend((np.flatnonzero(~has_pages) * call.unit).tolist())
@@ -80,6 +81,7 @@ class Scheduler:
         else:
             self._drop(own)
             kv.forget(call)
+            self._is_full, self._most_running, self._longest = False, len(kv), int(kv.lengths.max())
         return kept
 
     def _free_pages(self) -> None:
@@ -248,7 +250,8 @@ class Scheduler:
                 if (ended := self._ended_rows()).any():
                     self._drop(ended)
                 elif newest.all():
-                    self._refuse(call, first, error, is_alone=True)
+                    if not call.is_over:  # and so about to leave
+                        self._refuse(call, first, error, is_alone=True)
                     return False
                 else:
                     self._preempt(-1)

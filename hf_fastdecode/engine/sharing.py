@@ -153,8 +153,9 @@ class Engine:
             each.seen_draws, each.busy_since, each.unawaited = each.call.draws, now, max(each.unawaited - 1, 0)
         self._await_callbacks(driver, [each for each in fresh if not each.unawaited])
         stalled = [each.call for each in busy if now - each.busy_since > STALLED and each.call.task]
-        memory.note_progress()
-        if not self._loop.advance(calls, stalled) and not (driver.call.must_leave or driver.call.is_over):
+        if self._loop.advance(calls, stalled):
+            memory.note_progress()
+        elif not (driver.call.must_leave or driver.call.is_over):
             with _lock:
                 driver.wake.wait(GRACE)
 
@@ -190,14 +191,14 @@ class Engine:
                 self._loop.add(call)
 
     def _retire(self, member: _Member) -> None:
+        is_in_loop = member.call in self._loop.calls
         try:
-            if member.call in self._loop.calls:
+            if is_in_loop:
                 self._loop.remove(member.call)
         except BaseException as error:
             member.call.fail(error if isinstance(error, Exception) else RuntimeError("Another thread was interrupted."))
-            if member.call in self._loop.calls:
-                self._loop.calls.remove(member.call)
-            self._loop.start_again()
+            if is_in_loop:
+                self._loop.discard(member.call)
             if not isinstance(error, Exception):
                 raise
         finally:

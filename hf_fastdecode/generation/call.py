@@ -210,6 +210,7 @@ class Call:
                 raise ValueError(f"`{name}` as given needs the fused loop, which cannot run because {cause}.")
 
         self._decline()
+        arrivals.ready()
         self._skipping_unusable_keys(refuse)
         if self.options.strict:
             raise RuntimeError(

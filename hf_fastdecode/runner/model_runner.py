@@ -49,11 +49,15 @@ class ModelRunner:
         self.first_positions: np.ndarray | None = None  # of each sequence's first generated token, on any axes
         self.recorder: Recorder | None = None
         self.details: Details | None = None  # of the last step, if there is a `recorder`
-        is_narrow = sizes is None or sizes.token_bytes <= _NARROW_TOKEN_BYTES
-        self._chunk = _NARROW_CHUNK if sizes is None or is_narrow else max(CHUNK_BYTES // sizes.token_bytes, 1)
+        self.estimate_chunk()
         self._layout: _Layout | None = None
         self._step: StepGraph | None = None
         self._clock = self._most_rows = self._most_segments = 0
+
+    def estimate_chunk(self) -> None:
+        """The most tokens in a step of a prefill."""
+        size = 0 if self.sizes is None else self.sizes.token_bytes
+        self._chunk = _NARROW_CHUNK if size <= _NARROW_TOKEN_BYTES else max(CHUNK_BYTES // size, 1)
 
     @property
     def has_experts(self) -> bool:

@@ -14,11 +14,12 @@ import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE, PagePool
-from hf_fastdecode.engine import arrivals, sharing
+from hf_fastdecode.engine import arrivals, memory, scheduler, sharing
 from hf_fastdecode.engine.plan import Plan
 from hf_fastdecode.engine.sampling import SamplingCall
 from hf_fastdecode.engine.sampling_group import SamplingGroup
 from hf_fastdecode.model import guards
+from hf_fastdecode.runner import prefill
 from hf_fastdecode.runner.model_runner import ModelRunner
 
 from ..forward.helpers import CACHE, DETAILS, assert_alike, fresh, run_stock, small, steps, with_lora
@@ -122,6 +123,45 @@ def test_a_call_with_settings_of_its_own_joins(name):
     assert_alike(actual.value, expected, 12)
     assert actual.run.most_calls == 2
     assert_as_stock(model, [call(0, 30)], [other])
+
+
+def test_a_call_with_a_quick_callback_is_in_every_step(monkeypatch):
+    model, sizes, decode = fd.patch(small("llama")), [], ModelRunner.decode
+    model.generate(**call(0))
+    monkeypatch.setattr(
+        ModelRunner, "decode", lambda *args, **more: sizes.append(len(args[1])) or decode(*args, **more)
+    )
+    together(model, call(0), call(1, stopping_criteria=[lambda ids, scores: ids[:, -1] < 0]))
+    assert sizes == [2] * 11
+
+
+def test_a_limit_that_turns_into_nonsense_fails_only_its_call(draws, monkeypatch):
+    model, limit, prepare = fd.patch(small("llama")), hf.MaxLengthCriteria(99), SamplingGroup.prepare
+
+    def spoiling(group):
+        if len(draws) == 3:
+            limit.max_length = None
+        return prepare(group)
+
+    monkeypatch.setattr(SamplingGroup, "prepare", spoiling)
+    other, failed = together(model, call(0), call(1, stopping_criteria=[limit]))
+    assert type(failed.value) is TypeError and draws[3] == 2
+    assert_as_stock(model, [call(0)], [other])
+
+
+def test_a_call_that_waits_for_memory_holds_none(monkeypatch):
+    model, slabs, held = fd.patch(small("llama")), [], []
+    model.generate(**call(0))
+
+    def exhausted(runner, kv, *args, **kwargs):
+        slabs.extend(map(weakref.ref, kv.pools[0].slabs))
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(prefill, "run_chunk", exhausted)
+    monkeypatch.setattr(memory, "wait", lambda attempt: held.extend(each() for each in slabs))
+    with pytest.raises(torch.OutOfMemoryError, match="no room"):
+        model.generate(**call(0))
+    assert held == [None]
 
 
 def test_beam_searches_share_steps():
@@ -475,22 +515,26 @@ def test_an_encoder_that_finds_no_memory_waits_for_the_other_call(monkeypatch):
     assert_as_stock(model, [prompts() | steps(6)] * 2, [Caller(model, prompts() | steps(6)).outcome(), other.outcome()])
 
 
-def test_a_sampler_that_finds_no_memory_waits_for_the_other_call(monkeypatch):
+@pytest.mark.parametrize("pages", [99, 1], ids=["all rows", "one row, and then all"])
+def test_a_sampler_that_finds_no_memory_waits_for_the_other_call(pages, monkeypatch):
     model, (criterion, is_blocked, may_go_on) = fd.patch(small("llama")), blocking(6)
-    own, streamers = call(1, do_sample=True, seed=2), [hf.TextIteratorStreamer(tokenizer()) for _ in range(2)]
-    expected, other = model.generate(**own, streamer=streamers[0]), Caller(model, call(0) | criterion)
+    own, budget = call(1, rows=3, do_sample=True, seed=2, repetition_penalty=[0.2, 1.0, 5.0]), [pages]
+    expected, other = model.generate(**own), Caller(model, call(0, num_beams=2) | criterion)
     is_blocked.wait(TIMEOUT)
     run_plan = Plan.run
 
     def exhausted(*args, **kwargs):
         monkeypatch.setattr(Plan, "run", run_plan)
+        budget[0] = 99
         threading.Timer(0.1, may_go_on.set).start()
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Plan, "run", exhausted)
-    assert model.generate(**own, streamer=streamers[1]).tolist() == expected.tolist()
-    assert list(streamers[0]) == list(streamers[1])
-    assert_as_stock(model, [call(0)], [other.outcome()])
+    monkeypatch.setattr(scheduler, "budget_for", lambda kv: (budget[0] + 1) * kv.page_bytes)
+    monkeypatch.setattr(ModelRunner, "working_bytes", lambda *args: 0)
+    assert model.generate(**own).tolist() == expected.tolist()
+    assert fd.last_run(model).prefill_tokens == 11 + 12 + 13 + (11 if pages == 1 else 36)
+    assert_as_stock(model, [call(0, num_beams=2)], [other.outcome()])
 
 
 def test_a_streamer_that_raises_with_tokens_left_over_spares_the_main_thread(monkeypatch):

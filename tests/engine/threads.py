@@ -51,7 +51,7 @@ def arriving_together(count):
         return engine
 
     # However busy the machine is, a quick callback then keeps its place in the next step.
-    with mock.patch.object(sharing.Engine, "join", join_and_wait), mock.patch.object(sharing, "GRACE", 0.2):
+    with mock.patch.object(sharing.Engine, "join", join_and_wait), mock.patch.object(sharing, "GRACE", 0.5):
         yield
 
 
