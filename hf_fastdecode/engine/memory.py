@@ -64,6 +64,10 @@ def using(device: torch.device) -> Iterator[None]:
             _changed.notify_all()
 
 
+def is_alone() -> bool:
+    return len(_callers) < 2
+
+
 def attempt() -> int:
     """Before work that may run out of memory. `wait` takes the result."""
     return _ended
@@ -102,7 +106,7 @@ def patiently(work: Callable[[], Result], can_repeat: Callable[[], bool]) -> Res
             if not can_repeat():
                 raise
             message = str(error)  # The error's frames hold on to memory.
-            if len(_callers) < 2 and before == _ended:
+            if is_alone() and before == _ended:
                 raise
         if not wait(before):
             raise torch.OutOfMemoryError(message)

@@ -48,7 +48,7 @@ def uses_tf32() -> bool:
     return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
 
 
-def _settings(device: torch.device) -> tuple[Any, ...]:
+def process_settings(device: torch.device) -> tuple[Any, ...]:
     """What the process has set that a step follows."""
     matmul = torch.backends.cuda.matmul
     return (
@@ -91,7 +91,7 @@ class Guards:
         self.towers = quirks.towers(model)
         self.rope_modules: list[nn.Module] = []  # that follow the length
         self._model_s_code = code_of(type(model), loops.STEP_METHODS)
-        self._settings = _settings(device)
+        self._settings = process_settings(device)
         self.autocast: torch.dtype | None = self._settings[0] or None  # that the step runs under
 
         self._refuse(*inspection.in_process(), *inspection.in_model(model))
@@ -100,7 +100,7 @@ class Guards:
                 self._code(vars(model)[name], name)
         with torch._C.DisableTorchFunctionSubclass():  # through which a quantised weight is slow to tell its shape
             self._visit(model)
-            self._memory = list(map(torch.Tensor.untyped_storage, self.tensors))
+            self.storages = list(map(torch.Tensor.untyped_storage, self.tensors))
         self.state: Hashable = _State((self._settings, self.autocast, *self._state))
         self._snapshot = Snapshot(self._containers, self._codes, self.tensors) if watch else None
 
@@ -125,12 +125,12 @@ class Guards:
     def serve(self, model: Any, device: torch.device) -> bool:
         """Whether they hold for another thread's call too. Not if that has run an encoder, whose hooks do anything."""
         is_same = model is self._model and device == self._device and not self.towers and not self._found
-        return is_same and _settings(device) == self._settings
+        return is_same and process_settings(device) == self._settings
 
     def still_hold(self) -> bool:
         """Quick while nothing was touched. Otherwise the model is looked over again."""
         assert self._snapshot is not None
-        if self._snapshot.is_current() and _settings(self._device) == self._settings:
+        if self._snapshot.is_current() and process_settings(self._device) == self._settings:
             return True
         now = Guards(self._model, self._device, watch=True)
         if now.state != self.state or now._found:

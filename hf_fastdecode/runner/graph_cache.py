@@ -18,6 +18,7 @@ from ..model.proof import Proof
 from ..model.spec import Sizes
 from ..model.step import Form
 from . import graphs
+from .guessing import Guess
 from .step_graph import Shape, StepGraph
 
 MOST_STATES = 8
@@ -62,6 +63,7 @@ class GraphCache:
         self.analysing = threading.RLock()  # Other threads wait for the result, which they would only repeat.
         self.clock = itertools.count()
         self.states: list[ModelState] = []  # the most recently used first
+        self.last_paged: tuple[ModelState | None, Guess | None] = (None, None)  # the state of the last paged call
         self._may_be_full = False
         self._last_look: tuple[Callable[[], Guards | None], int] = (lambda: None, 0)  # and when it began
 

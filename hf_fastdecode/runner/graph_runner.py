@@ -19,6 +19,7 @@ from ..model.step import Form
 from ..ops.backend import KernelUnavailable
 from . import graphs
 from .graph_cache import ModelState
+from .guessing import Guess, WrongGuess
 from .inputs import inputs_of_a_step, kinds_in
 from .setup import Setup
 from .step_graph import Shape, StepGraph
@@ -46,12 +47,37 @@ class GraphRunner:
         self.model, self.cache_key, self.device = model, cache_key, device
         self._cache, self._backend, self.captures = setup.graph_cache, setup.backend.name, setup.captures
         self._watch, self._opened_at = setup.visibility.runs_code, next(self._cache.clock)
-        self.guards = self._cache.guards_for(model, device, setup.began, watch=self._watch)
+        (state, guess), self._may_guess = self._cache.last_paged, setup.may_guess
+        self._held = guess.hold(model, device) if guess is not None and setup.may_guess else None
+        self._state: ModelState | None = state if self._held else None
+        self._began, self._looked = setup.began, list[Guards]()  # A fork shares the list.
         self.failure: Fallback | None = None  # why it captures no more
         self.frequencies: list[dict[str, torch.Tensor]] = []  # that this call's prefill chose, for each RoPE module
-        self._state: ModelState | None = None
         self._copy: PatchedCopy | None = None
         self._token, self._used = object(), weakref.WeakSet[StepGraph]()
+
+    @property
+    def is_guessing(self) -> bool:
+        return bool(self._held) and not self._looked
+
+    @property
+    def guards(self) -> Guards:
+        """Raises `WrongGuess` if the model is not in the state that was guessed."""
+        if not self._looked:
+            guards = self._cache.guards_for(self.model, self.device, self._began, watch=self._watch)
+            if self._held and (guards.fallbacks or (self._backend, guards.state) != self.state.key):
+                self._cache.last_paged = (None, None)
+                raise WrongGuess
+            self._looked.append(guards)
+        return self._looked[0]
+
+    def confirm(self) -> None:
+        """After the prefill of a paged call has been queued."""
+        guards = self.guards
+        if self._cache.last_paged[0] is not self.state:
+            self._cache.last_paged = (self.state, None)
+        elif self._may_guess and not self._held:
+            self._cache.last_paged = (self.state, Guess(self.model, self.device, guards))
 
     @property
     def state(self) -> ModelState:
@@ -89,7 +115,7 @@ class GraphRunner:
             raise Unsupported(*(each._replace(code=Code.MODEL_CHANGED) for each in guards.fallbacks))
         if guards.state != self.guards.state:
             self.close()
-            self.guards, self._state = guards, None
+            self._looked, self._state, self._held = [guards], None, None
 
     def _analysed(self, analyse: Callable[[], Found]) -> Found | Unsupported:
         try:
@@ -112,6 +138,7 @@ class GraphRunner:
     ) -> Found:
         """The result of a proof, or of a comparison with the model itself, made once for each state of the model."""
         if key not in table(self.state):
+            _ = self.guards  # Nothing may be learnt for a state that was only guessed.
             with self._cache.analysing:
                 if key not in table(self.state):
                     found = self._analysed(analyse)  # which may `settle` in another state

@@ -48,7 +48,7 @@ def _needs_kernels(cause: str | None) -> Fallback:
 
 def _spec_of(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torch.Tensor, call: CallShape) -> ModelSpec:
     """It analyses the step only if nothing else rules a replay out."""
-    if (fallbacks := graphs.guards.fallbacks) or call.fallbacks:
+    if (fallbacks := [] if graphs.is_guessing else graphs.guards.fallbacks) or call.fallbacks:
         return ModelSpec(tuple(fallbacks))
     try:
         if failure := graphs.state.failure_for_next_call():
@@ -57,7 +57,8 @@ def _spec_of(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torc
         proof = None if is_recurrent else graphs.proof(inputs, ids, asks_of(config, inputs))
     except Unsupported as error:
         return ModelSpec(error.args)
-    return ModelSpec((), proof, bool(graphs.guards.rope_modules), quirks.cache_drop(graphs.model.config))
+    follows_length = not graphs.is_guessing and bool(graphs.guards.rope_modules)  # Such a state is never paged.
+    return ModelSpec((), proof, follows_length, quirks.cache_drop(graphs.model.config))
 
 
 def _replayed(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torch.Tensor, setup: Setup) -> Forward:
@@ -69,10 +70,11 @@ def _replayed(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: tor
     if prompts and choose_route(call, spec).kind is Kind.PAGED:
         spec = with_prefill(spec, graphs, config, inputs, prompts, setup)
     kind, fallbacks = choose_route(call, spec)
-    if kind is Kind.EAGER:
-        raise Unsupported(*fallbacks)
     if prompts and kind is Kind.PAGED:
         return PagedForward(graphs, config, inputs, ids, setup, spec, prompts)
+    _ = graphs.guards  # Only that route can take back a wrong guess later.
+    if kind is Kind.EAGER:
+        raise Unsupported(*fallbacks)
     return ImportingForward(graphs, config, inputs, ids, setup, spec, fallbacks)
 
 

@@ -144,6 +144,8 @@ class PagedForward(ReplayedForward):
         self.runner, self._kept = None, kept
 
     def count_prefill(self, tokens: int, generated: int, *, has_graph: bool) -> None:
+        if not self.shared_cache:
+            self._graphs.confirm()
         self.prefill_tokens, self._steps = self.prefill_tokens + tokens, generated
         self._note_step(has_graph=has_graph)
 

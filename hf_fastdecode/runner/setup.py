@@ -18,4 +18,5 @@ class Setup(NamedTuple):
     visibility: Visibility
     given: dict[str, Any]  # the keywords of `generate()`, before it repeated them for beams or samples
     on_eager: Callable[[str, str], None]  # is told the cause and the whole reason. It may raise.
+    may_guess: bool = False  # see `guessing.py`
     is_dry_run: bool = False  # whether the report is to say what a GPU would do

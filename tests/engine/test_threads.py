@@ -392,7 +392,9 @@ def test_ctrl_c_at_any_point_spares_the_other_call(other_is_busy):
     assert interrupted
 
 
-def test_a_signal_interrupts_a_call_that_waits_for_another_thread_s_steps():
+def test_a_signal_interrupts_a_call_that_waits_for_another_thread_s_steps(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores the signal.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     model, limit, main = fd.patch(small("llama")), hf.MaxLengthCriteria(10**6), threading.get_ident()
 
     def interrupt(ids, scores):
