@@ -7,7 +7,8 @@ A graph holds the address of cuBLAS's workspace, which `torch.compile` and PyTor
 allocated in a pool that is never released. Since graphs then share it, those of one device run one after another.
 
 The `cudaMallocAsync` allocator has no pools. What a capture allocates exists only once its graph has run, and freeing
-it earlier aborts the process. There each graph is run at once, and owns a workspace, which goes with its stream.
+it earlier aborts the process. There each graph is run at once, even if `work` raised halfway. It owns a workspace,
+which goes with its stream.
 """
 
 import contextlib
@@ -96,6 +97,7 @@ def _release(executable: ctypes.c_void_p, device: torch.device, pool: Pool) -> N
 def _capture(work: Work, pool: Pool, stream: torch.cuda.Stream, executable: ctypes.c_void_p | None) -> torch.Tensor:
     """It takes a reference to the pool, even if it fails. With no `executable` to fill in, it only allocates."""
     handle, graph, index = ctypes.c_void_p(stream.cuda_stream), ctypes.c_void_p(), stream.device.index
+    result, flags = None, ctypes.c_ulonglong(_AUTO_FREE_ON_LAUNCH)
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: _driver("cuGraphDestroy", graph) if graph else None)
         stack.enter_context(torch.cuda.stream(stream))
@@ -110,9 +112,8 @@ def _capture(work: Work, pool: Pool, stream: torch.cuda.Stream, executable: ctyp
             raise
         finally:
             torch._C._cuda_endAllocateToPool(index, pool)
-        if executable is not None:
-            flags = ctypes.c_ulonglong(_AUTO_FREE_ON_LAUNCH)
-            _driver("cuGraphInstantiateWithFlags", ctypes.byref(executable), graph, flags)
+            if executable is not None and graph and (result is not None or not _has_pools()):
+                _driver("cuGraphInstantiateWithFlags", ctypes.byref(executable), graph, flags)
     return result
 
 
@@ -145,9 +146,9 @@ class Graph:
                 result = _capture(lambda: work().contiguous(), self._pool, stream, self._executable)
             finally:
                 weakref.finalize(self, _release, self._executable, device, self._pool).atexit = False
+                if self._executable and not _has_pools():
+                    self.replay()
             self.result = _unowned(result) if _has_pools() else result
-            if not _has_pools():
-                self.replay()
 
     def replay(self) -> None:
         with torch.cuda.device(self._device):

@@ -24,6 +24,8 @@ def python(*arguments):
     unset = ("TRITON_INTERPRET", "TRITON_STORE_BINARY_ONLY")  # The tests read the PTX.
     env = {name: value for name, value in os.environ.items() if name not in unset}
     env["TRITON_DISABLE_LINE_INFO"] = "1"  # which only slows the compiler here
+    if "TRITON_CACHE_DIR" in env:  # whose entries may have no PTX
+        env["TRITON_CACHE_DIR"] += "/with-ptx"
     command = [sys.executable, *arguments]
     result = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
