@@ -57,7 +57,7 @@ class ActiveCall:
 
         self.is_over = False  # whether all its rows are idle
         self.can_share = forward.can_share
-        self.must_leave = False  # its engine, for one of the next two reasons or to run alone
+        self.must_leave = False  # whether it leaves its engine early: it failed, falls back, or must run alone
         self.error: BaseException | None = None
         self.unsupported: Unsupported | None = None  # why it must fall back to the eager forward
         self.is_short_of_memory = False  # whether it can go on after its `error`, once there is more
@@ -128,7 +128,7 @@ class ActiveCall:
         raise NotImplementedError
 
     def close(self) -> None:
-        """However it has ended. It and its group refer to each other, and would wait for a garbage collection."""
+        """Breaks the reference cycle with its group, so that their tensors are freed without a garbage collection."""
         self.group = self.output = self.task = self.first_logits = None
 
 

@@ -67,7 +67,7 @@ class Loop:
             try:
                 generated = int(runner.kv.generated[batch.rows[own]].max())
                 call.forward.count_prefill(int(tokens[own].sum()), generated, has_graph=has_graph)
-            except Exception as error:  # under `require_graph`
+            except Exception as error:  # under `require_graph`, or a `WrongGuess`
                 call.fail(error)
         return logits
 

@@ -1,7 +1,7 @@
 """Queues calls that run out of memory because of calls in other threads. Within one engine, its scheduler does that.
 
-Such a call tries again when another has ended. If that fails too, no new call starts until it has had the device to
-itself. Only a failure then is its own.
+Such a call tries again when another has ended. If that fails too, new calls are held back, and it tries once more
+with the device to itself. If it runs out of memory even then, it raises.
 """
 
 import contextlib

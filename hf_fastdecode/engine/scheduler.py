@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..cache.kv_cache import KVCache
+from ..cache.prefixes import TOKEN_BYTES
 from ..ops.devices import free_memory
 from ..runner.model_runner import ModelRunner
 from .call import ActiveCall, Part
@@ -188,7 +189,7 @@ class Scheduler:
         kv, generated = self.runner.kv, call.generated(rows)
         total = len(kv) + kv.arriving + len(rows)
         is_alone = total == len(rows)
-        self._longest = max(self._longest, call.request.prompts.shape[1] + len(generated[0]) // 8)
+        self._longest = max(self._longest, call.request.prompts.shape[1] + len(generated[0]) // TOKEN_BYTES)
         self._set_limit(total, call, is_alone=is_alone)
         if total > self._most_running and kv.nbytes > kv.limit:  # free pages are no room for logits
             self._refuse(call, int(rows[0]), None, is_alone=is_alone)

@@ -96,9 +96,9 @@ def test_each_call_gives_what_it_gives_alone(name, calls, pages):
     assert threading.active_count() == threads
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 def test_a_busy_service_stops_capturing_and_its_memory_stands_still(captures):
-    """Many shapes of call, three times over."""
+    """Many shapes of call, three times over. Only a GPU reserves memory; the captures are counted anywhere."""
     model, seen = fd.patch(small("llama")), []
     shapes = [(rows, length, beams) for rows in (1, 2, 3, 5, 9, 17) for length in range(3, 200, 6) for beams in (1, 2)]
     for _ in range(3):
@@ -106,4 +106,4 @@ def test_a_busy_service_stops_capturing_and_its_memory_stands_still(captures):
             model.generate(**ragged([length] * rows), max_new_tokens=3, num_beams=beams)
         gc.collect()
         seen.append((len(captures), torch.cuda.memory_reserved()))
-    assert seen[0][0] == seen[1][0] and seen[1] == seen[2]
+    assert 0 < seen[0][0] == seen[1][0] and seen[1] == seen[2]

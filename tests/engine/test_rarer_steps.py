@@ -1,4 +1,4 @@
-"""The rarer steps on rows that leave, start late or move at their own pace, against the same call in a rectangle."""
+"""The rarer steps on rows that leave, start late or move at their own pace, against the same call as a padded batch."""
 
 import contextlib
 

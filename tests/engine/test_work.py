@@ -35,7 +35,7 @@ def test_no_padding_is_prefilled():
 
 
 @pytest.mark.parametrize(("keywords", "counts"), [({}, (420, 12)), ({"use_cache": False}, (420, 6 * (71 + 72)))])
-def test_the_eager_forward_counts_its_rectangle(keywords, counts):
+def test_the_eager_forward_counts_its_padded_batch(keywords, counts):
     run(model := fd.patch(small("llama"), fast_forward=False), **ragged(LENGTHS), **steps(3), **keywords)
     assert (fd.last_run(model).prefill_tokens, fd.last_run(model).decode_tokens) == counts
 

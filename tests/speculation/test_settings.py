@@ -134,7 +134,7 @@ def test_without_the_fast_forward():
 
 
 @pytest.mark.parametrize("name", ["llama", "bart"])
-def test_explain_finds_no_obstacle_where_there_is_none(name):
+def test_explain_finds_no_fallback_where_there_is_none(name):
     for settings in ({"speculate": True}, {"speculate": nearly(name)}, {"prompt_lookup_num_tokens": 3}):
         used = fd.explain(small(name), **settings)
         assert used.cuda_graph and not used.reasons
