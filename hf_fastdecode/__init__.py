@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         FusedSamplingLogitsWarper,
         generate_kwargs,
     )
+    from .warming import warm_up
 
 __version__ = "0.1.0"
 
@@ -56,12 +57,14 @@ __all__ = [
     "patch",
     "patched",
     "unpatch",
+    "warm_up",
 ]
 
 _HOMES = {
     **dict.fromkeys(("BeamSearch", "FusedBeamScorer", "Hypothesis"), "beams"),
     **dict.fromkeys(("last_run", "patch", "patched", "unpatch"), "patching"),
     "explain": "explaining",
+    "warm_up": "warming",
     "TokenTrie": "ops.trie",
 }
 

@@ -22,10 +22,12 @@ from transformers import GenerationMixin
 
 from .generation.alignment import warp
 from .generation.call import Call, Options, unknown_loop
+from .generation.head_start import start_compiling
 from .generation.keywords import NEW
 from .generation.report import Run, logger
 from .generation.stop_strings import with_built_criterion
 from .hf import loops, shortcuts
+from .kernels.ahead import one_call
 from .model.patched.rebinding import with_global
 from .ops import checks
 from .runner.graph_cache import GraphCache
@@ -50,9 +52,15 @@ _interceptor: contextvars.ContextVar[Callable[[Any, Options | None], Call] | Non
 )
 
 
-def _options(model: Any) -> Options | None:
+def options_of(model: Any) -> Options | None:
     with _lock:
         return _switches.get(model)
+
+
+def graph_cache_of(model: Any) -> GraphCache:
+    with _lock:
+        keeps_graphs = (now := _switches.get(model)) is not None and now.fast_forward
+        return (_graph_caches if keeps_graphs else {}).setdefault(model, GraphCache())
 
 
 def _own_runs() -> Runs:
@@ -89,16 +97,16 @@ def intercepting(make_call: Callable[[Any, Options | None], Call]) -> Iterator[N
 @contextlib.contextmanager
 def _new_call(model: Any) -> Iterator[Call | None]:
     """None for a model that is not patched."""
-    options, make_call = _options(model), _interceptor.get()
+    options, make_call = options_of(model), _interceptor.get()
     if make_call is not None:
         yield make_call(model, options)
     elif options is None:
         yield None
     else:
-        with _holding_the_wrappers():
-            with _lock:
-                keeps_graphs = (now := _switches.get(model)) is not None and now.fast_forward
-                call = Call(model, options, (_graph_caches if keeps_graphs else {}).setdefault(model, GraphCache()))
+        with _holding_the_wrappers(), one_call():
+            if model not in _runs:  # It may have moved to the GPU since `patch`, or be one of all models.
+                start_compiling(model)
+            call = Call(model, options, graph_cache_of(model))
             try:
                 yield call
             finally:
@@ -142,7 +150,7 @@ def _wrap_generate(stock: Method) -> Method:
 
 def _wrap_prepare_config(stock: Method) -> Method:
     def prepare(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = _options(self) is not None or _interceptor.get() is not None
+        is_ours = options_of(self) is not None or _interceptor.get() is not None
         if not is_ours or not loops.enters_loop_directly(self):
             return stock(self, generation_config, *args, **kwargs)
         keywords = _keywords_for(generation_config) | {name: kwargs.pop(name) for name in NEW if name in kwargs}
@@ -195,7 +203,7 @@ def _wrap_loop(name: str, stock: Method) -> Method:
 
 def _wrap_align(stock: Method) -> Method:
     def align(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (stock if _options(self) is None else with_global(stock, loops.WARP, warp))(self, *args, **kwargs)
+        return (stock if options_of(self) is None else with_global(stock, loops.WARP, warp))(self, *args, **kwargs)
 
     return align
 
@@ -258,6 +266,8 @@ def patch(
 ) -> Model:
     """Makes `model.generate()` run the fused kernels, and returns the model. With no model, it does so for all.
 
+    It returns at once. Kernels that are not on disk yet begin to compile in the background.
+
     Args:
         fast_forward: allows a faster forward, whose logits may round differently from stock's. False keeps their bits.
         strict: raise where a call would fall back to the stock loop.
@@ -267,6 +277,8 @@ def patch(
     with _lock:
         _switches.set(models, options)
         _apply()
+    for each in models or ():
+        start_compiling(each)
     return model  # type: ignore[return-value]
 
 
@@ -290,6 +302,8 @@ def patched(
         block = _switches.enter(models, options)
         _apply()
     try:
+        for each in models or ():
+            start_compiling(each)
         yield model  # type: ignore[misc]
     finally:
         with _lock:

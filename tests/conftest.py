@@ -39,6 +39,15 @@ def quicker_interpreter():
         interpreter.install()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_spare_compiles():
+    """Hundreds of tiny models would keep the compiler busy with kernels that no test launches."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hf_fastdecode.ops.backend.may_compile_for", lambda device: False)
+        patch.setattr("hf_fastdecode.runner.graph_runner._SPARE_ROWS", ())
+        yield
+
+
 @pytest.fixture(autouse=True)
 def clean_state(monkeypatch):
     monkeypatch.delenv("HF_FASTDECODE_BACKEND", raising=False)

@@ -11,7 +11,7 @@ import hf_fastdecode as fd
 from .models import build, prompts
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["explaining", "patching", "switches", "generation", "engine", "runner", "model", "cache"]
+LAYERS = ["warming", "explaining", "patching", "switches", "generation", "engine", "runner", "model", "cache"]
 LAYERS += ["processors", "hf", "beams", "ops", "kernels", "fallbacks"]
 
 

@@ -24,7 +24,11 @@ class DraftLength:
             _DRAW * draws_in_turn + draft_cost,
             _TOKEN_OF_EXPERTS if has_experts else _TOKEN,
         )
-        self._hits, self._trials = 1.4, 2.0
+        self._hits, self._trials, self._tour = 1.4, 2.0, list[int]()
+
+    def try_each(self) -> None:
+        """For a warm-up: the next steps take every number of drafts, and then a draft again after none."""
+        self._tour = [*self._choices[1:2], *self._choices]
 
     def note(self, hits: float, trials: float) -> None:
         """Of a mean row in one step."""
@@ -34,6 +38,9 @@ class DraftLength:
     def choose(self, rows: int, tokens_left: int) -> int:
         if self._fixed is not None:
             return self._fixed
+        while self._tour:
+            if rows * ((drafts := self._tour.pop()) + 1) <= MOST_TOKENS:
+                return drafts
         chance = (self._hits + _PRIOR_HITS) / (self._trials + _PRIOR_TRIALS)
 
         def speed(drafts: int) -> float:

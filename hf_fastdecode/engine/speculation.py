@@ -28,13 +28,13 @@ class Speculation:
     """
 
     def __init__(self, drafter: Drafter, length: DraftLength) -> None:
-        self._drafter, self._length, self.stats = drafter, length, SpeculationStats()
+        self._drafter, self.length, self.stats = drafter, length, SpeculationStats()
 
     def plan_step(self, call: "SamplingCall") -> tuple[int, int]:
         kv, steps = call.forward.runner.kv, call.table["steps"]
         in_flight = call.output.width if call.output else 0
         left = int((call.table["limit"] - steps)[kv.sequences].max(initial=0)) + bool(in_flight)
-        count = self._length.choose(len(kv), left)
+        count = self.length.choose(len(kv), left)
         kv.advance_to(steps[kv.sequences] - 1)
         return count + 1, in_flight + count + 1
 
@@ -54,7 +54,7 @@ class Speculation:
         if gains.size and np.count_nonzero(output.before):
             trials = np.minimum(gains, output.width - 1 + self._drafter.spare)
             hits = np.minimum(np.maximum(gains - missed[output.live], 0), trials)
-            self._length.note(int(hits.sum()) / gains.size, int(trials.sum()) / gains.size)
+            self.length.note(int(hits.sum()) / gains.size, int(trials.sum()) / gains.size)
         # An interrupted call leaves a passed cache at its slowest row, unless a window may have moved on from there.
         has_windows = any(layer.window for layer in call.forward.runner.kv.layers)
         if output.tokens is None and (len(call.slots) == 1 or not has_windows):

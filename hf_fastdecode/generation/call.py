@@ -342,14 +342,15 @@ class Call:
             request.note(reason := ran_without_graph(_GUIDANCE))
             self._is_slow(str(_GUIDANCE), reason, request.prompts.device)
 
+    def _open_forward(self, config: Any, inputs: dict[str, Any], ids: torch.Tensor, setup: Setup) -> Forward:
+        if not self.options.fast_forward:
+            return Forward(self.model, config, inputs, sampling=not setup.beams)
+        return open_forward(self.model, config, inputs, ids, setup, self._device_fallback(ids.device))
+
     def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
-        model, config, ids = self.model, decoding.config, request.prompts
         speculation, self._is_watched = None, request.is_watched
         with backend.noting_failures() as failures, contextlib.ExitStack() as stack:
-            if self.options.fast_forward:
-                forward = open_forward(model, config, inputs, ids, setup, self._device_fallback(ids.device))
-            else:
-                forward = Forward(model, config, inputs, sampling=not setup.beams)
+            forward = self._open_forward(decoding.config, inputs, request.prompts, setup)
             stack.callback(forward.close)
             try:
                 if isinstance(forward, ReplayedForward):

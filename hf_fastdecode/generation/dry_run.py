@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from .report import Run
 
 
 class Decided(Exception):
-    """Ends a dry run, whose `run` is then known."""
+    """Ends an intercepted call."""
 
 
 class _Eager(Exception):
@@ -59,14 +59,10 @@ def _take_a_step(forward: ReplayedForward, ids: torch.Tensor) -> None:
     forward.count_step(len(ids))
 
 
-class DryRun(Call):
-    """It calls no processor, stopping criterion or streamer, and draws nothing.
+class Intercepted(Call):
+    """A call that gives no output. It ends with `Decided`, at the latest where the stock loop would begin."""
 
-    Where no fallback shows beforehand, it runs the prefill and checks one step of the PyTorch reference against it.
-    """
-
-    def __init__(self, model: Any, options: Options | None) -> None:
-        super().__init__(model, Options(fast_forward=options is None or options.fast_forward), GraphCache())
+    is_decided = False
 
     def generate(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns None, because PEFT removes the hooks that it sets around a call only if that returns."""
@@ -76,6 +72,29 @@ class DryRun(Call):
             if self._wrapper:  # which would go on to use the output
                 raise
             return None
+
+    def fall_back(self, fallbacks: list[Fallback], device: torch.device, *needing: Needing) -> None:
+        super().fall_back(fallbacks, device, *needing)
+        self._end()
+
+    def decode(self, *args: Any, **inputs: Any) -> Any:
+        if isinstance(muted := inputs.get("streamer"), Muted):
+            inputs["streamer"] = muted.streamer
+        return super().decode(*args, **inputs)
+
+    def _end(self) -> NoReturn:
+        self.is_decided = True
+        raise Decided
+
+
+class DryRun(Intercepted):
+    """It calls no processor, stopping criterion or streamer, and draws nothing.
+
+    Where no fallback shows beforehand, it runs the prefill and checks one step of the PyTorch reference against it.
+    """
+
+    def __init__(self, model: Any, options: Options | None) -> None:
+        super().__init__(model, Options(fast_forward=options is None or options.fast_forward), GraphCache())
 
     def _backend(self, device: torch.device) -> backend.Backend:
         return backend.choose(device) if device.type == "cuda" else backend.load("torch")._replace(name="triton")
@@ -92,15 +111,6 @@ class DryRun(Call):
         method = quantisers.expanded_for_want_of_a_gpu(self.model)
         text = f"a GPU would keep this checkpoint in {method}, {reasons.UNCHECKED}"
         return Fallback(Code.WEIGHTS, text, "load it with `dequantize=True`") if method else None
-
-    def fall_back(self, fallbacks: list[Fallback], device: torch.device, *needing: Needing) -> None:
-        super().fall_back(fallbacks, device, *needing)
-        raise Decided
-
-    def decode(self, *args: Any, **inputs: Any) -> Any:
-        if isinstance(muted := inputs.get("streamer"), Muted):
-            inputs["streamer"] = muted.streamer
-        return super().decode(*args, **inputs)
 
     def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
         plan, ids = request.plan, request.prompts
@@ -124,7 +134,7 @@ class DryRun(Call):
                 self._speculation(Forward(self.model, decoding.config, inputs, sampling=False), request, setup, stack)
         run = replace(run, reasons=(*run.reasons, *request.reasons))
         self._report(plan, run)
-        raise Decided
+        self._end()
 
     def _try_forward(self, run: Run, request: Request, config: Any, inputs: dict[str, Any], setup: Setup) -> Run:
         ids = request.prompts

@@ -1,4 +1,4 @@
-"""Compiles and launches kernels with little host work.
+"""Launches kernels with little host work, and has them compiled when they are missing.
 
 Triton's own launcher inspects every argument on every call, which costs more than these kernels run for, and
 compiles again whenever an integer becomes 1 or a multiple of 16. Here the Python type of an argument alone picks the
@@ -16,26 +16,23 @@ compiled variant, and arguments that stay the same from step to step are looked 
 
 import ctypes
 import functools
-import importlib
 import itertools
-import pkgutil
-import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
-from triton.compiler import ASTSource
 
+from .ahead import Urgency, current_pass
+from .compiler import variants
+from .compiler.requests import request
+from .compiler.variants import Argument, Constant, Runtime, Struct, Variant
+from .compiler.waiting import obtain
+from .driver import Function
 from .failures import KernelUnavailable, log_failure, note_failure
-
-INTERPRETED: bool = triton.knobs.runtime.interpret
-
-# A field of an argument struct: a torch tensor or a Python number on the host, a `tl.tensor` inside a kernel.
-Pointer = Any
-Scalar = Any
+from .language import INTERPRETED
+from .probe import probe
 
 _POINTEES = {
     torch.float32: "fp32",
@@ -77,40 +74,21 @@ class Size(NamedTuple):
 SMALL, LARGE = Size(4), Size(8)
 
 
-@functools.cache
-def can_overlap(device: torch.device) -> bool:
-    """Graphs hold overlapping launches from CUDA 12.3 on, and PyTorch also runs on older drivers."""
-    if INTERPRETED or torch.cuda.get_device_capability(device) < (9, 0):
-        return False
-    version = ctypes.c_int()
-    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    return version.value >= 12030
-
-
-def _python_range(*bounds: Any, num_stages: int) -> range:
-    return range(*(int(each.handle.data.item()) for each in bounds))
-
-
-# `tl.range` over run-time bounds, which fails in Triton 3.6's interpreter with NumPy 2.4.
-pipelined: Any = _python_range if INTERPRETED else tl.range
-
-
-def ceil_div(a: int, b: int) -> int:
-    """`triton.cdiv` takes microseconds on the host."""
-    return -(-a // b)
-
-
 @functools.lru_cache
 def extent(value: int) -> int:
     """Wraps a row's length or stride so that the compiler learns whether it is aligned."""
     return Long(value) if value % 8 else Aligned(value)
 
 
-_SCALARS = {int: "i32", float: "fp32", Long: "i64", Aligned: "i64"}
-_KNOWN_BY_TYPE = {*_SCALARS, type(None)}
-_compiled: dict[Hashable, dict[Hashable, "_Code"]] = {}  # by the variant of the trailing arguments, then the leading
+@functools.cache
+def null(dtype: torch.dtype, device: torch.device, dims: int = 1) -> torch.Tensor:
+    """A null pointer. Unlike None it picks no variant of its own, and the kernel tests it with `is_given`."""
+    return torch.empty((0,) * dims, dtype=dtype, device=device)
+
+
+_INTEGERS = {int: Runtime("i32"), Long: Runtime("i64"), Aligned: Runtime("i64", 8)}
+_loaded: dict[Hashable, dict[Hashable, Function]] = {}  # by the variant of the trailing arguments, then the leading
 _failed: dict[Hashable, str] = {}  # the reason, by both of those variants
-_compiling = threading.Lock()
 _numbers: dict[Hashable, int] = {}  # of the variants of shared structs, since a number is quicker to look up
 _counter = itertools.count()
 
@@ -119,42 +97,44 @@ def _is_aligned(tensor: torch.Tensor, address: int) -> bool:
     return not address % 16 and tensor.ndim > 1
 
 
-def _lower(args: tuple[Any, ...], variant: list[Hashable]) -> tuple[Any, ...]:
-    """Replaces CUDA tensors by their addresses, and adds to `variant` all that the compiled code depends on."""
-    lowered = []
+def _lower(args: Iterable[Any], variant: list[Hashable], values: list[Any]) -> None:
+    """Adds all that the compiled code depends on to `variant`, and the numbers that a launch passes to `values`."""
     for arg in args:
         kind: Any = type(arg)
-        if kind in _KNOWN_BY_TYPE:
+        if arg is None:
             pass
+        elif kind in _INTEGERS:
+            values.append(arg)
+        elif kind is float:
+            values.append(arg if -1e38 < arg < 1e38 else ctypes.c_float(arg).value)  # which may be infinite
         elif kind is Shared:
-            kind, arg = arg.variant, arg.lowered
+            kind = arg.variant
+            values += arg.values
         elif kind is Anywhere:
-            kind, arg = (arg.tensor.dtype, False), arg.tensor.data_ptr() if arg.tensor.is_cuda else arg.tensor
+            kind = (arg.tensor.dtype, False, arg.tensor.is_cuda)
+            values.append(arg.tensor.data_ptr())
         elif isinstance(arg, tuple):
-            arg = _lower(arg, variant)
+            _lower(arg, variant, values)
         elif isinstance(arg, torch.Tensor):
-            address = arg.data_ptr()
-            kind = (arg.dtype, _is_aligned(arg, address))
-            arg = address if arg.is_cuda else arg  # Triton then refuses one that is elsewhere
+            values.append(address := arg.data_ptr())
+            kind = (arg.dtype, _is_aligned(arg, address), arg.is_cuda)
         else:
             kind = repr(arg)
         variant.append(kind)
-        lowered.append(arg)
-    return tuple(lowered)
 
 
 class Shared:
     """A struct that several launches take, and that is looked at once."""
 
-    __slots__ = ("lowered", "struct", "variant")
+    __slots__ = ("struct", "values", "variant")
 
-    def __init__(self, struct: tuple[Any, ...], variant: int | None = None, lowered: tuple[Any, ...] = ()) -> None:
-        """Whoever knows the `variant` from an earlier struct passes it, with this one's values and addresses."""
+    def __init__(self, struct: tuple[Any, ...], variant: int | None = None, values: Sequence[Any] = ()) -> None:
+        """Whoever knows the `variant` from an earlier struct passes it, with this one's numbers and addresses."""
         if variant is None:
             kinds: list[Hashable] = [type(struct)]
-            lowered = _lower(struct, kinds)
+            _lower(struct, kinds, values := [])
             variant = _numbers.setdefault(tuple(kinds), next(_counter))
-        self.struct, self.variant, self.lowered = struct, variant, lowered
+        self.struct, self.variant, self.values = struct, variant, values
 
 
 def _unwrap(arg: Any) -> Any:
@@ -163,54 +143,24 @@ def _unwrap(arg: Any) -> Any:
     return arg.struct if type(arg) is Shared else arg
 
 
-def _like(struct: tuple[Any, ...], fields: Iterable[Any]) -> tuple[Any, ...]:
-    return getattr(struct, "_make", tuple)(fields)
+def _leaves(arg: Any) -> Iterator[Any]:
+    arg = _unwrap(arg)
+    yield from itertools.chain.from_iterable(map(_leaves, arg)) if isinstance(arg, tuple) else (arg,)
 
 
-def _map_leaves(function: Callable[[Any], Any], arg: Any) -> Any:
-    if isinstance(arg, tuple):
-        return _like(arg, (_map_leaves(function, field) for field in arg))
-    return function(arg)
-
-
-@functools.cache
-def _settle_cache_keys() -> None:
-    """Triton's key for a kernel on disk depends on which of its helpers have been given keys before, so a program that
-    samples and then searches would compile again what a program that only searches has left there."""
-    package = importlib.import_module(__package__)
-    for name in sorted(module.name for module in pkgutil.walk_packages(package.__path__, f"{__package__}.")):
-        for member in vars(importlib.import_module(name)).values():
-            if isinstance(member, triton.JITFunction):
-                _ = member.cache_key
-
-
-def compile_kernel(kernel: Any, args: tuple[Any, ...], size: Size, target: Any = None) -> Any:
-    """Compiles the variant that `args` call for, for `target` or else the current device."""
-    _settle_cache_keys()
-    constants, hints = {}, {}
-
-    def declare(arg: Any, path: tuple[int, ...]) -> Any:
-        if isinstance(arg, tuple):
-            return _like(arg, (declare(field, (*path, index)) for index, field in enumerate(arg)))
-        if isinstance(arg, torch.Tensor):
-            if _is_aligned(arg, arg.data_ptr()):
-                hints[path] = [["tt.divisibility", 16]]
-            return "*" + _POINTEES[arg.dtype]
-        if type(arg) is Aligned:
-            hints[path] = [["tt.divisibility", 8]]
-        if type(arg) in _SCALARS:
-            return _SCALARS[type(arg)]
-        constants[path] = arg.value if isinstance(arg, tl.constexpr) else arg
-        return "constexpr"
-
-    named = enumerate(zip(kernel.arg_names, map(_unwrap, args), strict=True))
-    signature = {name: declare(arg, (index,)) for index, (name, arg) in named}
-    options = {"num_warps": size.warps, "maxnreg": size.registers, "launch_pdl": size.overlaps}
-    options["enable_fp_fusion"] = size.fuses
-    return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
+def _describe(arg: Any) -> Argument:
+    if isinstance(arg := _unwrap(arg), tuple):
+        return Struct(getattr(arg, "_fields", None), tuple(map(_describe, arg)))
+    if isinstance(arg, torch.Tensor):
+        return Runtime("*" + _POINTEES[arg.dtype], 16 * _is_aligned(arg, arg.data_ptr()))
+    if type(arg) is float:
+        return Runtime("fp32")
+    return _INTEGERS.get(type(arg)) or Constant(arg.value if isinstance(arg, tl.constexpr) else arg)
 
 
 def _for_interpreter(arg: Any) -> Any:
+    if isinstance(arg := _unwrap(arg), tuple):
+        return getattr(arg, "_make", tuple)(map(_for_interpreter, arg))
     if isinstance(arg, bool):
         return tl.constexpr(arg)
     return int(arg) if isinstance(arg, int) else arg
@@ -218,7 +168,7 @@ def _for_interpreter(arg: Any) -> Any:
 
 def current_stream(device: torch.device) -> int | None:
     """The address of the stream that a launch would go to."""
-    return None if INTERPRETED else triton.runtime.driver.active.get_current_stream(device.index)
+    return None if INTERPRETED else torch._C._cuda_getCurrentRawStream(device.index)
 
 
 @functools.cache
@@ -226,25 +176,9 @@ def _has_one_gpu() -> bool:
     return torch.cuda.device_count() == 1
 
 
-class _Code:
-    """A loaded kernel. Its launcher is called as TorchInductor calls it: directly, and without Triton's hooks."""
-
-    def __init__(self, compiled: Any) -> None:
-        self._compiled, self.run = compiled, compiled.run  # reading `run` loads the code
-        self.handles = (compiled.function, compiled.packed_metadata, None, None, None)
-        self.current_stream = triton.runtime.driver.active.get_current_stream
-
-
-@triton.jit
-def _probe(out: tl.tensor) -> None:
-    tl.store(out, 1)
-
-
-def load_probe(device: torch.device) -> None:
-    """Raises if kernels cannot be compiled for this device, or its driver refuses them. It launches nothing."""
-    if not INTERPRETED:
-        with torch.cuda.device(device):
-            _Code(compile_kernel(_probe, (torch.empty(0, dtype=torch.int32, device="cpu"),), SMALL))
+def capability_of(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 class Launch:
@@ -257,48 +191,97 @@ class Launch:
         self, kernel: Any, device: torch.device, grid: tuple[int, int], *fixed: Any, size: Size = SMALL
     ) -> None:
         self.kernel, self.device, self.grid, self.fixed, self.size = kernel, device, grid, fixed, size
-        self._index, self._is_only_gpu = device.index, _has_one_gpu()
+        self._index, self._is_only_gpu, self._trailing = device.index, _has_one_gpu(), list[Any]()
         variant: list[Hashable] = [kernel.fn, device.index, size]
-        self._trailing = _lower(fixed, variant)
+        _lower(fixed, variant, self._trailing)
         self._key = tuple(variant)
-        self._variants = _compiled.setdefault(self._key, {})
+        self._functions = _loaded.setdefault(self._key, {})
 
     def __call__(self, *args: Any) -> None:
         if 0 in self.grid:
             return
         if INTERPRETED:
             with np.errstate(all="ignore"):  # masked lanes hold infinities, as they do on a GPU
-                self.kernel[self.grid](*(_map_leaves(_for_interpreter, arg) for arg in map(_unwrap, args + self.fixed)))
-        elif self._is_only_gpu or self._index == torch.cuda.current_device():
-            self._run(args)
+                self.kernel[self.grid](*map(_for_interpreter, args + self.fixed))
+            return
+        key, leading = self._look_at(args)
+        function = self._functions.get(key)
+        if (ahead := current_pass()) is not None:
+            if function is None and (self._key, key) not in ahead.seen:
+                ahead.seen.add((self._key, key))
+                ahead.skips |= self._request(key, args, ahead.urgency)
+            if ahead.skips:
+                return
+        function = function or self._load(key, args)
+        if self._is_only_gpu or self._index == torch.cuda.current_device():
+            function.launch(self.grid, torch._C._cuda_getCurrentRawStream(self._index), leading, self._trailing)
         else:
             with torch.cuda.device(self.device):
-                self._run(args)
+                function.launch(self.grid, torch._C._cuda_getCurrentRawStream(self._index), leading, self._trailing)
 
-    def _run(self, args: tuple[Any, ...]) -> None:
-        variant: list[Hashable] = []
+    @staticmethod
+    def _look_at(args: tuple[Any, ...]) -> tuple[Hashable, Sequence[Any]]:
         if len(args) == 1 and type(args[0]) is Shared:  # as for most of a step's launches
-            variant, leading = [args[0].variant], (args[0].lowered,)
-        else:
-            leading = _lower(args, variant)
-        code = self._variants.get(tuple(variant))
-        if code is None:
-            code = self.load(tuple(variant), args)
-        code.run(*self.grid, 1, code.current_stream(self._index), *code.handles, *leading, *self._trailing)
+            return args[0].variant, args[0].values
+        variant: list[Hashable] = []
+        _lower(args, variant, values := list[Any]())
+        return tuple(variant), values
 
-    def load(self, variant: Hashable, args: tuple[Any, ...]) -> _Code:
-        """Once, and for good: Triton 3.8 unloads a kernel that is dropped, even if a graph still holds it.
+    def variant(self, *args: Any) -> Variant:
+        function, size = self.kernel.fn, self.size
+        options = {"num_warps": size.warps, "maxnreg": size.registers, "launch_pdl": size.overlaps}
+        return Variant(
+            *(function.__module__, function.__name__, variants.digest_of(function.__code__.co_filename)),
+            tuple(map(_describe, args + self.fixed)),
+            options | {"enable_fp_fusion": size.fuses},
+            capability_of(self.device),
+            variants.environment(),
+        )
 
-        A failure is kept for good too, since every step would otherwise compile for seconds and fail again.
-        """
-        key = (self._key, variant)
-        with _compiling:
-            if variant not in self._variants and key not in _failed:
-                try:
-                    self._variants[variant] = _Code(compile_kernel(self.kernel, args + self.fixed, self.size))
-                except Exception as error:  # such as too little shared memory, or a cache that cannot be written
-                    _failed[key] = log_failure(self.kernel.fn, error)
-        if key in _failed:
-            note_failure(_failed[key])
-            raise KernelUnavailable(_failed[key])
-        return self._variants[variant]
+    def _request(self, key: Hashable, args: tuple[Any, ...], urgency: Urgency) -> bool:
+        """Returns whether it has to be compiled."""
+        if (self._key, key) in _failed or variants.fetch(variant := self.variant(*args)) is not None:
+            return False
+        request(variant, urgency)
+        return True
+
+    def _lacks(self, args: tuple[Any, ...]) -> bool:
+        return not INTERPRETED and 0 not in self.grid and self._look_at(args)[0] not in self._functions
+
+    def request(self, *args: Any) -> None:
+        """Starts any compile that a call with these arguments would wait for."""
+        if self._lacks(args) and current_pass() is None:
+            self._request(self._look_at(args)[0], args, Urgency.NEEDED)
+
+    def prepare(self, *args: Any) -> None:
+        """Waits for that compile. Afterwards such a call cannot raise `KernelUnavailable`."""
+        if self._lacks(args) and current_pass() is None:
+            self._load(self._look_at(args)[0], args)
+
+    def _load(self, key: Hashable, args: tuple[Any, ...]) -> Function:
+        """A failure is kept for good, since every step would otherwise compile for seconds and fail again."""
+        leaves = list(_leaves(args + self.fixed))
+        if any(isinstance(each, torch.Tensor) and each.device.type != self.device.type for each in leaves):
+            raise ValueError(f"The kernel `{self.kernel.__name__}` was given a tensor that is not on {self.device}.")
+        if (self._key, key) not in _failed:
+            try:
+                binary = obtain(self.variant(*args))
+                types = [each.type for each in map(_describe, leaves) if isinstance(each, Runtime)]
+                with torch.cuda.device(self.device):
+                    return self._functions.setdefault(key, Function(binary, types, self._index, self.size.overlaps))
+            except Exception as error:  # such as too little shared memory, or a cache that cannot be written
+                _failed[self._key, key] = log_failure(self.kernel.fn, error)
+        note_failure(_failed[self._key, key])
+        raise KernelUnavailable(_failed[self._key, key])
+
+
+def request_probe(device: torch.device) -> None:
+    Launch(probe, device, (1, 1)).request(null(torch.int32, device))
+
+
+def load_probe(device: torch.device) -> None:
+    """Raises if kernels cannot be compiled for this device, or its driver refuses them. It launches nothing."""
+    if not INTERPRETED:
+        binary = obtain(Launch(probe, device, (1, 1)).variant(null(torch.int32, device)))
+        with torch.cuda.device(device):
+            Function(binary, ["*i32"], device.index, False)

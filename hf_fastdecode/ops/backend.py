@@ -3,7 +3,6 @@
 import functools
 import importlib
 import os
-import shutil
 from typing import NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from ..kernels.failures import KernelUnavailable as KernelUnavailable
 from ..kernels.failures import describe
 from ..kernels.failures import noting_failures as noting_failures
+from .device_profile import OLDEST, profile_of
 from .protocols import Ops
 
 VARIABLE = "HF_FASTDECODE_BACKEND"
@@ -39,28 +39,31 @@ def load(name: str, cause: str | None = None) -> Backend:
 
 def is_interpreted() -> bool:
     """Whether kernels run in Triton's interpreter. Asking imports Triton."""
-    from ..kernels.launch import INTERPRETED
+    from ..kernels.language import INTERPRETED
 
     return INTERPRETED
+
+
+def _why_unfit(device: torch.device) -> str | None:
+    """As much of `_why_no_kernels` as is known without waiting for the compiler."""
+    if device.type != "cuda":
+        return f"the tensors are on {device.type}, not on a CUDA device"
+    if torch.version.hip:
+        return "they are written for NVIDIA GPUs"
+    if profile_of(device).capability < OLDEST:
+        return f"they need compute capability {OLDEST / 10} or above"
+    try:
+        importlib.import_module("triton")
+    except Exception as error:
+        return f"Triton did not start ({describe(error)})"
+    return None
 
 
 @functools.cache
 def _why_no_kernels(device: torch.device) -> str | None:
     """Why compiled kernels cannot run on this device."""
-    if device.type != "cuda":
-        return f"the tensors are on {device.type}, not on a CUDA device"
-    if torch.version.hip:
-        return "they are written for NVIDIA GPUs"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "they need compute capability 8.0 or above"
-    # Triton builds a launcher for each new kernel, so an earlier build in its cache proves nothing.
-    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
-    if not any(map(shutil.which, compilers)):
-        return f"Triton needs a C compiler, and {' or '.join(compilers)} was not found"
-    try:
-        importlib.import_module("triton").runtime.driver.active.get_current_target()
-    except Exception as error:  # not installed, or its driver module did not build
-        return f"Triton did not start ({describe(error)})"
+    if cause := _why_unfit(device):
+        return cause
     try:
         from ..kernels.launch import load_probe
 
@@ -68,6 +71,10 @@ def _why_no_kernels(device: torch.device) -> str | None:
     except Exception as error:  # a driver that is older than Triton's assembler, or a GPU that is newer
         return f"a kernel could not be compiled and loaded for this GPU and driver ({describe(error)})"
     return None
+
+
+def may_compile_for(device: torch.device) -> bool:
+    return os.environ.get(VARIABLE) != "torch" and _why_unfit(device) is None and not is_interpreted()
 
 
 def reference_because(cause: str) -> Backend:

@@ -4,8 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ..kernels.launch import Launch, Size, can_overlap, ceil_div, extent
+from ..kernels.language import ceil_div
+from ..kernels.launch import Launch, Size, extent
 from ..kernels.model import layers as kernels
+from .device_profile import profile_of
 from .norms import Norm
 
 
@@ -32,7 +34,7 @@ def normalise(
     total = None if is_whole else torch.empty_like(out, dtype=dtype)
     residual, gates = (None if each is None else each.contiguous() for each in (residual, gates))
     bias = None if norm.bias is None else norm.bias.contiguous()[None]
-    block, overlaps = triton.next_power_of_2(size), can_overlap(out.device)
+    block, overlaps = triton.next_power_of_2(size), profile_of(out.device).overlaps
     warps = max(min(block // 256, 16), 1)
     launch = Launch(kernels.normalise, out.device, (out.numel() // size, 1), size=Size(warps, overlaps=overlaps))
     rows = kernels.Rows(*map(tl.constexpr, (len(parts), size, block, norm.centred, overlaps)))
@@ -43,7 +45,7 @@ def normalise(
 def gate(gates: torch.Tensor, ups: torch.Tensor, *, gelu: bool) -> torch.Tensor:
     shape, size = gates.shape, gates.shape[-1]
     gates, ups = ((each if each.stride(-1) == 1 else each.contiguous()).reshape(-1, size) for each in (gates, ups))
-    out, overlaps = gates.new_empty(gates.shape), can_overlap(gates.device)
+    out, overlaps = gates.new_empty(gates.shape), profile_of(gates.device).overlaps
     launch = Launch(kernels.gate, out.device, (len(out), ceil_div(size, 1024)), size=Size(4, overlaps=overlaps))
     launch(gates, ups, out, extent(gates.stride(0)), extent(ups.stride(0)), extent(size), gelu, overlaps)
     return out.view(shape)

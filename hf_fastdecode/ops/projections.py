@@ -8,10 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
-from ..kernels.launch import INTERPRETED, Launch, Long, Size, can_overlap, ceil_div, extent
+from ..kernels.language import INTERPRETED, ceil_div
+from ..kernels.launch import Launch, Long, Size, extent
 from ..kernels.model import projection as kernels
 from ..kernels.model.quantised import Scales, Storage
-from .devices import multiprocessors
+from .device_profile import profile_of
 from .linear import Format, Layer
 
 _PREFETCHED = 2**22  # bytes of weights: what arrives while the kernel before ends
@@ -19,8 +20,6 @@ _MOST_HIDDEN = 128  # an adapter's rank times the parts of its first half, all o
 
 
 class _Blocks(NamedTuple):
-    """They need at most 96 KiB of shared memory, which every supported GPU has."""
-
     outputs: int
     stride: int
     stages: int
@@ -29,8 +28,8 @@ class _Blocks(NamedTuple):
     parts: int = 4  # the most
 
 
-def _blocks(inputs: torch.Tensor, layer: Layer, *, wide: bool) -> _Blocks:
-    """`wide` tiles read the inputs less often, but there must be enough of them to fill the chip."""
+def _best_blocks(inputs: torch.Tensor, layer: Layer, *, wide: bool) -> _Blocks:
+    """On an H100. `wide` tiles read the inputs less often, but there must be enough of them to fill the chip."""
     rows, whole = len(inputs), max(triton.next_power_of_2(inputs.shape[1]), 32)
     if rows == 1 and layer.format == Format.PLAIN:
         # The assembler would space the loads out to save registers. Allowed so many, it issues them together.
@@ -51,6 +50,18 @@ def _blocks(inputs: torch.Tensor, layer: Layer, *, wide: bool) -> _Blocks:
     return _Blocks(32, stride, 6 if rows <= 32 else 4)
 
 
+def _blocks(inputs: torch.Tensor, layer: Layer, *, wide: bool) -> _Blocks:
+    """With as many stages and programs as the card's shared memory holds."""
+    blocks, card = _best_blocks(inputs, layer, wide=wide), profile_of(inputs.device)
+    if len(inputs) == 1:
+        return blocks
+    weight_bytes = blocks.outputs * layer.weight[0].nbytes / inputs.shape[1]
+    stage_bytes = int(blocks.stride * (max(triton.next_power_of_2(len(inputs)), 16) * inputs.itemsize + weight_bytes))
+    stages = card.stages(blocks.stages, stage_bytes, min(blocks.resident, 2))
+    resident = blocks.resident if stages == blocks.stages else card.resident(blocks.resident, 4, stages * stage_bytes)
+    return blocks._replace(stages=stages, resident=resident)
+
+
 def _tile(inputs: torch.Tensor, layers: Sequence[Layer], blocks: _Blocks, parts: int, *, wide: bool) -> kernels.Tile:
     (rows, depth), weight, size = inputs.shape, layers[0].weight, sum(each.size for each in layers)
     span, packed = ceil_div(depth, parts * blocks.stride) * blocks.stride, depth // weight.shape[1]
@@ -63,7 +74,7 @@ def _tile(inputs: torch.Tensor, layers: Sequence[Layer], blocks: _Blocks, parts:
         span=span,
         depth=depth,
         packed=packed,
-        overlaps=can_overlap(inputs.device),
+        overlaps=profile_of(inputs.device).overlaps,
         ahead=min(_PREFETCHED // (size * parts * weight.itemsize) // 64 * 64, span // packed),
         admits_early=depth <= size if rows == 1 else not wide,
     )
@@ -157,7 +168,7 @@ def project_in_parts(inputs: torch.Tensor, layer: Layer) -> torch.Tensor:
     """A split-K GEMM, which gives a layer with few outputs more programs. Sum the float32 result over dim 0."""
     rows = _rows(inputs)
     blocks = _blocks(rows, layer, wide=True)
-    room = blocks.resident * multiprocessors(rows.device)
+    room = blocks.resident * profile_of(rows.device).multiprocessors
     parts = max(min(round(room * blocks.outputs / layer.size), blocks.parts), 1)
     (out,) = _in_parts(rows, [layer], _tile(rows, [layer], blocks, parts, wide=True), blocks)
     return out.view(-1, *inputs.shape[:-1], layer.size)

@@ -38,6 +38,7 @@ class ModelState:
     prefills: dict[Hashable, Sizes | Unsupported] = field(default_factory=dict)
     comparisons: dict[Hashable, bool | Unsupported] = field(default_factory=dict)  # of steps on an imported KV cache
     steps: dict[Shape, StepGraph] = field(default_factory=dict)
+    requested: set[Shape] = field(default_factory=set)  # whose kernels the compiler has been asked for
     rope_owner: object = None  # whose frequencies the pinned RoPE buffers hold
     _failure: Fallback | None = None
     _failures: int = 0

@@ -11,6 +11,7 @@ import torch
 
 from ..cache.states import Recurrence
 from ..fallbacks import Code, Fallback, Unsupported, UnsupportedStep
+from ..kernels.ahead import Urgency, request_kernels, run_compiled
 from ..model import quirks, reasons, rope
 from ..model.guards import Guards
 from ..model.patched import PatchedCopy
@@ -22,9 +23,10 @@ from .graph_cache import ModelState
 from .guessing import Guess, WrongGuess
 from .inputs import inputs_of_a_step, kinds_in
 from .setup import Setup
-from .step_graph import Shape, StepGraph
+from .step_graph import Shape, StepGraph, decode_shape
 
 Found = TypeVar("Found")
+_SPARE_ROWS = (1, 16, 32, 64, 128)  # each of which has GEMM kernels of its own
 NO_MEMORY = Fallback(Code.MEMORY, "there was no memory for the graph and its buffers")
 _NO_KERNEL = Fallback(Code.KERNEL, "a kernel of the step could not be compiled or loaded")
 CHANGED = Fallback(Code.MODEL_CHANGED, "a processor, stopping criterion or streamer changed the model during the call")
@@ -53,6 +55,7 @@ class GraphRunner:
         self._began, self._looked = setup.began, list[Guards]()  # A fork shares the list.
         self.failure: Fallback | None = None  # why it captures no more
         self.frequencies: list[dict[str, torch.Tensor]] = []  # that this call's prefill chose, for each RoPE module
+        self.upcoming: Shape | None = None  # of the decode step that is known to follow
         self._copy: PatchedCopy | None = None
         self._token, self._used = object(), weakref.WeakSet[StepGraph]()
 
@@ -192,6 +195,24 @@ class GraphRunner:
         with self._patched() as patched:
             return step.compute(functools.partial(patched, backend=step.backend))
 
+    def _request_others(self, shape: Shape) -> None:
+        """While a step waits for the compiler, the other cores can compile for the steps that may follow it."""
+        wanted = [] if self.upcoming in (None, shape) else [(self.upcoming, Urgency.NEEDED)]
+        if not (like := self.upcoming or shape).geometry.causal and not like.geometry.verifies:
+            layers, _, share, _, imported, _ = like.geometry
+            sizes = [rows for rows in _SPARE_ROWS if rows >= share]
+            others = (
+                decode_shape(layers, rows, -(-rows // share), share, like.form, imported=imported) for rows in sizes
+            )
+            wanted += [(each, Urgency.SPARE) for each in others]
+        for each, urgency in wanted:
+            if each is not None and each not in self.state.requested:
+                self.state.requested.add(each)
+                with contextlib.suppress(Exception):  # such as no memory for more rows than the call has
+                    request_kernels(
+                        functools.partial(self._compute, StepGraph(each, self._backend, self.device)), urgency
+                    )
+
     def _capture(self, step: StepGraph, logits: torch.Tensor) -> None:
         if Guards(self.model, self.device).state != self.guards.state:
             self.failure = Fallback(Code.MODEL_CHANGED, "another thread changed the model during the call")
@@ -229,7 +250,7 @@ class GraphRunner:
         """The first so many logits of a step that has its inputs, in a tensor of their own."""
         if step.graph is None:
             try:
-                logits = self._compute(step)
+                logits = run_compiled(functools.partial(self._compute, step), lambda: self._request_others(step.shape))
             except KernelUnavailable:  # Rows may have left or be queued, so this call cannot fall back to eager.
                 self.failure = _NO_KERNEL
                 self.state.fail(_NO_KERNEL, for_good=True)

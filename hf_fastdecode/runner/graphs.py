@@ -18,9 +18,10 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
+
+from ..kernels import driver
 
 Work = Callable[[], torch.Tensor]
 Pool = tuple[int, int]
@@ -28,18 +29,6 @@ Pool = tuple[int, int]
 lock = threading.RLock()  # held while a graph's inputs and result are in use, and while graphs come or go
 
 _RELAXED, _NON_BLOCKING, _AUTO_FREE_ON_LAUNCH = 2, 1, 1
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _driver(name: str, *args: Any) -> None:
-    if status := getattr(_library(), name)(*args):
-        text = ctypes.c_char_p()
-        _library().cuGetErrorString(status, ctypes.byref(text))
-        raise RuntimeError(f"{name}: {(text.value or b'unknown error').decode()}")
 
 
 class _Device:
@@ -52,7 +41,7 @@ class _Device:
         """No other code uses it. Where there are no pools, no living graph was captured on it either."""
         stream = next((each for each, owner in self._streams.items() if _has_pools() or owner() is None), None)
         if stream is None:
-            _driver("cuStreamCreate", ctypes.byref(handle := ctypes.c_void_p()), _NON_BLOCKING)
+            driver.call("cuStreamCreate", ctypes.byref(handle := ctypes.c_void_p()), _NON_BLOCKING)
             stream = torch.cuda.ExternalStream(handle.value, self.device)
         self._streams[stream] = weakref.ref(graph)
         return stream
@@ -90,7 +79,7 @@ def releasing() -> Iterator[None]:
 
 def _release(executable: ctypes.c_void_p, device: torch.device, pool: Pool) -> None:
     if executable:
-        _driver("cuGraphExecDestroy", executable)
+        driver.call("cuGraphExecDestroy", executable)
     torch._C._cuda_releasePool(device.index, pool)
 
 
@@ -99,21 +88,21 @@ def _capture(work: Work, pool: Pool, stream: torch.cuda.Stream, executable: ctyp
     handle, graph, index = ctypes.c_void_p(stream.cuda_stream), ctypes.c_void_p(), stream.device.index
     result, flags = None, ctypes.c_ulonglong(_AUTO_FREE_ON_LAUNCH)
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: _driver("cuGraphDestroy", graph) if graph else None)
+        stack.callback(lambda: driver.call("cuGraphDestroy", graph) if graph else None)
         stack.enter_context(torch.cuda.stream(stream))
         torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
         try:
-            _driver("cuStreamBeginCapture_v2", handle, _RELAXED)
+            driver.call("cuStreamBeginCapture_v2", handle, _RELAXED)
             result = work()
-            _driver("cuStreamEndCapture", handle, ctypes.byref(graph))
+            driver.call("cuStreamEndCapture", handle, ctypes.byref(graph))
         except BaseException:
             with contextlib.suppress(RuntimeError):
-                _driver("cuStreamEndCapture", handle, ctypes.byref(graph))
+                driver.call("cuStreamEndCapture", handle, ctypes.byref(graph))
             raise
         finally:
             torch._C._cuda_endAllocateToPool(index, pool)
             if executable is not None and graph and (result is not None or not _has_pools()):
-                _driver("cuGraphInstantiateWithFlags", ctypes.byref(executable), graph, flags)
+                driver.call("cuGraphInstantiateWithFlags", ctypes.byref(executable), graph, flags)
     return result
 
 
@@ -152,4 +141,6 @@ class Graph:
 
     def replay(self) -> None:
         with torch.cuda.device(self._device):
-            _driver("cuGraphLaunch", self._executable, ctypes.c_void_p(_devices[self._device].last_stream.cuda_stream))
+            driver.call(
+                "cuGraphLaunch", self._executable, ctypes.c_void_p(_devices[self._device].last_stream.cuda_stream)
+            )

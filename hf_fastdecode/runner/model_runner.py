@@ -57,7 +57,7 @@ class ModelRunner:
     def estimate_chunk(self) -> None:
         """The most tokens in a step of a prefill."""
         size = 0 if self.sizes is None else self.sizes.token_bytes
-        self._chunk = _NARROW_CHUNK if size <= _NARROW_TOKEN_BYTES else max(CHUNK_BYTES // size, 1)
+        self.chunk = _NARROW_CHUNK if size <= _NARROW_TOKEN_BYTES else max(CHUNK_BYTES // size, 1)
 
     @property
     def has_experts(self) -> bool:
@@ -66,7 +66,7 @@ class ModelRunner:
     def working_bytes(self, rows: int, longest: int) -> int:
         """The most that steps of so many rows take besides their pages. Their logits exist up to four times."""
         assert self.sizes is not None
-        tokens = min(self._chunk, rows * longest) + bucket(rows)
+        tokens = min(self.chunk, rows * longest) + bucket(rows)
         return tokens * self.sizes.token_bytes + 4 * bucket(rows) * self.vocab * self.sizes.logit_bytes
 
     def free_pages(self) -> None:
@@ -83,7 +83,7 @@ class ModelRunner:
         while True:  # A chunk's size rests on an estimate. If memory runs out, it starts again with smaller ones.
             parts, has_graph = [], False
             try:
-                for chunk in prefill.chunks_of(prompts, int(min(self._chunk, longest_chunk))):
+                for chunk in prefill.chunks_of(prompts, int(min(self.chunk, longest_chunk))):
                     parts.append(
                         prefill.run_chunk(self.graphs, self.kv, chunk, self.proof.form, capture=chunk.is_short)
                     )
@@ -96,7 +96,7 @@ class ModelRunner:
             except torch.OutOfMemoryError:
                 if chunk.size <= prefill.SEGMENT:
                     raise
-                self._chunk = chunk.size // 2
+                self.chunk = chunk.size // 2
 
     def _positions(self, lengths: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
         first = self.first_positions
@@ -162,6 +162,12 @@ class ModelRunner:
             if self.recorder is not None:
                 self.details = self.recorder.collect(step.hidden, step.shape.tokens, len(rows))
         return logits
+
+    def decode_as(self, shape: Shape) -> torch.Tensor:
+        """A step of the first row alone, in a graph of this shape."""
+        rows, share = np.arange(1), shape.geometry.share
+        self._use(self._lay_out(rows, share, is_shared=False)._replace(shape=shape))
+        return self.decode(rows, torch.zeros(1, dtype=torch.int64, device=self.kv.device), share)
 
     def advance(self, rows: np.ndarray) -> None:
         self.kv.advance(1, rows)

@@ -14,6 +14,7 @@ from ..model import quirks, reasons
 from ..model.details import asks_of
 from ..model.spec import ModelSpec
 from ..ops import backend
+from ..ops.device_profile import profile_of
 from .eager import Forward
 from .graph_runner import GraphRunner
 from .importing import ImportingForward
@@ -66,7 +67,8 @@ def _replayed(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: tor
     spec = _spec_of(graphs, config, inputs, ids, call)
     if spec.step is not None and not setup.visibility.cache_was_passed and not spec.step.form.asks:
         prompts = plain_prompts(graphs.model, inputs, ids)
-        call = call._replace(longest=max(map(len, prompts)) // TOKEN_BYTES if prompts else None)
+        longest = max(map(len, prompts)) // TOKEN_BYTES if prompts else None
+        call = call._replace(longest=longest, has_tensor_cores=profile_of(ids.device).has_tensor_cores)
     if prompts and choose_route(call, spec).kind is Kind.PAGED:
         spec = with_prefill(spec, graphs, config, inputs, prompts, setup)
     kind, fallbacks = choose_route(call, spec)

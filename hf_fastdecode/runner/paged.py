@@ -69,16 +69,18 @@ def _probe(
 
     kv = KVCache(stock_caches.layers_of(cache, latent=proof.is_latent), graphs.device)
     rows = min(len(prompts), _MOST_PROBED_ROWS)
+    graphs.upcoming = shape = decode_shape(kv.layers, rows, -(-rows // share), share, form, imported=False)
     kv.admit([prompt], [0])
     (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), _PROBED_TOKENS)
     prefilled = prefill.run_chunk(graphs, kv, chunk, form, capture=False)
     kv.make_room()
     with cuda_graphs.lock:
-        step = graphs.step(decode_shape(kv.layers, rows, -(-rows // share), share, form, imported=False))
+        step = graphs.step(shape)
         step.bind(kv, kv.segments(1), kv.lengths)
         step.feed(kv, tokens[:, -1], 0, prefilled.shape[1])
         logits = torch.cat([prefilled, graphs.run(step, 1)])
         step.unbind()
+    graphs.upcoming = None
     check_logits(logits, expected, lambda: _own_logits(model, config, inputs, tokens)[0], graphs.guards.precision)
 
     text = model.config.get_text_config(decoder=True)

@@ -42,15 +42,19 @@ class Chunk:
 
     @property
     def is_short(self) -> bool:
-        return self.size <= MOST_REPLAYED_TOKENS and len(self.picks) <= MOST_REPLAYED_PICKS
+        return _is_short(self.size, len(self.picks))
 
-    def shape(self, kv: KVCache, form: Form) -> Shape:
-        tokens, picks, segments = self.size, max(len(self.picks), 1), len(self.segments)
-        if self.is_short:  # few shapes, since each is a capture
-            tokens = bucket(tokens) if tokens > 256 else max(1 << (tokens - 1).bit_length(), 16)
-            picks = 16 if picks <= 16 else MOST_REPLAYED_PICKS
-            segments = tokens // SEGMENT + picks + 1
-        return Shape(Geometry(kv.layers, segments, SEGMENT, causal=True, imported=False), tokens, form, picks)
+
+def _is_short(tokens: int, picks: int) -> bool:
+    return tokens <= MOST_REPLAYED_TOKENS and picks <= MOST_REPLAYED_PICKS
+
+
+def shape_for(kv: KVCache, form: Form, tokens: int, picks: int, segments: int) -> Shape:
+    if _is_short(tokens, picks):  # few shapes, since each is a capture
+        tokens = bucket(tokens) if tokens > 256 else max(1 << (tokens - 1).bit_length(), 16)
+        picks = 16 if picks <= 16 else MOST_REPLAYED_PICKS
+        segments = tokens // SEGMENT + picks + 1
+    return Shape(Geometry(kv.layers, segments, SEGMENT, causal=True, imported=False), tokens, form, max(picks, 1))
 
 
 def chunks_of(prompts: dict[int, Arrival], most_tokens: int) -> Iterator[Chunk]:
@@ -69,9 +73,12 @@ def chunks_of(prompts: dict[int, Arrival], most_tokens: int) -> Iterator[Chunk]:
         yield chunk
 
 
-def run_chunk(runner: GraphRunner, kv: KVCache, chunk: Chunk, form: Form, *, capture: bool) -> torch.Tensor:
-    """Returns the logits of its picks."""
-    shape, positions, tokens = chunk.shape(kv, form), np.concatenate(chunk.positions), np.concatenate(chunk.tokens)
+def run_chunk(
+    runner: GraphRunner, kv: KVCache, chunk: Chunk, form: Form, *, capture: bool, shape: Shape | None = None
+) -> torch.Tensor:
+    """Returns the logits of its picks. It takes the smallest shape, unless it is given a larger one."""
+    shape = shape or shape_for(kv, form, chunk.size, len(chunk.picks), len(chunk.segments))
+    positions, tokens = np.concatenate(chunk.positions), np.concatenate(chunk.tokens)
     with contextlib.ExitStack() as stack:
         stack.enter_context(graphs.lock)
         step = runner.step(shape)

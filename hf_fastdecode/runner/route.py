@@ -7,6 +7,7 @@ from ..fallbacks import Code, Fallback
 from ..model.spec import ModelSpec
 
 LONGEST_MLA_PROMPT = 2048  # Attention on MLA's latents takes over three times the arithmetic.
+LONGEST_WITHOUT_TENSOR_CORES = 1024  # where attention then takes about half as long as the GEMMs
 
 
 class Kind(enum.Enum):
@@ -21,6 +22,7 @@ class CallShape(NamedTuple):
     fallbacks: tuple[Fallback, ...]  # why its device or its inputs rule a replay out
     padded_length: int
     longest: int | None = None  # of its prompts, if those are all that the prefill reads
+    has_tensor_cores: bool = True
 
 
 class Route(NamedTuple):
@@ -28,17 +30,19 @@ class Route(NamedTuple):
     fallbacks: tuple[Fallback, ...] = ()  # why it is not the kind before, unless the call's inputs make that plain
 
 
-def _prefill_fallback(spec: ModelSpec, longest: int, padded_length: int) -> Fallback | None:
+def _prefill_fallback(call: CallShape, spec: ModelSpec, longest: int) -> Fallback | None:
     assert spec.step is not None
     if spec.step.reads_length:
         return Fallback(Code.STEP, "the step reads the length of the padded batch")
     if spec.step.is_latent and longest > LONGEST_MLA_PROMPT:
         return Fallback(Code.LENGTH, "latent attention takes long ones more quickly once it has expanded them")
+    if not call.has_tensor_cores and longest > LONGEST_WITHOUT_TENSOR_CORES:
+        return Fallback(Code.LENGTH, "PyTorch's attention takes long ones more quickly on this card")
     if spec.rope_follows_length:
         return Fallback(Code.LENGTH, "the rotary embedding follows the length")
     if longest >= spec.step.limits[0]:
         return Fallback(Code.LENGTH, "they reach its last position")
-    steps, limit = spec.steps_until_limit(longest, padded_length)
+    steps, limit = spec.steps_until_limit(longest, call.padded_length)
     return None if steps > 0 else limit
 
 
@@ -49,6 +53,6 @@ def choose_route(call: CallShape, spec: ModelSpec) -> Route:
         return Route(Kind.IMPORTED, (Fallback(Code.CACHE, "it has recurrent layers"),))
     if call.longest is None:
         return Route(Kind.IMPORTED)
-    if fallback := _prefill_fallback(spec, call.longest, call.padded_length):
+    if fallback := _prefill_fallback(call, spec, call.longest):
         return Route(Kind.IMPORTED, (fallback,))
     return Route(Kind.IMPORTED, spec.prefill_fallbacks) if spec.prefill_fallbacks else Route(Kind.PAGED)

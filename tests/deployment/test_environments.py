@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import types
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ import transformers as hf
 import hf_fastdecode as fd
 from hf_fastdecode.hf import loops
 from hf_fastdecode.ops import backend
+from hf_fastdecode.ops.device_profile import CARDS
 
 from ..helpers import DEVICE, ON_GPU
 from ..models import assert_as_stock, assert_same_output, build, prompts, run, tiny
@@ -93,11 +93,10 @@ def lacking(what, monkeypatch):
         if what == "Triton did not start":
             patch.setitem(sys.modules, "triton", None)
         elif what == "could not be compiled and loaded":
-            driver = types.SimpleNamespace(active=types.SimpleNamespace(get_current_target=lambda: None))
-            patch.setattr(pytest.importorskip("triton").runtime, "driver", driver)
+            pytest.importorskip("triton")
             patch.setattr("hf_fastdecode.kernels.launch.load_probe", refuse_the_image)
         else:
-            patch.setenv("CC", "no-such-compiler")
+            patch.setattr(backend, "profile_of", lambda device: CARDS["T4"]._replace(capability=70))
         backend._why_no_kernels.cache_clear()
         try:
             yield
@@ -106,12 +105,12 @@ def lacking(what, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "what", ["Triton did not start", "Triton needs a C compiler", "could not be compiled and loaded"]
+    "what", ["Triton did not start", "compute capability 7.5 or above", "could not be compiled and loaded"]
 )
 def test_a_gpu_on_which_triton_cannot_run_gets_the_twins(monkeypatch, launches, what):
     model = tiny("llama")
     if not ON_GPU:  # all but the check believe in the CPU
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+        monkeypatch.setattr(backend, "profile_of", lambda device: CARDS["H100"])
         choose = backend.choose
         monkeypatch.setattr(backend, "choose", lambda device: choose(torch.device("cuda", 0)))
     expected = run(model, **prompts(), do_sample=True)

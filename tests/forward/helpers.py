@@ -106,11 +106,11 @@ def assert_eager(model, because):
 
 def run_stock(model, **kwargs):
     """Leaves the model patched, with its graphs."""
-    options, patching._options = patching._options, lambda model: None
+    options, patching.options_of = patching.options_of, lambda model: None
     try:
         return run(model, **kwargs)
     finally:
-        patching._options = options
+        patching.options_of = options
 
 
 def compare(model, eager_because=None, **kwargs):

@@ -115,8 +115,9 @@ def lose_kernel(kernels, kernel_failures, monkeypatch):
         def call(self, *args):
             if self.kernel.__name__ == name:
                 with monkeypatch.context() as patch:
-                    patch.setattr(launch, "compile_kernel", refuse)
-                    self.load("a new variant", args)
+                    patch.setattr(launch, "obtain", refuse)
+                    patch.setattr(launch, "capability_of", lambda device: 90)
+                    self._load("a new variant", args)
             own(self, *args)
 
         monkeypatch.setattr(launch.Launch, "__call__", call)

@@ -1,4 +1,4 @@
-"""Compiles one half of the kernels for one GPU architecture, with no GPU, and prints what was built as JSON.
+"""Compiles one half of the kernels for one card, with no GPU, and prints what was built as JSON.
 
 It is a program of its own because Triton cannot compile in a process that has its interpreter on.
 """
@@ -9,18 +9,17 @@ import re
 import sys
 
 import torch
-from triton.backends.compiler import GPUTarget
 
 from hf_fastdecode import FusedBeamScorer, TokenTrie, ops
 from hf_fastdecode.cache import kv_cache
 from hf_fastdecode.cache.states import State
 from hf_fastdecode.kernels import launch
+from hf_fastdecode.kernels.compiler import variants
 from hf_fastdecode.kernels.sampling.noise import Noise, write_noise
 from hf_fastdecode.model.attention import Geometry, Query, Vectors
 from hf_fastdecode.model.attention import launcher as attention
 from hf_fastdecode.model.recurrence import launcher as recurrence
-from hf_fastdecode.ops import backend, layers, projections
-from hf_fastdecode.ops.beams import launcher as beams
+from hf_fastdecode.ops import backend, device_profile, layers, projections
 from hf_fastdecode.ops.drafts import Drawn, Running, Span, Window
 from hf_fastdecode.ops.experts import Bank, Gate
 from hf_fastdecode.ops.experts import launcher as experts
@@ -100,15 +99,15 @@ def exercise_sampling():
     plain._state.allocate(1024, CPU, backend.load("triton"), with_ids=True)
     plain._state.advance(plain._selectors[True], None, ids)
     kernels.trace_back(search._state.trail, no_ids(1, CPU).new_zeros(4), 1)
-    launch.Launch(launch._probe, CPU, (1, 1))(flags.int())
+    launch.Launch(launch.probe, CPU, (1, 1))(flags.int())
     for noise in (TORCH_NOISE, TORCH_NOISE._replace(log1p=1)):
         launch.Launch(write_noise, CPU, (1, 1))(noise, logits.float(), launch.Long(1024))
 
 
-def attend(query, *, share=4, causal=False, imported=False, verifies=False):
+def attend(query, *, share=4, segments=1, causal=False, imported=False, verifies=False):
     stored = (query.keys or query.queries).values
     layer = kv_cache.Layer(1 if query.keys is None else stored.shape[1], stored.shape[2], stored.dtype)
-    launcher = attention.Attention(Geometry((layer,), 1, share, causal, imported, verifies), CPU)
+    launcher = attention.Attention(Geometry((layer,), segments, share, causal, imported, verifies), CPU)
     launcher.record([torch.zeros(1, 1, 2)])
     launcher(0, query)
 
@@ -124,6 +123,11 @@ def exercise_the_forward():
     wide, widest = (Vectors(half.new_zeros(4, 8, dim)) for dim in (128, 512))  # with the most shared memory
     attend(Query(wide, None, None, 1.0), imported=True)
     attend(Query(wide, wide, wide, 1.0, window=2, chunked=True), share=128, causal=True)
+    for dim in (64, 128, 256):  # Llama-1B's, the 8B's, and Gemma's or Qwen3.5's
+        heads = Vectors(half.new_zeros(4, 32, dim).half()), *[Vectors(half.new_zeros(4, 8, dim).half())] * 2
+        attend(Query(*heads, 1.0), share=1, segments=4)
+        attend(Query(*heads, 1.0), share=16)
+    attend(Query(*heads, 1.0), share=128, causal=True)
     attend(Query(widest, widest, widest, 1.0))
     attend(Query(*[Vectors(wide.values.float())] * 3, 1.0))
     attend(Query(widest, widest, widest, 1.0), share=128, causal=True)
@@ -138,8 +142,8 @@ def exercise_the_forward():
     states.convolve(0, angles, half.new_zeros(64, 4), angles[0], silu=True)
     adapted = Layer(angles, angles[0], adapters=(Adapter(angles.float(), angles.float()),) * 2)
     projections.project(angles[:1], [adapted, Layer(angles)], torch.float32)
-    projections.project(torch.zeros(32, 256), [Layer(torch.zeros(64, 256))], torch.float32)
-    projections.project_gated(angles, adapted, adapted, half.dtype, gelu=True)
+    projections.project(torch.zeros(min(32, most_rows()), 256), [Layer(torch.zeros(64, 256))], torch.float32)
+    projections.project_gated(angles[: most_rows()], adapted, adapted, half.dtype, gelu=True)
 
 
 def stream_logits():
@@ -163,7 +167,7 @@ def stream_weights_and_caches():
     attend(Query(turned, turned, Vectors(new), 1.0), share=128, causal=True)
 
     gates, ups = (Layer(half.new_zeros(2048, 2048)) for _ in range(2))
-    for count in (1, 32, 64, 128):
+    for count in (1, 32, 64, 128)[: most_rows()]:
         rows = half.new_zeros(count, 2048)
         projections.project(rows, [gates, ups], rows.dtype)
         projections.project_gated(rows, gates, ups, rows.dtype, gelu=False)
@@ -200,24 +204,37 @@ def loads(ptx):
     return collections.Counter(sizes)
 
 
+def passed(args):
+    launch._lower(args, [], values := [])
+    return values
+
+
+def most_rows():
+    """That a model gives the GEMM kernels."""
+    return 128 if device_profile.profile_of(CPU).has_tensor_cores else 1
+
+
 HALVES = {"sampling": (stream_logits, exercise_sampling), "forward": (stream_weights_and_caches, exercise_the_forward)}
 
 
-def main(capability, half):
-    built = []
+def main(card, half):
+    built, profile = [], device_profile.CARDS[card]
 
     def compile_only(self, *args):
-        is_tiled = ".model." in self.kernel.__module__  # The others' variants differ in no way that an older GPU minds.
-        if capability < 90 and not is_tiled and any(each["name"] == self.kernel.__name__ for each in built):
+        is_tiled = ".model." in self.kernel.__module__  # The others' variants differ in no way that another GPU minds.
+        if card != "H100" and not is_tiled and any(each["name"] == self.kernel.__name__ for each in built):
             return
-        compiled = launch.compile_kernel(self.kernel, args + self.fixed, self.size, GPUTarget("cuda", capability, 32))
+        compiled = variants.run_triton(self.variant(*args))
         ptx, sizes = compiled.asm["ptx"], {"bytes": len(compiled.asm["cubin"]), "shared": compiled.metadata.shared}
         facts = {"loads": loads(ptx), "waits": "griddepcontrol.wait" in ptx}
+        facts["unpassed"] = len(re.findall(r"\.param \S+ .*_param_\d+\b,?$", ptx, re.M)) - len(
+            passed(args + self.fixed)
+        )
         built.append({"name": compiled.name, "overlaps": self.size.overlaps} | sizes | facts)
 
     launch.Launch.__call__, launch.current_stream = compile_only, lambda device: None
-    for launcher in (attention, beams, experts, layers, projections, recurrence):
-        launcher.can_overlap = lambda device: capability >= 90
+    launch.Launch._lacks, launch.capability_of = lambda *_: False, lambda device: profile.capability
+    device_profile.WITHOUT_A_GPU = profile
     torch.empty = torch.zeros  # no kernel runs, and their outputs are used as indices
     backend.choose = lambda device: backend.load("triton")
     own_noise = sampling.next_noise
@@ -232,4 +249,4 @@ def main(capability, half):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(*sys.argv[1:])

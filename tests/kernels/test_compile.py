@@ -5,18 +5,22 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from hf_fastdecode.ops.device_profile import CARDS
 
 pytest.importorskip("triton")
 
 LAYERS = {"attend", "normalise", "gate", "project", "project_gated", "project_experts", "delta_rule"}
-ON_LOGITS = {"scan", "sample", "store_cuts", "write_scores", "select_candidates"}
+SELECTING = {"sample", "sample_wide", "sample_band", "cut_by_shortlist", "cut_wide"}
+ON_LOGITS = {"scan", "write_scores", "select_candidates", *SELECTING}
 BOOKKEEPING = {"record_ids", "inherit", "follow", "update_beams", "trace_back", "look_up", "lay_out", "accept"}
 KERNELS = {
     "forward": {*LAYERS, "copy_state", "store_tokens", "route", "convolve"},
-    "sampling": {*ON_LOGITS, *BOOKKEEPING, "_probe", "write_noise", "judge", "merge_candidates"},
+    "sampling": {*ON_LOGITS, *BOOKKEEPING, "probe", "cut_band", "write_noise", "judge", "merge_candidates"},
 }
-STREAMING = {*LAYERS, *ON_LOGITS, "copy_state"}
-OVERLAPPING = {*LAYERS, "route", "convolve", "select_candidates", "merge_candidates", "update_beams"}
+STREAMING = {*LAYERS, *ON_LOGITS, "copy_state"} - {"sample_band"}
+OVERLAPPING = {*LAYERS, *ON_LOGITS, "route", "convolve", "cut_band", "merge_candidates", "update_beams"}
 
 
 def python(*arguments):
@@ -34,17 +38,24 @@ def python(*arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("half", KERNELS)
-@pytest.mark.parametrize("capability", [80, pytest.param(90, marks=pytest.mark.every_triton)])
-def test_every_kernel_compiles_with_no_gpu(capability, half):
-    built = json.loads(python("-m", "tests.kernels.compile_all", str(capability), half))
+@pytest.mark.parametrize(
+    "card", [pytest.param(each, marks=[pytest.mark.every_triton] * (each in ("H100", "T4"))) for each in CARDS]
+)
+def test_every_kernel_compiles_with_no_gpu(card, half):
+    if torch.cuda.is_available() and card != "H100":
+        pytest.skip("the run without a GPU compiles for the other cards")
+    built, profile = json.loads(python("-m", "tests.kernels.compile_all", card, half)), CARDS[card]
     assert {kernel["name"] for kernel in built} == KERNELS[half]
     for kernel in built:
-        assert kernel["bytes"] > 0 and kernel["shared"] <= 99 * 1024, kernel  # all that sm_86 and sm_89 give a program
+        assert kernel["bytes"] > 0 and kernel["shared"] <= profile.shared_bytes, kernel
+        assert 0 <= kernel["unpassed"] <= 4, kernel  # Triton's scratch pointers, for which the launcher has zeros
         assert kernel["overlaps"] == kernel["waits"], kernel
-        if kernel["name"] == "store_cuts":  # Triton asks for no more than 48 KiB, of which the histogram takes 16
-            assert kernel["shared"] <= 32 * 1024, kernel
-    overlapping = OVERLAPPING & KERNELS[half] if capability >= 90 else set()
+        if kernel["name"] == "cut_by_shortlist":  # whose histogram Triton does not count
+            assert kernel["shared"] + 16 * 1024 <= profile.shared_bytes, kernel
+    overlapping = OVERLAPPING & KERNELS[half] if profile.overlaps else set()
     assert {kernel["name"] for kernel in built if kernel["overlaps"]} == overlapping
+    if card != "H100":
+        return
     streaming = [kernel for kernel in built if kernel["aligned"] and kernel["name"] in STREAMING]
     assert {kernel["name"] for kernel in streaming} == STREAMING & KERNELS[half]
     for kernel in streaming:  # a bias or a chosen logit is read on its own
@@ -53,15 +64,16 @@ def test_every_kernel_compiles_with_no_gpu(capability, half):
 
 IN_ORDER = """
 import sys, triton
-from hf_fastdecode.kernels import launch
+from hf_fastdecode.kernels.compiler.variants import Constant, Variant, run_triton
 from hf_fastdecode.kernels.beams import select
 from hf_fastdecode.kernels.sampling import sample, scan
 
 triton.compile = lambda source, **_: source.hash()
 kernels = {"scan": scan.scan, "sample": sample.sample, "beams": select.select_candidates}
 keys = {
-    name: launch.compile_kernel(kernels[name], (0,) * len(kernels[name].arg_names), launch.SMALL)
+    name: run_triton(Variant(fn.__module__, fn.__name__, "", (Constant(0),) * fn.__code__.co_argcount, {}, 90, {}))
     for name in sys.argv[1:]
+    for fn in [kernels[name].fn]
 }
 print(sorted(keys.items()))
 """

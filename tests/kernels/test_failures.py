@@ -1,6 +1,7 @@
 """A kernel that cannot be compiled or loaded leaves its work to the references, at whatever step that happens."""
 
 import collections
+import functools
 import logging
 import pickle
 import subprocess
@@ -26,6 +27,7 @@ launch = pytest.importorskip("hf_fastdecode.kernels.launch")
 from hf_fastdecode.ops.noise import launcher as noise  # noqa: E402
 
 ALWAYS, FIRST, SECOND = range(10**6), [0], [1]
+FINISHING = {"sample_wide"}  # It follows a kernel that has finished some rows, so it is loaded before that one runs.
 
 
 @pytest.fixture
@@ -33,23 +35,28 @@ def fail(monkeypatch, kernel_failures):
     """`fail(name, launches)` makes those launches of a kernel fail to load. None stands for every kernel."""
     monkeypatch.setenv("HF_FASTDECODE_BACKEND", "triton")
     monkeypatch.setattr(launch, "_failed", {}, raising=False)
-    call, seen, failed = launch.Launch.__call__, collections.Counter(), []
+    call, prepare = launch.Launch.__call__, launch.Launch.prepare
+    seen, failed = collections.Counter(), []
 
     def refuse(*args):
         raise PermissionError("the cache is read-only")
 
     def arm(name, launches):
-        def launch_or_fail(self, *args):
+        def launch_or_fail(self, method, *args):
             own = self.kernel.__name__
+            if method is call and own in FINISHING:
+                return call(self, *args)
             seen[own] += 1
             if name in (own, None) and ".model." not in self.kernel.fn.__module__ and seen[own] - 1 in launches:
                 failed.append(own)
                 with monkeypatch.context() as patch:
-                    patch.setattr(launch, "compile_kernel", refuse)
-                    self.load("a new variant", args)
-            call(self, *args)
+                    patch.setattr(launch, "obtain", refuse)
+                    patch.setattr(launch, "capability_of", lambda device: 90)
+                    self._load("a new variant", args)
+            return method(self, *args)
 
-        monkeypatch.setattr(launch.Launch, "__call__", launch_or_fail)
+        monkeypatch.setattr(launch.Launch, "__call__", functools.partialmethod(launch_or_fail, call))
+        monkeypatch.setattr(launch.Launch, "prepare", functools.partialmethod(launch_or_fail, prepare))
 
     if ON_GPU:
         noise.can_recompute(1, DEVICE)  # whose result is kept for the process
@@ -69,7 +76,7 @@ CALL = {"max_new_tokens": 3, "repetition_penalty": 3.0, "eos_token_id": None}
 CALL |= {"suppress_tokens": list(range(9, VOCAB))}  # so that tokens repeat, and a stale history shows
 
 
-@failures("follow", "scan", "sample", once=["record_ids"])
+@failures("follow", "scan", "sample", once=["record_ids", "sample_wide"])
 def test_sampling(fail, name, when):
     fail(name, when)
     assert_as_stock(tiny("llama"), **prompts(), **CALL, do_sample=True, top_k=5, no_repeat_ngram_size=2)
@@ -81,7 +88,7 @@ def test_greedy_decoding(fail, name, when):
     assert_as_stock(tiny("llama"), **prompts(), **CALL)
 
 
-@failures("store_cuts", "write_scores", "record_ids")
+@failures("cut_by_shortlist", "cut_wide", "cut_band", "write_scores", "record_ids")
 def test_a_callback_is_called_once_a_step(fail, name, when):
     fail(name, when)
     spies = Spy(), Spy()
@@ -126,7 +133,7 @@ def test_one_group_of_a_diverse_search(fail, monkeypatch, name, when):
     assert_as_on_the_references(monkeypatch, **prompts(1), **groups, max_new_tokens=2, output_logprobs=True)
 
 
-@failures("judge", once=["sample", "select_candidates"])
+@failures("judge", once=["sample_band", "select_candidates"])
 def test_the_keywords_that_stock_lacks(fail, monkeypatch, name, when):
     fail(name, when)
     call = {"seed": [4], "top_n_sigma": 2, "xtc_probability": 0.5, "frequency_penalty": 1.0, "top_logprobs": 2}
@@ -237,18 +244,19 @@ def test_a_failure_is_compiled_once_logged_once_and_noted_in_each_block(monkeypa
 
     def run_out(*args):
         compiled.append(None)
-        raise launch.triton.OutOfResources(2, 1, "shared memory")
+        raise pytest.importorskip("triton").OutOfResources(2, 1, "shared memory")
 
     def attempt(dtype=torch.int32):
-        with pytest.raises(backends.KernelUnavailable, match=r"`_probe`.*OutOfResources"):
-            launch.Launch(launch._probe, DEVICE, (1, 1))(tensor([0], dtype))
+        with pytest.raises(backends.KernelUnavailable, match=r"`probe`.*OutOfResources"):
+            launch.Launch(launch.probe, DEVICE, (1, 1))(tensor([0], dtype))
 
     compiled = []
-    for module, name in ((launch, "_compiled"), (launch, "_failed"), (failures, "_reasons")):
+    for module, name in ((launch, "_loaded"), (launch, "_failed"), (failures, "_reasons")):
         monkeypatch.setattr(module, name, {})
     monkeypatch.setattr(launch, "INTERPRETED", False)
     monkeypatch.setattr(launch, "_has_one_gpu", lambda: True)
-    monkeypatch.setattr(launch, "compile_kernel", run_out)
+    monkeypatch.setattr(launch, "obtain", run_out)
+    monkeypatch.setattr(launch, "capability_of", lambda device: 90)
     with caplog.at_level(logging.WARNING, "hf_fastdecode"), backends.noting_failures() as outer:
         attempt(), attempt(torch.int64)
         with backends.noting_failures() as later:

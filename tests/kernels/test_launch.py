@@ -1,12 +1,17 @@
-import time
+import collections
+import contextlib
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+import hf_fastdecode as fd
 from hf_fastdecode import FusedBeamScorer, ops
+from hf_fastdecode.kernels.ahead import Urgency, request_kernels, run_compiled
 
-from ..helpers import randint, randn
+from ..helpers import DEVICE, randint, randn
+from ..models import prompts, run, tiny
 
 launch = pytest.importorskip("hf_fastdecode.kernels.launch")
 
@@ -16,7 +21,7 @@ def test_batch_history_settings_and_seed_compile_nothing_new(kernels, monkeypatc
 
     def record(self, *args):
         variant = [self.kernel.__name__, self.size]
-        launch._lower(args + self.fixed, variant)
+        launch._lower(args + self.fixed, variant, [])
         variants.add(tuple(variant))
         call(self, *args)
 
@@ -39,14 +44,86 @@ def test_batch_history_settings_and_seed_compile_nothing_new(kernels, monkeypatc
     assert variants == first
 
 
-def test_threads_that_meet_a_new_variant_together_share_one_kernel(monkeypatch):
-    """A second one would replace the first, which Triton then unloads from under any graph that holds it."""
-    monkeypatch.setattr(launch, "_compiled", {})
-    monkeypatch.setattr(launch, "compile_kernel", lambda *args: time.sleep(0.1))
-    monkeypatch.setattr(launch, "_Code", lambda compiled: object())
-    probe = launch.Launch(launch._probe, torch.device("cpu"), (1, 1))
-    with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(lambda _: probe.load((), ()), range(4)))) == 1
+def test_the_usual_samplers_share_their_large_kernels(kernels, monkeypatch):
+    variants, call = collections.defaultdict(set), launch.Launch.__call__
+
+    def record(self, *args):
+        variants[self.kernel.__name__].add(repr([*map(launch._describe, args + self.fixed), self.size]))
+        call(self, *args)
+
+    monkeypatch.setattr(launch.Launch, "__call__", record)
+    model = fd.patch(tiny("llama"), fast_forward=False)
+    for rows, settings in [
+        (1, {"eos_token_id": None}),
+        (2, {"repetition_penalty": 1.2, "top_p": 0.9, "temperature": 0.5}),
+        (2, {"min_p": 0.1, "max_new_tokens": [1, 2], "top_k": 7}),
+    ]:
+        run(model, **prompts(rows), **{"max_new_tokens": 2, "do_sample": True, "top_k": 5} | settings)
+    assert len(variants["sample"]) == len(variants["sample_wide"]) == 1
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    """Stands in for the disk, the compile server and the driver. Returns what happens, in order."""
+    events, disk = [], set()
+
+    def obtain(variant):
+        events.append(("wait", warps := variant.options["num_warps"]))
+        disk.add(warps)
+        return warps
+
+    def function(warps, *_):
+        return types.SimpleNamespace(launch=lambda *_: events.append(("launch", warps)))
+
+    def request(variant, urgency):
+        events.append((urgency.name, variant.options["num_warps"]))
+
+    fakes = {"INTERPRETED": False, "_loaded": {}, "obtain": obtain, "request": request, "Function": function}
+    for name, fake in (fakes | {"capability_of": lambda device: 90, "_has_one_gpu": lambda: True}).items():
+        monkeypatch.setattr(launch, name, fake)
+    monkeypatch.setattr(launch.variants, "fetch", lambda variant: variant.options["num_warps"] in disk or None)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
+    return events
+
+
+def probes(*warps):
+    for each in warps:
+        launch.Launch(launch.probe, torch.device("cpu"), (1, 1), size=launch.Size(each))(torch.zeros(1).int())
+    return "done"
+
+
+def test_work_that_lacks_kernels_requests_them_all_before_it_waits(compiler):
+    probes(1)
+    compiler.clear()
+    assert run_compiled(lambda: probes(1, 2, 1, 4, 2), lambda: request_kernels(lambda: probes(1, 8), Urgency.SPARE))
+    assert compiler == [
+        *[("launch", 1), ("NEEDED", 2), ("NEEDED", 4), ("SPARE", 8)],
+        *[("launch", 1), ("wait", 2), ("launch", 2), ("launch", 1), ("wait", 4), ("launch", 4), ("launch", 2)],
+    ]
+
+
+def test_work_whose_kernels_are_on_disk_runs_once(compiler, monkeypatch):
+    probes(1, 2)
+    compiler.clear()
+    monkeypatch.setattr(launch, "_loaded", {})
+    assert run_compiled(lambda: probes(1, 2), lambda: 1 / 0) == "done"
+    assert [each for each in compiler if each[0] != "wait"] == [("launch", 1), ("launch", 2)]
+
+
+@pytest.mark.gpu
+def test_a_tensor_on_the_host_is_refused():
+    with pytest.raises(ValueError, match="not on cuda"):
+        launch.Launch(launch.probe, DEVICE, (1, 1))(torch.zeros(1, dtype=torch.int32, device="cpu"))
+
+
+@pytest.mark.gpu
+def test_a_launch_as_the_first_work_of_a_thread():
+    out, probe = torch.zeros(2, dtype=torch.int32, device=DEVICE), launch.Launch(launch.probe, DEVICE, (1, 1))
+    probe(out)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(probe, out[1:]).result()
+    assert out.tolist() == [1, 1]
 
 
 @pytest.mark.gpu

@@ -291,7 +291,9 @@ def paged(case, prompts, chunk):
         kv.admit([each.tobytes()], [0])
     arrivals, results = prefill.distinct(kv.seat_arrivals(), 0), [{} for _ in prompts]
     for each in prefill.chunks_of(arrivals, chunk):
-        attention = attention_for(backend, each.shape(kv, Form()).geometry, DEVICE)
+        attention = attention_for(
+            backend, prefill.shape_for(kv, Form(), each.size, len(each.picks), len(each.segments)).geometry, DEVICE
+        )
         attention.bind(kv, np.array(each.segments))
         out = attention(1, query_for(np.concatenate(each.tokens), np.concatenate(each.positions), padding=3))
         assert not out[each.size :].any()

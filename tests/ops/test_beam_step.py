@@ -62,6 +62,16 @@ def test_several_programs_share_a_wide_search(kernels, launches, columns, grain,
     assert "merge_candidates" in launches
 
 
+@pytest.mark.parametrize("width", [4, 40])
+@pytest.mark.parametrize("order", ["rising", "falling", "ties under a few", "two levels of ties"])
+def test_more_tokens_reach_the_bound_than_a_shortlist_holds(kernels, order, width):
+    """The best tokens stand together, so the maxima of their cells bound them badly."""
+    ids = torch.arange(3000.0, device=DEVICE)
+    scores = {"rising": ids, "falling": -ids, "ties under a few": (ids > 2997) * ids, "two levels of ties": ids // 1500}
+    scores = torch.stack([scores[order], scores[order] - 1])
+    assert_step(ops.beam_step(scores, [0, 2], width), slow_step(scores, [0, 2], [width]))
+
+
 def test_probabilities_candidate_ids_and_ended_beams(backend):
     probs, ids = randn(7, 5).softmax(-1), randint(1000, 7, 5, low=10)
     previous, last = tensor([-1.0, -1.2, -9.0, -0.5, -0.7, -2.0, -3.0]), tensor([3, 9, 9, 8, 8, 9, 4])

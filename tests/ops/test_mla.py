@@ -51,7 +51,9 @@ def test_a_prefill_and_steps(backend, heads, rank, tail, imported, dtype):
     else:
         kv.admit([np.arange(PROMPT).tobytes()], [0])
         (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), PROMPT)
-        attention = attention_for(backend, chunk.shape(kv, Form()).geometry, DEVICE)
+        attention = attention_for(
+            backend, prefill.shape_for(kv, Form(), chunk.size, len(chunk.picks), len(chunk.segments)).geometry, DEVICE
+        )
         attention.bind(kv, np.array(chunk.segments))
         results.append(absorbed_attention(attention, queries[:PROMPT], cached[:PROMPT], weights))
     attention = attention_for(backend, Geometry(kv.layers, 1, 1, causal=False, imported=imported), DEVICE)

@@ -13,12 +13,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer, Scalar
+from ..language import Pointer, Scalar
 from ..overlap import admit_next, await_previous
 from ..sampling.arguments import CELL, Rules, Search, Step
-from ..sampling.keys import LOWEST_KEY, MAX_ID, NAN_KEY, flip, tie_breaker_of
+from ..sampling.keys import LOWEST_KEY, MAX_ID, NAN_KEY, flip, key_of, tie_breaker_of
 from ..sampling.lists import sort
-from ..sampling.narrow import narrow
 from ..sampling.scan import TILE, Summary, row_mass, tiles_of
 from ..sampling.scores import INF, accumulate, load_unscaled
 from ..sampling.selection import GATHER, Field, as_ranked, bound, collect, list_live, load_rows, total_of
@@ -99,33 +98,33 @@ def _raise_first_tops(tiles: Field, count: tl.tensor) -> None:
 
 
 @triton.jit
-def _shortlist(
-    field: Field, floor: tl.tensor, top: tl.tensor, fills: tl.tensor, out: tl.tensor, room: tl.tensor
-) -> tl.tensor:
-    """Collects at least the field's best tokens that reach `floor`. If it `fills`, some at -inf make up a lack."""
-    wanted = field.rules.search.candidates
-    # Among few tiles, few cells are likely to reach the floor as it is.
-    count, needs_bound, is_listed = 0, field.size > FEW_TILES * TILE, tl.full((), False, tl.int1)
-    while ~is_listed:
+def _shortlist(field: Field, low: tl.tensor, fills: tl.tensor, out: tl.tensor, room: tl.tensor) -> tl.tensor:
+    """Sorts at least the field's best tokens that reach `low` into `out + room`. Returns their number.
+
+    If too many reach it, the last candidate among those that found room is an *edge*, and it tries again above that.
+    Ties at the edge make up a lack, and only the first few of them find room. If it `fills`, -inf is the first edge.
+    """
+    wanted, found, high, space = field.rules.search.candidates, 0, tl.full((), NAN_KEY, tl.int32), room
+    edge, has_edge, again = tl.full((), LOWEST_KEY, tl.int32), fills, tl.full((), True, tl.int1)
+    needs_bound = field.size > FEW_TILES * TILE  # Among few tiles, few cells are likely to reach `low` as it is.
+    may_need_bound = ~needs_bound
+    while again:
         if needs_bound:
-            top, higher = bound(field, wanted)
-            floor = tl.maximum(floor, higher)
-        count = list_live(field, floor)
-        is_listed = needs_bound | (count <= tl.maximum(wanted, GATHER // 2))
-        needs_bound = ~is_listed
-    found = room + 1
-    if count <= room:
-        found = collect(field, count, floor, None, out, room)
-    edge = tl.full((), LOWEST_KEY, tl.int32)
-    low, high = tl.where(fills, edge, edge - 1), edge
-    if found > room:
-        edge, _above, count = narrow(field, floor, top, wanted.to(tl.float32), None)
-        found, low, high = 0, edge + 1, tl.full((), NAN_KEY, tl.int32)
-    # The ties at the edge go after the tokens above it, and so only the first few of them find room.
-    while (low >= edge) & (found < wanted):
+            _top, higher = bound(field, wanted)
+            low = tl.maximum(low, higher)
         count = list_live(field, low)
-        found += collect(field, count, low, high, out + found, wanted - found)
-        found, low, high = tl.minimum(found, wanted), low - 1, edge
+        needs_bound, may_need_bound = may_need_bound & (count > tl.maximum(wanted, GATHER // 2)), ~again
+        if ~needs_bound:
+            more, takes_ties = collect(field, count, low, high, out + found, space), low == edge
+            lacks, overflows = has_edge & ~takes_ties & (more < wanted), ~takes_ties & (more > room)
+            found, again = found + tl.minimum(more, space), lacks | overflows
+            if lacks:
+                low, high, space = edge, edge, wanted - found
+            else:
+                sort(out, found, out + room)
+            if overflows:
+                edge, has_edge, found = key_of(tl.load(out + room + wanted - 1)), overflows, 0
+                low = edge + 1
     return found
 
 
@@ -177,7 +176,7 @@ def select_candidates(
     if raw:
         _store_norms(rules, summary.raw_masses, first, rows, scale * scale * 16)
     _copy_tops(tiles, summary.tops + at, raw, scale * TOPS)
-    top, least_top = bound(tiles, search.candidates, TOPS)
+    _top, least_top = bound(tiles, search.candidates, TOPS)
     fills = least_top == LOWEST_KEY
     if fills:
         _raise_first_tops(tiles, tl.minimum(search.candidates, size))
@@ -187,8 +186,7 @@ def select_candidates(
     before, own = part * (picked // parts) + tl.minimum(part, picked % parts), (picked - part + parts - 1) // parts
     live, packed = lists.live + (at + before) * (2 * TILE), lists.packed + program * 2 * lists.room
     field = Field(step, rules, first, own * TILE, live, tiles.live + part, bulk, summary.maxima, None, None, None, raw)
-    found = _shortlist(field, least_top, top, fills, packed, lists.room)
-    sort(packed, found, packed + lists.room)
+    found = _shortlist(field, least_top, fills, packed, lists.room)
     if lists.counts is None:
         start = 0
         while start < search.candidates:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer, Scalar
+from ..language import Pointer, Scalar
 from ..overlap import await_previous
 from ..sampling.keys import MAX_ID, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from ..sampling.lists import sort

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer, Scalar, pipelined
+from ..language import Pointer, Scalar, pipelined
 from ..overlap import admit_next, await_previous
 from .pages import (
     CAPACITY,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer, Scalar
+from ..language import Pointer, Scalar
 from ..overlap import admit_next, await_previous, prefetch
 from . import quantised
 from .layers import gated

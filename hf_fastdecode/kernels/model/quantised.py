@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import INTERPRETED, Pointer, Scalar
+from ..language import INTERPRETED, Pointer, Scalar
 
 INT8, FP8, FOUR_BIT = map(tl.constexpr, ("INT8", "FP8", "FOUR_BIT"))
 NESTED_BLOCK = tl.constexpr(256)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer, Scalar
+from ..language import Pointer, Scalar
 from ..overlap import admit_next, await_previous
 
 COPIED = tl.constexpr(4096)  # elements by one program

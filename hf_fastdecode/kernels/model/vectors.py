@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer, Scalar
+from ..language import Pointer, Scalar
 from .layers import Gain, amplified
 from .pages import Shape, tails_at
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer, Scalar, ceil_div
+from ..language import Pointer, Scalar, ceil_div, is_given
 
 CELL = tl.constexpr(32)
 SATURATED = tl.constexpr(255)
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """Numbers that hold for all rows, unless `table` gives each slot a row of them, in the order below."""
+    """Numbers that hold for all rows, unless `table` gives each slot a row of them in this order. It may be null."""
 
     repetition: Scalar
     repetition_divisor: Scalar
@@ -137,10 +137,9 @@ def value_of(value: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def setting(settings: Settings, slot: tl.tensor, column: tl.constexpr) -> tl.tensor:
-    if settings.table is None:
-        value = tl.full((), settings[column], tl.float32)
-    else:
-        value = tl.load(settings.table + slot * COLUMNS + column)
+    value = tl.full((), settings[column], tl.float32)
+    if settings.table is not None:
+        value = tl.load(settings.table + slot * COLUMNS + column, mask=is_given(settings.table), other=value)
     return value
 
 

@@ -8,18 +8,21 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer, Scalar
-from .arguments import CELL, length_of, value_of
-from .filters import NEGLIGIBLE, key_at, nucleus_mass
+from ..language import Pointer, Scalar
+from ..overlap import admit_next, await_previous
+from .arguments import CELL, Rules, Step, length_of, value_of
+from .cuts import store_cut
+from .filters import NEGLIGIBLE, Scratch, key_at, nucleus_mass, own_memory
 from .keys import LOWEST_KEY, MAX_ID, key_of, pack, to_key, to_score
 from .narrow import narrow
 from .noise import seeded_uniform
-from .scores import weight_of
+from .scan import Summary, row_mass
+from .scores import INF, weight_of
 from .selection import Field, gather, list_live, total_of
 
 
 class Bands(NamedTuple):
-    """Numbers, or pointers to one for each row. A filter whose first is None is compiled out."""
+    """Numbers, or pointers to one for each row. Those of the other filters are None."""
 
     typical_p: Scalar
     epsilon: Scalar
@@ -119,19 +122,39 @@ def _exclude_top(field: Field, cut: tl.tensor, ceiling: tl.tensor, bands: Bands)
 
 
 @triton.jit
-def narrow_band(
-    field: Field, cut: tl.tensor, ceiling: tl.tensor, bands: Bands, min_keep: tl.tensor, is_cut: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """For a row whose best score is finite. The ceiling's key is always that of the best token left."""
-    row = field.first
-    if bands.typical_p is not None:
-        if value_of(bands.typical_p, row) < 1:
-            peak, typical_p = to_score(key_of(ceiling)), value_of(bands.typical_p, row)
-            cut, ceiling = _typical(field, cut if is_cut else None, peak, typical_p, min_keep)
-    if bands.epsilon is not None:
-        cut = _cut_off(field, cut, ceiling, value_of(bands.epsilon, row), min_keep, False)
-    if bands.eta is not None:
-        cut = _cut_off(field, cut, ceiling, value_of(bands.eta, row), min_keep, True)
-    if bands.xtc_probability is not None:
-        ceiling = _exclude_top(field, cut, ceiling, bands)
-    return cut, ceiling
+def cut_band(
+    step: Step,
+    rules: Rules,
+    summary: Summary,
+    scratch: Scratch,
+    bands: Bands,
+    min_keep: tl.tensor,
+    cuts: tl.tensor,
+    is_cut: tl.constexpr,
+    overlaps: tl.constexpr,
+    bulk: tl.constexpr,
+) -> None:
+    """Applies one filter. `cuts` hold an earlier one's band if `is_cut`. A ceiling's key is the best token's left."""
+    admit_next(overlaps)
+    await_previous(overlaps)
+    row, size = tl.program_id(0), rules.quads * 4
+    maxima, live, _lists = own_memory(size, summary, scratch)
+    field = Field(step, rules, row, size, live, None, tl.arange(0, bulk), maxima)
+    if is_cut:
+        cut, ceiling = tl.load(cuts + 2 * row), tl.load(cuts + 2 * row + 1)
+    else:
+        best, _mass = row_mass(summary.masses, row, rules.quads)
+        cut, ceiling = pack(LOWEST_KEY, 0), pack(to_key(best), MAX_ID)
+    peak = to_score(key_of(ceiling))
+    if tl.abs(peak) < INF:
+        if bands.typical_p is not None:
+            if value_of(bands.typical_p, row) < 1:
+                cut, ceiling = _typical(field, cut if is_cut else None, peak, value_of(bands.typical_p, row), min_keep)
+        elif bands.epsilon is not None:
+            cut = _cut_off(field, cut, ceiling, value_of(bands.epsilon, row), min_keep, False)
+        elif bands.eta is not None:
+            cut = _cut_off(field, cut, ceiling, value_of(bands.eta, row), min_keep, True)
+        else:
+            ceiling = _exclude_top(field, cut, ceiling, bands)
+    tl.debug_barrier()
+    store_cut(cuts, row, cut, ceiling)

@@ -9,15 +9,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer, Scalar
+from ..language import Pointer, Scalar
 from .arguments import MIN_P, TOP_K, TOP_P, setting
-from .histogram import Bin, Histogram, cells_of, zoom
-from .keys import LOWEST_KEY, MAX_ID, NAN_KEY, key_of, pack, to_key, to_score
+from .keys import LOWEST_KEY, NAN_KEY, key_of, pack, to_key, to_score
 from .lists import sort
-from .narrow import cut_ties, narrow
 from .scan import Summary, row_mass
 from .scores import INF, weight_of
-from .selection import LARGE_K, SHORTLIST, Field, bound, collect, list_live, loose_bound, weigh
+from .selection import LARGE_K, SHORTLIST, Field, bound, collect, list_live, loose_bound
 
 # A nucleus is first looked for among the tokens that each hold more than 1/256 of the mass that it leaves out.
 FIRST_GUESS = tl.constexpr(256.0)
@@ -34,7 +32,7 @@ class Scratch(NamedTuple):
 
 
 class Wide(NamedTuple):
-    """What is known of a row whose survivors do not fit the shortlist. Built inside a kernel."""
+    """What is known of a row whose survivors do not fit the shortlist. The next kernel reads it from its notes."""
 
     top: Scalar
     floor: Scalar
@@ -44,7 +42,28 @@ class Wide(NamedTuple):
     k: Scalar
     top_p: Scalar
     nucleus: Scalar  # whether top-p applies
-    overflowed: Scalar  # whether the tokens at the floor lay in few cells, and were still too many
+
+
+# The int32 of a row's notes. The first says whether the others are there.
+IS_WIDE, _TOP, _FLOOR, _TOTAL, _LEAST, _GUESS, NOTES = map(tl.constexpr, range(7))
+
+
+@triton.jit
+def write_notes(notes: tl.tensor, wide: Wide) -> None:
+    tl.store(notes + _TOP, wide.top)
+    tl.store(notes + _FLOOR, wide.floor)
+    tl.store(notes + _TOTAL, wide.total.to(tl.int32, bitcast=True))
+    tl.store(notes + _LEAST, wide.least)
+    tl.store(notes + _GUESS, wide.guess)
+
+
+@triton.jit
+def read_notes(notes: tl.tensor, field: Field) -> Wide:
+    top, total = tl.load(notes + _TOP), tl.load(notes + _TOTAL).to(tl.float32, bitcast=True)
+    k = setting(field.rules.settings, field.first, TOP_K).to(tl.int32)
+    top_p = setting(field.rules.settings, field.first, TOP_P)
+    floor, least, guess = tl.load(notes + _FLOOR), tl.load(notes + _LEAST), tl.load(notes + _GUESS)
+    return Wide(top, floor, total, least, guess, k, top_p, (tl.abs(to_score(top)) < INF) & (top_p < 1.0))
 
 
 @triton.jit
@@ -110,11 +129,12 @@ def cut_listed(
     exact: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, Wide]:
     """Returns the cut, a mass still to test, a shortlist of packed keys, whether that holds all the survivors, and
-    what `cut_wide` needs if it does not.
+    what a later kernel needs if it does not.
 
     `top`, `floor` and `total` come from `survey`, and `min_keep` is None for 1. Tokens with less than `least_weight`
     times the top probability are dropped too. Unless `exact`, the nucleus may be left uncut: a token that reaches the
-    cut is then in it if less than the returned mass ranks above the token.
+    cut is then in it if less than the returned mass ranks above the token. Then `k` must also be less than a shortlist
+    holds, and a row is wide under top-k only because of ties. Its floor is then top-k's own cut.
     """
     settings = field.rules.settings
     k = setting(settings, field.first, TOP_K).to(tl.int32)
@@ -134,22 +154,27 @@ def cut_listed(
         if nucleus | (finite & (least_weight > NEGLIGIBLE)):  # these would be dropped, and may tie at top-k's cut
             floor = tl.maximum(floor, key_at(peak, tl.full((), NEGLIGIBLE, tl.float32)))
 
-    found = SHORTLIST + 1
-    count = list_live(field, floor)
-    # A guess that this many cells reach has probably missed the nucleus, and is not worth reading.
-    few = count <= tl.where(k > 0, SHORTLIST, SHORTLIST // 2)
-    if few:
-        found = collect(field, count, floor, None, lists, SHORTLIST)
+    ranks, low, found, again = (k > 0) | exact, floor, 0, tl.full((), True, tl.int1)
+    while again:
+        count, rises = list_live(field, low), (k > 0) & (not exact)
+        found = SHORTLIST + 1
+        # A guess that this many cells reach has probably missed the nucleus, and is not worth reading.
+        if rises | (count <= tl.where(k > 0, SHORTLIST, SHORTLIST // 2)):
+            found = collect(field, count, low, None, lists, SHORTLIST)
+        again = rises & (found > SHORTLIST)
+        if again | (ranks & (found <= SHORTLIST)):
+            sort(lists, tl.minimum(found, SHORTLIST), lists + SHORTLIST)
+        if again:  # The k-th best of those that found room is a floor too. If it is no higher, its ties are left out.
+            floor = key_of(tl.load(lists + SHORTLIST + k - 1))
+            low = floor + (floor == low).to(tl.int32)
+    if (low > floor) & (found < k):
+        found = SHORTLIST + 1
 
-    overflowed = few & (found > SHORTLIST)
     cut = pack(floor, 0)
     untested = tl.full((), INF, tl.float32)
     packed = tl.zeros((SHORTLIST,), tl.int64)
     if found <= SHORTLIST:
-        ranks = (k > 0) | exact
-        if ranks:
-            sort(lists, found, lists + SHORTLIST)
-            lists += SHORTLIST
+        lists += tl.where(ranks, SHORTLIST, 0)
         packed = _load_list(lists, found)
         keys = key_of(packed)
         stays = keys >= key_of(tl.load(lists + tl.minimum(k, found) - 1, mask=k > 0, other=cut))
@@ -166,7 +191,7 @@ def cut_listed(
             untested = need
         if nucleus & (k == 0) & (mass < need) & (floor > least):
             found = SHORTLIST + 1
-    wide = Wide(top, floor, total, least, guess, k, top_p, nucleus, overflowed)
+    wide = Wide(top, floor, total, least, guess, k, top_p, nucleus)
     return cut, untested, packed, found <= SHORTLIST, wide
 
 
@@ -175,84 +200,3 @@ def nucleus_floor(field: Field, wide: Wide) -> tl.tensor:
     """A key that the cut cannot be under. Without top-k, all the tokens below hold less than the nucleus leaves out."""
     spare = 0.5 * (1.0 - wide.top_p) * wide.total / field.step.vocab.to(tl.float32)
     return tl.where(wide.nucleus & (wide.k == 0), tl.minimum(wide.floor, key_at(to_score(wide.top), spare)), wide.floor)
-
-
-@triton.jit
-def _nucleus_edge(
-    field: Field, low: tl.tensor, high: tl.tensor, need: tl.tensor, peak: tl.tensor, likely: tl.tensor = None
-) -> tuple[tl.tensor, tl.tensor]:
-    """The cut at which the tokens in this range of keys weigh `need`, and by how much they then weigh more."""
-    edge, above, cells = narrow(field, low, high, need, peak, likely)
-    weight = weight_of(to_score(edge), peak)
-    ties = tl.minimum(tl.maximum(tl.ceil((need - above) / weight), 1.0), 2.0**30)
-    return cut_ties(field, cells, edge, ties.to(tl.int32)), above + ties * weight - need
-
-
-@triton.jit
-def _cut_alone(field: Field, wide: Wide, exact: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    top, floor, k, peak = wide.top, wide.floor, wide.k, to_score(wide.top)
-    if k > 0:
-        floor, _ahead, _cells = narrow(field, floor, top, k.to(tl.float32), None)
-    cut, untested = pack(floor, 0), tl.full((), INF, tl.float32)
-    if wide.nucleus:
-        reached = tl.full((), 0.0, tl.float32)
-        if (k > 0) | wide.overflowed:
-            reached = weigh(field, cut, peak)
-        need = nucleus_mass(wide.top_p, tl.where(k > 0, reached, wide.total))
-        if (k == 0) & (reached < need):
-            floor = nucleus_floor(field, wide)
-        if exact:
-            cut, _surplus = _nucleus_edge(field, floor, top, need, peak, tl.where(floor < wide.floor, wide.guess, top))
-        else:
-            cut, untested = pack(floor, 0), need
-    return cut, untested, floor
-
-
-@triton.jit
-def _cut_by_histogram(field: Field, histogram: Histogram, wide: Wide) -> tuple[tl.tensor, tl.tensor]:
-    """Top-k matters to a nucleus above its bin only by the mass that it keeps, which the bin gives to within its own.
-
-    So that bin is read only if the nucleus would differ between the two extremes.
-    """
-    top, floor, k, peak = wide.top, nucleus_floor(field, wide), wide.k, to_score(wide.top)
-    cut, kept, doubt = pack(floor, 0), wide.total, tl.full((), 0.0, tl.float32)
-    ranked, rounds = Bin(0 * top, floor, top, doubt, doubt, doubt), 1
-    if k > 0:
-        ranked = zoom(histogram, floor, top, k.to(tl.float32), False)
-        kept, doubt = ranked.heavier, ranked.mass
-        rounds = tl.where(wide.nucleus & (2 * doubt < (1 - wide.top_p) * kept), 2, 1)
-    while rounds > 0:
-        if (k > 0) & (rounds == 1):
-            part = Field(*field[:7], cells_of(field, histogram, ranked), None, pack(ranked.high, MAX_ID))
-            floor, _ahead, _cells = narrow(part, ranked.low, ranked.high, k - ranked.ahead, None)
-            cut = pack(floor, 0)
-            if wide.nucleus:
-                kept += weigh(part, cut, peak)
-        rounds -= 1
-        if wide.nucleus:
-            need = nucleus_mass(wide.top_p, kept)
-            edge = zoom(histogram, floor, top, need, True)
-            if (rounds == 0) | (32 * doubt < weight_of(to_score(edge.low), peak)):  # or else it may well differ
-                edges = Field(*field[:7], cells_of(field, histogram, edge))
-                cut, surplus = _nucleus_edge(edges, edge.low, edge.high, need - edge.heavier, peak)
-                rounds = tl.where(surplus >= doubt, 0, rounds)
-    return cut, floor
-
-
-@triton.jit
-def cut_wide(
-    field: Field, histogram: Histogram, wide: Wide, min_keep: tl.tensor, exact: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The first two results of `cut_listed`, where that has failed. Any `histogram` begins at `nucleus_floor`."""
-    if min_keep is not None:
-        last, ahead, cells = narrow(field, wide.floor, wide.top, min_keep.to(tl.float32), None)
-        protected = cut_ties(field, cells, last, min_keep - ahead.to(tl.int32))
-    if histogram is None:
-        cut, untested, floor = _cut_alone(field, wide, exact)
-    else:
-        cut, floor = _cut_by_histogram(field, histogram, wide)
-        untested = tl.full((), INF, tl.float32)
-    cut = tl.maximum(cut, pack(wide.least, 0))
-    if min_keep is not None:
-        cut = tl.minimum(cut, tl.where(wide.k > 0, tl.maximum(protected, pack(floor, 0)), protected))
-    return cut, untested

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer, Scalar
+from ..language import Pointer, Scalar
 from .arguments import CELL, FACTS, GROWTH, TEXT_FROM, TIME_FROM, TIME_TO, Rules, length_of, value_of
 from .history import clear
 

@@ -1,7 +1,7 @@
 """Spreads the search for a cut over a row's programs, where many tokens may survive.
 
 They count and weigh the tokens in bins of 1/64 under the best score, with integer atomics, whose order does not matter.
-The last program to finish then knows the bin of any cut, and `narrow` has only that bin's cells to read.
+The next kernel then knows the bin of any cut, and `narrow` has only that bin's cells to read.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer, Scalar
+from ..language import Pointer, Scalar
 from .arguments import CELL
 from .keys import NO_KEY, to_key, to_score
 from .lists import ASSEMBLY
@@ -50,6 +50,13 @@ class Bin(NamedTuple):
     ahead: Scalar  # the number of the tokens above it
     heavier: Scalar  # and their mass
     mass: Scalar
+
+
+@triton.jit
+def of_row(histograms: Histogram, field: Field) -> Histogram:
+    row = field.first.to(tl.int64)
+    cells = row * field.size
+    return Histogram(histograms.bins + row * BINS, histograms.codes + cells * CELL, histograms.near + cells)
 
 
 @triton.jit
@@ -103,14 +110,14 @@ def fill(field: Field, histogram: Histogram, low: tl.tensor, top: tl.tensor) -> 
 
 
 @triton.jit
-def zoom(histogram: Histogram, low: tl.tensor, top: tl.tensor, need: tl.tensor, by_mass: tl.constexpr) -> Bin:
+def zoom(histogram: Histogram, low: tl.tensor, top: tl.tensor, need: tl.tensor, by_mass: tl.tensor) -> Bin:
     """The bin in which the tokens from the top, down to `low`, come to `need` in mass or in number."""
     origin, index = _origin(top), tl.arange(0, BINS)
-    sums = tl.load(histogram.bins + index, cache_modifier=".cg")
+    sums = tl.load(histogram.bins + index)
     counts = (sums >> EXCESS_BITS).to(tl.float32)
     masses = counts + (sums & (2**EXCESS_BITS - 1)).to(tl.float32) / EXCESS_UNITS
     masses = tl.where(counts > 0, masses * weight_of((origin - index) / FINENESS, to_score(top)), 0.0)
-    weights = masses if by_mass else counts
+    weights = tl.where(by_mass, masses, counts)
     possible = ((counts > 0) | (index == LAST)) & (index <= _bin_of(to_score(low), origin))
     code = tl.max(tl.where(possible & (tl.cumsum(weights, 0) - weights < need), index, 0), 0)
     ahead, heavier = tl.sum(tl.where(index < code, counts, 0.0), 0), tl.sum(tl.where(index < code, masses, 0.0), 0)
@@ -130,7 +137,7 @@ def cells_of(field: Field, histogram: Histogram, found: Bin) -> tl.tensor:
         while start < field.size:
             cells = (start + tl.arange(0, size))[:, None]
             at = histogram.codes + cells * CELL + tl.arange(0, CELL)[None, :]
-            codes = tl.load(at, mask=cells < field.size, other=-1, cache_modifier=".cg")
+            codes = tl.load(at, mask=cells < field.size, other=-1)
             keys = tl.max(tl.where(codes == found.code.to(tl.int16), found.high, NO_KEY), 1, keep_dims=True)
             tl.store(maxima + cells, keys, mask=cells < field.size)
             start += size

@@ -6,7 +6,7 @@ Ids outside the vocabulary are skipped. Only integer atomics are used, whose ord
 import triton
 import triton.language as tl
 
-from ..launch import ceil_div
+from ..language import ceil_div, is_given
 from .arguments import CELL, COUNT_FROM, SATURATED, SEEN_FROM, Rules, Settings, Tallies, setting
 
 BLOCK = tl.constexpr(1024)
@@ -27,7 +27,7 @@ def clear(words: tl.tensor, count: tl.tensor) -> None:
 def record_token(rules: Rules, slot: tl.tensor, token: tl.tensor, position: tl.tensor) -> None:
     tallies = rules.tallies
     if tallies.seen is not None:
-        if position >= setting(rules.settings, slot, SEEN_FROM):
+        if is_given(tallies.seen) & (position >= setting(rules.settings, slot, SEEN_FROM)):
             tl.atomic_or(tallies.seen + slot * rules.quads * 4 + token // CELL, 1 << (token % CELL), sem="relaxed")
     if tallies.counts is not None:
         if position >= setting(rules.settings, slot, COUNT_FROM):

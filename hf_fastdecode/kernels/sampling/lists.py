@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..launch import INTERPRETED
+from ..language import INTERPRETED
 
 ASSEMBLY = tl.constexpr(not INTERPRETED)
 STORE_4 = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; }")
@@ -33,7 +33,7 @@ def sort(packed: tl.tensor, count: tl.tensor, out: tl.tensor) -> None:
         beaten = tl.zeros((128, 4), tl.int32)  # four threads share the rivals of a key
         rivals = 0
         while rivals < count:
-            for turn in tl.static_range(8):
+            for turn in range(8):
                 rival_at = rivals + 4 * turn + tl.arange(0, 4)[None, :]
                 beaten += (tl.load(packed + rival_at, mask=rival_at < count, other=-(2**63)) > mine).to(tl.int32)
             rivals += 32

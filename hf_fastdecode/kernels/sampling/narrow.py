@@ -52,12 +52,18 @@ def _keep_marked(field: Field, count: tl.tensor, quarter: tl.tensor) -> tl.tenso
 
 @triton.jit
 def narrow(
-    field: Field, low: tl.tensor, high: tl.tensor, need: tl.tensor, peak: tl.tensor, likely: tl.tensor = None
+    field: Field,
+    low: tl.tensor,
+    high: tl.tensor,
+    need: tl.tensor,
+    peak: tl.tensor,
+    likely: tl.tensor = None,
+    counts: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Finds the highest key in [low, high] at which the tokens from the top weigh `need` (or else the lowest key).
 
-    A token weighs exp(score - peak), or 1 if `peak` is None. Each pass weighs the quarters of the range and marks each
-    cell with those that it may have tokens in. It then keeps one quarter, shrunk to the keys that occur, and its cells.
+    A token weighs exp(score - peak), or 1 if it `counts` or `peak` is None. Each pass weighs the quarters of the range
+    and marks each cell with those that it may have tokens in. It then keeps one quarter, shrunk to the keys that occur.
     Returns the key, the weight above it, and the number of cells left in the list, which hold every token with it.
     If the key is `likely` to be under some other, the first pass looks there.
     """
@@ -80,8 +86,10 @@ def narrow(
             _, _places, x, keys = gather(field, at, count)
             if peak is None:
                 weight = tl.where(keys <= high, 1.0, 0.0)
-            else:
+            elif counts is None:
                 weight = tl.where(keys <= high, weight_of(x, peak), 0.0)
+            else:
+                weight = tl.where(keys <= high, tl.where(counts, 1.0, weight_of(x, peak)), 0.0)
             from_a = tl.where(keys >= a, from_a + weight, from_a)
             from_b = tl.where(keys >= b, from_b + weight, from_b)
             from_c = tl.where(keys >= c, from_c + weight, from_c)

@@ -10,13 +10,25 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..launch import INTERPRETED, Pointer, Scalar
+from ..language import INTERPRETED, Pointer, Scalar
 from .arguments import CELL
 
 FAST_MATH = tl.constexpr(not INTERPRETED)
 CLAMPED = tl.constexpr(2.0**-24)  # PyTorch's `-log(u)` where u is 1 or next to it
 SERIES_BELOW = tl.constexpr(2**24 - 1)  # the words whose u is under 2**-8
 ALL_BITS = tl.constexpr(2**32 - 1)
+
+_ROUND = (
+    "mul.wide.u32 left, c0, 0xD2511F53; mul.wide.u32 right, c2, 0xCD9E8D57; mov.b64 {low0, c0}, right;"
+    "mov.b64 {low2, c2}, left; xor.b32 c0, c0, c1; xor.b32 c0, c0, k0; xor.b32 c2, c2, c3; xor.b32 c2, c2, k1;"
+    "mov.b32 c1, low0; mov.b32 c3, low2; add.u32 k0, k0, 0x9E3779B9; add.u32 k1, k1, 0xBB67AE85;"
+)
+_PHILOX = tl.constexpr(
+    "{ .reg .b32 c0, c1, c2, c3, k0, k1, low0, low2; .reg .b64 left, right;"
+    "mov.b32 c0, $4; mov.b32 c1, $5; mov.b32 c2, $6; mov.b32 c3, 0; mov.b32 k0, $7; mov.b32 k1, $8;"
+    f"{_ROUND * 10} mov.b32 $0, c0; mov.b32 $1, c1; mov.b32 $2, c2; mov.b32 $3, c3; }}"
+)
+_OPERANDS = tl.constexpr("=r,=r,=r,=r,r,r,r,r,r")
 
 
 class Noise(NamedTuple):
@@ -48,11 +60,15 @@ def _philox(
     """Philox4x32-10 with a last counter word of 0. `tl.philox` spends two instructions on each product."""
     k0, k1 = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
     c0, c1, c2, c3 = c0.to(tl.uint32), c1.to(tl.uint32), c2.to(tl.uint32), tl.zeros_like(c2).to(tl.uint32)
-    for _ in tl.static_range(10):
-        left, right = c0.to(tl.uint64) * 0xD2511F53, c2.to(tl.uint64) * 0xCD9E8D57
-        c0, c2 = (right >> 32).to(tl.uint32) ^ c1 ^ k0, (left >> 32).to(tl.uint32) ^ c3 ^ k1
-        c1, c3 = right.to(tl.uint32), left.to(tl.uint32)
-        k0, k1 = tl.add(k0, 0x9E3779B9, sanitize_overflow=False), tl.add(k1, 0xBB67AE85, sanitize_overflow=False)
+    if FAST_MATH:  # As one operation, it spares the compiler a good part of a second.
+        words: tl.constexpr = (tl.uint32, tl.uint32, tl.uint32, tl.uint32)
+        c0, c1, c2, c3 = tl.inline_asm_elementwise(_PHILOX, _OPERANDS, (c0, c1, c2, k0, k1), words, True, 1)
+    else:
+        for _ in tl.static_range(10):
+            left, right = c0.to(tl.uint64) * 0xD2511F53, c2.to(tl.uint64) * 0xCD9E8D57
+            c0, c2 = (right >> 32).to(tl.uint32) ^ c1 ^ k0, (left >> 32).to(tl.uint32) ^ c3 ^ k1
+            c1, c3 = right.to(tl.uint32), left.to(tl.uint32)
+            k0, k1 = tl.add(k0, 0x9E3779B9, sanitize_overflow=False), tl.add(k1, 0xBB67AE85, sanitize_overflow=False)
     return c0, c1, c2, c3
 
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import INTERPRETED, Pointer, ceil_div
+from ..language import INTERPRETED, Pointer, ceil_div
+from ..overlap import admit_next, await_previous
 from .arguments import CELL, TOP_K, Rules, Step, setting
 from .keys import NO_KEY, to_key, to_score
 from .scores import INF, load_scores, load_unscaled, ranking_scores, weight_of
@@ -30,7 +31,7 @@ class Summary(NamedTuple):
     tops: Pointer = None  # (row, tile): the largest key
     masses: Pointer = None  # (row, tile, 2): the largest score, and the sum of exp(score - largest); not under top-k
     raw_masses: Pointer = None  # the same for the logits
-    tickets: Pointer = None  # (row, 4) int64: zeroed for the next kernels
+    tickets: Pointer = None  # (row, 2) int64: zeroed for the next kernels
     bins: Pointer = None  # (row, BINS) int64: the same
 
 
@@ -89,8 +90,10 @@ def row_mass(masses: tl.tensor, row: tl.tensor, quads: tl.tensor) -> tuple[tl.te
 
 
 @triton.jit
-def scan(step: Step, group: tl.tensor, rules: Rules, out: Summary) -> None:
+def scan(step: Step, group: tl.tensor, rules: Rules, out: Summary, overlaps: tl.constexpr) -> None:
     """In a search the grid covers the rows of one `group`, and `out.raw_masses` is an input from an earlier scan."""
+    admit_next(overlaps)
+    await_previous(overlaps)
     row = tl.program_id(0)
     if rules.search.width is not None:
         width = rules.search.width
@@ -127,7 +130,7 @@ def scan(step: Step, group: tl.tensor, rules: Rules, out: Summary) -> None:
 
     if out.tickets is not None:
         if tl.program_id(1) == 0:
-            tl.store(out.tickets + 4 * row + tl.arange(0, 4), 0)
+            tl.store(out.tickets + 2 * row + tl.arange(0, 2), 0)
     if out.bins is not None:
         if tl.program_id(1) == 0:
             tl.store(out.bins + row.to(tl.int64) * BINS + tl.arange(0, BINS), 0)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..launch import Pointer, Scalar
+from ..language import Pointer, Scalar
 from .arguments import CELL, Rules, Step
 from .keys import LOWEST_KEY, NAN_KEY, NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .lists import scatter
@@ -185,7 +185,7 @@ def list_live(
             least = (key_of(floor) + (runs + 16 <= tie_breaker_of(floor) // CELL).to(tl.int32))[:, None]
         else:
             least = floor
-        for quad in tl.static_range(4):
+        for quad in range(4):
             within = 4 * quad + tl.arange(0, 4)[None, :]
             cells = runs[:, None] + within
             take = _load_maxima(field, runs[:, None], within) >= least
@@ -195,7 +195,7 @@ def list_live(
         taken = words >> 16
         place = count + tl.cumsum(taken, 0) - taken
         count += tl.sum(taken, 0)
-        for index in tl.static_range(16):
+        for index in range(16):
             bit = (words >> index) & 1
             scatter(field.live + place, runs + index, bit != 0)
             place += bit

@@ -6,6 +6,7 @@ The grid is (row, tile of 4,096 ids). Each program reads and writes the same ids
 import triton
 import triton.language as tl
 
+from ..overlap import await_previous
 from .arguments import CELL, Rules, Step
 from .keys import NO_KEY, key_of, pack, to_key
 from .scan import TILE
@@ -23,8 +24,10 @@ def write_scores(
     cuts: tl.tensor,
     filter_value: tl.tensor,
     banded: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
     """Columns from the vocabulary's end to `width` get -inf, and a row whose slot is negative is copied as it is."""
+    await_previous(overlaps)
     row = tl.program_id(0)
     cells = (tl.program_id(1) * TILE + tl.arange(0, TILE))[:, None]
     lanes = tl.arange(0, CELL)[None, :]

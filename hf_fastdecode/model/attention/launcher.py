@@ -10,11 +10,13 @@ import triton.language as tl
 
 from ...cache.kv_cache import KVCache
 from ...cache.pages import PAGE
-from ...kernels.launch import INTERPRETED, Launch, Size, can_overlap, ceil_div, extent
+from ...kernels.language import INTERPRETED, ceil_div
+from ...kernels.launch import Launch, Size, extent
 from ...kernels.model import attention as kernels
 from ...kernels.model import pages, store
 from ...kernels.model.vectors import Vectors as Loaded
-from ...ops.devices import multiprocessors, upload
+from ...ops.device_profile import DeviceProfile, profile_of
+from ...ops.devices import upload
 from ...ops.layers import gain_of
 from . import Geometry, Query, Vectors
 
@@ -30,14 +32,22 @@ class _Tiling(NamedTuple):
     precision: str = "ieee"
 
 
-def _tiling(queries: int, width: int, stored: torch.Tensor, heads: int, *, half: bool) -> _Tiling:
-    """Tiles as large as the registers and 96 KiB of shared memory hold. `heads` are those of all segments."""
-    if not half and width == 128:  # three products of TF32 halves, on tensor cores
+def _without_tensor_cores(queries: int, width: int) -> _Tiling:
+    """Such products need many more registers, and padding costs as much as a query."""
+    tile = min(max(queries, 2), 16, 4096 // width)
+    return _Tiling(tile, max(min(2048 // width, 64), 16), 1, 4 if width <= 256 else 8, 4 if width <= 64 else 2)
+
+
+def _tiling(card: DeviceProfile, queries: int, width: int, itemsize: int, heads: int, *, half: bool) -> _Tiling:
+    """Tiles as large as the registers hold. `heads` are those of all segments."""
+    if not card.has_tensor_cores:
+        return _without_tensor_cores(queries, width)
+    if not half and width == 128:  # three products of TF32 halves
         return _Tiling(16, 64, 1, 4, 2, "tf32x3")
-    if not half:  # these products use no tensor cores, and need many more registers
-        return _Tiling(16, max(min(2048 // width, 64), 16), 1, 4 if width <= 256 else 8, 4 if width <= 64 else 2)
+    if not half:
+        return _without_tensor_cores(16, width)._replace(queries=16)
     tile = max(min(queries, 64, 8192 // width), 16)
-    keys, cells, room = min(2**15 // width, 256) // stored.itemsize, tile * width, multiprocessors(stored.device)
+    keys, cells, room = min(2**15 // width, 256) // itemsize, tile * width, card.multiprocessors
     if cells > 4096:
         return _Tiling(tile, max(keys // 2, 16), 2, 8, 2)
     # With few programs, shorter blocks can be dealt out more widely. With many, more of them fit the chip at once.
@@ -46,15 +56,17 @@ def _tiling(queries: int, width: int, stored: torch.Tensor, heads: int, *, half:
     return _Tiling(tile, keys, 2, 4, 3 if cells <= 1024 else 2)
 
 
-def _prefill_tiling(width: int, stored: torch.Tensor, *, half: bool) -> _Tiling:
+def _prefill_tiling(card: DeviceProfile, width: int, itemsize: int, *, half: bool) -> _Tiling:
     """For long runs of one row's tokens. They are bound by arithmetic, and fill the chip with no splitting."""
     if INTERPRETED:  # which pays for each program
         return _Tiling(256, 64, 1, 4, 0)
+    if not card.has_tensor_cores:
+        return _without_tensor_cores(16, width)._replace(resident=0)
     if not half:
         return _Tiling(max(min(4096 // width, 64), 16), 32 if width <= 128 else 16, 1, 4 if width <= 256 else 8, 0)
     # Several programs on a multiprocessor hide one another's loads better than more stages do.
     return _Tiling(
-        min(2**14 // width, 64), max(min(2**14 // width, 128) // stored.itemsize, 16), 2, 4 if width <= 128 else 8, 0
+        min(2**14 // width, 64), max(min(2**14 // width, 128) // itemsize, 16), 2, 4 if width <= 128 else 8, 0
     )
 
 
@@ -83,11 +95,11 @@ class Attention:
     """It holds only the addresses of the bound KV cache, so a kept graph does not keep that cache alive."""
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
-        self._geometry, self._device = geometry, device
+        self._geometry, self._device, self._card = geometry, device, profile_of(device)
         self._stored = torch.empty(1, dtype=next((each.dtype for each in geometry.layers), None), device=device)
         self.clock = geometry.new_clock(device)
         self._table = self.clock.new_zeros(len(geometry.layers), len(pages.Entry._fields))
-        self._tickets = torch.zeros(_MOST_RESIDENT * multiprocessors(device), dtype=torch.int32, device=device)
+        self._tickets = torch.zeros(_MOST_RESIDENT * self._card.multiprocessors, dtype=torch.int32, device=device)
         self._records = self.clock.new_empty(0, 2)
         self._pointed_at: list[torch.Tensor] = []
         self._spans: dict[int, torch.Tensor] = {}  # by the address of a mask of the bound cache
@@ -133,14 +145,15 @@ class Attention:
         self._pointed_at, self._spans = [], {}
 
     def _shape(self, query: Query, heads: int) -> tuple[pages.Shape, _Tiling]:
-        geometry, half = self._geometry, query.dtype != torch.float32
+        geometry, card, half = self._geometry, self._card, query.dtype != torch.float32
         group, dim, whole = query.shape[1] // heads, query.shape[2], query.queries.values.shape[2]
         width, queries = max(triton.next_power_of_2(dim), 16), triton.next_power_of_2(geometry.share * group)
         if geometry.causal and geometry.share > PAGE:
-            tiling = _prefill_tiling(width, self._stored, half=half)
+            tiling = _prefill_tiling(card, width, self._stored.itemsize, half=half)
         else:
-            tiling = _tiling(queries, width, self._stored, geometry.segments * heads, half=half)
+            tiling = _tiling(card, queries, width, self._stored.itemsize, geometry.segments * heads, half=half)
         used, size = min(queries, tiling.queries), whole * self._stored.itemsize
+        resident = tiling.resident and card.resident(tiling.resident, tiling.warps, 2 * tiling.keys * size)
         touched = ceil_div(tiling.queries, group) + bool(tiling.queries % group)
         return pages.Shape(
             share=geometry.share,
@@ -159,12 +172,12 @@ class Attention:
             block=tiling.keys,
             stages=tiling.stages,
             precision=tiling.precision,
-            resident=tiling.resident * multiprocessors(self._device),
+            resident=resident * card.multiprocessors,
             merged=max(min(4096 // (used * width), 8), 1),
             page=PAGE,
             vector_bytes=size,
             alignment=math.gcd(16, size),
-            overlaps=can_overlap(self._device) and not geometry.causal,
+            overlaps=card.overlaps and not geometry.causal,
             stored=self._stored,
         ), tiling
 

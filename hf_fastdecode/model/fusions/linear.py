@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from ...ops.checks import KERNEL_DTYPES
+from ...ops.device_profile import profile_of
 from ...ops.linear import Adapter, Layer, fit_one_launch
 from ..observations import Observations
 from ..patched.stand_ins import Opaque
@@ -18,7 +19,7 @@ from ..step import Step
 from . import formats
 from .lazy import Cast, Lazy, Maker, Product, Update, forced, form_of
 
-# Beyond so many rows cuBLAS is quicker.
+# Beyond so many rows cuBLAS is quicker. Where the kernel has no tensor cores, that is so beyond one.
 _MOST_ROWS, _MOST_ROWS_IN_PARTS = 128, 64
 _HIGHEST_RANK, _FEWEST_FLOAT32 = 256, 2**18
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -66,6 +67,7 @@ class Products:
         """`cast` gives a tensor's values in a narrower dtype."""
         self._observations, self._tokens, self._maker, self._cast = observations, step.tokens.shape, maker, cast
         self._projections = projections
+        self._most_rows = _MOST_ROWS if profile_of(step.tokens.device).has_tensor_cores else 1
         self.last_cast: tuple[torch.Tensor, torch.Tensor] | None = None  # a source and its values
 
     def _lazy(self, product: Product, dtype: torch.dtype) -> Lazy:
@@ -106,7 +108,7 @@ class Products:
         return self.last_cast[1]
 
     def _product(self, given: torch.Tensor, layer: Layer | None, dtype: torch.dtype) -> Lazy | None:
-        if layer is None or dtype not in KERNEL_DTYPES or _rows(given) > _MOST_ROWS:
+        if layer is None or dtype not in KERNEL_DTYPES or _rows(given) > self._most_rows:
             return None
         if layer.bias is not None and (type(layer.bias) not in _PLAIN or not layer.bias.is_contiguous()):
             return None
@@ -151,7 +153,7 @@ class Products:
         if type(form) is Product:  # Inputs that were only widened need not be, if the result is narrowed again.
             return self._lazy(form._replace(dtype=dtype if dtype == form.inputs.dtype else form.dtype), dtype)
         if type(form) is not Update:
-            if tensor.ndim != 3 or tensor.shape[:2] != self._tokens or _rows(tensor) > _MOST_ROWS:
+            if tensor.ndim != 3 or tensor.shape[:2] != self._tokens or _rows(tensor) > self._most_rows:
                 return None
             form = Cast(tensor)
         return self._maker.lazy(tensor, lambda: forced(tensor).to(dtype), form, dtype=dtype)

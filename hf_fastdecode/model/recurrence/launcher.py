@@ -8,8 +8,10 @@ import triton
 import triton.language as tl
 
 from ...cache.states import State, StateSlots
-from ...kernels.launch import INTERPRETED, Launch, Size, can_overlap, ceil_div, extent
+from ...kernels.language import INTERPRETED, ceil_div
+from ...kernels.launch import Launch, Size, extent
 from ...kernels.model import recurrence as kernels
+from ...ops.device_profile import profile_of
 from ...ops.devices import upload
 
 _CELLS = 4096  # of the delta rule's state, in one program
@@ -26,6 +28,7 @@ class States:
 
     def __init__(self, states: tuple[State, ...], rows: int, device: torch.device) -> None:
         self._states, self._rows, self._device = states, rows, device
+        self._overlaps = profile_of(device).overlaps
         self._addresses = torch.zeros(len(states), 2, dtype=torch.int64, device=device)
         self._sources, self._live = self._addresses.new_full((rows,), -1), 0
         self._stored = {each.dtype: torch.empty(1, dtype=each.dtype, device=device) for each in states}
@@ -63,7 +66,7 @@ class States:
         self, index: int, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *, silu: bool
     ) -> torch.Tensor:
         inputs, taps = inputs if inputs.stride(1) == 1 else inputs.contiguous(), weight.shape[1]
-        out, overlaps = inputs.new_empty(inputs.shape), can_overlap(self._device)
+        out, overlaps = inputs.new_empty(inputs.shape), self._overlaps
         grid = (self._rows, ceil_div(len(weight), kernels.CHANNELS.value))
         Launch(kernels.convolve, self._device, grid, size=Size(4, overlaps=overlaps))(
             *(self._slots(index), inputs, extent(inputs.stride(0)), weight, bias, out),
@@ -82,7 +85,7 @@ class States:
     ) -> torch.Tensor:
         height, (_, heads, dim) = triton.next_power_of_2(keys.shape[2]), values.shape
         width = min(triton.next_power_of_2(dim), 64 if INTERPRETED else max(_CELLS // height, 4))
-        out, overlaps = queries.new_empty(values.shape), can_overlap(self._device)
+        out, overlaps = queries.new_empty(values.shape), self._overlaps
         grid = (self._rows, heads * ceil_div(dim, width))
         Launch(kernels.delta_rule, self._device, grid, size=Size(4, overlaps=overlaps))(
             *(self._slots(index), _heads(queries, height), _heads(keys, height), _heads(values, width)),

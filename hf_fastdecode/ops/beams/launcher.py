@@ -9,11 +9,12 @@ import triton.language as tl
 from ...kernels.beams import select as beam_select
 from ...kernels.beams import update as beam_update
 from ...kernels.failures import KernelUnavailable
-from ...kernels.launch import SMALL, Launch, Long, Shared, can_overlap, ceil_div
+from ...kernels.language import ceil_div
+from ...kernels.launch import SMALL, Launch, Long, Shared
 from ...kernels.sampling.arguments import Rules, Search
 from ...kernels.sampling.scan import TILE, Summary, scan
 from ...kernels.sampling.selection import SHORTLIST
-from ..devices import multiprocessors
+from ..device_profile import profile_of
 from ..scoring.cutting import SELECTING
 from ..scoring.following import row_statistics_launches
 from ..scoring.launcher import Scoring
@@ -35,7 +36,7 @@ def _logits_only(rules: Rules) -> Rules:
 
 def _parts(beam_groups: BeamGroups, device: torch.device) -> int:
     """An odd number, so that the beams' first tiles, which hold the commonest tokens, fall to different parts."""
-    room = min(multiprocessors(device) // max(beam_groups.items, 1), beam_select.MOST_PARTS.value)
+    room = min(profile_of(device).multiprocessors // max(beam_groups.items, 1), beam_select.MOST_PARTS.value)
     return max(room - 1, 0) | 1 if beam_groups.count >= _MANY_CANDIDATES else 1
 
 
@@ -81,21 +82,27 @@ class Selector:
             written = summary if scoring.stage.steps else summary._replace(masses=masses, raw_masses=None)
             self._scan_all = scoring.scanner(scoring.rules, written)
         else:
-            self._scan_group = Launch(scan, device, (rows // beam_groups.groups, scoring.tile_grid[1]), rules, summary)
+            grid, size = (rows // beam_groups.groups, scoring.tile_grid[1]), SMALL._replace(overlaps=scoring.overlaps)
+            self._scan_group = Launch(scan, device, grid, rules, summary, size.overlaps, size=size)
             if log_softmax:
                 self._scan_all = scoring.scanner(_logits_only(rules), Summary(raw_masses=masses))
-        grid, size = (beam_groups.items, parts), SELECTING._replace(overlaps=can_overlap(device))
+        grid, size = (beam_groups.items, parts), SELECTING._replace(overlaps=scoring.overlaps)
         fixed = (rules, lists, beam_select.Candidates(*self._found), processed, size.overlaps)
         # A struct that is built in a kernel turns False into a run-time value, but not None.
         self._selects = [Launch(beam_select.select_candidates, device, grid, *fixed, summary, raw or None, size=size)]
         if parts > 1:
             self._selects.append(Launch(beam_select.merge_candidates, device, grid, *fixed, size=size))
+        self._is_new = True
         self._step: Shared | None = None  # None if a kernel of `begin` was unavailable
 
     def begin(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
         self._inputs = logits, ids
         try:
             self._step = self.scoring.begin(logits, ids)
+            if self._is_new:  # so that they compile beside the scan
+                self._is_new = False
+                for select in self._selects:
+                    select.request(self._step, 0)
             if self._scan_all is not None:
                 self._scan_all(self._step)
         except KernelUnavailable:
@@ -150,7 +157,7 @@ class Updater:
             *self._grid, 2, beam_groups.count + beam_groups.width, dtype=torch.int64, device=self._device
         )
         block = tl.constexpr(max(triton.next_power_of_2(beam_groups.width), 64))
-        self._size = SMALL._replace(overlaps=can_overlap(self._device))
+        self._size = SMALL._replace(overlaps=profile_of(self._device).overlaps)
         self._fixed = (searches, lists, block, self._size.overlaps)
         self._bound_to: tuple[object, object] = (None, None)
         self._beam_groups, self._pool = beam_groups, pool

@@ -6,8 +6,10 @@ import logging
 import numpy as np
 import torch
 
+from ...kernels.ahead import current_pass
 from ...kernels.failures import KernelUnavailable
-from ...kernels.launch import INTERPRETED, Aligned, Launch, Long, ceil_div
+from ...kernels.language import INTERPRETED, ceil_div
+from ...kernels.launch import Aligned, Launch, Long
 from ...kernels.sampling.noise import Noise, write_noise
 from ..devices import capturing, generator_lock, global_generator, upload
 from ..state import Draw
@@ -191,10 +193,21 @@ def can_recompute(elements: int, device: torch.device) -> bool:
     return elements <= _MOST_IN_ONE_LAUNCH or _knows_noise(device, True)
 
 
+def _likely_noise(device: torch.device) -> Noise:
+    """For a draw that only requests its kernels. Those of the test of the formula are requested too."""
+    noise, out = _at(0, 0, 256, _no_places(device)), torch.empty(1, 1, dtype=torch.float32, device=device)
+    likely = _with_formula(noise, torch.__version__ >= "2.16.0.dev0")
+    for each in (noise, likely):
+        Launch(write_noise, device, (1, 1))(each, out, Long(1))
+    return likely
+
+
 def next_noise(draw: Draw, step: int, rows: int, vocab: int, device: torch.device) -> Noise:
     placement = draw.placement
     if draw.seeds is not None:
         return Noise(seeds=draw.seeds, steps=draw.steps, counter=Long(step))
+    if current_pass() is not None:
+        return _likely_noise(device)
     if draw.position is not None:
         (seed, offset), (threads, advance) = draw.position, _layout(rows * vocab, device)
         return _with_formula(_at(seed, offset + step * advance, threads, _no_places(device)), _uses_log1p(device))

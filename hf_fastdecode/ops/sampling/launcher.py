@@ -1,10 +1,18 @@
-"""A whole sampling or greedy step, which for the usual settings is two launches."""
+"""A whole sampling or greedy step, which for the usual settings is three launches, and two if it is greedy."""
+
+from collections.abc import Hashable
 
 import torch
 
 from ...kernels.failures import KernelUnavailable
-from ...kernels.launch import Long
-from ...kernels.sampling import sample as kernels
+from ...kernels.launch import Launch, Long, Shared, null
+from ...kernels.sampling import draw as kernels
+from ...kernels.sampling.arguments import Rules
+from ...kernels.sampling.cuts import cut_wide
+from ...kernels.sampling.draw import Outputs
+from ...kernels.sampling.noise import Noise
+from ...kernels.sampling.sample import sample
+from ...kernels.sampling.sample_wide import HEAT, sample_band, sample_wide
 from ...kernels.sampling.scan import Summary
 from ..noise.launcher import give_back, next_noise, noise_values
 from ..scoring.cutting import Cutting
@@ -15,6 +23,37 @@ from ..state import Draw, Progress
 from . import reference
 
 
+def _state(progress: Progress, scoring: Scoring) -> kernels.Progress:
+    ends, no_flags = progress.end_ids, null(torch.bool, scoring.device)
+    skip, finished, failed = (
+        no_flags if each is None else each for each in (progress.skip, progress.finished, progress.failed)
+    )
+    return kernels.Progress(
+        skip,
+        finished,
+        failed,
+        progress.lengths,
+        progress.limits,
+        progress.logprob_sums,
+        end_ids=null(torch.int64, scoring.device) if ends is None else ends.flatten(),
+        end_stride=0 if ends is None or len(ends) == 1 else ends.shape[1],
+        end_count=0 if ends is None else ends.shape[1],
+        pads=int(progress.pad is not None),
+        pad=Long(progress.pad or 0),
+        records=int(scoring.keeps_history),
+    )
+
+
+def _with_nulls(rules: Rules, device: torch.device) -> Rules:
+    """One variant of the large kernels then serves calls with and without a repetition penalty or a table."""
+    tallies, settings = rules.tallies, rules.settings
+    if tallies.seen is None:
+        tallies = tallies._replace(seen=null(torch.int32, device, dims=2))
+    if settings.table is None:
+        settings = settings._replace(table=null(torch.float32, device, dims=2))
+    return rules._replace(tallies=tallies, settings=settings)
+
+
 class Sampler:
     def __init__(self, scoring: Scoring, draw: Draw, progress: Progress) -> None:
         self.scoring, self.draw, self._progress = scoring, draw, progress
@@ -23,34 +62,48 @@ class Sampler:
             rules = rules._replace(settings=pack_settings(scoring.stage, draw.greedy, rows, scoring.vocab, device))
         self._random = draw.greedy is not True
         processed = draw.logprobs == "processed"
-        cutting, cut, cuts = Cutting(scoring), [], None
-        parts = cutting.parts(kernels.HEAT.value) if self._random else 1
         summary = Summary(
             maxima=scoring.empty(rows, 4 * scoring.quads),
             masses=scoring.masses() if self._random or processed else None,
             raw_masses=scoring.masses() if draw.logprobs == "raw" else None,
-            tickets=scoring.empty(rows, 4, dtype=torch.int64) if self._random else None,
+            tickets=scoring.empty(rows, 2, dtype=torch.int64) if self._random else None,
         )
+        cutting, cut, selecting = Cutting(scoring), list[Launch](), _with_nulls(rules, device)
         if cutting.precedes_draw:
-            summary, launch, cuts = cutting.bind(rules, summary)
-            cut = [launch]
-        ends = progress.end_ids
-        state = kernels.Progress(
-            progress.skip,
-            progress.finished,
-            progress.failed,
-            progress.lengths,
-            progress.limits,
-            progress.logprob_sums,
-            end_ids=None if ends is None else ends.flatten(),
-            end_stride=0 if ends is None or len(ends) == 1 else ends.shape[1],
-            end_count=0 if ends is None else ends.shape[1],
-            pad=None if progress.pad is None else Long(progress.pad),
-        )
-        races = scoring.empty(rows, 2 * 4 * scoring.quads) if self._random else None
-        fixed = (rules, summary, cutting.scratch(parts), races, state, cutting.min_keep, cuts, self._random, processed)
+            summary, cut = cutting.bind(selecting, summary)
         self._before = [*row_statistics_launches(scoring, rules), scoring.scanner(rules, summary), *cut]
-        self._sample = cutting.selector(kernels.sample, parts, *fixed, scoring.keeps_history, filters=self._random)
+        self._draws = self._bind_draws(cutting, selecting, summary, processed)
+        self._prepared: Hashable = None  # the variants of the leading arguments, for which all are loaded
+
+    def _bind_draws(self, cutting: Cutting, rules: Rules, summary: Summary, processed: bool) -> list[Launch]:
+        """The first finishes the rows that fit a shortlist, unless `cutting` has gone before, and the last the rest."""
+        scoring, parts = self.scoring, cutting.parts(HEAT.value) if self._random else 1
+        common = (rules, summary, cutting.scratch(parts))
+        state = (*common, _state(self._progress, scoring))
+        if cutting.precedes_draw:
+            return [cutting.selector(sample_band, parts, *state, None, cutting.cuts, processed)]
+        notes, exact = cutting.notes if self._random else None, processed or cutting.needs_exact_cut
+        first = cutting.selector(sample, 1, *state, cutting.min_keep, notes, exact, processed, sweeps=False)
+        if not self._random:
+            return [first]
+        if not exact:
+            races = scoring.empty(scoring.rows, 2 * 4 * scoring.quads)
+            return [first, cutting.selector(sample_wide, parts, *state, notes, races)]
+        cut = cutting.selector(cut_wide, 1, *common, None, cutting.min_keep, notes, cutting.cuts)
+        return [first, cut, cutting.selector(sample_band, parts, *state, notes, cutting.cuts, processed)]
+
+    def _draw(self, current: Shared, noise: Noise | None, out: Outputs) -> None:
+        """Once the first kernel has finished some rows, the references can no longer take over."""
+        leading = Shared(kernels.Now(current, noise, out))  # type: ignore[arg-type]
+        calls = [(each, current if each.kernel is cut_wide else leading) for each in self._draws]
+        if leading.variant != self._prepared:
+            for launch, args in calls:
+                launch.request(args)
+            for launch, args in calls[1:]:
+                launch.prepare(args)
+            self._prepared = leading.variant
+        for launch, args in calls:
+            launch(args)
 
     def __call__(
         self, logits: torch.Tensor, ids: torch.Tensor, step: int, tokens: torch.Tensor, logprobs: torch.Tensor | None
@@ -59,11 +112,13 @@ class Sampler:
         where = (self.draw, step, scoring.rows, scoring.vocab, scoring.device)
         try:
             current = scoring.begin(logits, ids)
+            for launch in self._before[1:] if self._prepared is None else ():  # so that they compile side by side
+                launch.request(current)
             for launch in self._before:
                 launch(current)
             noise = next_noise(*where) if self._random else None
             logprobs_stride = None if logprobs is None else Long(logprobs.stride(0))
-            self._sample(current, noise, kernels.Outputs(tokens, Long(tokens.stride(0)), logprobs, logprobs_stride))
+            self._draw(current, noise, Outputs(tokens, Long(tokens.stride(0)), logprobs, logprobs_stride))
             scoring.recorded += 1  # by the kernel
         except KernelUnavailable:
             scoring.forget()  # its history will lack this token

@@ -1,6 +1,6 @@
 """Binds a stage to the kernels: builds its tables, keeps them in step with the ids, and writes scores."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,12 +8,14 @@ import numpy as np
 import torch
 
 from ...kernels.failures import KernelUnavailable
-from ...kernels.launch import LARGE, SMALL, Launch, Long, Shared, ceil_div, extent
+from ...kernels.language import ceil_div
+from ...kernels.launch import LARGE, SMALL, Launch, Long, Shared, extent
 from ...kernels.sampling.arguments import CELL, Rules, Search, Step, Tallies, count_quads
 from ...kernels.sampling.scan import TILE, Summary, count_tiles, scan
 from ...kernels.sampling.write import write_scores
 from ..checks import KERNEL_DTYPES
 from ..counts.launcher import History, id_arguments
+from ..device_profile import profile_of
 from ..devices import per_row, to_device, upload
 from ..stage import Stage, Value
 from . import FORCING, BaseScoring, reference
@@ -21,14 +23,15 @@ from .cutting import Cutting
 from .following import extras_of, history_launch, row_statistics_launches
 from .packing import pack_settings
 
-_MOST_CACHED = 2**25  # logits
+_CACHED_LOGITS = 0.64  # for each byte of the L2 cache
 
 
 class Scoring(BaseScoring):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         stage, self._arguments = self.stage, (args, options)
-        self.quads = count_quads(self.vocab)
+        self.quads, self.card = count_quads(self.vocab), profile_of(self.device)
+        self.overlaps = self.card.overlaps
         self.tile_grid = (self.rows, count_tiles(self.quads))
         seen = stage.repetition_penalty is not None
         self.keeps_history = self.history is None and (seen or stage.counts)
@@ -38,7 +41,7 @@ class Scoring(BaseScoring):
         self.recorded = 0  # columns of the ids that the history holds
         self._is_blank = True
         self._layout: tuple[Any, ...] = ()  # of the last logits
-        self._known: tuple[int, tuple[int, int | None, int]]  # their step's variant and sizes
+        self._known: tuple[int, tuple[int, int | None, int], Sequence[int]]  # their step's variant and sizes
         tallies = Tallies(
             self.history.tallies.seen if seen else None, *(self.history.tallies[1:] if stage.counts else (None, None))
         )
@@ -76,8 +79,9 @@ class Scoring(BaseScoring):
 
     def scanner(self, rules: Rules, summary: Summary) -> Launch:
         penalised = any(table is not None for table in rules.tallies or ())  # which needs more registers per token
-        rules = rules._replace(streams=self.rows * self.vocab > _MOST_CACHED or None)
-        return Launch(scan, self.device, self.tile_grid, 0, rules, summary, size=LARGE if penalised else SMALL)
+        rules = rules._replace(streams=self.rows * self.vocab > _CACHED_LOGITS * self.card.l2_bytes or None)
+        size = (LARGE if penalised else SMALL)._replace(overlaps=self.overlaps)
+        return Launch(scan, self.device, self.tile_grid, 0, rules, summary, self.overlaps, size=size)
 
     def value(self, name: str) -> Value | None:
         """One of the stage's numbers, as the kernels take it."""
@@ -147,13 +151,13 @@ class Scoring(BaseScoring):
         address, strides = logits.data_ptr(), logits.stride()
         layout = (strides, logits.dtype, address % 16, logits.device)
         if layout == self._layout:
-            (variant, sizes), lowered = self._known, length if isinstance(length, int) else length.data_ptr()
-            return Shared(Step(logits, *sizes, length, None, 0), variant, (address, *sizes, lowered, None, 0, None))
+            (variant, sizes, numbers), lowered = self._known, length if isinstance(length, int) else length.data_ptr()
+            return Shared(Step(logits, *sizes, length, None, 0), variant, (address, *numbers, lowered, 0))
         sizes = (extent(strides[0]), None if strides[1] == 1 else Long(strides[1]), extent(self.vocab))
         bans = self._bans(length)
         step = Shared(Step(logits, *sizes, length, *bans))
         if bans[0] is None and logits.device == self.device:
-            self._layout, self._known = layout, (step.variant, sizes)
+            self._layout, self._known = layout, (step.variant, sizes, step.values[1:-2])
         return step
 
     def forget(self) -> None:
@@ -168,11 +172,11 @@ class Scoring(BaseScoring):
         before, summary, cuts, banded = row_statistics_launches(self, self.rules), Summary(), None, False
         if self.stage.filters:
             cutting, summary = Cutting(self), Summary(self.empty(self.rows, 4 * self.quads), masses=self.masses())
-            (summary, cut, cuts), banded = cutting.bind(self.rules, summary), cutting.has_bands
-            before += [self.scanner(self.rules, summary), cut]
+            (summary, launches), cuts, banded = cutting.bind(self.rules, summary), cutting.cuts, cutting.has_bands
+            before += [self.scanner(self.rules, summary), *launches]
         grid = (self.rows, ceil_div(width, TILE.value * CELL.value))
-        fixed = (self.rules, summary.maxima, cuts, float(self.stage.filter_value), banded)
-        return [*before, Launch(write_scores, self.device, grid, *fixed)]
+        fixed = (self.rules, summary.maxima, cuts, float(self.stage.filter_value), banded, self.overlaps)
+        return [*before, Launch(write_scores, self.device, grid, *fixed, size=SMALL._replace(overlaps=self.overlaps))]
 
     @cached_property
     def _renormalising(self) -> "Scoring":
@@ -185,11 +189,13 @@ class Scoring(BaseScoring):
             return out.copy_(self.write(logits, ids, self.empty(*out.shape, dtype=dtype)))
         if self.lengths is not None:  # Only a draw keeps such rows' history up to date.
             self.forget()
-        if (width := out.shape[1]) not in self._writes:
+        if is_new := (width := out.shape[1]) not in self._writes:
             self._writes[width] = self._plan_write(width)
         *before, write = self._writes[width]
         try:
             step = self.begin(logits, ids)
+            for launch in before[1:] if is_new else ():  # so that they compile side by side
+                launch.request(step)
             for launch in before:
                 launch(step)
             write(step, out, extent(row_stride), extent(width))

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...kernels.launch import INTERPRETED
+from ...kernels.language import INTERPRETED
 from ...kernels.sampling.arguments import Settings
 from ..devices import capturing, per_row, to_device
 from ..stage import Stage, Value

@@ -1,0 +1,127 @@
+"""Calls that compile and capture what a real one would, and then stop. They run none of the caller's callbacks."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import MaxLengthCriteria, StoppingCriteriaList
+
+from ..engine.plan import Plan
+from ..engine.ragged_step import RaggedStep
+from ..engine.request import Record, Request
+from ..engine.rows import merge_key, stage_for
+from ..engine.speculation import Speculation
+from ..engine.token_step import ROOM, Ends, Tokens, TokenStep
+from ..fallbacks import Unsupported
+from ..kernels.ahead import Urgency, request_kernels
+from ..ops.noise import Placement
+from ..ops.stage import Stage
+from ..runner.eager import Forward
+from ..runner.replay import ReplayedForward
+from ..runner.setup import Setup
+from ..runner.warming import capture_graphs
+from .decoding import Decoding
+from .dry_run import Intercepted
+from .keywords import vocabulary_of
+
+_TOKENS, _TOKENS_WITH_DRAFTS = 4, 48
+
+
+def _unchanged(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    return scores
+
+
+class _Blank(Forward):
+    """Stands in for the eager forward, which has nothing to warm up, and whose hooks are the caller's code."""
+
+    def step(self, ids: torch.Tensor) -> torch.Tensor:
+        return ids.new_zeros(len(ids), vocabulary_of(self.model) or 1, dtype=self.model.dtype)
+
+    prefill = step
+
+    def reorder(self, parents: torch.Tensor, slots: np.ndarray) -> None:
+        pass
+
+
+class ShortCall(Intercepted):
+    """The call itself, for a few tokens and with no end ids."""
+
+    def decode(self, *args: Any, **arguments: Any) -> Any:
+        ids, processors = arguments["input_ids"], arguments["logits_processor"]
+        unfused = Plan(processors, len(ids), self._backend(ids.device)).unfused
+        limits = [each.max_length for each in arguments["stopping_criteria"] if type(each) is MaxLengthCriteria]
+        most = ids.shape[1] + (_TOKENS_WITH_DRAFTS if self.keywords.speculate else _TOKENS)
+        self._passed = []
+        arguments |= {
+            "logits_processor": [_unchanged if any(each is own for own in unfused) else each for each in processors],
+            "stopping_criteria": StoppingCriteriaList([MaxLengthCriteria(min([most, *limits]))]),
+        }
+        return super().decode(*args, **arguments)
+
+    def _open_forward(self, config: Any, inputs: dict[str, Any], ids: torch.Tensor, setup: Setup) -> Forward:
+        forward = super()._open_forward(config, inputs, ids, setup._replace(may_guess=False))
+        return forward if isinstance(forward, ReplayedForward) else _Blank(self.model, config, inputs, sampling=False)
+
+    def _speculation(self, *args: Any) -> Speculation | None:
+        if (speculation := super()._speculation(*args)) is not None:
+            speculation.length.try_each()
+        return speculation
+
+    def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
+        super()._run_fused(decoding, replace(request, streamer=None, progress_bar=False), inputs, setup)
+        self._end()
+
+
+def _draw(request: Request, stage: Stage, rows: np.ndarray, logits: torch.Tensor, *, is_ragged: bool) -> None:
+    total, (count, length) = len(request.prompts), (len(rows), request.prompts.shape[1])
+    draw = request.draw_for(Placement(total, rows, 0 * rows, np.zeros(total, bool), {}))
+    plan, ids = Plan.of_stage(stage, count, request.plan.backend), request.prompts[:count].long()
+    tokens = Tokens(ids, torch.zeros_like(ids, dtype=torch.float32) if draw.logprobs else None)
+    tokens, logits = tokens.resized(length + ROOM, 0), logits.repeat(count, 1)
+    if not is_ragged:
+        TokenStep(plan, tokens, length, draw, Record(), Ends(), writes_scores=request.writes_scores)(logits)
+        return
+    step = RaggedStep(replace(request, plan=plan, prompts=ids), rows, tokens, None, lambda lengths: draw)
+    step.counts[0], step.counts[1] = length, length + _TOKENS
+    step.open(1)
+    step(logits[:, None], 0, None)
+
+
+def _later_draws(request: Request, logits: torch.Tensor) -> Iterator[Callable[[], None]]:
+    """Those of rows that are left when others have ended, that start late, or that share a step with other calls."""
+    if (whole := request.plan.only_stage) is None:
+        return
+    total = len(request.prompts)
+    for rows in map(np.arange, {1, total}):
+        stage = stage_for(whole, rows, total)
+        yield functools.partial(_draw, request, stage, rows, logits, is_ragged=False)
+        if request.visibility.runs_code or request.visibility.ended_rows:
+            continue
+        yield functools.partial(_draw, request, stage, rows, logits, is_ragged=True)
+        if merge_key(whole) is not None:  # with settings that differ among the calls
+            by_row = replace(stage, temperature=torch.ones(len(rows), dtype=torch.float64, device="cpu"))
+            yield functools.partial(_draw, request, by_row, rows, logits, is_ragged=True)
+
+
+class OtherSizes(ShortCall):
+    """What such a call needs with other prompts, with fewer rows, or beside other threads' calls."""
+
+    def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
+        ids, logits = request.prompts, None
+        forward = self._open_forward(decoding.config, inputs, ids, setup)
+        with contextlib.closing(forward), contextlib.suppress(Unsupported):  # which the short call reports
+            if isinstance(forward, ReplayedForward):
+                logits = capture_graphs(forward, ids, decodes=setup.steps > 0)
+            else:
+                logits = forward.step(ids[:1])
+        if logits is not None and not setup.beams and request.plan.backend.name == "triton":
+            draws = list(_later_draws(request, logits))
+            for draw in draws if ids.is_cuda else ():
+                request_kernels(draw, Urgency.NEEDED)
+            for draw in draws:
+                draw()
+        self._end()
