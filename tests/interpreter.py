@@ -173,6 +173,9 @@ def patch_the_language_once():
     interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+    # The checks ask whether an optional tensor is given by its truth, which in the compiler ignores its value.
+    is_nonzero = tl.tensor.__bool__
+    tl.tensor.__bool__ = lambda self: Trace.recording is not None or is_nonzero(self)
 
 
 def install():
