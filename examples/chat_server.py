@@ -72,4 +72,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     model = fd.patch(AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(device))
+    for settings in ({"do_sample": False}, {"do_sample": True, "temperature": 0.7}):
+        fd.warm_up(model, **settings)  # so that no request waits for a compile or a capture
     uvicorn.run(create_app(model, AutoTokenizer.from_pretrained(options.model)), host="127.0.0.1", port=options.port)

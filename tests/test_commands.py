@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from hf_fastdecode import __main__ as demo
 from hf_fastdecode.bench import __main__ as bench
-from hf_fastdecode.bench import job_list, step, workloads
+from hf_fastdecode.bench import job_list, start, step, workloads
 from hf_fastdecode.runner.step_graph import StepGraph
 
 from .forward.helpers import NEEDS_5_17
@@ -88,6 +88,16 @@ def test_the_benchmark_of_random_calls(capsys, monkeypatch):
     (row,) = json.loads(capsys.readouterr().out)["results"]
     assert row["speedup"] == pytest.approx(row["warm_stock_s"] / row["our_s"])
     assert row["replayed"] == 4 * torch.cuda.is_available()
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_the_benchmark_of_first_calls(graphs, capsys, monkeypatch, stock):
+    monkeypatch.setitem(workloads.ARCHITECTURES, "tiny", lambda: build("llama", max_position_embeddings=1024).config)
+    for name, (rows, length, _, settings) in start.CALLS.items():
+        monkeypatch.setitem(start.CALLS, name, (rows, length, 3, settings))
+    assert bench.main(["start", "--model", "tiny", *["--stock"] * stock, "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"]
+    assert [(row["call"], row["replayed"]) for row in rows] == [(name, not stock) for name in start.CALLS]
 
 
 def test_the_benchmark_of_speculation(graphs, capsys, monkeypatch, tmp_path):

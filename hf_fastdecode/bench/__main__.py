@@ -11,7 +11,7 @@ import transformers
 from tqdm import tqdm
 
 from ..commands import CommandError, best_device, positive_int
-from . import beam, calls, controls, generate, grpo, jobs, mask, rivals, speculate, step
+from . import beam, calls, controls, generate, grpo, jobs, mask, rivals, speculate, start, step
 from .report import Row, environment, table
 
 SUITES = {
@@ -22,6 +22,7 @@ SUITES = {
     "generate": generate,
     "calls": calls,
     "jobs": jobs,
+    "start": start,
     "grpo": grpo,
     "speculate": speculate,
 }
@@ -32,11 +33,12 @@ def _parser() -> argparse.ArgumentParser:
     suites = parser.add_subparsers(dest="suite", required=True)
     for name, suite in SUITES.items():
         options = suites.add_parser(name, help=suite.__doc__, description=suite.__doc__)
-        if suite is not jobs:  # each of which is one size
+        if suite not in (jobs, start):  # whose calls each have one size
             options.add_argument(
                 "--batch", type=positive_int, nargs="+", metavar="N", help="in place of the standard sizes"
             )
-        options.add_argument("--rounds", type=positive_int, default=5, metavar="N", help="of timing (%(default)s)")
+        if suite is not start:
+            options.add_argument("--rounds", type=positive_int, default=5, metavar="N", help="of timing (%(default)s)")
         options.add_argument(
             "--json",
             nargs="?",
