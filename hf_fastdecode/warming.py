@@ -17,9 +17,9 @@ def _make(kind: type[Call], model: Any, options: Options | None) -> Call:
 def warm_up(model: Any, **generate_kwargs: Any) -> None:
     """Compiles the kernels and captures the graphs that calls like `model.generate(**generate_kwargs)` need.
 
-    It covers prompts of any length, and batches up to the size of the given one. A text model needs no inputs, and then
-    gets one prompt. It runs no processor, criterion or streamer of the caller's, and leaves the random generator, a
-    passed cache and `last_run` as they are.
+    It covers prompts of other lengths, and batches up to the size of the given one. A text model needs no inputs, and
+    is then warmed up for a batch of one. It runs no processor, criterion or streamer of the caller's, and leaves the
+    random generator, a passed cache and `last_run` as they are.
     """
     if not any(map(options_of, generators(model))):
         raise ValueError("`warm_up` needs a patched model, which keeps the graphs. Call `patch(model)` first.")

@@ -115,7 +115,7 @@ class Decoding:
             top=top,
         )
 
-    def _search(self, forward: Forward, request: Request) -> BeamCall:
+    def search_for(self, request: Request) -> tuple[SearchState, Hypotheses]:
         config, (pad, eos) = self.config, loops.special_tokens(self.config)
         beams, most = int(config.num_beams), request.most_tokens()
         horizon: Any = max(whole_length(config.max_length) - request.prompts.shape[1], 1)
@@ -125,10 +125,14 @@ class Decoding:
         end_ids = torch.tensor([request.stopping.end_ids], dtype=torch.int64, device="cpu")
         limits = Limits(int(most.max()), horizon, end_ids, len(eos or ()))
         search = SearchState(self._keywords.scorer(config), len(most) // beams, limits)
-        return BeamCall(request, forward, search, Hypotheses(int(config.num_return_sequences), fill))
+        return search, Hypotheses(int(config.num_return_sequences), fill)
 
     def run(self, forward: Forward, request: Request, speculation: Speculation | None) -> Any:
-        call = self._search(forward, request) if self.searches else SamplingCall(request, forward, speculation)
+        call: BeamCall | SamplingCall
+        if self.searches:
+            call = BeamCall(request, forward, *self.search_for(request))
+        else:
+            call = SamplingCall(request, forward, speculation)
         try:
             result = sharing.generate(call)
         finally:

@@ -10,20 +10,23 @@ import numpy as np
 import torch
 from transformers import MaxLengthCriteria, StoppingCriteriaList
 
+from ..beams.state import SearchState
 from ..engine.plan import Plan
 from ..engine.ragged_step import RaggedStep
 from ..engine.request import Record, Request
 from ..engine.rows import merge_key, stage_for
+from ..engine.search_step import SearchStep
 from ..engine.speculation import Speculation
 from ..engine.token_step import ROOM, Ends, Tokens, TokenStep
 from ..fallbacks import Unsupported
 from ..kernels.ahead import Urgency, request_kernels
+from ..ops.devices import upload
 from ..ops.noise import Placement
 from ..ops.stage import Stage
+from ..runner import warming
 from ..runner.eager import Forward
 from ..runner.replay import ReplayedForward
 from ..runner.setup import Setup
-from ..runner.warming import capture_graphs
 from .decoding import Decoding
 from .dry_run import Intercepted
 from .keywords import vocabulary_of
@@ -76,35 +79,55 @@ class ShortCall(Intercepted):
         self._end()
 
 
+def _for_rows(request: Request, stage: Stage, rows: np.ndarray) -> Request:
+    plan = Plan.of_stage(stage, len(rows), request.plan.backend)
+    return replace(request, plan=plan, prompts=request.prompts[upload(rows, request.prompts.device)].long())
+
+
 def _draw(request: Request, stage: Stage, rows: np.ndarray, logits: torch.Tensor, *, is_ragged: bool) -> None:
-    total, (count, length) = len(request.prompts), (len(rows), request.prompts.shape[1])
+    (total, length), part = request.prompts.shape, _for_rows(request, stage, rows)
     draw = request.draw_for(Placement(total, rows, 0 * rows, np.zeros(total, bool), {}))
-    plan, ids = Plan.of_stage(stage, count, request.plan.backend), request.prompts[:count].long()
-    tokens = Tokens(ids, torch.zeros_like(ids, dtype=torch.float32) if draw.logprobs else None)
-    tokens, logits = tokens.resized(length + ROOM, 0), logits.repeat(count, 1)
+    tokens = Tokens(part.prompts, torch.zeros_like(part.prompts, dtype=torch.float32) if draw.logprobs else None)
+    tokens, logits = tokens.resized(length + ROOM, 0), logits.repeat(len(rows), 1)
     if not is_ragged:
-        TokenStep(plan, tokens, length, draw, Record(), Ends(), writes_scores=request.writes_scores)(logits)
+        TokenStep(part.plan, tokens, length, draw, Record(), Ends(), writes_scores=request.writes_scores)(logits)
         return
-    step = RaggedStep(replace(request, plan=plan, prompts=ids), rows, tokens, None, lambda lengths: draw)
+    step = RaggedStep(part, np.arange(len(rows)), tokens, None, lambda lengths: draw)
     step.counts[0], step.counts[1] = length, length + _TOKENS
     step.open(1)
     step(logits[:, None], 0, None)
 
 
-def _later_draws(request: Request, logits: torch.Tensor) -> Iterator[Callable[[], None]]:
-    """Those of rows that are left when others have ended, that start late, or that share a step with other calls."""
-    if (whole := request.plan.only_stage) is None:
-        return
-    total = len(request.prompts)
-    for rows in map(np.arange, {1, total}):
-        stage = stage_for(whole, rows, total)
-        yield functools.partial(_draw, request, stage, rows, logits, is_ragged=False)
-        if request.visibility.runs_code or request.visibility.ended_rows:
-            continue
-        yield functools.partial(_draw, request, stage, rows, logits, is_ragged=True)
-        if merge_key(whole) is not None:  # with settings that differ among the calls
-            by_row = replace(stage, temperature=torch.ones(len(rows), dtype=torch.float64, device="cpu"))
+def _later_draws(request: Request, whole: Stage, logits: torch.Tensor) -> Iterator[Callable[[], None]]:
+    """Those of smaller batches, and of rows that start late or that share a step with other calls.
+
+    Each kernel changes at one batch size at most, so the smallest and the largest batch cover all between.
+    """
+    total, is_alone = len(request.prompts), request.visibility.runs_code or request.visibility.ended_rows
+    merges = not is_alone and merge_key(whole) is not None
+    for size in {1, max(total, warming.SHARING_ROWS * merges)}:
+        stage = stage_for(whole, rows := np.arange(size) % total, total)
+        if size <= total:
+            yield functools.partial(_draw, request, stage, rows, logits, is_ragged=False)
+        if not is_alone:
+            yield functools.partial(_draw, request, stage, rows, logits, is_ragged=True)
+        if merges:  # with settings that differ among the calls
+            by_row = replace(stage, temperature=torch.ones(size, dtype=torch.float64, device="cpu"))
             yield functools.partial(_draw, request, by_row, rows, logits, is_ragged=True)
+
+
+def _search(request: Request, whole: Stage, search: SearchState, prompts: int, logits: torch.Tensor) -> None:
+    search = search.of_prompts(np.arange(prompts))
+    rows = np.arange(search.rows)
+    part = _for_rows(request, stage_for(whole, rows, len(request.prompts)), rows)
+    SearchStep(replace(part, limits=None), search)(logits.repeat(len(rows), 1))
+
+
+def _later_searches(
+    request: Request, whole: Stage, search: SearchState, logits: torch.Tensor
+) -> Iterator[Callable[[], None]]:
+    for prompts in {1, search.items} if request.draw.greedy is True else ():
+        yield functools.partial(_search, request, whole, search, prompts, logits)
 
 
 class OtherSizes(ShortCall):
@@ -115,13 +138,16 @@ class OtherSizes(ShortCall):
         forward = self._open_forward(decoding.config, inputs, ids, setup)
         with contextlib.closing(forward), contextlib.suppress(Unsupported):  # which the short call reports
             if isinstance(forward, ReplayedForward):
-                logits = capture_graphs(forward, ids, decodes=setup.steps > 0)
+                logits = warming.capture_graphs(forward, ids, decodes=setup.steps > 0)
             else:
                 logits = forward.step(ids[:1])
-        if logits is not None and not setup.beams and request.plan.backend.name == "triton":
-            draws = list(_later_draws(request, logits))
-            for draw in draws if ids.is_cuda else ():
-                request_kernels(draw, Urgency.NEEDED)
-            for draw in draws:
-                draw()
+        if logits is not None and request.plan.backend.name == "triton" and (stage := request.plan.only_stage):
+            if setup.beams:
+                steps = list(_later_searches(request, stage, decoding.search_for(request)[0], logits))
+            else:
+                steps = list(_later_draws(request, stage, logits))
+            for step in steps if ids.is_cuda else ():
+                request_kernels(step, Urgency.NEEDED)
+            for step in steps:
+                step()
         self._end()

@@ -5,11 +5,12 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
+from hf_fastdecode.ops.device_profile import profile_of
 from hf_fastdecode.runner import warming
 
 from ..engine.threads import together
-from ..helpers import ON_GPU, random_state
-from ..models import Spy, in_the_stock_loop, prompts, run
+from ..helpers import DEVICE, ON_GPU, random_state
+from ..models import VOCAB, Spy, in_the_stock_loop, prompts, run
 from .helpers import assert_fast, compare, fresh, inputs_for, steps, tensors_of, with_lora
 from .test_mid_call_fallbacks import built
 
@@ -78,6 +79,20 @@ def test_later_calls_compile_nothing(variants, mode):
     known = set(variants)
     run(model, **prompts(2, 7), **mode, max_new_tokens=3 if "num_beams" in mode else [1, 4])
     assert variants == known and known
+
+
+@pytest.mark.parametrize("mode", [{"do_sample": True, "top_k": 0}, {"num_beams": 2}], ids=["sampling", "beams"])
+def test_no_smaller_batch_compiles_anything(variants, monkeypatch, mode):
+    card = profile_of(DEVICE)._replace(multiprocessors=4, l2_bytes=10 * VOCAB)  # so that 7 rows pass each threshold
+    for module in ("ops.scoring.launcher", "ops.beams.launcher"):
+        monkeypatch.setattr(f"hf_fastdecode.{module}.profile_of", lambda device: card)
+    monkeypatch.setattr("hf_fastdecode.ops.beams.launcher._MANY_CANDIDATES", 4)
+    model = fd.patch(fresh("llama", 1))
+    fd.warm_up(model, **prompts(7), **mode)
+    known = set(variants)
+    for rows in range(1, 7):
+        run(model, **prompts(rows), **mode, max_new_tokens=2)
+    assert variants == known and ("merge_candidates" in dict(known)) == ("num_beams" in mode)
 
 
 @pytest.mark.parametrize("drafter", ["n-grams", "model"])
