@@ -97,7 +97,9 @@ class DryRun(Intercepted):
         super().__init__(model, Options(fast_forward=options is None or options.fast_forward), GraphCache())
 
     def _backend(self, device: torch.device) -> backend.Backend:
-        return backend.choose(device) if device.type == "cuda" else backend.load("torch")._replace(name="triton")
+        if device.type == "cuda":
+            return backend.choose(device, probes=True)
+        return backend.load("torch")._replace(name="triton")
 
     def _is_slow(self, cause: str, reason: str, device: torch.device) -> None:
         self._decline()

@@ -29,6 +29,10 @@ def log_failure(kernel: Callable[..., None], error: Exception) -> str:
     return _reasons[kernel]
 
 
+def has_any_failed() -> bool:
+    return bool(_reasons)
+
+
 def note_failure(reason: str) -> None:
     for reasons in _open_lists.get():
         if reason not in reasons:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..kernels.failures import KernelUnavailable as KernelUnavailable
-from ..kernels.failures import describe
+from ..kernels.failures import describe, has_any_failed
 from ..kernels.failures import noting_failures as noting_failures
 from .device_profile import OLDEST, profile_of
 from .protocols import Ops
@@ -44,8 +44,9 @@ def is_interpreted() -> bool:
     return INTERPRETED
 
 
+@functools.cache
 def _why_unfit(device: torch.device) -> str | None:
-    """As much of `_why_no_kernels` as is known without waiting for the compiler."""
+    """Why compiled kernels cannot run on this device, as far as is known without the compiler."""
     if device.type != "cuda":
         return f"the tensors are on {device.type}, not on a CUDA device"
     if torch.version.hip:
@@ -60,10 +61,7 @@ def _why_unfit(device: torch.device) -> str | None:
 
 
 @functools.cache
-def _why_no_kernels(device: torch.device) -> str | None:
-    """Why compiled kernels cannot run on this device."""
-    if cause := _why_unfit(device):
-        return cause
+def _why_probe_fails(device: torch.device) -> str | None:
     try:
         from ..kernels.launch import load_probe
 
@@ -81,13 +79,17 @@ def reference_because(cause: str) -> Backend:
     return load("torch", cause)
 
 
-def choose(device: torch.device) -> Backend:
+def choose(device: torch.device, *, probes: bool = False) -> Backend:
+    """The probe kernel shows whether any kernel can run. On a new machine it waits a second for the compile server, so
+    it is tried only if asked for, or once another kernel has failed."""
     forced = os.environ.get(VARIABLE)
     if forced == "torch":
         return reference_because(f"{VARIABLE} is torch")
     if forced and forced != "triton":
         raise ValueError(f"{VARIABLE} must be triton or torch, but is {forced!r}.")
-    cause = _why_no_kernels(device)
+    cause = _why_unfit(device)
+    if cause is None and (probes or forced or has_any_failed()):
+        cause = _why_probe_fails(device)
     if cause is None:
         return load("triton")
     if not forced:

@@ -1,14 +1,18 @@
 """Compiled models, other caches, PyTorch's modes, and machines on which Triton cannot run."""
 
 import contextlib
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers as hf
 
 import hf_fastdecode as fd
+from hf_fastdecode.generation.dry_run import DryRun
 from hf_fastdecode.hf import loops
+from hf_fastdecode.kernels import failures
 from hf_fastdecode.ops import backend
 from hf_fastdecode.ops.device_profile import CARDS
 
@@ -84,7 +88,12 @@ def test_a_call_on_another_stream_waits_for_its_inputs(mode):
 
 
 def refuse_the_image(device):
-    raise RuntimeError("Triton Error [CUDA]: device kernel image is invalid")
+    raise RuntimeError("cuModuleLoadData: device kernel image is invalid")
+
+
+def forget_the_machine():
+    backend._why_unfit.cache_clear()
+    backend._why_probe_fails.cache_clear()
 
 
 @contextlib.contextmanager
@@ -95,19 +104,20 @@ def lacking(what, monkeypatch):
         elif what == "could not be compiled and loaded":
             pytest.importorskip("triton")
             patch.setattr("hf_fastdecode.kernels.launch.load_probe", refuse_the_image)
+            patch.setattr(failures, "_reasons", {refuse_the_image: "An earlier call's kernel did not run."})
         else:
             patch.setattr(backend, "profile_of", lambda device: CARDS["T4"]._replace(capability=70))
-        backend._why_no_kernels.cache_clear()
+        forget_the_machine()
         try:
             yield
         finally:
-            backend._why_no_kernels.cache_clear()
+            forget_the_machine()
 
 
 @pytest.mark.parametrize(
     "what", ["Triton did not start", "compute capability 7.5 or above", "could not be compiled and loaded"]
 )
-def test_a_gpu_on_which_triton_cannot_run_gets_the_twins(monkeypatch, launches, what):
+def test_a_gpu_on_which_triton_cannot_run_gets_the_references(monkeypatch, launches, what):
     model = tiny("llama")
     if not ON_GPU:  # all but the check believe in the CPU
         monkeypatch.setattr(backend, "profile_of", lambda device: CARDS["H100"])
@@ -118,3 +128,34 @@ def test_a_gpu_on_which_triton_cannot_run_gets_the_twins(monkeypatch, launches, 
         assert_same_output(run(fd.patch(model), **prompts(), do_sample=True), expected)
     used = fd.last_run(model)
     assert (used.loop, used.backend, launches) == ("fused", "torch", []) and what in used.reasons[-1]
+
+
+def test_only_explain_waits_for_the_probe_while_no_kernel_has_failed(monkeypatch):
+    monkeypatch.setattr(backend, "profile_of", lambda device: CARDS["H100"])
+    card = torch.device("cuda", 0)
+    with lacking("could not be compiled and loaded", monkeypatch):
+        failures._reasons.clear()
+        assert backend.choose(card).name == "triton"
+        assert "image is invalid" in DryRun(tiny("llama"), None)._backend(card).cause
+
+
+REFUSING_DRIVER = """
+import hf_fastdecode as fd
+from hf_fastdecode.kernels import launch
+from tests.deployment.test_environments import refuse_the_image
+from tests.models import assert_same_output, build, prompts, run
+
+launch.Function = lambda *args: refuse_the_image(None)
+model = build("llama")
+expected = run(model, **prompts(), do_sample=True)
+for _ in range(2):
+    assert_same_output(run(fd.patch(model), **prompts(), do_sample=True), expected)
+    print(fd.last_run(model).backend, fd.last_run(model).cuda_graph, "is invalid" in str(fd.last_run(model).reasons))
+"""
+
+
+@pytest.mark.gpu
+def test_a_driver_that_refuses_every_kernel_costs_speed_only():
+    command = [sys.executable, "-c", REFUSING_DRIVER]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["triton False True", "torch False True"], done.stderr[-3000:]

@@ -122,6 +122,7 @@ class Rules(NamedTuple):
     search: Search
     extras: Extras
     streams: bool | None = None  # whether the logits, too many for the L2 cache, are to leave it first
+    has_nulls: bool | None = None  # whether `tallies.seen` may be null. The test costs the scan a quarter of its warps.
 
 
 @triton.jit

@@ -27,7 +27,7 @@ from .filters import IS_WIDE, NOTES, WEIGHTLESS, Scratch, key_at, nucleus_floor,
 from .keys import NO_KEY, flip, key_of, pack, tie_breaker_of, to_key, to_score
 from .lists import scatter
 from .noise import Noise
-from .scan import Summary, row_mass
+from .scan import TICKETS, Summary, row_mass
 from .scores import INF, weight_of
 from .selection import SWEEP, Field, gather, list_live, reaches, weigh
 
@@ -138,7 +138,7 @@ def sample_wide(
     field = Field(step, rules, row, size, live, None, tl.arange(0, bulk), maxima)
     await_previous(overlaps)
     if tl.load(notes + row * NOTES + IS_WIDE) != 0:
-        wide, tickets = read_notes(notes + row * NOTES, field), summary.tickets + 2 * row
+        wide, tickets = read_notes(notes + row * NOTES, field), summary.tickets + TICKETS * row
         peak, floor, needs_mass = to_score(wide.top), nucleus_floor(field, wide), wide.nucleus & (wide.k > 0)
         cut = tl.maximum(floor, wide.least)
         floor = tl.where(needs_mass, floor, cut)  # Top-p is measured on what top-k leaves, before min-p.
@@ -180,7 +180,8 @@ def sample_band(
         draws = tl.load(notes + row * NOTES + IS_WIDE) != 0
     if draws:
         maxima, live, _lists = own_memory(size, summary, scratch)
-        cut, ceiling, tickets = tl.load(cuts + 2 * row), tl.load(cuts + 2 * row + 1), summary.tickets + 2 * row
+        cut, ceiling = tl.load(cuts + 2 * row), tl.load(cuts + 2 * row + 1)
+        tickets = summary.tickets + TICKETS * row
         field = Field(step, rules, row, size, live, None, tl.arange(0, bulk), maxima, None, ceiling)
         clamped: tl.constexpr = (noise.seeds is None) & (noise.log1p is None)
         hopeless: tl.constexpr = HOPELESS_IF_CLAMPED if clamped else HOPELESS

@@ -17,6 +17,7 @@ from .scores import INF, load_scores, load_unscaled, ranking_scores, weight_of
 
 TILE = tl.constexpr(128)  # cells
 BINS = tl.constexpr(2048)  # of a row's histogram
+TICKETS = tl.constexpr(4)  # int64 of a row: one sector of memory, which other rows' atomics then leave alone
 CUSTOM_REDUCTIONS = tl.constexpr(not INTERPRETED)  # the interpreter runs them one element at a time
 
 
@@ -31,7 +32,7 @@ class Summary(NamedTuple):
     tops: Pointer = None  # (row, tile): the largest key
     masses: Pointer = None  # (row, tile, 2): the largest score, and the sum of exp(score - largest); not under top-k
     raw_masses: Pointer = None  # the same for the logits
-    tickets: Pointer = None  # (row, 2) int64: zeroed for the next kernels
+    tickets: Pointer = None  # (row, TICKETS) int64: zeroed for the next kernels
     bins: Pointer = None  # (row, BINS) int64: the same
 
 
@@ -130,7 +131,7 @@ def scan(step: Step, group: tl.tensor, rules: Rules, out: Summary, overlaps: tl.
 
     if out.tickets is not None:
         if tl.program_id(1) == 0:
-            tl.store(out.tickets + 2 * row + tl.arange(0, 2), 0)
+            tl.store(out.tickets + TICKETS * row + tl.arange(0, TICKETS), 0)
     if out.bins is not None:
         if tl.program_id(1) == 0:
             tl.store(out.bins + row.to(tl.int64) * BINS + tl.arange(0, BINS), 0)

@@ -229,7 +229,8 @@ def load_scores(
     if tallies.seen is not None:
         penalty = setting(settings, slot, REPETITION)
         divisor = setting(settings, slot, REPETITION_DIVISOR)
-        seen = tl.load(tallies.seen + slot * rules.quads * 4 + cells, mask=live & is_given(tallies.seen), other=0)
+        tallied = live if rules.has_nulls is None else live & is_given(tallies.seen)
+        seen = tl.load(tallies.seen + slot * rules.quads * 4 + cells, mask=tallied, other=0)
     banned, suppressed = _load_bans(step, rules, row, slot, cells, live)
     if rules.bias is not None:
         bias_row = (slot.to(tl.int32) // rules.bias_share).to(tl.int64)

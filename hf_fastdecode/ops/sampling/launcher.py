@@ -13,7 +13,7 @@ from ...kernels.sampling.draw import Outputs
 from ...kernels.sampling.noise import Noise
 from ...kernels.sampling.sample import sample
 from ...kernels.sampling.sample_wide import HEAT, sample_band, sample_wide
-from ...kernels.sampling.scan import Summary
+from ...kernels.sampling.scan import TICKETS, Summary
 from ..noise.launcher import give_back, next_noise, noise_values
 from ..scoring.cutting import Cutting
 from ..scoring.following import row_statistics_launches
@@ -51,7 +51,7 @@ def _with_nulls(rules: Rules, device: torch.device) -> Rules:
         tallies = tallies._replace(seen=null(torch.int32, device, dims=2))
     if settings.table is None:
         settings = settings._replace(table=null(torch.float32, device, dims=2))
-    return rules._replace(tallies=tallies, settings=settings)
+    return rules._replace(tallies=tallies, settings=settings, has_nulls=True)
 
 
 class Sampler:
@@ -66,7 +66,7 @@ class Sampler:
             maxima=scoring.empty(rows, 4 * scoring.quads),
             masses=scoring.masses() if self._random or processed else None,
             raw_masses=scoring.masses() if draw.logprobs == "raw" else None,
-            tickets=scoring.empty(rows, 2, dtype=torch.int64) if self._random else None,
+            tickets=scoring.empty(rows, TICKETS.value, dtype=torch.int64) if self._random else None,
         )
         cutting, cut, selecting = Cutting(scoring), list[Launch](), _with_nulls(rules, device)
         if cutting.precedes_draw:
