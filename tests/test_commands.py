@@ -213,5 +213,6 @@ def test_an_example_runs_on_the_fast_path(graphs, capsys, caplog, monkeypatch, t
     runpy.run_path(str(path))
     assert capsys.readouterr().out.strip()
     logged = [each.getMessage() for each in caplog.records if each.name == "hf_fastdecode"]
+    logged = [each for each in logged if "waiting for Triton" not in each]
     assert bool(logged) == ("fd.patch(" in path.read_text())
     assert all("yes, the forward was replayed" in each for each in logged), logged

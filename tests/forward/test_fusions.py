@@ -5,6 +5,7 @@ import torch
 from transformers.models.llama import modeling_llama
 
 import hf_fastdecode as fd
+from hf_fastdecode.ops.device_profile import profile_of
 
 from .. import architectures
 from ..helpers import DEVICE
@@ -116,7 +117,7 @@ def test_several_rows_in_half_precision(kernels, launches, name, changes):
     exact = logits_along_a_path(run_stock, model, prompts(3), 3)
     ours, stock = (logits_along_a_path(each, model.half(), prompts(3), 3) for each in (run, run_stock))
     assert_fast(model)
-    assert {"project", "project_gated"} <= set(launches)
+    assert ({"project", "project_gated"} <= set(launches)) == profile_of(DEVICE).has_tensor_cores
     assert (ours - exact).norm() < 2 * (stock - exact).norm()
 
 

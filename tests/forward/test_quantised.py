@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import hf_fastdecode as fd
 from hf_fastdecode.model.proof.tracing import Trace
+from hf_fastdecode.ops.device_profile import profile_of
 
 from .. import architectures
 from ..helpers import DEVICE, ON_GPU
@@ -142,6 +143,7 @@ HALF_PRECISION = {  # a model, and whether it runs under autocast
 }
 
 
+@pytest.mark.skipif(not profile_of(DEVICE).has_tensor_cores, reason="this card leaves several rows to cuBLAS")
 @pytest.mark.parametrize("case", HALF_PRECISION)
 def test_several_rows_in_half_precision_take_the_kernels(step_of, case):
     make, autocasts = HALF_PRECISION[case]

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ..language import INTERPRETED, Pointer, ceil_div
-from ..overlap import admit_next, await_previous
+from ..overlap import await_previous
 from .arguments import CELL, TOP_K, Rules, Step, setting
 from .keys import NO_KEY, to_key, to_score
 from .scores import INF, load_scores, load_unscaled, ranking_scores, weight_of
@@ -93,8 +93,7 @@ def row_mass(masses: tl.tensor, row: tl.tensor, quads: tl.tensor) -> tuple[tl.te
 @triton.jit
 def scan(step: Step, group: tl.tensor, rules: Rules, out: Summary, overlaps: tl.constexpr) -> None:
     """In a search the grid covers the rows of one `group`, and `out.raw_masses` is an input from an earlier scan."""
-    admit_next(overlaps)
-    await_previous(overlaps)
+    await_previous(overlaps)  # It admits nothing, or the next kernel's programs crowd on a few multiprocessors.
     row = tl.program_id(0)
     if rules.search.width is not None:
         width = rules.search.width
