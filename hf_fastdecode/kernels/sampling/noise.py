@@ -61,8 +61,9 @@ def _philox(
     k0, k1 = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
     c0, c1, c2, c3 = c0.to(tl.uint32), c1.to(tl.uint32), c2.to(tl.uint32), tl.zeros_like(c2).to(tl.uint32)
     if FAST_MATH:  # As one operation, it spares the compiler a good part of a second.
-        words: tl.constexpr = (tl.uint32, tl.uint32, tl.uint32, tl.uint32)
-        c0, c1, c2, c3 = tl.inline_asm_elementwise(_PHILOX, _OPERANDS, (c0, c1, c2, k0, k1), words, True, 1)
+        c0, c1, c2, c3 = tl.inline_asm_elementwise(
+            _PHILOX, _OPERANDS, (c0, c1, c2, k0, k1), (tl.uint32, tl.uint32, tl.uint32, tl.uint32), True, 1
+        )
     else:
         for _ in tl.static_range(10):
             left, right = c0.to(tl.uint64) * 0xD2511F53, c2.to(tl.uint64) * 0xCD9E8D57
