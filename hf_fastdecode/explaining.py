@@ -27,16 +27,18 @@ def _some_prompts(model: Any, kwargs: dict[str, Any]) -> dict[str, torch.Tensor]
 
 
 def intercepted_call(
-    model: Any, given: dict[str, Any], make: Callable[[Any, Options | None], Call], name: str
+    model: Any, given: dict[str, Any], make: Callable[[Any, Options | None], Call], caller: str
 ) -> list[Any]:
-    """Gives `model.generate(**given)` to calls that `make` builds, and returns those. `name` is the caller's."""
+    """Gives `model.generate(**given)` to calls that `make` builds, and returns those. Errors name the `caller`."""
     inner, calls = generators(model)[0], []
     kwargs = {name: copy.deepcopy(each) if isinstance(each, Cache) else each for name, each in given.items()}
     if kwargs.get("streamer") is not None:
         kwargs["streamer"] = Muted(kwargs["streamer"])
     if all(kwargs.get(name) is None for name in (*_INPUTS, inner.main_input_name)):
         if inner.main_input_name != "input_ids":
-            raise ValueError(f"{type(inner).__name__} takes no text, so `{name}` needs its `{inner.main_input_name}`.")
+            raise ValueError(
+                f"{type(inner).__name__} takes no text, so `{caller}` needs its `{inner.main_input_name}`."
+            )
         kwargs |= _some_prompts(inner, kwargs)
 
     def make_call(generator: Any, options: Options | None) -> Call:

@@ -1,4 +1,4 @@
-"""Past a limit an op refuses before it does any work, and `generate()` turns to the PyTorch twins."""
+"""Past a limit an op refuses before it does any work, and `generate()` turns to the PyTorch references."""
 
 import pytest
 import torch

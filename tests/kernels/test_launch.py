@@ -111,10 +111,11 @@ def test_work_whose_kernels_are_on_disk_runs_once(compiler, monkeypatch):
     assert [each for each in compiler if each[0] != "wait"] == [("launch", 1), ("launch", 2)]
 
 
-@pytest.mark.gpu
-def test_a_tensor_on_the_host_is_refused():
+def test_a_tensor_on_the_host_is_refused(monkeypatch):
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    probe = launch.Launch(launch.probe, torch.device("cuda", 0), (1, 1))
     with pytest.raises(ValueError, match="not on cuda"):
-        launch.Launch(launch.probe, DEVICE, (1, 1))(torch.zeros(1, dtype=torch.int32, device="cpu"))
+        probe(torch.zeros(1, dtype=torch.int32, device="cpu"))
 
 
 @pytest.mark.gpu

@@ -122,7 +122,8 @@ class Rules(NamedTuple):
     search: Search
     extras: Extras
     streams: bool | None = None  # whether the logits, too many for the L2 cache, are to leave it first
-    has_nulls: bool | None = None  # whether `tallies.seen` may be null. The test costs the scan a quarter of its warps.
+    # Whether `tallies.seen` may be null. The check takes registers, which would lower the scan's occupancy.
+    has_nulls: bool | None = None
 
 
 @triton.jit

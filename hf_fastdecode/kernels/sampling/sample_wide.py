@@ -132,7 +132,7 @@ def sample_wide(
 ) -> None:
     """Follows a `sample` that is not exact."""
     step, noise, out = now.step, now.noise, now.out
-    # It admits nothing, since a next step's scan would wait on the chip and take the room of this step's kernels.
+    # No `admit_next`: the next step's scan would launch early, and its waiting programs would slow this step.
     row, size = tl.program_id(0), rules.quads * 4
     maxima, live, _lists = own_memory(size, summary, scratch)
     field = Field(step, rules, row, size, live, None, tl.arange(0, bulk), maxima)

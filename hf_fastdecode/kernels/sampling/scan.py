@@ -93,7 +93,8 @@ def row_mass(masses: tl.tensor, row: tl.tensor, quads: tl.tensor) -> tuple[tl.te
 @triton.jit
 def scan(step: Step, group: tl.tensor, rules: Rules, out: Summary, overlaps: tl.constexpr) -> None:
     """In a search the grid covers the rows of one `group`, and `out.raw_masses` is an input from an earlier scan."""
-    await_previous(overlaps)  # It admits nothing, or the next kernel's programs crowd on a few multiprocessors.
+    # No `admit_next`: a next kernel that is launched early gets its programs packed onto a few multiprocessors.
+    await_previous(overlaps)
     row = tl.program_id(0)
     if rules.search.width is not None:
         width = rules.search.width
