@@ -1,7 +1,7 @@
 """`patch`, `unpatch`, `patched` and `last_run`: the only code that changes transformers' classes.
 
-`generate()` looks its loops up on the class, so six methods of `GenerationMixin`, and one of Whisper's, are wrapped
-while any model is patched, and each wrapper steps aside for the other models. So is one of the config's, to save time.
+`generate()` looks its loops up on the class, so some methods of `GenerationMixin` and of other classes are wrapped
+while any model is patched, and each wrapper steps aside for the other models.
 Nothing is stored on a model, so its copies and saved files carry no trace. The tables here are weak, and their values
 never refer to a model.
 """
@@ -11,11 +11,14 @@ import contextvars
 import functools
 import inspect
 import itertools
+import numbers
+import reprlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import GenerationMixin
@@ -28,7 +31,9 @@ from .generation.report import Run, logger
 from .generation.stop_strings import with_built_criterion
 from .hf import loops, shortcuts
 from .kernels.ahead import one_call
+from .model import images
 from .model.patched.rebinding import with_global
+from .model.patched.variants import with_changes
 from .ops import checks
 from .runner.graph_cache import GraphCache
 from .switches import Switches
@@ -212,6 +217,32 @@ def _wrap_misplaced_settings(stock: Method) -> Method:
     return lambda config: stock(config) if _current.get() is None else shortcuts.generation_settings(config, stock)
 
 
+def _wrap_encode_media(stock: Method) -> Method:
+    def encode(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = (options := options_of(self)) is not None and options.fast_forward
+        changes = images.encoding_each_once(self) if is_ours else None
+        return stock(with_changes(self, changes)[self] if changes else self, *args, **kwargs)
+
+    return encode
+
+
+def _wrap_train(stock: Method) -> Method:
+    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = stock(self, *args, **kwargs)
+        if (cache := _graph_caches.get(self)) is not None:
+            _fit_prefix_cache(self, cache, options_of(self))
+        return result
+
+    return train
+
+
+def _fit_prefix_cache(model: Any, cache: GraphCache, options: Options | None) -> None:
+    if options is None or not options.fast_forward or not options.caches_prefixes(is_training=model.training):
+        cache.prefixes.clear()
+    else:
+        cache.prefixes.configure(options.prefix_bytes, cache.prefixes.device)
+
+
 _WRAPPERS: dict[str, Callable[[Method], Method]] = {
     loops.GENERATE: _wrap_generate,
     loops.PREPARE_CONFIG: _wrap_prepare_config,
@@ -221,13 +252,16 @@ _WRAPPERS: dict[str, Callable[[Method], Method]] = {
     loops.BEAM_SEARCH: functools.partial(_wrap_loop, loops.BEAM_SEARCH),
     loops.ALIGN: _wrap_align,
     loops.MISPLACED_SETTINGS: _wrap_misplaced_settings,
+    loops.ENCODE_MEDIA: _wrap_encode_media,
+    loops.TRAIN: _wrap_train,
 }
 
 
 def _apply() -> None:
     """Wraps the methods if any model is patched, and else restores them. Frees the graphs that are no longer wanted."""
-    for model in list(_graph_caches):
-        if (options := _switches.get(model)) is None or not options.fast_forward:
+    for model, cache in list(_graph_caches.items()):
+        _fit_prefix_cache(model, cache, options := _switches.get(model))
+        if options is None or not options.fast_forward:
             del _graph_caches[model]
     wanted = bool(_switches or _holders)
     for name, wrap in _WRAPPERS.items():
@@ -254,15 +288,32 @@ def generators(model: Any) -> list[Any]:
     return found
 
 
-def _checked(model: Any, **flags: bool) -> tuple[list[Any] | None, Options]:
-    options = Options(**{name: checks.flag(name, value) for name, value in flags.items()})
+def _prefix_cache(value: Any) -> bool | int:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"`prefix_cache` must be True, False or a number of bytes, but is {reprlib.repr(value)}.")
+    return int(checks.number("prefix_cache", value, checks.COUNT))
+
+
+def _checked(model: Any, prefix_cache: Any, **flags: bool) -> tuple[list[Any] | None, Options]:
+    options = Options(
+        **{name: checks.flag(name, value) for name, value in flags.items()}, prefix_cache=_prefix_cache(prefix_cache)
+    )
+    if options.prefix_bytes and not options.fast_forward:
+        raise ValueError("A size for `prefix_cache` needs `fast_forward=True`, or no call could use it.")
     if options.require_graph and not options.fast_forward:
         raise ValueError("`require_graph=True` needs `fast_forward=True`, or no call could run.")
     return None if model is None else generators(model), options
 
 
 def patch(
-    model: Model | None = None, fast_forward: bool = True, strict: bool = False, *, require_graph: bool = False
+    model: Model | None = None,
+    fast_forward: bool = True,
+    strict: bool = False,
+    *,
+    require_graph: bool = False,
+    prefix_cache: bool | int = True,
 ) -> Model:
     """Makes `model.generate()` run the fused kernels, and returns the model. With no model, it does so for all.
 
@@ -272,8 +323,11 @@ def patch(
         fast_forward: allows a faster forward, whose logits may round differently from stock's. False keeps their bits.
         strict: raise where a call would fall back to the stock loop.
         require_graph: raise where the forward would run eagerly, in either loop.
+        prefix_cache: keep the keys and values of repeated prompts between calls. A number is a limit in bytes.
     """
-    models, options = _checked(model, fast_forward=fast_forward, strict=strict, require_graph=require_graph)
+    models, options = _checked(
+        model, prefix_cache, fast_forward=fast_forward, strict=strict, require_graph=require_graph
+    )
     with _lock:
         _switches.set(models, options)
         _apply()
@@ -291,13 +345,20 @@ def unpatch(model: Any = None) -> None:
 
 @contextlib.contextmanager
 def patched(
-    model: Model | None = None, fast_forward: bool = True, strict: bool = False, *, require_graph: bool = False
+    model: Model | None = None,
+    fast_forward: bool = True,
+    strict: bool = False,
+    *,
+    require_graph: bool = False,
+    prefix_cache: bool | int = True,
 ) -> Iterator[Model]:
     """`patch` for the length of a `with` block, after which the state that it found is put back.
 
     Blocks may overlap, in one thread or several. The one that began last decides.
     """
-    models, options = _checked(model, fast_forward=fast_forward, strict=strict, require_graph=require_graph)
+    models, options = _checked(
+        model, prefix_cache, fast_forward=fast_forward, strict=strict, require_graph=require_graph
+    )
     with _lock:
         block = _switches.enter(models, options)
         _apply()

@@ -28,6 +28,7 @@ def at_their_addresses(value):
 def kernels():
     """Each call is one launch on a GPU, which reads the cache's addresses and lengths when it is replayed."""
     yield from [(Attention, "__call__"), (States, "load"), (States, "store"), (experts, "project")]
+    yield from [(States, "convolve"), (States, "delta_rule"), (States, "scan")]
     if importlib.util.find_spec("triton"):
         from hf_fastdecode.kernels.launch import Launch
 
@@ -56,11 +57,11 @@ class RecordedGraph(TorchDispatchMode):
         return result
 
     def as_one_node(self, launch):
-        def call(*args):
+        def call(*args, **kwargs):
             if self not in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
-                return launch(*args)
+                return launch(*args, **kwargs)
             with _disable_current_modes():
-                return self.record(launch, args, {})
+                return self.record(launch, args, kwargs)
 
         return call
 

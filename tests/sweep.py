@@ -23,6 +23,7 @@ from hf_fastdecode.cache.kv_cache import PAGE
 from hf_fastdecode.hf import cache_api, loops
 
 from .architectures import CATALOGUE, build, missing_layers
+from .engine.helpers import shortest_prefix
 from .helpers import ON_GPU, random_state
 from .models import VOCAB, run
 from .speculation.helpers import knowing
@@ -114,6 +115,47 @@ def why_no_drafts(model, results):
     )
 
 
+def why_its_own_prefill(model, results):
+    """Repeats the greedy call. None if the engine prefilled it, and for encoder-decoders."""
+    with fd.patched(model):
+        run(model, **results["greedy"][0] | {"min_new_tokens": 1, "max_new_tokens": 1})
+    reasons = (each for each in fd.last_run(model).reasons if each.startswith("The prefill ran"))
+    return next((each.partition("because ")[2][:-1] for each in reasons), None)
+
+
+def compare_with_each_image_twice(model, inputs):
+    inputs = {name: torch.cat([each, each]) for name, each in inputs.items()}
+    inputs["input_ids"][-1, -1] = 9
+    call = inputs | {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+    expected = run(model, **call)
+    with fd.patched(model):
+        assert_same(model, run(model, **call), expected, "repeated images")
+
+
+def compare_with_cached_prefixes(model, inputs):
+    """Four turns of a chat, for a model whose prompts the engine prefills. A tiny one has too few positions for 256."""
+    call = inputs | {"min_new_tokens": PAGE + 2, "max_new_tokens": PAGE + 2, "do_sample": False}
+    placeholders = (getattr(model.config, f"{each}_token_id", None) for each in ("image", "video", "audio"))
+    call |= {
+        "return_dict_in_generate": True,
+        "output_logits": True,
+        "suppress_tokens": [0, *filter(None, placeholders)],
+    }
+    calls, by_token = [], [name for name, each in inputs.items() if each.shape == inputs["input_ids"].shape]
+    for turn in range(4):
+        calls.append((call, expected := run(model, **call)))
+        ids = torch.nn.functional.pad(expected.sequences, (0, 2), value=7 + turn)
+        more = (0, ids.shape[1] - call["input_ids"].shape[1])
+        call = call | {
+            name: torch.nn.functional.pad(call[name], more, value=name == "attention_mask") for name in by_token
+        }
+        call |= {"input_ids": ids, "min_new_tokens": 3, "max_new_tokens": 3}
+    with fd.patched(model), shortest_prefix(PAGE):
+        for call, expected in calls:
+            assert_same(model, run(model, **call), expected, "prefix cache")
+    return fd.last_run(model).cached_tokens
+
+
 def compare_across_a_fallback(model, results):
     """A criterion adds a hook after a search's third token, so the rest of the call runs eagerly."""
     call = (results.get("beams") or results["greedy"])[0] | {"min_new_tokens": 5, "max_new_tokens": 5}
@@ -145,15 +187,27 @@ def outcome(model_type, tokens=PAGE + 4):
         return {"type": model_type, "forward": "not built", "reasons": [f"{type(error).__name__}: {error}"[:200]]}
     try:
         reasons = compare(model, results)
-        plain = None if reasons else why_no_drafts(model, results)
+        own, plain = None, None if reasons else why_no_drafts(model, results)
         if not reasons:
             compare_across_a_fallback(model, results)
+            own = why_its_own_prefill(model, results)
+            if "input_ids" in inputs and kind == "images":
+                compare_with_each_image_twice(model, inputs)
+            if own is None and not model.config.is_encoder_decoder:
+                assert compare_with_cached_prefixes(model, inputs) >= PAGE, fd.last_run(model)
     except Exception:
         return {"type": model_type, "kind": kind, "forward": "wrong", "reasons": [traceback.format_exc(limit=-3)]}
     finally:
         fd.unpatch(model)
     forward = "eager" if reasons else "replayed"
-    return {"type": model_type, "kind": kind, "forward": forward, "reasons": reasons, "no drafts": plain}
+    return {
+        "type": model_type,
+        "kind": kind,
+        "forward": forward,
+        "reasons": reasons,
+        "no drafts": plain,
+        "own prefill": own,
+    }
 
 
 def _listed(types):
@@ -175,11 +229,13 @@ def tables(outcomes):
     lines += [f"| {kind} | {len(replayed[kind])} | {_listed(replayed[kind])} |" for kind in ("text", "images", "sound")]
     lines += ["", "| Eager, because | `config.model_type` |", "|---|---|"]
     lines += [f"| {reason} | {_listed(types)} |" for reason, types in sorted(eager.items())]
-    plain = collections.defaultdict(list)
-    for each in filter(lambda each: each.get("no drafts"), outcomes):
-        plain[each["no drafts"]].append(each["type"])
-    lines += ["", "| Replayed, but `speculate` drafts nothing, because | `config.model_type` |", "|---|---|"]
-    lines += [f"| {reason} | {_listed(types)} |" for reason, types in sorted(plain.items())]
+    for field, what in (("own prefill", "the model runs its own prefill"), ("no drafts", "`speculate` drafts nothing")):
+        found = collections.defaultdict(list)
+        for each in outcomes:
+            if each.get(field):
+                found[each[field]].append(each["type"])
+        lines += ["", f"| Replayed, but {what}, because | `config.model_type` |", "|---|---|"]
+        lines += [f"| {reason} | {_listed(types)} |" for reason, types in sorted(found.items())]
     unbuilt = _listed(each["type"] for each in outcomes if each["forward"] == "not built")
     return "\n".join([*lines, "", f"The sweep could make no working tiny model of these: {unbuilt}."])
 

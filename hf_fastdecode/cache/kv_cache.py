@@ -19,27 +19,14 @@ import numpy as np
 import torch
 
 from ..ops.devices import upload
-from .pages import NO_PAGE, PAGE, PagePool
-from .prefixes import TOKEN_BYTES, Prefixes
-from .states import StateSlots
+from . import prefix_cache
+from .pages import NO_PAGE, PAGE, Layer, PagePool
+from .prefixes import STRIDE, Arrival, Found, Prefixes, Prompt, is_long
+from .states import State, StateSlots
 
 _SOON = 8  # steps. Rows that will need a page within so many get it together.
+_LINGERING = 3 * PAGE  # positions that stay behind a window for the prefix cache, whose copy ends on a whole page
 _LARGEST_SURPLUS = 2**26  # bytes that a pool may grow by ahead of need, to take fewer allocations
-
-
-class Layer(NamedTuple):
-    """The shape of one attention layer's keys and values."""
-
-    heads: int
-    dim: int
-    dtype: torch.dtype  # as stored, the same for all layers
-    window: int | None = None  # how many positions it needs, the newest included
-    grows: bool = True  # False for cross-attention
-    latent: int = 0  # if not 0, it stores keys alone, and so many of their first dims are the values too
-
-    @property
-    def planes(self) -> int:
-        return 1 if self.latent else 2
 
 
 class ImportedKV(NamedTuple):
@@ -59,13 +46,12 @@ class Segment(NamedTuple):
     position: int  # of the first token
 
 
-class Arrival(NamedTuple):
-    """A prompt that has its pages, and is still to be prefilled."""
+class Admitted(NamedTuple):
+    """A row that has its pages, and is not running yet."""
 
-    prompt: int
-    tokens: np.ndarray
-    pages: np.ndarray  # (pool, page)
-    shared: int  # tokens at its start, which another prompt has written or is about to
+    arrival: Arrival
+    sequence: int
+    prefixes: Prefixes  # of its call
 
 
 @functools.lru_cache
@@ -78,19 +64,28 @@ def _homes(layers: tuple[Layer, ...]) -> tuple[list[Layer], dict[int, tuple[int,
 class KVCache:
     """The arrays have an entry for each running row. Rows arrive at their end, and leave from anywhere."""
 
-    def __init__(self, layers: tuple[Layer, ...], device: torch.device, *, beams: int = 1) -> None:
+    def __init__(
+        self,
+        layers: tuple[Layer, ...],
+        device: torch.device,
+        *,
+        beams: int = 1,
+        states: tuple[State, ...] = (),
+        axes: int = 1,
+    ) -> None:
+        """`axes` is how many positions the model is told for each token."""
         self.layers, self.device, self.beams = layers, device, beams
-        self._kinds, self.homes = _homes(layers)
-        self.pools = [
-            PagePool(layers.count(each), each.planes, each.heads, each.dim, each.dtype, device) for each in self._kinds
-        ]
-        self.limit = math.inf  # on the pools' bytes
+        kinds, self.homes = _homes(layers)
+        self.pools = [PagePool(each, layers.count(each), device) for each in kinds]
+        self.limit = math.inf  # on `nbytes`
         self.imported: dict[int, ImportedKV] = {}  # by layer
-        self.states: StateSlots | None = None  # of recurrent layers, which only the model itself prefills
+        self.states = StateSlots(states, device) if states else None
 
         # A row's *sequence* is its owner's name for it. Its *origin* is the position of its first generated token,
         # which lies inside its prompt if it was preempted and has been prefilled again.
         self.sequences, self.origins, self.prompts, self.prompt_lengths, self.lengths = np.zeros((5, 0), np.int64)
+        self.shifts = np.zeros((0, axes), np.int64)  # from a position to those that the model is told
+        self.keeps_reply = np.zeros(0, bool)  # whether the prefix cache is to get it
         self.tables = np.zeros((len(self.pools), 0, 1), np.int64)  # (pool, row, slot // PAGE)
         self._columns = np.zeros(0, np.int64)  # of the tables that a row has used
         self.indirection = torch.zeros(0, 0, dtype=torch.int64, device=device)  # (row, generated token)
@@ -99,16 +94,22 @@ class KVCache:
 
         # Only rows of one call share pages, so that no call can learn of another's prompts from its timing.
         self._prefixes: dict[Hashable, Prefixes] = {}
-        self._prompt_ids = itertools.count()
-        self._arrivals: dict[tuple[Hashable, bytes], Arrival] = {}
-        self._arriving: list[tuple[Arrival, int, int]] = []  # for each row, with its sequence and origin
+        self._numbers = itertools.count()
+        self._arrivals: dict[tuple[Prompt, bytes], Arrival] = {}  # that no prefill has taken yet, like the next
+        self._admitted: list[Admitted] = []
+        self.prefilling: list[list[Admitted]] = []
+
+    def emptied(self) -> "KVCache":
+        """Another of the same kind."""
+        states = self.states.states if self.states else ()
+        return KVCache(self.layers, self.device, beams=self.beams, states=states, axes=self.shifts.shape[1])
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     @property
     def arriving(self) -> int:
-        return len(self._arriving)
+        return len(self._admitted) + sum(map(len, self.prefilling))
 
     @property
     def generated(self) -> np.ndarray:
@@ -116,7 +117,11 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(pool.size * pool.page_bytes for pool in self.pools)
+        return sum(pool.size * pool.page_bytes for pool in self.pools) + self._row_bytes * (len(self) + self.arriving)
+
+    @property
+    def _row_bytes(self) -> int:
+        return 2 * self.states.slot_bytes if self.states else 0
 
     @property
     def free_bytes(self) -> int:
@@ -127,77 +132,145 @@ class KVCache:
         """Of one page of every pool."""
         return sum(pool.page_bytes for pool in self.pools)
 
-    def _reserve(self, count: int, spare: int = 0) -> None:
-        """Makes sure of `count` free pages in each pool, if the limit has room for `spare` more besides."""
-        if all(pool.free >= count + spare for pool in self.pools):
+    def _lacking(self, count: int) -> int:
+        return sum(max(count - pool.free, 0) * pool.page_bytes for pool in self.pools)
+
+    def _reserve(self, count: int, spare: int = 0, rows: int = 0) -> None:
+        """Makes sure of `count` free pages in each pool, if the limit has room for `spare` more, and for new `rows`."""
+        if not (needed := self._lacking(count + spare) + rows * self._row_bytes):
             return
         room = max(self.limit - self.nbytes, 0)
-        needed = sum(max(count + spare - pool.free, 0) * pool.page_bytes for pool in self.pools)
         if needed > room:
             raise torch.OutOfMemoryError(
                 f"The KV cache needs {needed / 2**20:.0f} MiB more, and may take {room / 2**20:.0f} MiB more."
             )
-        surplus = int(min(room - needed, _LARGEST_SURPLUS)) // self.page_bytes
+        if growth := self._lacking(count) + rows * self._row_bytes:
+            prefix_cache.make_way(self.device, growth)
         for pool in self.pools:
             if count > pool.free:
+                surplus = int(min(room - needed, _LARGEST_SURPLUS)) // self.page_bytes
                 pool.grow(max(count - pool.free, min(pool.size // 8, surplus)))
 
-    def _arrival(self, prompt: bytes, call: Hashable, spare: int) -> Arrival:
-        if (call, prompt) in self._arrivals:
-            self._reserve(0, spare)
-            return self._arrivals[call, prompt]
-        prefixes = self._prefixes.get(call) or self._prefixes.setdefault(call, Prefixes(self.pools))
-        shared, node = prefixes.find(prompt)
-        count = -(-len(prompt) // (TOKEN_BYTES * PAGE)) - shared.shape[1]
-        self._reserve(count, spare)
-        pages = np.concatenate([shared, [pool.take(count) for pool in self.pools]], 1)
-        prefixes.add(prompt, pages, shared.shape[1], node)
-        arrival = Arrival(next(self._prompt_ids), np.frombuffer(prompt, np.int64), pages, shared.shape[1] * PAGE)
-        return self._arrivals.setdefault((call, prompt), arrival)
+    def _start(self, found: Found) -> tuple[np.ndarray, dict[int, torch.Tensor]]:
+        """The pages to share, and the slot after them. A prompt that still waits for its prefill can write that."""
+        length, holder = found.pages.shape[1] * PAGE, found.holder
+        if self.states is None:
+            return found.pages, {}
+        if holder is not None and length not in holder.states and length > holder.done and is_long(length):
+            holder.states[length] = self.states.new_slot()
+        if holder is None or length not in holder.states:
+            return found.pages[:, :0], {}
+        return found.pages, {length: holder.states[length]}
+
+    def _arrival(self, prompt: Prompt, generated: bytes, prefixes: Prefixes, spare: int) -> Arrival:
+        ids, hit = prompt.ids + generated, None if generated else prompt.hit
+        found, columns, entry, logits = prefixes.find(ids), -(-len(ids) // STRIDE), None, None
+        start, states = self._start(found)
+        copies: list[list[tuple[int, torch.Tensor]]] = [[] for _ in self.pools]
+        shared = reused = start.shape[1] * PAGE
+        if hit is not None and hit.tokens > shared:  # This may evict it, if there is no room for both copies.
+            prefix_cache.make_way(self.device, self._lacking(columns))
+        if hit is not None and hit.tokens > shared and (entry := hit.entry()) is not None:
+            (start, copies), shared, reused = prefixes.restored(entry, hit.tokens), hit.tokens, 0
+            states = {shared: entry.states[shared]} if self.states else {}
+            logits = entry.logits if shared == len(prompt) else None
+        count = columns - start.shape[1]
+        self._reserve(count + max(map(len, copies), default=0), spare, 1)
+        tokens, pages = np.frombuffer(ids, np.int64), np.full((len(self.pools), columns), NO_PAGE)
+        for end in {*prompt.marks, len(tokens)} if self.states else ():
+            if self.states and end > shared:
+                states[end] = self.states.new_slot()
+
+        pages[:, : start.shape[1]] = start
+        for index, (pool, own, missing) in enumerate(zip(self.pools, pages, copies, strict=True)):
+            own[start.shape[1] :] = pool.take(count)
+            for (column, kept), page in zip(missing, pool.take(len(missing)).tolist(), strict=True):
+                own[column] = page
+                pool.page(page).copy_(prefixes.note_copy(index, page, kept))
+        cached = hit.tokens if hit is not None and hit.tokens <= shared and (entry or hit.entry()) else 0
+        arrival = Arrival(next(self._numbers), prompt, tokens, pages, shared, shared, cached, states, logits)
+        prefixes.add(ids, arrival, found.nodes, reused // PAGE)
+        return arrival
 
     def admit(
         self,
-        prompts: Sequence[bytes],
+        prompts: Sequence[Prompt],
         sequences: Iterable[int],
         generated: Iterable[bytes] = (),
         call: Hashable = None,
         spare: int = 0,
     ) -> None:
         """Gives more rows their pages, if `spare` more would fit. Else it raises `OutOfMemoryError` for all."""
-        rows, known = self.arriving, len(self._arrivals)
+        rows, known = len(self._admitted), len(self._arrivals)
+        prefixes = self._prefixes.get(call) or self._prefixes.setdefault(call, Prefixes(self.pools))
         try:
             for prompt, sequence, more in zip(
                 prompts, sequences, itertools.chain(generated, itertools.repeat(b"")), strict=False
             ):
-                arrival = self._arrival(prompt + more, call, spare)
-                self._arriving.append((arrival, sequence, len(prompt) // TOKEN_BYTES))
+                if (arrival := self._arrivals.get((prompt, more))) is None:
+                    arrival = self._arrivals[prompt, more] = self._arrival(prompt, more, prefixes, spare)
+                else:
+                    self._reserve(0, spare, 1)
+                self._admitted.append(Admitted(arrival, sequence, prefixes))
                 for pool, pages in zip(self.pools, arrival.pages, strict=True):
                     pool.retain(pages)
         except torch.OutOfMemoryError:
-            while self.arriving > rows:
-                for pool, pages in zip(self.pools, self._arriving.pop()[0].pages, strict=True):
-                    pool.release(pages)
-            self._arrivals = dict(itertools.islice(self._arrivals.items(), known))
+            self._release(self._admitted[rows:])
+            for arrival in itertools.islice(self._arrivals.values(), known, None):
+                arrival.abandon()
+            self._admitted, self._arrivals = (
+                self._admitted[:rows],
+                dict(itertools.islice(self._arrivals.items(), known)),
+            )
             raise
+
+    def _release(self, rows: list[Admitted]) -> None:
+        for each in rows:
+            for pool, pages in zip(self.pools, each.arrival.pages, strict=True):
+                pool.release(pages)
 
     def forget(self, call: Hashable) -> None:
         self._prefixes.pop(call, None)
 
-    def seat_arrivals(self) -> list[Arrival]:
-        """Makes the admitted rows the last running ones, and returns the prompt of each."""
-        (arrivals, *named), self._arriving, self._arrivals = zip(*self._arriving, strict=True), [], {}
-        row = len(self)
-        self._append(*np.array([*named, [each.prompt for each in arrivals], [len(each.tokens) for each in arrivals]]))
-        for index, each in enumerate(arrivals, row):
-            self.tables[:, index, : each.pages.shape[1]] = each.pages
-        return list(arrivals)
+    def begin_prefill(self) -> list[Admitted]:
+        """Takes the rows that have been admitted since the last. They are either seated or cancelled later."""
+        rows, self._admitted, self._arrivals = self._admitted, [], {}
+        self.prefilling.append(rows)
+        return rows
 
-    def import_kv(self, imported: list[ImportedKV], rows_per_prompt: int, states: Sequence[torch.Tensor] = ()) -> None:
+    def cancel(self, rows: list[Admitted]) -> None:
+        self.prefilling = [each for each in self.prefilling if each is not rows]
+        self._release(rows)
+        for each in rows:
+            each.arrival.abandon()
+
+    def view_of(self, arrivals: list[Arrival]) -> "KVCache":
+        """For a prefill: it has the same pages, and these prompts as its only rows."""
+        view = copy.copy(self)
+        view.beams, view.prompt_lengths = 1, np.array([len(each.tokens) for each in arrivals])
+        view.tables = np.full((len(self.pools), len(arrivals), -(-view.prompt_lengths.max() // PAGE)), NO_PAGE)
+        for row, each in enumerate(arrivals):
+            view.tables[:, row, : each.pages.shape[1]] = each.pages
+        return view
+
+    def seat(self, rows: list[Admitted]) -> None:
+        """Makes rows that have been prefilled the last running ones."""
+        self.prefilling, first = [each for each in self.prefilling if each is not rows], len(self)
+        named = [(sequence, len(each.prompt), each.number, len(each.tokens)) for each, sequence, _ in rows]
+        self._append(*np.array(named).T)
+        for index, (each, _, _) in enumerate(rows, first):
+            self.tables[:, index, : each.pages.shape[1]], self.shifts[index] = each.pages, each.prompt.shift
+            self.keeps_reply[index] = each.prompt.reuse is not None and each.prompt.reuse.keeps_replies
+        if self.states is not None:
+            self.states.append([each.states[len(each.tokens)] for each, _, _ in rows])
+
+    def import_kv(self, imported: list[ImportedKV], rows_per_prompt: int, slots: torch.Tensor | None = None) -> None:
         """Begins with all rows running, and with the prompts that the model has left in these tensors."""
         self.imported = dict(enumerate(imported))
-        self.states = StateSlots(list(states), rows_per_prompt) if states else None
-        prompts = np.arange(len(states[0] if states else imported[0].keys)).repeat(rows_per_prompt)
+        prompts = np.arange(len(imported[0].keys if slots is None else slots)).repeat(rows_per_prompt)
         self._append(np.arange(len(prompts)), 0 * prompts, prompts, 0 * prompts)
+        if self.states is not None and slots is not None:
+            self.states.append([each for each in slots for _ in range(rows_per_prompt)])
 
     def _own_beams(self, rows: int, tokens: int) -> torch.Tensor:
         """The indirection of rows that have not changed places."""
@@ -208,6 +281,8 @@ class KVCache:
         self.prompts = np.append(self.prompts, prompts)
         self.prompt_lengths, self.lengths = np.append(self.prompt_lengths, lengths), np.append(self.lengths, lengths)
         self._columns = np.append(self._columns, -(-lengths // PAGE))
+        self.shifts = np.concatenate([self.shifts, np.zeros((len(lengths), self.shifts.shape[1]), np.int64)])
+        self.keeps_reply = np.append(self.keeps_reply, np.zeros(len(lengths), bool))
         self._fit_tables(self._columns.max())
         if self.beams > 1:
             self.indirection = torch.cat([self.indirection, self._own_beams(len(prompts), self.indirection.shape[1])])
@@ -219,7 +294,16 @@ class KVCache:
         self.tables[:, : old.shape[1], : old.shape[2]] = old
 
     def _select(self, rows: np.ndarray) -> None:
-        for name in ("sequences", "origins", "prompts", "prompt_lengths", "lengths", "_columns"):
+        for name in (
+            "sequences",
+            "origins",
+            "prompts",
+            "prompt_lengths",
+            "lengths",
+            "_columns",
+            "shifts",
+            "keeps_reply",
+        ):
             setattr(self, name, getattr(self, name)[rows])
         self.tables = self.tables[:, rows, : self._columns.max(initial=1)]
 
@@ -227,7 +311,8 @@ class KVCache:
         """Of some rows that are no beams. It can only be read."""
         other = copy.copy(self)
         other._select(rows)
-        other.pools, other._prefixes = [], {}
+        other.pools, other._prefixes, other.states = [], {}, self.states and self.states.copy_of(rows)
+        other._admitted, other._arrivals, other.prefilling = [], {}, []
         for pool, table in zip(self.pools, other.tables, strict=True):
             pages = np.union1d(table, NO_PAGE)
             other.pools.append(pool.copy_of(pages[1:]))
@@ -242,7 +327,7 @@ class KVCache:
         if self.beams > 1:
             self.indirection = self.indirection[upload(np.flatnonzero(kept), self.device)]
         if self.states is not None:
-            self.states.select(upload(np.flatnonzero(kept), self.device))
+            self.states.select(np.flatnonzero(kept))
         self.has_changed = True
 
     def slots(self, rows: np.ndarray | slice, positions: np.ndarray) -> np.ndarray:
@@ -251,9 +336,9 @@ class KVCache:
 
     def _release_unseen(self) -> None:
         """Frees the pages that have left a window. One more position stays, since the last step may not count."""
-        for kind, pool, table in zip(self._kinds, self.pools, self.tables, strict=True):
-            if kind.window is not None:
-                oldest = self.slots(np.s_[:], self.lengths - kind.window)
+        for pool, table in zip(self.pools, self.tables, strict=True):
+            if pool.window is not None:
+                oldest = self.slots(np.s_[:], self.lengths - pool.window - _LINGERING * self.keeps_reply)
                 unseen = np.arange(table.shape[1]) < (oldest // PAGE)[:, None]
                 pool.release(table[unseen])
                 table[unseen] = NO_PAGE
@@ -287,7 +372,10 @@ class KVCache:
         self.lengths[rows] += tokens
         self._steps_with_room -= tokens if isinstance(tokens, int) else int(tokens.max(initial=0))
         if self.states is not None:
-            self.states.advance()
+            rows = np.arange(len(self))[rows]
+            self.states.advance(rows)
+            for row in rows[self.keeps_reply[rows] & (self.lengths[rows] % PAGE == 0)].tolist():
+                self.states.snapshot(row, int(self.lengths[row]))
 
     def reorder(self, parents: torch.Tensor, first: int = 0) -> None:
         """Row `first + r` now continues row `first + parents[r]`, which is of the same search."""
@@ -295,7 +383,7 @@ class KVCache:
             written = self.indirection[first : first + len(parents), :generated]
             written.copy_(written.index_select(0, parents))
         if self.states is not None:
-            self.states.select(parents)
+            self.states.reorder(parents, first)
 
     def segments(self, most: int, rows: np.ndarray | None = None) -> np.ndarray:
         """The `Segment`s of one new token in each of these rows, or else in all, with at most so many rows in each."""
@@ -315,6 +403,16 @@ class KVCache:
         """Stores (token, plane, head, dim)."""
         (pool, place), slots = self.homes[layer], self.slots(rows, positions)
         self.pools[pool].write(place, self.tables[pool, rows, slots // PAGE], slots % PAGE, vectors)
+
+    def pieces(self, pool: int, row: int, column: int) -> list[torch.Tensor]:
+        """Views of a row's positions that would fill this page if there were no gap. None if any has been freed."""
+        slots = self.slots(np.array([row]), np.arange(column * PAGE, (column + 1) * PAGE))
+        runs = np.split(slots, np.flatnonzero(np.diff(slots // PAGE)) + 1)
+        pages = [self.tables[pool, row, each[0] // PAGE] for each in runs]
+        if NO_PAGE in pages:
+            return []
+        views = map(self.pools[pool].page, pages)
+        return [view.narrow(-2, each[0] % PAGE, len(each)) for view, each in zip(views, runs, strict=True)]
 
     def reader(self, pool: int, rows: np.ndarray, ends: np.ndarray, count: int) -> Callable[[int], torch.Tensor]:
         """For the `count` positions before each row's end, with zeros before its start. `rows` are whole searches.

@@ -1,13 +1,24 @@
 """The state of recurrent layers and short convolutions, whose size does not depend on a row's length.
 
-It is double-buffered: a step reads the slots of one set of tensors and writes those of another. Each row has a
-*source*, the slot that it reads. At first that is its prompt's, which all the prompt's beams or samples share. Later it
-is the row's own, or its parent beam's. So reordering or dropping rows copies nothing, and the last step can be undone.
+A *slot* is a tensor of bytes with all the states of one row at one position. A step reads one slot of each row and
+writes another, so it can be run again or taken back. A slot that others hold too is never written: that of a prompt,
+which all its beams or samples read first, or a *snapshot* for the prefix cache.
 """
 
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
+
+from ..ops.devices import upload
+
+_ALIGNMENT = 256  # bytes
 
 
 class State(NamedTuple):
@@ -16,6 +27,10 @@ class State(NamedTuple):
     key: int  # in that
     shape: tuple[int, ...]  # of a row's
     dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Recurrence(NamedTuple):
@@ -26,32 +41,123 @@ class Recurrence(NamedTuple):
     has_begun: tuple[tuple[bool, ...] | None, ...]  # each layer's `has_previous_state`, if it is recurrent
 
 
+class Block(NamedTuple):
+    """Consecutive tokens of one row in a step, up to a page of them. A row's blocks in the step are its *run*."""
+
+    first: int  # among the step's tokens
+    tokens: int
+    before: int  # tokens of its run
+    run: int  # blocks of its run if it is the first, and else 0
+    source: torch.Tensor | None  # the slot that its run starts from. None stands for zeros.
+    target: torch.Tensor | None  # the slot that takes the states after its last token
+
+
+@functools.lru_cache
+def offsets_of(states: tuple[State, ...]) -> tuple[int, ...]:
+    """Of each state in a slot, and last the slot's size."""
+    return 0, *itertools.accumulate(-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in states)
+
+
+def state_in(slots: torch.Tensor, states: tuple[State, ...], index: int) -> torch.Tensor:
+    """A view of one state in a slot, or in (row, slot)."""
+    state, start = states[index], offsets_of(states)[index]
+    return slots[..., start : start + state.nbytes].view(state.dtype).unflatten(-1, state.shape)
+
+
+def packed(states: tuple[State, ...], tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """(row, slot), from a tensor of all rows for each state."""
+    slots = tensors[0].new_empty(len(tensors[0]), offsets_of(states)[-1], dtype=torch.uint8)
+    for index, each in enumerate(tensors):
+        state_in(slots, states, index).copy_(each)
+    return slots
+
+
+@dataclass
+class _Row:
+    old: torch.Tensor  # which the next step reads
+    new: torch.Tensor | None = None
+    owns_old: bool = False
+    owns_new: bool = False
+    snapshots: dict[int, torch.Tensor] = field(default_factory=dict)  # by position
+
+    def swap(self) -> None:
+        assert self.new is not None
+        self.old, self.new, self.owns_old, self.owns_new = self.new, self.old, self.owns_new, self.owns_old
+
+
 class StateSlots:
-    def __init__(self, prompts: list[torch.Tensor], rows_per_prompt: int) -> None:
-        """It takes over a contiguous tensor for each state, with a slot for each prompt."""
-        self.old, self.new = prompts, [each[:0] for each in prompts]
-        self._own = torch.arange(len(prompts[0]) * rows_per_prompt, device=prompts[0].device)
-        self.sources = self._last_sources = self._own // rows_per_prompt
+    """Those of a KV cache's running rows. When beams change places, each only notes whose slot it is to read."""
 
-    def make_room(self) -> None:
-        """Allocates the slots that the next step writes. Those of rows that have left are freed here."""
-        if len(self.new[0]) != len(self.sources):
-            self.new.clear()
-            self.new = [each.new_empty(len(self.sources), *each.shape[1:]) for each in self.old]
+    def __init__(self, states: tuple[State, ...], device: torch.device) -> None:
+        self.states, self.slot_bytes, self._device = states, offsets_of(states)[-1], device
+        self.rows: list[_Row] = []
+        # For each beam, how many rows further on its parent is. None while no beams have changed places.
+        self._moves: torch.Tensor | None = None
+        self._last_moves: torch.Tensor | None = None
 
-    def advance(self) -> None:
-        self.old, self.new = self.new, self.old
-        self.sources, self._last_sources = self._own[: len(self.sources)], self.sources
+    def new_slot(self) -> torch.Tensor:
+        return torch.empty(self.slot_bytes, dtype=torch.uint8, device=self._device)
+
+    def append(self, slots: Sequence[torch.Tensor]) -> None:
+        self.rows += map(_Row, slots)
+        if self._moves is not None:
+            self._moves = torch.nn.functional.pad(self._moves, (0, len(slots)))
+
+    def select(self, rows: np.ndarray) -> None:
+        self.rows = [self.rows[each] for each in rows]
+        if self._moves is not None:
+            self._moves = self._moves[upload(rows, self._device)]
+
+    def copy_of(self, rows: np.ndarray) -> "StateSlots":
+        other = copy.copy(self)
+        other.select(rows)
+        return other
+
+    def make_room(self, rows: np.ndarray) -> None:
+        """Allocates the slots that the next step of these rows writes."""
+        lacking = [row for row in map(self.rows.__getitem__, rows.tolist()) if not row.owns_new]
+        for row in lacking:
+            row.new = None
+        for row in lacking:
+            row.new, row.owns_new = self.new_slot(), True
+
+    def blocks(self, rows: np.ndarray) -> tuple[list[Block], torch.Tensor | None]:
+        """For a decode step of these rows. The tensor says for each block whose source it takes instead of its own."""
+        own = map(self.rows.__getitem__, rows.tolist())
+        blocks, moves = [Block(token, 1, 0, 1, row.old, row.new) for token, row in enumerate(own)], self._moves
+        if moves is None:
+            return blocks, None
+        return blocks, moves[upload(rows, self._device)] + torch.arange(len(rows), device=self._device)
+
+    def advance(self, rows: np.ndarray) -> None:
+        for each in rows.tolist():
+            self.rows[each].swap()
+        moves = self._last_moves = self._moves
+        if moves is not None:
+            self._moves = None if len(rows) == len(moves) else moves.index_fill(0, upload(rows, self._device), 0)
 
     def retreat(self) -> None:
-        """Takes the last step back."""
-        self.old, self.new, self.sources = self.new, self.old, self._last_sources
+        """Takes the last step of all rows back."""
+        for row in self.rows:
+            row.swap()
+        self._moves = self._last_moves
 
-    def select(self, rows: torch.Tensor) -> None:
-        """Row `r` now continues row `rows[r]`."""
-        self.sources = self.sources[rows]
+    def reorder(self, parents: torch.Tensor, first: int) -> None:
+        """Row `first + r` now continues row `first + parents[r]`."""
+        moves = parents.new_zeros(len(self.rows)) if self._moves is None else self._moves.clone()
+        own = moves[first : first + len(parents)]
+        own.copy_(own[parents] + parents - torch.arange(len(parents), device=self._device))
+        self._moves = moves
+
+    def snapshot(self, index: int, position: int) -> None:
+        """The one before it stays too, since the row may turn out to have ended."""
+        row = self.rows[index]
+        row.snapshots, row.owns_old = dict([*row.snapshots.items(), (position, row.old)][-2:]), False
 
     def take_out(self) -> list[torch.Tensor]:
         """Returns each state with one entry for each row. The slots cannot be used afterwards."""
-        self.new.clear()
-        return [self.old.pop(0)[self.sources] for _ in range(len(self.old))]
+        slots, rows, self.rows = [row.old for row in self.rows], len(self.rows), []
+        order = torch.arange(rows, device=self._device) + (0 if self._moves is None else self._moves)
+        stacked = torch.stack(slots)
+        del slots
+        return [state_in(stacked, self.states, index)[order] for index in range(len(self.states))]

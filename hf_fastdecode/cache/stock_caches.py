@@ -14,9 +14,10 @@ from transformers import DynamicCache, EncoderDecoderCache
 from ..fallbacks import Code, Fallback
 from ..hf import as_shipped, cache_api
 from ..ops.devices import upload
-from .kv_cache import ImportedKV, KVCache, Layer
+from .kv_cache import ImportedKV, KVCache
 from .lazy_layers import LazyLayers
-from .states import Recurrence, State
+from .pages import Layer
+from .states import Recurrence, State, packed, state_in
 
 Dtypes = tuple[torch.dtype, torch.dtype]  # of a layer's keys and values, which differ under autocast
 
@@ -85,6 +86,10 @@ def is_recurrent(cache: Any) -> bool:
 def length_of(cache: Any) -> int:
     """0 if no layer holds keys."""
     return next((layer.get_seq_length() for layer in _filled(_parts(cache)[0])), 0)
+
+
+def is_empty(cache: Any) -> bool:
+    return not length_of(cache) and not states_of(cache)
 
 
 def states_of(cache: Any) -> dict[State, torch.Tensor]:
@@ -212,10 +217,27 @@ def put_states(cache: Any, states: Iterable[State], tensors: Iterable[torch.Tens
         getattr(cache.layers[state.layer], state.kind)[state.key] = tensor
 
 
-def import_states(cache: Any) -> list[torch.Tensor]:
-    states = states_of(cache)
-    put_states(cache, states, tensors := list(map(_tight, states.values())))
-    return tensors
+def import_states(cache: Any) -> torch.Tensor | None:
+    """Moves them into a slot for each row. The cache keeps views of those."""
+    if not (states := tuple(states_of(cache))):
+        return None
+    slots = packed(states, list(states_of(cache).values()))
+    put_states(cache, states, (state_in(slots, states, index) for index in range(len(states))))
+    return slots
+
+
+def count_tokens(cache: Any, tokens: int) -> None:
+    for layer in cache.layers:
+        cache_api.count_tokens(layer, tokens)
+
+
+def blank(cache: Any, length: int) -> Any:
+    """Empties a recurrent cache of this length. Its layers stay as a prefill leaves them, for `hand_back` to fill."""
+    count_tokens(cache, -length)
+    put_states(cache, states_of(cache), itertools.repeat(None))
+    for layer in _filled(cache):
+        layer.keys, layer.values = layer.keys[:0].clone(), layer.values[:0].clone()
+    return cache
 
 
 class PaddedBatch(NamedTuple):
@@ -226,7 +248,7 @@ class PaddedBatch(NamedTuple):
     prompt_length: int  # with its padding
     generated: int
     dtypes: tuple[Dtypes, ...]
-    states: tuple[State, ...]
+    keyed: tuple[int, ...] | None  # the layers that hold keys, in a recurrent cache
 
     def with_all_rows(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
         if len(self.running) == self.rows:
@@ -291,18 +313,21 @@ def _later(fill: Callable[[], None], device: torch.device) -> Callable[[], None]
 def hand_back(kv: KVCache, shape: PaddedBatch, prefilled: Any, cache: Any, *, lazily: bool) -> None:
     """Fills transformers' `cache` with what stock would have left in it. `kv` cannot be used afterwards.
 
-    `prefilled` is the cache that `kv` was imported from, if any. Only a cache that the caller has not seen yet may be
-    filled `lazily`, because that replaces its list of layers.
+    `prefilled` is the cache that `kv` was imported from, or a `blank` one, if any. Only a cache that the caller has not
+    seen yet may be filled `lazily`, because that replaces its list of layers.
     """
     indices, expansion = itertools.count(), _Expansion(kv, shape)
-    is_paged, prefilled = prefilled is None, cache if prefilled is None else prefilled
+    is_paged, prefilled = not kv.imported, cache if prefilled is None else prefilled
     if kv.states is not None:
-        put_states(prefilled, shape.states, (shape.with_all_rows(each, 0) for each in kv.states.take_out()))
-        for layer in prefilled.layers:
-            cache_api.count_tokens(layer, shape.generated)
+        put_states(prefilled, kv.states.states, (shape.with_all_rows(each, 0) for each in kv.states.take_out()))
+        count_tokens(prefilled, shape.generated)
     for ours, theirs in zip(_parts(prefilled), _parts(cache), strict=True):
         fills = {}
-        for layer in _attending(ours) if is_paged else _filled(ours):
+        if shape.keyed is not None:
+            layers = [ours.layers[each] for each in shape.keyed]
+        else:
+            layers = _attending(ours) if is_paged else _filled(ours)
+        for layer in layers:
             index = next(indices)
             if is_paged or len(layer.keys) < shape.rows or (shape.generated and kv.layers[index].grows):
                 fill = functools.partial(expansion.fill, index, layer)

@@ -13,7 +13,7 @@ import torch
 from ..fallbacks import Unsupported
 from ..ops.drafts import Window
 from ..runner.model_runner import ModelRunner, Subset
-from ..runner.prefill import MOST_REPLAYED_TOKENS
+from ..runner.prefill import MOST_REPLAYED_TOKENS, Prefill
 from .call import ActiveCall, Group, Part
 from .scheduler import Scheduler, StepBatch
 from .table import SequenceTable
@@ -47,8 +47,10 @@ class Loop:
         return bool(batch or unread)
 
     def _forward(self, batch: StepBatch) -> None:
-        if batch.is_prefill:
-            logits, groups = self._prefill(batch), self._groups_for(batch)
+        if batch.prefill is not None:
+            if (logits := self._prefill(batch, batch.prefill)) is None:
+                return
+            groups = self._groups_for(batch)
         else:
             groups = self._groups_for(batch)
             logits = self._decode(batch, groups)
@@ -56,17 +58,22 @@ class Loop:
         for group, own in zip(groups, [logits] if sizes is None else logits.split(sizes), strict=True):
             group.logits = own if group.subset is None else own.index_select(0, group.subset.nearest)
 
-    def _prefill(self, batch: StepBatch) -> torch.Tensor:
+    def _prefill(self, batch: StepBatch, work: Prefill) -> torch.Tensor | None:
+        """One chunk. After the last it returns the logits."""
         parts, runner = batch.parts, self._scheduler.runner
         # The chunks of several calls are replayed, since launching one from Python holds up those that are arriving.
         longest = [call.forward.longest_chunk for call, _ in parts] + [MOST_REPLAYED_TOKENS] * (len(parts) > 1)
-        logits, tokens, has_graph = runner.prefill(min(longest))
+        if not work.is_done:
+            runner.prefill(work, min(longest), is_shared=len(self.calls) > 1)
+        if not work.is_done:
+            return None
+        logits, counts, seated = work.finish(), work.counts(), self._scheduler.seat(batch)
         first = 0
         for call, rows in parts:
             own, first = np.s_[first : first + len(rows)], first + len(rows)
             try:
-                generated = int(runner.kv.generated[batch.rows[own]].max())
-                call.forward.count_prefill(int(tokens[own].sum()), generated, has_graph=has_graph)
+                generated = int(runner.kv.generated[seated[own]].max())
+                call.forward.count_prefill(counts[own], generated, has_graph=work.has_graph)
             except Exception as error:  # under `require_graph`, or a `WrongGuess`
                 call.fail(error)
         return logits
@@ -150,6 +157,8 @@ class Loop:
         if (group := call.group) is not None and len(group.calls) > 1:
             _leave(group, call)
         self.calls.remove(call)
+        if call.is_over and self.runner is not None and self.runner.kv.keeps_reply.any():
+            self._scheduler.keep_replies(self._scheduler.rows_of(call))
         waits_for_memory = call.is_short_of_memory and call.can_be_preempted and self.runner and self.runner.sizes
         if self._is_shared or waits_for_memory:
             keeps_cache = call.request.visibility.cache if call.is_over else call.unsupported is not None

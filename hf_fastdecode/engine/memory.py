@@ -1,7 +1,8 @@
 """Queues calls that run out of memory because of calls in other threads. Within one engine, its scheduler does that.
 
-Such a call tries again when another has ended. If that fails too, new calls are held back, and it tries once more
-with the device to itself. If it runs out of memory even then, it raises.
+Such a call first takes the memory of the prefix caches, and else tries again when another has ended. If that fails
+too, new calls are held back, and it tries once more with the device to itself. If it runs out of memory even then, it
+raises.
 """
 
 import contextlib
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+
+from ..cache import prefix_cache
 
 Result = TypeVar("Result")
 
@@ -76,7 +79,11 @@ def attempt() -> int:
 def wait(attempt: int) -> bool:
     """After running out of memory. Returns whether another try may do better."""
     with _changed:
-        if (me := _callers.get(threading.get_ident())) is None or me.failures >= 2:
+        if (me := _callers.get(threading.get_ident())) is None:
+            return False
+        if prefix_cache.give_way(me.device):
+            return True
+        if me.failures >= 2:
             return False
 
         def others() -> list[_Caller]:
@@ -106,7 +113,8 @@ def patiently(work: Callable[[], Result], can_repeat: Callable[[], bool]) -> Res
             if not can_repeat():
                 raise
             message = str(error)  # The error's frames hold on to memory.
-            if is_alone() and before == _ended:
+            me = _callers.get(threading.get_ident())
+            if is_alone() and before == _ended and not (me and prefix_cache.held_bytes(me.device)):
                 raise
         if not wait(before):
             raise torch.OutOfMemoryError(message)

@@ -179,6 +179,7 @@ class SamplingCall(ActiveCall):
                 self.speculation.finish(self, Tokens(ids, None))
         sequences = ids[:, : self.start + steps].clone(memory_format=torch.contiguous_format)
         request.stopping.warn_of_length(sequences)
+        self.forward.keep_replies(self.fed, np.minimum(self.rows["steps"], self.rows["stop"]))
         self.forward.finish(self.fed)
         if request.streamer is not None:
             request.streamer.end()

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..cache import prefix_cache
 from ..cache.kv_cache import KVCache
 from ..cache.prefixes import TOKEN_BYTES
 from ..ops.devices import free_memory
 from ..runner.model_runner import ModelRunner
+from ..runner.prefill import Prefill
 from .call import ActiveCall, Part
 from .table import NEVER, SequenceTable
 
@@ -21,16 +23,20 @@ PERIOD = 4  # steps at least from one departure of finished rows to the next, si
 
 
 def budget_for(kv: KVCache) -> float:
-    return MEMORY_SHARE * (free_memory(kv.device) + kv.nbytes)
+    return MEMORY_SHARE * (free_memory(kv.device) + kv.nbytes + prefix_cache.held_bytes(kv.device))
 
 
 class StepBatch(NamedTuple):
-    """A prefill of the rows that have just been admitted, or else a step of running rows."""
+    """A chunk of the prefill of rows that were admitted together, or else a step of running rows."""
 
     groups: list[list[Part]]  # in the order of the step's tokens
-    rows: np.ndarray  # of the KV cache
+    rows: np.ndarray  # of the KV cache. Those of a prefill join it at its end.
     width: int = 1  # new tokens in each row, drafts included
-    is_prefill: bool = False
+    prefill: Prefill | None = None
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.prefill is not None
 
     @property
     def parts(self) -> list[Part]:
@@ -38,12 +44,17 @@ class StepBatch(NamedTuple):
 
 
 class Scheduler:
-    """Rows are admitted in order while their pages fit. If pages run out, the newest are preempted."""
+    """Rows are admitted in order while their pages fit. If pages run out, the newest are preempted.
+
+    Chunks of prefills alternate with the steps of the other calls' rows, and prefills take turns.
+    """
 
     def __init__(self, table: SequenceTable, runner: ModelRunner | None) -> None:
         """With no `runner`, its one call runs eagerly."""
         self._table, self._runner = table, runner
         self.calls: list[ActiveCall] = []  # oldest first
+        self._prefills: list[StepBatch] = []  # whose turn is next comes first
+        self._has_prefilled = False  # in the last step
         self._budget: float | None = None
         self._has_had_company = False  # whether its pools may have grown for more than one call
         self._is_full = False  # whether a row has been refused, and none has left since
@@ -71,23 +82,47 @@ class Scheduler:
 
     def release(self, call: ActiveCall, *, keeps_cache: bool) -> KVCache | None:
         """Frees a call's pages. One that `keeps_cache` gets a KV cache of its own, unless it has been preempted."""
+        self._cancel_prefill(call)
         kv, own, kept = self.runner.kv, self.rows_of(call), None
         if keeps_cache and own.any():
             with contextlib.suppress(torch.OutOfMemoryError):
                 kept = kv if own.all() and not self._has_had_company else kv.copy_of(np.flatnonzero(own))
                 kept.sequences = self._table["row"][kept.sequences]
                 kept.forget(call)
-        if own.all():
+        if own.all() and not self._prefills:
             self._free_pages()
         else:
             self._drop(own)
             kv.forget(call)
-            self._is_full, self._most_running, self._longest = False, len(kv), int(kv.lengths.max())
+            self._is_full, self._most_running, self._longest = False, len(kv), int(kv.lengths.max(initial=0))
         return kept
+
+    def _cancel_prefill(self, call: ActiveCall) -> None:
+        """The rows of any other calls in it are queued again."""
+        for batch in [each for each in self._prefills if any(part.call is call for part in each.parts)]:
+            assert batch.prefill is not None
+            self._prefills = [each for each in self._prefills if each is not batch]
+            self.runner.kv.cancel(batch.prefill.rows)
+            for other, rows in batch.parts:
+                other.queued.extendleft((np.unique(rows // other.unit)[::-1] * other.unit).tolist())
+
+    def seat(self, batch: StepBatch) -> np.ndarray:
+        """After its last chunk. Returns the rows that it has got in the KV cache."""
+        self._prefills = [each for each in self._prefills if each is not batch]
+        return len(self.runner.kv) - len(batch.rows) + batch.rows
+
+    def keep_replies(self, leaving: np.ndarray) -> None:
+        """Of rows that have ended. The last token of each may not have been fed, or may have skipped the experts."""
+        kv = self.runner.kv
+        for index in np.flatnonzero(leaving & kv.keeps_reply).tolist():
+            row = self._table.rows[kv.sequences[index]]
+            if (prompt := row["owner"].forward.prompts[row["row"]]).reuse is not None:
+                generated = min(kv.generated[index], row["steps"] - 1)
+                prompt.reuse.keep_reply(kv, index, int(row["row"]), prompt, int(generated))
 
     def _free_pages(self) -> None:
         self.runner.free_pages()
-        self._is_full, self._last, self._most_running, self._longest = False, None, 0, 0
+        self._is_full, self._last, self._most_running, self._longest, self._prefills = False, None, 0, 0, []
 
     def preempt_all(self) -> None:
         """After a failure, which may have left the KV cache in any state."""
@@ -104,20 +139,34 @@ class Scheduler:
         if self._runner is None:
             return self._decode_batch(ready)
         self._drop_ended_rows()
-        if not self._is_full and (queuing := [call for call in ready if call.queued]):
+        prefilling = [part.call for each in self._prefills for part in each.parts]
+        others = [call for call in ready if call not in prefilling] if prefilling else ready
+        if not self._is_full and (queuing := [call for call in others if call.queued]):
             if any(call.has_drafts and call.output for call in queuing):  # whose lengths the host must first learn
                 return None
             if batch := self._admit(queuing):
-                return batch
-        self._width, tokens = ready[0].plan_step()
-        if not self._make_room(tokens):
-            return None
-        if (batch := self._decode_batch(ready)) is None:
+                self._prefills.insert(0, batch)
+                others = [call for call in others if all(part.call is not call for part in batch.parts)]
+        batch = self._decode_step(others) if self._has_prefilled and others else None
+        batch = batch or self._next_prefill(ready) or (self._decode_step(others) if others else None)
+        self._has_prefilled = batch is not None and batch.is_prefill
+        if batch is None and not any(call.must_leave for call in ready):
             for call in stalled:
                 while (rows := np.flatnonzero(self.rows_of(call))).size:
                     self._preempt(rows[-1])
                     self._is_full = False
         return batch
+
+    def _next_prefill(self, ready: list[ActiveCall]) -> StepBatch | None:
+        for index, batch in enumerate(self._prefills):
+            if all(part.call in ready and not part.call.must_leave for part in batch.parts):
+                self._prefills.append(self._prefills.pop(index))
+                return batch
+        return None
+
+    def _decode_step(self, ready: list[ActiveCall]) -> StepBatch | None:
+        self._width, tokens = ready[0].plan_step()
+        return self._decode_batch(ready) if self._make_room(tokens) else None
 
     def _decode_batch(self, ready: list[ActiveCall]) -> StepBatch | None:
         """The same object for as long as nothing changes."""
@@ -158,6 +207,7 @@ class Scheduler:
         if (ended := self._ended_rows()).any():
             at_limit = (self._table["stop"][self.runner.kv.sequences[ended]] == NEVER).any()
             if self._since_departure >= PERIOD or at_limit or ended.all():
+                self.keep_replies(ended)
                 self._drop(ended)
                 self._since_departure = 0
 
@@ -187,15 +237,15 @@ class Scheduler:
     def _try(self, call: ActiveCall, rows: np.ndarray) -> bool:
         """Admits a unit if each running row could still get another page."""
         kv, generated = self.runner.kv, call.generated(rows)
+        prompts = [call.forward.prompts[row] for row in rows.tolist()]
         total = len(kv) + kv.arriving + len(rows)
         is_alone = total == len(rows)
-        self._longest = max(self._longest, call.request.prompts.shape[1] + len(generated[0]) // TOKEN_BYTES)
+        self._longest = max(self._longest, max(map(len, prompts)) + len(generated[0]) // TOKEN_BYTES)
         self._set_limit(total, call, is_alone=is_alone)
         if total > self._most_running and kv.nbytes > kv.limit:  # free pages are no room for logits
             self._refuse(call, int(rows[0]), None, is_alone=is_alone)
             return False
         try:
-            prompts = [call.forward.prompts[row] for row in rows.tolist()]
             kv.admit(prompts, call.slots[rows].tolist(), generated, call, spare=0 if is_alone else total)
         except torch.OutOfMemoryError as error:
             self._refuse(call, int(rows[0]), error, is_alone=is_alone)
@@ -204,10 +254,9 @@ class Scheduler:
         return True
 
     def _admit(self, calls: list[ActiveCall]) -> StepBatch | None:
-        if not len(self.runner.kv) and self._most_running:
+        if not len(self.runner.kv) and not self._prefills and self._most_running:
             self._free_pages()
         groups: list[list[Part]] = []
-        first = len(self.runner.kv)
         for call in calls:
             admitted, idle = [], self._table["idle"][call.slots]
             while call.queued and not self._is_full and not call.must_leave and call.may_admit():
@@ -220,7 +269,10 @@ class Scheduler:
                 if not groups or groups[-1][0].call.merge_key != call.merge_key:
                     groups.append([])
                 groups[-1].append(Part(call, rows))
-        return StepBatch(groups, first + np.arange(self.runner.kv.arriving), is_prefill=True) if groups else None
+        if not groups:
+            return None
+        work = Prefill(self.runner.kv)
+        return StepBatch(groups, np.arange(len(work.rows)), prefill=work)
 
     def _unit_of(self, kv_row: int) -> tuple[ActiveCall, int, np.ndarray]:
         """Its call, its first row in that call, and a mask of the KV cache's rows."""
@@ -243,13 +295,15 @@ class Scheduler:
         while not kv.has_room(tokens):
             call, first, newest = self._unit_of(-1)
             self._longest = max(self._longest, int(kv.lengths.max()))
-            self._set_limit(len(kv), call, is_alone=bool(newest.all()))
+            self._set_limit(len(kv), call, is_alone=bool(newest.all()) and not self._prefills)
             try:
                 kv.make_room(tokens)
             except torch.OutOfMemoryError as error:
                 was_short = True
                 if (ended := self._ended_rows()).any():
                     self._drop(ended)
+                elif self._prefills:  # whose rows will be the newest
+                    return False
                 elif newest.all():
                     if not call.is_over:  # and so about to leave
                         self._refuse(call, first, error, is_alone=True)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from transformers import Cache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
+from ..cache.prefix_cache import PrefixCache
 from ..engine import arrivals, memory
 from ..engine.plan import Plan
 from ..engine.request import Request
@@ -52,6 +53,15 @@ class Options:
     fast_forward: bool = True
     strict: bool = False
     require_graph: bool = False
+    prefix_cache: bool | int = True  # or its limit in bytes
+
+    def caches_prefixes(self, *, is_training: bool) -> bool:
+        """By default not in training, which needs the memory and keeps changing the weights."""
+        return bool(self.prefix_cache) and not (is_training and self.prefix_cache is True)
+
+    @property
+    def prefix_bytes(self) -> int | None:
+        return None if self.prefix_cache is True else int(self.prefix_cache)
 
 
 def unknown_loop(method: Callable[..., Any]) -> Fallback:
@@ -308,12 +318,22 @@ class Call:
             visibility=request.visibility,
             given=self._given,
             on_eager=lambda cause, reason: self._is_slow(cause, reason, ids.device),
+            prefix_cache=self._prefix_cache(ids.device),
+            salt=self.keywords.cache_salt,
         )
         is_plain = not (request.visibility.runs_code or request.progress_bar or self.keywords.speculate)
         if is_plain and ids.numel() <= MOST_REPLAYED_TOKENS and memory.is_alone():
             with contextlib.suppress(WrongGuess):
                 return self._run_fused(decoding, request, inputs, setup._replace(may_guess=True))
         return self._run_fused(decoding, request, inputs, setup)
+
+    def _prefix_cache(self, device: torch.device) -> PrefixCache | None:
+        cache = self.graph_cache.prefixes
+        if not self.options.caches_prefixes(is_training=self.model.training):
+            cache.clear()
+            return None
+        cache.configure(self.options.prefix_bytes, device)
+        return cache
 
     def _speculation(
         self, forward: Forward, request: Request, setup: Setup, stack: contextlib.ExitStack
@@ -366,6 +386,7 @@ class Call:
                     reasons=(*forward.reasons, *request.reasons, *failures),
                     prefill_tokens=forward.prefill_tokens,
                     decode_tokens=forward.decode_tokens,
+                    cached_tokens=forward.cached_tokens,
                     _replay_gap="eager steps" if forward.runs_guidance else forward.replay_gap,
                     most_calls=decoding.most_calls,
                     **vars(speculation.stats if speculation else SpeculationStats()),

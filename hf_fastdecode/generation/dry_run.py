@@ -82,6 +82,9 @@ class Intercepted(Call):
             inputs["streamer"] = muted.streamer
         return super().decode(*args, **inputs)
 
+    def _prefix_cache(self, device: torch.device) -> None:
+        return None
+
     def _end(self) -> NoReturn:
         self.is_decided = True
         raise Decided

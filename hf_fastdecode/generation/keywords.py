@@ -37,6 +37,7 @@ NEW = (
     "top_logprobs",
     "penalty_exempt_ids",
     "patience",
+    "cache_salt",
     *EXTRAS,
 )
 _MOST_TOP_LOGPROBS = 20
@@ -100,6 +101,7 @@ class Keywords:
     speculate: SpeculationConfig | None = None
     top_logprobs: int | None = None
     penalty_exempt_ids: tuple[int, ...] | None = None
+    cache_salt: str | None = None
     extras: dict[str, Any] = field(default_factory=dict)  # those of EXTRAS
     stock: dict[str, torch.Tensor] = field(default_factory=dict)  # those of PER_PROMPT
     beams: dict[str, Any] = field(default_factory=dict)  # arguments for the scorer, beyond what the config holds
@@ -232,6 +234,14 @@ def _take_top(arguments: Arguments) -> int | None:
     return None if is_off else checks.count("top_logprobs", value, _MOST_TOP_LOGPROBS)
 
 
+def _take_salt(arguments: Arguments) -> str | None:
+    if (salt := arguments.take("cache_salt")) is not None and not isinstance(salt, str):
+        raise TypeError(f"`cache_salt` must be one string for the whole call, but is a {type(salt).__name__}.")
+    if salt == "":
+        raise ValueError("`cache_salt` is empty, so it would keep no callers apart. Give each their own, or pass None.")
+    return salt
+
+
 def _take_extras(arguments: Arguments) -> dict[str, Any]:
     """A sampler's other settings go with it where it is switched off."""
     given = {name: read_extra(name, value) for name in EXTRAS if (value := arguments.take(name)) is not None}
@@ -331,6 +341,7 @@ def take_keywords(
         speculate=_take_speculation(arguments),
         top_logprobs=top,
         penalty_exempt_ids=checks.token_ids("penalty_exempt_ids", arguments.take("penalty_exempt_ids")) or None,
+        cache_salt=_take_salt(arguments),
         extras=_take_extras(arguments),
         stock=_take_stock(arguments),
         beams=beams,

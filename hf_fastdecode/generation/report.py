@@ -35,6 +35,7 @@ class Run:
     drafted: int = field(default=0, compare=False)  # tokens that `speculate` proposed
     accepted: int = field(default=0, compare=False)  # and those of them that were kept
     most_calls: int = field(default=1, compare=False)  # that shared one decode step with this call, itself included
+    cached_tokens: int = field(default=0, compare=False)  # of the prompts, which came from an earlier call
     _replay_gap: ReplayGap = field(default=None, compare=False, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -65,6 +66,7 @@ class Run:
             "cuda_graph": self.cuda_graph,
             "shared_cache": self.shared_cache,
             "tokens": f"{self.prefill_tokens} prefilled, {self.decode_tokens} decoded" if counted else "not counted",
+            **({"cached": f"{self.cached_tokens} prompt tokens"} if self.cached_tokens else {}),
             **({"drafts": f"{self.accepted} of {self.drafted} accepted"} if self.drafted else {}),
             **({"shared": f"steps with up to {self.most_calls - 1} other calls"} if self.most_calls > 1 else {}),
             "fused": ", ".join(self.fused) or "none",

@@ -123,6 +123,7 @@ class Speculator:
             began=next(setup.graph_cache.clock),
             visibility=Visibility(),
             given=given,
+            prefix_cache=None,
             on_eager=lambda cause, reason: causes.append(cause),
         )
         try:

@@ -96,5 +96,5 @@ def recurrent_layer(entries: dict[str, Any], shapes: dict[str, dict[int, Any]], 
 
 def count_tokens(layer: Any, tokens: int) -> None:
     """Newer recurrent layers keep the length of what their first convolution has seen."""
-    if hasattr(layer, COUNT_OF_TOKENS) and layer.conv_states[0] is not None:
+    if hasattr(layer, COUNT_OF_TOKENS) and layer.is_conv_states_initialized[0]:
         getattr(layer, COUNT_OF_TOKENS).add_(tokens)

@@ -27,6 +27,8 @@ SAMPLE = "_sample"
 BEAM_SEARCH = "_beam_search"
 ALIGN, WARP = "_extract_token_timestamps", "_dynamic_time_warping"  # Whisper's method, and a function that it calls
 MISPLACED_SETTINGS = "_get_generation_parameters"  # a method of a model's config
+TRAIN = "train"
+ENCODE_MEDIA = "_prepare_multimodal_encoder_kwargs_for_generation"  # Older releases do that in the prefill.
 
 _SHARED = ("self", "input_ids", "logits_processor", "stopping_criteria", "generation_config", "synced_gpus")
 _SIGNATURES = {SAMPLE: (*_SHARED, "streamer", "model_kwargs"), BEAM_SEARCH: (*_SHARED, "model_kwargs")}
@@ -235,7 +237,9 @@ def owner_of(name: str) -> Any:
     """The class or module that has something which this package wraps."""
     if name == ALIGN:
         return importlib.import_module("transformers.models.whisper.generation_whisper").WhisperGenerationMixin
-    return transformers.PretrainedConfig if name == MISPLACED_SETTINGS else GenerationMixin
+    return {MISPLACED_SETTINGS: transformers.PretrainedConfig, TRAIN: transformers.PreTrainedModel}.get(
+        name, GenerationMixin
+    )
 
 
 def sorts_drawn_beams() -> bool:

@@ -19,8 +19,9 @@ PLAIN_PYTORCH = tuple(
     f"transformers.{name}"
     for name in ("models.", "masking_utils", "integrations.sdpa_attention", "pytorch_utils", "modeling_rope_utils")
 )
-# Those of its recurrent layers: one token's convolution and gated delta rule, and a mask that one token has no need of.
+# Those of its recurrent layers: one token's convolution, gated delta rule or scan, and a mask that it has no need of.
 CONVOLVE, DELTA_RULE = "causal_conv1d_update", "torch_recurrent_gated_delta_rule"
+SCANS = ("mamba_selective_state_update", "mamba2_selective_state_update")
 _RECURRENT_MASK = "create_recurrent_attention_mask"
 # The `kernels` package marks a module whose forward it has set. It wraps a function in a module too, and gives each
 # module that calls the function a copy of that.

@@ -32,5 +32,6 @@ class Observations:
     rope_functions: "dict[Key, Rope | None]" = field(default_factory=dict)
     convolution_has_silu: dict[Key, bool | None] = field(default_factory=dict)
     is_delta_rule: dict[Key, bool] = field(default_factory=dict)
+    is_scan: dict[Key, bool] = field(default_factory=dict)
     codebooks: dict[Key, torch.Tensor] = field(default_factory=dict)  # of bitsandbytes' 4-bit formats
     pinned_rope_buffers: dict[int, dict[str, torch.Tensor]] = field(default_factory=dict)  # see `rope.pinned`

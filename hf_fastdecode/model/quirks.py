@@ -1,5 +1,6 @@
 """Special cases for particular models and libraries, which no trace of a step could find."""
 
+import math
 from typing import Any
 
 import torch
@@ -53,6 +54,17 @@ def grows_its_table(module: nn.Module) -> bool:
 def has_bias_by_distance(module: nn.Module) -> bool:
     """T5 and its kin give all keys beyond `relative_attention_max_distance` the same bias."""
     return bool(vars(module).get("has_relative_attention_bias"))
+
+
+def clamps_only_in_a_prefill(module: nn.Module) -> bool:
+    """Mamba-2's layers apply their `time_step_limit` to a prompt, and not to a generated token."""
+    return tuple(vars(module).get("time_step_limit") or (0, math.inf)) != (0, math.inf)
+
+
+def first_length_read(config: Any) -> int:
+    """Llama 4 scales its queries by a step function of the length, padding included. Below this it is constant."""
+    text = config.get_text_config(decoder=True)
+    return text.floor_scale - 1 if text.model_type == "llama4_text" else 0
 
 
 def looks_for_outliers(module: nn.Module) -> bool:

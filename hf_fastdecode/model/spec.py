@@ -1,9 +1,9 @@
 """What the analysis has found out about a model in its present state."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..cache.kv_cache import Layer
+from ..cache.pages import Layer
 from ..cache.stock_caches import Dtypes
 from ..fallbacks import Code, Fallback
 from .proof import Proof
@@ -17,6 +17,7 @@ class Sizes(NamedTuple):
     vocab: int
     logit_bytes: int
     token_bytes: int  # of a step's activations, roughly
+    blank: Any = None  # stock's cache with nothing in it, if that has recurrent layers
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class ModelSpec:
     """For calls with one kind of inputs."""
 
     fallbacks: tuple[Fallback, ...] = ()  # why no step can be replayed
-    step: Proof | None = None  # None for recurrent layers, until a prefill has shown the shapes of their states
+    step: Proof | None = None
     rope_follows_length: bool = False
     cache_drop: tuple[str, int] | None = None  # the config's name for the length at which the model drops its cache
     # The engine's own prefill is compared with the model's only when a call could use it.

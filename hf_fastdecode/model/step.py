@@ -1,15 +1,32 @@
 """The inputs and outputs of one step of a model."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from ..cache.kv_cache import Layer
+from ..cache.kv_cache import KVCache
+from ..cache.pages import Layer
 from ..cache.states import Recurrence
 from ..ops.experts import Experts
 from .attention import Query
 from .recurrence import States
+
+EMBEDS = "inputs_embeds"
+Given = dict[str, Any]  # keywords for the decoder: tensors with an entry for each token, or lists of tensors
+
+
+def call_with(
+    decoder: Callable[..., Any], given: Given, shape: torch.Size, settings: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Calls the decoder with what is `given` in place of the ids or embeddings that the model has for it."""
+    shaped = {
+        name: each.unflatten(0, shape) if isinstance(each, torch.Tensor) else each for name, each in given.items()
+    }
+    if not args:
+        shaped["input_ids"] = None
+    return decoder(*(None, *args[1:])[: len(args)], **kwargs | settings | shaped)
 
 
 class Encoded(NamedTuple):
@@ -27,10 +44,20 @@ class Form(NamedTuple):
     encoded: Encoded | None = None
     asks: tuple[tuple[str, Any], ...] = ()  # the keywords for hidden states and attentions, where those are returned
     recurrence: Recurrence | None = None
+    own_lengths: bool = False  # whether each row is told another length of stock's cache
+
+    @property
+    def has_token_rows(self) -> bool:
+        """Whether the model sees a prefill as a decode step with a row for each token. Only the kernels know better."""
+        return self.recurrence is not None or self.own_lengths
+
+    def new_cache(self, layers: tuple[Layer, ...], device: torch.device, beams: int = 1) -> KVCache:
+        states = self.recurrence.states if self.recurrence else ()
+        return KVCache(layers, device, beams=beams, states=states, axes=math.prod(self.axes or ()))
 
 
 class Step(NamedTuple):
-    """A decode step has (rows, 1) tokens, and a causal one (1, tokens)."""
+    """A decode step has (rows, 1) tokens, and a causal one (1, tokens), unless its form `has_token_rows`."""
 
     form: Form
     attend: Callable[[int, Query], torch.Tensor]
@@ -45,6 +72,7 @@ class Step(NamedTuple):
     encoded: torch.Tensor | None
     stated_length: int = 1  # what the shapes of masks and cached keys say. No result may depend on it.
     is_constant: Callable[[torch.Tensor], bool] | None = None  # which only a trace can tell
+    given: Given | None = None
 
     @property
     def causal(self) -> bool:

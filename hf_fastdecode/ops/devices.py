@@ -53,6 +53,11 @@ def free_memory(device: torch.device) -> float:
     return min(free + reserved, torch.cuda.get_per_process_memory_fraction(device) * total) - allocated
 
 
+def total_memory(device: torch.device) -> float:
+    """In bytes. The CPU, where only tests take the replayed path, counts as a small card."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 2**33
+
+
 def per_row(value: Value, rows: int, device: torch.device, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return to_device(value, device, dtype).contiguous()

@@ -25,7 +25,7 @@ class Forward:
     reasons: tuple[str, ...] = ()  # and if not, why
     replay_gap: ReplayGap = None
     runs_guidance = False  # whether `guidance_scale` calls the model's own forward beside it
-    prefill_tokens = decode_tokens = 0
+    prefill_tokens = cached_tokens = decode_tokens = 0
     kind = Kind.EAGER
     can_run_ahead = False  # whether a step past the end of the call is harmless, and rows may leave
     can_share = can_queue_rows = False  # whether it can share steps with other calls, and its rows can start late
@@ -87,6 +87,9 @@ class Forward:
 
     def commit(self, generated: int) -> None:
         """Stock's cache would by now hold so many generated tokens."""
+
+    def keep_replies(self, fed: Fed, steps: np.ndarray) -> None:
+        """For the prefix cache, once each row is known to have ended after so many `steps`."""
 
     def finish(self, fed: Fed) -> None:
         """Brings `cache` up to date with the last `commit`. A step that ran ahead of that leaves no trace."""

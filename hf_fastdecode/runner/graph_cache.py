@@ -1,4 +1,4 @@
-"""What a model keeps between calls, for all threads: its analysis and its step graphs."""
+"""What a model keeps between calls, for all threads: its analysis, its step graphs and its prefix cache."""
 
 import contextlib
 import itertools
@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 
+from ..cache import prefix_cache
+from ..cache.states import Recurrence
 from ..fallbacks import Fallback, Unsupported
 from ..model.guards import Guards
 from ..model.observations import Observations
 from ..model.proof import Proof
 from ..model.spec import Sizes
 from ..model.step import Form
+from ..ops.checksum import Checksum
 from . import graphs
 from .guessing import Guess
 from .step_graph import Shape, StepGraph
@@ -32,11 +35,14 @@ class ModelState:
     """All that holds for as long as a model's guards do. An `Unsupported` stands for an analysis that has failed."""
 
     key: object  # the guards' state
+    token: object = field(default_factory=object)  # stands for it in the prefix cache
+    checksum: Checksum = field(default_factory=Checksum)
+    recurrences: dict[Hashable, Recurrence | Unsupported] = field(default_factory=dict)
     observations: Observations = field(default_factory=Observations)
     proofs: dict[tuple[Form, bool], Proof | Unsupported] = field(default_factory=dict)  # of decode and causal steps
     proofs_by_inputs: dict[Hashable, Proof | Unsupported] = field(default_factory=dict)
     prefills: dict[Hashable, Sizes | Unsupported] = field(default_factory=dict)
-    comparisons: dict[Hashable, bool | Unsupported] = field(default_factory=dict)  # of steps on an imported KV cache
+    comparisons: dict[Hashable, bool | Unsupported] = field(default_factory=dict)  # with the model's own forward
     steps: dict[Shape, StepGraph] = field(default_factory=dict)
     requested: set[Shape] = field(default_factory=set)  # whose kernels the compiler has been asked for
     rope_owner: object = None  # whose frequencies the pinned RoPE buffers hold
@@ -62,7 +68,7 @@ class GraphCache:
 
     def __init__(self) -> None:
         self.analysing = threading.RLock()  # Other threads wait for the result, which they would only repeat.
-        self.clock = itertools.count()
+        self.clock, self.prefixes = itertools.count(), prefix_cache.PrefixCache()
         self.states: list[ModelState] = []  # the most recently used first
         self.last_paged: tuple[ModelState | None, Guess | None] = (None, None)  # the state of the last paged call
         self._may_be_full = False
@@ -100,6 +106,7 @@ class GraphCache:
         with contextlib.suppress(torch.OutOfMemoryError):
             step.graph = graphs.Graph(compute, step.device, beside)
             return
+        prefix_cache.give_way(step.device)
         torch.cuda.empty_cache()  # which the allocator cannot do for itself during a capture
         step.graph = graphs.Graph(compute, step.device, beside)
 
@@ -123,6 +130,7 @@ class GraphCache:
 
     def clear(self) -> None:
         """When memory has run out. The analysis stays."""
+        self.prefixes.clear()
         with graphs.lock:
             for state in self.states:
                 state.steps.clear()

@@ -154,10 +154,18 @@ class GraphRunner:
     def _patched(self) -> Iterator[PatchedCopy]:
         if self._copy is None:
             self._copy = PatchedCopy(self.model, self.guards, self.cache_key, self.state.observations)
-        autocast = self.guards.autocast
-        # A cached cast of a weight would go stale in a graph.
-        with torch.autocast(self.device.type, autocast, autocast is not None, cache_enabled=False):
+        with self.autocast():
             yield self._copy
+
+    def autocast(self) -> torch.autocast:
+        """As the model's forward has it, but with no cache. A cached cast of a weight would go stale in a graph."""
+        dtype = self.guards.autocast
+        return torch.autocast(self.device.type, dtype, dtype is not None, cache_enabled=False)
+
+    def checksum(self) -> bytes:
+        """Of the values of all that a step may read. It waits for the device."""
+        tensors = self.guards.tensors
+        return self.state.checksum(tensors, self._backend)
 
     @contextlib.contextmanager
     def _prover(self) -> Iterator[Prover]:
@@ -198,8 +206,8 @@ class GraphRunner:
     def _request_others(self, shape: Shape) -> None:
         """While a step waits for the compiler, the other cores can compile for the steps that may follow it."""
         wanted = [] if self.upcoming in (None, shape) else [(self.upcoming, Urgency.NEEDED)]
-        if not (like := self.upcoming or shape).geometry.causal and not like.geometry.verifies:
-            layers, _, share, _, imported, _ = like.geometry
+        layers, _, share, causal, imported, verifies, cascades = (like := self.upcoming or shape).geometry
+        if not (causal or verifies or cascades):
             sizes = [rows for rows in _SPARE_ROWS if rows >= share]
             others = (
                 decode_shape(layers, rows, -(-rows // share), share, like.form, imported=imported) for rows in sizes

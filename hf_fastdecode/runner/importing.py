@@ -1,20 +1,17 @@
-"""The replayed forward behind the model's own prefill, for encoders, embeddings, passed caches and odd masks."""
+"""The replayed forward behind the model's own prefill, for encoder-decoders, passed caches and odd masks."""
 
 import itertools
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..cache import stock_caches
-from ..cache.kv_cache import KVCache
 from ..fallbacks import Code, Fallback, Unsupported, UnsupportedStep, because
 from ..hf import loops
 from ..model import reasons, rope
-from ..model.details import Recorder, asks_of, repeated
+from ..model.details import Recorder, repeated
 from ..model.spec import ModelSpec
-from ..ops.checks import KERNEL_DTYPES
 from ..ops.drafts import Window
 from .checks import check_imported, check_logits
 from .deduplication import first_rows
@@ -44,10 +41,12 @@ class ImportingForward(ReplayedForward):
     ) -> None:
         """`fallbacks` say why the engine does not prefill."""
         super().__init__(graphs, config, inputs, len(ids), setup, spec)
+        assert spec.step is not None
+        self._proof = spec.step
         self._early_logits: list[torch.Tensor] = []  # of a prefill that has been made before it was asked for
         self._names = names_of(self.model, inputs)
         self._slow = (reasons.prefilled_itself(because(fallbacks)),) if fallbacks else ()
-        check_encoder_mask(encoder_mask(inputs, spec.step and spec.step.encoder_mask), len(ids))
+        check_encoder_mask(encoder_mask(inputs, spec.step.encoder_mask), len(ids))
         count, deduplicated = loops.rows_per_prompt(config), None
         if not stock_caches.has_rows(self.cache, len(ids)) or not stock_caches.has_equal_rows(self.cache, count):
             cause = Fallback(Code.CACHE, "the cache that was passed in differs among the beams of a prompt")
@@ -64,14 +63,11 @@ class ImportingForward(ReplayedForward):
         if self._early_logits:
             return self._early_logits.pop()
         names, count, inputs = self._names, self._rows_per_prompt, dict(self._own_inputs)
-        if self.spec.step is None or not self._setup.visibility.cache_was_passed:  # States change in place.
+        if self._proof.form.recurrence or not self._setup.visibility.cache_was_passed:  # States change in place.
             inputs[names.cache] = stock_caches.first_rows(inputs[names.cache], 1)
         own = Forward(self.model, self.config, inputs, sampling=False)
         given = own.cache
         logits = own.prefill(ids[::count])
-        cause = self._prove_late(ids, own.cache)
-        if cause is not None and count > 1:
-            return self._start_again(ids, cause, own.prefill_tokens)
         if own.cache is not given:  # the model has started another
             self.inputs[names.cache] = own.cache
         self._own_inputs, self._prefilled, self.prefill_tokens = own.inputs, own.cache, own.prefill_tokens
@@ -79,50 +75,19 @@ class ImportingForward(ReplayedForward):
         self.vocab, self._dtypes = logits.shape[1], stock_caches.dtypes_of(own.cache)
         self._prompt_length = stock_caches.length_of(own.cache) or ids.shape[1]
         self._import_kv(ids.device)
-        if cause is not None:
-            self.fall_back(cause, lambda steps: [])
-            return logits
         self._note_step(has_graph=False)
         self._watch_cache()
         return logits if count == 1 else logits.repeat_interleave(count, 0)
 
-    def _start_again(self, ids: torch.Tensor, cause: Unsupported, wasted_tokens: int) -> torch.Tensor:
-        """A model that fails the proof may keep state of its own, or mix rows, so it must prefill every row itself."""
-        self.is_eager, self.reasons = True, (reasons.ran_eagerly(cause),)
-        self._graphs.close()
-        self._setup.on_eager(str(cause), self.reasons[0])
-        logits = Forward.prefill(self, ids)
-        self.prefill_tokens += wasted_tokens
-        return logits
-
     def _import_kv(self, device: torch.device) -> None:
-        count, cache, proof = self._rows_per_prompt, self._prefilled, self.spec.step
+        count, cache, proof = self._rows_per_prompt, self._prefilled, self._proof
         mask = self._own_inputs.get(self._names.mask)
-        masks = [None if mask is None else mask[:, :-1], encoder_mask(self._own_inputs, proof and proof.encoder_mask)]
-        layers = stock_caches.layers_of(cache, latent=proof is not None and proof.is_latent)
-        kv = KVCache(layers, device, beams=count if self._setup.beams else 1)
-        self._states = tuple(stock_caches.states_of(cache))
+        masks = [None if mask is None else mask[:, :-1], encoder_mask(self._own_inputs, proof.encoder_mask)]
+        layers = stock_caches.layers_of(cache, latent=proof.is_latent)
+        recurrence = proof.form.recurrence and stock_caches.recurrence_of(cache)
+        kv = proof.form._replace(recurrence=recurrence).new_cache(layers, device, count if self._setup.beams else 1)
         kv.import_kv(stock_caches.import_kv(cache, masks, layers), count, stock_caches.import_states(cache))
-        self.runner = ModelRunner(self._graphs, kv, proof, self.vocab)  # type: ignore[arg-type]  # or it takes no step
-
-    def _prove_late(self, prompts: torch.Tensor, prefilled: Any) -> Unsupported | None:
-        """For a model with recurrent layers, whose shapes only a prefill shows. Returns why the proof fails."""
-        if self.spec.step is not None or not (self._setup.steps or self._rows_per_prompt > 1):
-            return None
-        try:
-            recurrence = stock_caches.recurrence_of(prefilled)
-            self._graphs.settle()
-            if not recurrence.states or any(each.dtype not in KERNEL_DTYPES for each in recurrence.states):
-                raise Unsupported(
-                    Fallback(Code.CACHE, "the cache's recurrent layers hold no state, or one of integers")
-                )
-            proof = self._graphs.proof(self.inputs, prompts, asks_of(self.config, self.inputs), recurrence)
-            if proof.reads_length and not recurrence.keyed:
-                raise UnsupportedStep("the step reads the length of a cache that holds no keys")
-        except Unsupported as error:
-            return Unsupported(*error.args)  # without the traceback, which holds tensors
-        self.spec = replace(self.spec, step=proof)
-        return None
+        self.runner = ModelRunner(self._graphs, kv, proof, self.vocab)
 
     def check_step(self, ids: torch.Tensor) -> None:
         super().check_step(ids)
@@ -134,12 +99,15 @@ class ImportingForward(ReplayedForward):
         assert runner is not None
         count, inputs, graphs, proof = self._rows_per_prompt, self._own_inputs, self._graphs, runner.proof
         check_imported(runner.kv, self._prompt_length)
+        if proof.form.recurrence and proof.form.recurrence != stock_caches.recurrence_of(self._prefilled):
+            raise UnsupportedStep("the recurrent states have other shapes or dtypes than for a short text")
         # The model says where its rows stand: Whisper, for one, works that out from the mask.
         prepared = loops.next_inputs(self.model, ids[::count], inputs)
         positions = prepared.get(self._names.positions)
-        runner.first_positions = None if positions is None else positions[..., -1].cpu().numpy().repeat(count, -1)
+        if positions is not None:
+            runner.kv.shifts[:] = positions[..., -1].reshape(-1, len(ids) // count).cpu().numpy().T.repeat(count, 0)
         runner.imported_length, runner.recorder = self._prompt_length, Recorder(proof.layout) if self.fields else None
-        furthest = self._prompt_length if runner.first_positions is None else int(runner.first_positions.max())
+        furthest = self._prompt_length if positions is None else int(runner.kv.shifts.max())
         graphs.frequencies = list(map(rope.frequencies, graphs.guards.rope_modules))
         rope_limit = rope.limit(graphs.guards.rope_modules, furthest)
         self._limit_steps(*self.spec.steps_until_limit(furthest, self._prompt_length, rope_limit))
@@ -159,7 +127,9 @@ class ImportingForward(ReplayedForward):
             return True
 
         graphs.remembered(lambda state: state.comparisons, (kinds_in(prepared), proof.form, runner.kv.layers), compare)
-        stock_caches.put_states(self._prefilled, self._states, itertools.repeat(None))  # so that they can be freed
+        stock_caches.put_states(
+            self._prefilled, stock_caches.states_of(self._prefilled), itertools.repeat(None)
+        )  # to free them
         self._own_inputs = {}
 
     def _compare_verify_step(self, runner: ModelRunner, tokens: torch.Tensor) -> bool:
@@ -177,9 +147,8 @@ class ImportingForward(ReplayedForward):
 
     def allow_drafts(self, ids: torch.Tensor) -> None:
         """Only its first step shows whether it is replayed, so it prefills at once, and tries the likeliest tokens."""
-        if (proof := self.spec.step) is None:
-            raise Unsupported(Fallback(Code.CACHE, "the model has recurrent layers, whose state cannot be taken back"))
-        if ids.shape[1] >= min(proof.limits):  # A draft model's prefill would fail.
+        self._refuse_drafts_on_states()
+        if ids.shape[1] >= min((proof := self._proof).limits):  # A draft model's prefill would fail.
             raise Unsupported(Fallback(Code.LENGTH, "the prompts reach the model's last position"))
         self._early_logits.append(self.prefill(ids))
         tokens = self._early_logits[0].argmax(1)

@@ -10,7 +10,7 @@ from ..cache import stock_caches
 from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import cache_api, loops
 from ..model import quirks
-from ..model.step import Encoded, Form
+from ..model.step import EMBEDS, Encoded, Form
 
 # Arguments of the loop, a trainer's targets, and requests for outputs. None of them changes the logits.
 _NO_INPUTS = (
@@ -119,27 +119,41 @@ def _is_nothing(model: Any, name: str, value: Any) -> bool:
     return (value is False and name != "is_causal") or (type(value) is dict and not value)
 
 
-def plain_prompts(model: Any, inputs: dict[str, Any], ids: torch.Tensor) -> list[bytes] | None:
-    """Each row's ids without its padding, if they are all that the prefill reads: text, padded on the left."""
+class Unpadded(NamedTuple):
+    """The rows of a decoder's call that are padded on the left, if at all, and that continue no cache."""
+
+    is_real: np.ndarray  # (row, token)
+    texts: list[bytes] | None  # each row's ids, if those are all that the prefill reads
+    longest: int  # by length or by position
+    pad: int  # an id that the padding has
+
+
+def unpadded(model: Any, inputs: dict[str, Any], ids: torch.Tensor, form: Form) -> Unpadded | None:
     cache, mask, positions = (inputs.get(name) for name in names_of(model, inputs)[:3])
-    if model.config.is_encoder_decoder or not all(
-        _is_nothing(model, *each) for each in others_in(model, inputs).items()
-    ):
+    if model.config.is_encoder_decoder or cache is None or not cache.layers or not stock_caches.is_empty(cache):
         return None
-    if cache is None or not cache.layers or cache.get_seq_length() or not ids.shape[1]:
-        return None
-    if any(each is not None and each.shape[-2:] != ids.shape for each in (mask, positions)):
+    others = {name for name, each in others_in(model, inputs).items() if not _is_nothing(model, name, each)}
+    ids = ids.new_zeros(inputs[EMBEDS].shape[:2]) if EMBEDS in others else ids
+    if not ids.shape[1] or any(each is not None and each.shape[-2:] != ids.shape for each in (mask, positions)):
         return None
     if positions is not None and positions.is_floating_point():
         return None
     mask = mask != 0 if mask is not None and mask.is_floating_point() else mask
     given = (each.to(ids.device, torch.int64) for each in (ids, mask, positions) if each is not None)
-    tokens, *others = torch.cat([each.reshape(-1, *ids.shape) for each in given]).cpu().numpy()  # in one transfer
-    is_real, columns = np.ones(tokens.shape, bool) if mask is None else others.pop(0) != 0, np.arange(ids.shape[1])
+    tokens, *rest = torch.cat([each.reshape(-1, *ids.shape) for each in given]).cpu().numpy()  # in one transfer
+    is_real, columns = np.ones(tokens.shape, bool) if mask is None else rest.pop(0) != 0, np.arange(ids.shape[1])
     paddings = is_real.argmax(1)
-    is_odd = (tokens < 0) | (tokens >= model.config.get_text_config(decoder=True).vocab_size)
-    for stated in others or [columns]:
-        is_odd |= stated + paddings[:, None] != columns
-    if np.count_nonzero(is_real) != tokens.size - paddings.sum() or (is_odd & is_real).any():
+    if np.count_nonzero(is_real) != tokens.size - paddings.sum():
         return None
-    return [row[padding:].tobytes() for row, padding in zip(tokens, paddings.tolist(), strict=True)]
+    longest, pad = ids.shape[1] - int(paddings.min()), int(tokens[paddings.argmax(), 0])
+    if others and rest:
+        return Unpadded(is_real, None, max(longest, *(int(each.max()) + 1 for each in rest)), pad)
+    is_odd = (tokens < 0) | (tokens >= model.config.get_text_config(decoder=True).vocab_size)
+    for stated in rest or [columns] * (form.axes is not None):
+        is_odd |= stated + paddings[:, None] != columns
+    if (is_odd & is_real).any():
+        return None
+    texts = (
+        None if others else [row[padding:].tobytes() for row, padding in zip(tokens, paddings.tolist(), strict=True)]
+    )
+    return Unpadded(is_real, texts, longest, pad)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..cache import cascade, prefix_cache
 from ..cache.kv_cache import KVCache
 from ..fallbacks import Unsupported
 from ..model.details import Details, Recorder
@@ -14,7 +15,7 @@ from ..ops.devices import upload
 from ..ops.drafts import Window
 from . import graphs, prefill
 from .graph_runner import NO_MEMORY, GraphRunner
-from .step_graph import Shape, StepGraph, bucket, decode_shape, verify_shape
+from .step_graph import Shape, StepGraph, bucket, cascade_shape, decode_shape, verify_shape
 
 CHUNK_BYTES = 2**29  # of a prefill's activations
 # Python cannot launch a model this narrow as fast as the device runs it, so its chunks are small enough to be replayed.
@@ -38,7 +39,7 @@ class _Layout(NamedTuple):
     shape: Shape
     segments: np.ndarray
     positions: np.ndarray
-    length: int  # of stock's cache
+    lengths: np.ndarray  # of stock's cache
 
 
 class ModelRunner:
@@ -46,7 +47,6 @@ class ModelRunner:
         """With `sizes` it can prefill. Otherwise `kv` is imported, and its sequences are the rows of one call."""
         self.graphs, self.kv, self.proof, self.vocab, self.sizes = runner, kv, proof, vocab, sizes
         self.imported_length = 0  # of the prompts in stock's cache
-        self.first_positions: np.ndarray | None = None  # of each sequence's first generated token, on any axes
         self.recorder: Recorder | None = None
         self.details: Details | None = None  # of the last step, if there is a `recorder`
         self.estimate_chunk()
@@ -55,9 +55,10 @@ class ModelRunner:
         self._clock = self._most_rows = self._most_segments = 0
 
     def estimate_chunk(self) -> None:
-        """The most tokens in a step of a prefill."""
-        size = 0 if self.sizes is None else self.sizes.token_bytes
-        self.chunk = _NARROW_CHUNK if size <= _NARROW_TOKEN_BYTES else max(CHUNK_BYTES // size, 1)
+        """The most tokens in a step of a prefill, and in one that no graph could hold anyway."""
+        size = CHUNK_BYTES if self.sizes is None else self.sizes.token_bytes
+        self.is_wide, self._eager_chunk = size > _NARROW_TOKEN_BYTES, max(CHUNK_BYTES // size, 1)
+        self.chunk = self._eager_chunk if self.is_wide else _NARROW_CHUNK
 
     @property
     def has_experts(self) -> bool:
@@ -72,35 +73,24 @@ class ModelRunner:
     def free_pages(self) -> None:
         """Starts a new KV cache, which gives the memory of the old one back."""
         self.graphs.unbind()
-        self.kv, self._layout = KVCache(self.kv.layers, self.kv.device, beams=self.kv.beams), None
+        self.kv, self._layout = self.kv.emptied(), None
 
-    def prefill(self, longest_chunk: float) -> tuple[torch.Tensor, np.ndarray, bool]:
-        """Of the admitted rows. Returns their logits, the tokens that each took, and whether a chunk was replayed."""
-        first_row, arrivals = len(self.kv), self.kv.seat_arrivals()
-        prompts, tokens = prefill.distinct(arrivals, first_row), np.zeros(len(arrivals), np.int64)
-        for row, prompt in prompts.items():
-            tokens[row - first_row] = len(prompt.tokens) - prompt.shared
-        while True:  # A chunk's size rests on an estimate. If memory runs out, it starts again with smaller ones.
-            parts, has_graph = [], False
+    def prefill(self, work: prefill.Prefill, longest_chunk: float, *, is_shared: bool = False) -> None:
+        """Its next chunk, whose size rests on an estimate. If memory runs out, it goes on with smaller ones."""
+        while True:
+            chunk = prefill.next_chunk(
+                work.prompts, *(int(min(each, longest_chunk)) for each in (self.chunk, self._eager_chunk))
+            )
+            sizes = (chunk.size, len(chunk.picks), len(chunk.segments), chunk.kinds)
+            shape = prefill.shape_for(self.kv, self.proof.form, *sizes, is_fine=self.is_wide and not is_shared)
             try:
-                for chunk in prefill.chunks_of(prompts, int(min(self.chunk, longest_chunk))):
-                    parts.append(
-                        prefill.run_chunk(self.graphs, self.kv, chunk, self.proof.form, capture=chunk.is_short)
-                    )
-                    has_graph |= chunk.is_short
-                return (
-                    prefill.for_each_row(parts[0] if len(parts) == 1 else torch.cat(parts), arrivals),
-                    tokens,
-                    has_graph,
-                )
+                return work.run(self.graphs, chunk, shape, capture=chunk.is_short)
             except torch.OutOfMemoryError:
+                if prefix_cache.give_way(self.kv.device):
+                    continue
                 if chunk.size <= prefill.SEGMENT:
                     raise
-                self.chunk = chunk.size // 2
-
-    def _positions(self, lengths: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
-        first = self.first_positions
-        return lengths[rows] if first is None else lengths[rows] + first[..., self.kv.sequences[rows]]
+                self.chunk = self._eager_chunk = chunk.size // 2
 
     def _use(self, layout: _Layout) -> None:
         if self._layout is None or layout.shape != self._layout.shape:
@@ -113,7 +103,7 @@ class ModelRunner:
         assert layout is not None
         step = self._step = self.graphs.step(layout.shape, self._step)
         if step.layout is not layout:
-            step.bind(self.kv, layout.segments, layout.positions, length=layout.length)
+            step.bind(self.kv, layout.segments, layout.positions, layout.lengths)
             step.layout = layout
         return step
 
@@ -124,8 +114,10 @@ class ModelRunner:
         self._most_segments = max(self._most_segments, len(segments), -(-fewest // share))
         size = 1 if len(rows) == 1 else max(len(rows), min(self._most_rows, _FEWEST_ROWS))
         shape = decode_shape(kv.layers, size, self._most_segments, share, self.proof.form, imported=self.sizes is None)
+        if (cascaded := cascade.segments_for(kv, rows, segments)) is not None:
+            shape, segments = cascade_shape(kv.layers, len(rows), self.proof.form), cascaded
         return _Layout(
-            rows, shape, segments, self._positions(kv.lengths, rows), self.imported_length + int(kv.lengths[0])
+            rows, shape, segments, kv.lengths[rows] + kv.shifts[rows].T, self.imported_length + kv.lengths[rows]
         )
 
     def decode(
@@ -144,14 +136,18 @@ class ModelRunner:
         """
         try:
             if self.kv.states is not None:
-                self.kv.states.make_room()
+                self.kv.states.make_room(rows)
         except torch.OutOfMemoryError:  # Stock needs half as much.
+            if self.sizes is not None:
+                raise
             raise Unsupported(NO_MEMORY) from None
         if self._layout is None or self._layout.rows is not rows or self.kv.has_changed:
             self._use(self._lay_out(rows, share, is_shared=is_shared))
         with graphs.lock:
             step = self._bound_step()
-            step.feed(self.kv, tokens, self._clock + ahead, self.vocab)
+            if self.kv.states is not None:
+                step.bind_states(*self.kv.states.blocks(rows))
+            step.feed(tokens, self._clock + ahead, self.vocab)
             if ended is not None:
                 step.mute(ended)
             if self.recorder is not None:
@@ -166,7 +162,8 @@ class ModelRunner:
     def decode_as(self, shape: Shape) -> torch.Tensor:
         """A step of the first row alone, in a graph of this shape."""
         rows, share = np.arange(1), shape.geometry.share
-        self._use(self._lay_out(rows, share, is_shared=False)._replace(shape=shape))
+        layout = self._lay_out(rows, share, is_shared=False)._replace(shape=shape)
+        self._use(layout._replace(segments=cascade.ungrouped(self.kv, rows)) if shape.geometry.cascades else layout)
         return self.decode(rows, torch.zeros(1, dtype=torch.int64, device=self.kv.device), share)
 
     def advance(self, rows: np.ndarray) -> None:
@@ -187,8 +184,8 @@ class ModelRunner:
             shape = verify_shape(
                 kv.layers, size, width, proof.form, imported=self.sizes is None, reads_length=proof.reads_length
             )
-            positions = self._positions(kv.origins, np.s_[:]).repeat(width, -1)
-            self._use(_Layout(width, shape, kv.runs(width, kv.origins), positions, self.imported_length))
+            starts = (each.repeat(width, -1) for each in (kv.origins + kv.shifts.T, self.imported_length + kv.origins))
+            self._use(_Layout(width, shape, kv.runs(width, kv.origins), *starts))
         with graphs.lock:
             step = self._bound_step()
             step.feed_window(window, self.vocab)

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from ..cache import stock_caches
-from ..cache.prefixes import TOKEN_BYTES
-from ..fallbacks import Code, Fallback, Unsupported
+from ..fallbacks import Code, Fallback, Unsupported, UnsupportedStep
 from ..hf import cache_api, loops
 from ..model import quirks, reasons
 from ..model.details import asks_of
@@ -18,8 +17,9 @@ from ..ops.device_profile import profile_of
 from .eager import Forward
 from .graph_runner import GraphRunner
 from .importing import ImportingForward
-from .inputs import input_fallbacks, plain_prompts
+from .inputs import input_fallbacks, unpadded
 from .paged import PagedForward, with_prefill
+from .probing import Probe
 from .route import CallShape, Kind, choose_route
 from .setup import Setup
 
@@ -54,8 +54,15 @@ def _spec_of(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torc
     try:
         if failure := graphs.state.failure_for_next_call():
             raise Unsupported(failure)
-        is_recurrent = stock_caches.is_recurrent(inputs[graphs.cache_key])
-        proof = None if is_recurrent else graphs.proof(inputs, ids, asks_of(config, inputs))
+        recurrence = None
+        if stock_caches.is_recurrent(cache := inputs[graphs.cache_key]):
+            layout = (*map(type, cache.layers), *stock_caches.states_of(cache))
+            recurrence = graphs.remembered(
+                lambda state: state.recurrences, layout, Probe(graphs, config, inputs).recurrence
+            )
+        proof = graphs.proof(inputs, ids, asks_of(config, inputs), recurrence)
+        if proof.reads_length and recurrence and not recurrence.keyed:
+            raise UnsupportedStep("the step reads the length of a cache that holds no keys")
     except Unsupported as error:
         return ModelSpec(error.args)
     follows_length = not graphs.is_guessing and bool(graphs.guards.rope_modules)  # Such a state is never paged.
@@ -63,17 +70,20 @@ def _spec_of(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torc
 
 
 def _replayed(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torch.Tensor, setup: Setup) -> Forward:
-    call, prompts = CallShape(tuple(input_fallbacks(graphs.model, inputs, len(ids))), ids.shape[1]), None
+    call, rows, prompts = CallShape(tuple(input_fallbacks(graphs.model, inputs, len(ids))), ids.shape[1]), None, None
     spec = _spec_of(graphs, config, inputs, ids, call)
     if spec.step is not None and not setup.visibility.cache_was_passed and not spec.step.form.asks:
-        prompts = plain_prompts(graphs.model, inputs, ids)
-        longest = max(map(len, prompts)) // TOKEN_BYTES if prompts else None
-        call = call._replace(longest=longest, has_tensor_cores=profile_of(ids.device).has_tensor_cores)
-    if prompts and choose_route(call, spec).kind is Kind.PAGED:
-        spec = with_prefill(spec, graphs, config, inputs, prompts, setup)
+        rows = unpadded(graphs.model, inputs, ids, spec.step.form)
+    if rows is not None and (rows.texts is not None or config.prefill_chunk_size is None):
+        length = rows.is_real.shape[1]
+        can_be_unpadded = rows.is_real.all() or length + setup.steps < quirks.first_length_read(graphs.model.config)
+        call = CallShape((), length, rows.longest, bool(can_be_unpadded), profile_of(ids.device).has_tensor_cores)
+        if choose_route(call, spec).kind is Kind.PAGED:
+            spec, prompts = with_prefill(spec, graphs, config, inputs, ids, setup, rows)
+            call = call if prompts or spec.prefill_fallbacks else call._replace(longest=None)
     kind, fallbacks = choose_route(call, spec)
-    if prompts and kind is Kind.PAGED:
-        return PagedForward(graphs, config, inputs, ids, setup, spec, prompts)
+    if rows and prompts and kind is Kind.PAGED:
+        return PagedForward(graphs, config, inputs, rows, setup, spec, prompts)
     _ = graphs.guards  # Only that route can take back a wrong guess later.
     if kind is Kind.EAGER:
         raise Unsupported(*fallbacks)

@@ -1,9 +1,10 @@
-"""The replayed forward for prompts of plain text, which the engine prefills straight into pages."""
+"""The replayed forward for prompts that the engine prefills straight into pages."""
 
 import copy
 import itertools
 import math
 import sys
+import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,98 +14,114 @@ import torch
 
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
-from ..cache.prefixes import TOKEN_BYTES
-from ..fallbacks import Unsupported, UnsupportedStep
+from ..cache.prefix_cache import Stamp
+from ..cache.prefixes import TOKEN_BYTES, Prompt, is_long
+from ..cache.reuse import Reuse
+from ..cache.states import offsets_of
+from ..fallbacks import Unsupported
 from ..hf import loops
-from ..model.proof import Proof
-from ..model.spec import ModelSpec, Sizes
-from ..ops.devices import upload
-from . import graphs as cuda_graphs
-from . import prefill
-from .checks import check_logits
-from .eager import Fed, Forward
+from ..model.spec import ModelSpec
+from ..model.step import EMBEDS
+from ..ops.backend import KernelUnavailable
+from . import embedded
+from .deduplication import first_rows
+from .eager import Fed
 from .graph_runner import GraphRunner
-from .inputs import names_of
+from .inputs import Unpadded, kinds_in, names_of
 from .model_runner import ModelRunner
+from .prefill import Prefill
+from .probing import Probe
 from .replay import MOST_SHARED, ReplayedForward
 from .route import Kind
 from .setup import Setup
 from .step_graph import decode_shape
 
-_PROBED_TOKENS, _MOST_PROBED_ROWS = 64, 256
+_MOST_PROBED_ROWS = 256
+_ANY_TEXT = np.arange(1, 9).tobytes()
 
 
-def _rows_that_share(prompts: list[bytes], setup: Setup) -> int:
+def _rows_that_share(prompts: Sequence[Hashable], setup: Setup) -> int:
     """Equal rows in a row, as beams and samples of one prompt are, read their prompt together."""
     if setup.beams is not None and setup.beams > 1:
         return setup.beams
     return min(math.gcd(*(len(list(run)) for _, run in itertools.groupby(prompts))), MOST_SHARED)
 
 
-def _own_logits(model: Any, config: Any, given: dict[str, Any], tokens: torch.Tensor) -> tuple[torch.Tensor, Any]:
-    """Of the last two of (1, n) tokens, as stock's prefill and first step give them, and the cache after those."""
-    names, count = names_of(model, given), tokens.shape[1] - 1
-    inputs = {name: each for name, each in given.items() if name in ("use_cache", "logits_to_keep")}
-    inputs |= {names.cache: copy.deepcopy(given[names.cache]), names.mask: torch.ones_like(tokens[:, 1:])}
-    if (stated := given.get(names.positions)) is not None:
-        inputs[names.positions] = torch.arange(count, device=tokens.device).repeat(*stated.shape[:-2], 1, 1)
-    own = Forward(model, config, inputs, sampling=False)
-    logits = own.prefill(tokens[:, :-1])
-    positions = loops.next_inputs(model, tokens, own.inputs).get(names.positions)
-    if positions is not None and (positions != count).any():
-        raise UnsupportedStep("`prepare_inputs_for_generation` has positions of its own")
-    return torch.cat([logits, own.step(tokens)]), own.cache
-
-
-def _probe(
-    graphs: GraphRunner, proof: Proof, config: Any, inputs: dict[str, Any], prompts: list[bytes], share: int
-) -> Sizes:
-    """Compares a prefill and a decode step with the model's own forward, on the end of the first prompt."""
-    model, form, prompt = graphs.model, proof.form, prompts[0][-_PROBED_TOKENS * TOKEN_BYTES :]
-    if graphs.proof_for(form, causal=True).reads_length:
-        raise UnsupportedStep("the prefill reads the length of the padded batch")
-    tokens = upload(np.frombuffer(prompt + prompt[:TOKEN_BYTES], np.int64).copy(), graphs.device)[None]
-    expected, cache = _own_logits(model, config, inputs, tokens)
-    graphs.settle()
-
-    kv = KVCache(stock_caches.layers_of(cache, latent=proof.is_latent), graphs.device)
-    rows = min(len(prompts), _MOST_PROBED_ROWS)
-    graphs.upcoming = shape = decode_shape(kv.layers, rows, -(-rows // share), share, form, imported=False)
-    kv.admit([prompt], [0])
-    (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), _PROBED_TOKENS)
-    prefilled = prefill.run_chunk(graphs, kv, chunk, form, capture=False)
-    kv.make_room()
-    with cuda_graphs.lock:
-        step = graphs.step(shape)
-        step.bind(kv, kv.segments(1), kv.lengths)
-        step.feed(kv, tokens[:, -1], 0, prefilled.shape[1])
-        logits = torch.cat([prefilled, graphs.run(step, 1)])
-        step.unbind()
-    graphs.upcoming = None
-    check_logits(logits, expected, lambda: _own_logits(model, config, inputs, tokens)[0], graphs.guards.precision)
-
-    text = model.config.get_text_config(decoder=True)
-    inner = int(np.max(getattr(text, "intermediate_size", None) or 4 * text.hidden_size))
-    attended = max((text.num_attention_heads + layer.heads) * layer.dim for layer in kv.layers)
-    token_bytes = (max(3 * inner, 4 * attended) + 8 * text.hidden_size) * model.dtype.itemsize + proof.expert_bytes
-    return Sizes(kv.layers, stock_caches.dtypes_of(cache), prefilled.shape[1], prefilled.itemsize, token_bytes)
+def _embedded_prompts(
+    spec: ModelSpec,
+    graphs: GraphRunner,
+    config: Any,
+    inputs: dict[str, Any],
+    ids: torch.Tensor,
+    setup: Setup,
+    is_real: np.ndarray,
+) -> list[Prompt] | None:
+    """The encoders run here. Where their results are of no use, that is remembered, so that they run once next time."""
+    model, names, count = graphs.model, names_of(graphs.model, inputs), loops.rows_per_prompt(config)
+    assert spec.step is not None and spec.sizes is not None
+    form, sizes, key = spec.step.form, spec.sizes, (EMBEDS, spec.step.form, kinds_in(inputs))
+    _ = graphs.guards  # The model's own code is about to run, so a guess would gain nothing.
+    if isinstance(known := graphs.state.comparisons.get(key), Unsupported):
+        raise Unsupported(*known.args)
+    if (own := first_rows(model, inputs, setup.given, names, ids, count)) is None:
+        return None
+    ids, is_real = ids[::count], is_real[::count]
+    try:
+        with graphs.autocast():
+            given = embedded.decoder_inputs(model, config, own, ids)
+        whole = embedded.without_padding(given, own, names, is_real, {each.window for each in sizes.layers})
+    except Unsupported as error:
+        graphs.state.comparisons[key] = Unsupported(*error.args)
+        raise
+    prompts = embedded.prompts_of(model, whole, None if own.get(EMBEDS) is not None else ids, is_real)
+    settings = {name: each for name, each in given.items() if isinstance(each, bool | int | float | str)}
+    first = next((each for each in prompts if np.frombuffer(each.ids, np.int64).min() < 0), prompts[0])
+    probe = Probe(graphs, config, inputs)
+    graphs.remembered(
+        lambda state: state.comparisons, (key, whole.kinds), lambda: probe.embedded(form, sizes, first, settings)
+    )
+    return [each for each in prompts for _ in range(count)]
 
 
 def with_prefill(
-    spec: ModelSpec, graphs: GraphRunner, config: Any, inputs: dict[str, Any], prompts: list[bytes], setup: Setup
-) -> ModelSpec:
-    """Adds what the engine's own prefill does on this model."""
-    proof = spec.step
+    spec: ModelSpec,
+    graphs: GraphRunner,
+    config: Any,
+    inputs: dict[str, Any],
+    ids: torch.Tensor,
+    setup: Setup,
+    rows: Unpadded,
+) -> tuple[ModelSpec, list[Prompt] | None]:
+    """Adds what the engine's own prefill does on this model, and gives each row's prompt if it can take them."""
+    proof, probe = spec.step, Probe(graphs, config, inputs)
     assert proof is not None
+    proof = proof._replace(form=(form := proof.form._replace(own_lengths=proof.reads_length)))
+
+    def step_for(layers: Any) -> Any:
+        count = min(len(ids), _MOST_PROBED_ROWS)
+        share = _rows_that_share(
+            rows.texts or [each // loops.rows_per_prompt(config) for each in range(len(ids))], setup
+        )
+        return decode_shape(layers, count, -(-count // share), share, form, imported=False)
+
     try:
+        text, facts = rows.texts[0] if rows.texts else _ANY_TEXT, (proof.is_latent, proof.expert_bytes)
         sizes = graphs.remembered(
             lambda state: state.prefills,
-            (proof.form, stock_caches.windows_of(inputs[graphs.cache_key])),
-            lambda: _probe(graphs, proof, config, inputs, prompts, _rows_that_share(prompts, setup)),
+            (form, stock_caches.windows_of(inputs[graphs.cache_key])),
+            lambda: probe.text(form, text, step_for, is_latent=facts[0], expert_bytes=facts[1]),
         )
+        if form.recurrence is not None and not rows.is_real.all():  # Some models mask only batches of several rows.
+            key = rows.pad, min(len(ids), 2)
+            graphs.remembered(lambda state: state.comparisons, key, lambda: probe.padding(*key))
+        paged = replace(spec, step=proof, sizes=sizes)
+        if rows.texts is None:
+            prompts = _embedded_prompts(paged, graphs, config, inputs, ids, setup, rows.is_real)
+            return (paged, prompts) if prompts else (spec, None)
     except Unsupported as error:
-        return replace(spec, fallbacks=(graphs.failure,) if graphs.failure else (), prefill_fallbacks=error.args)
-    return replace(spec, sizes=sizes)
+        return replace(spec, fallbacks=(graphs.failure,) if graphs.failure else (), prefill_fallbacks=error.args), None
+    distinct = {each: Prompt(each) for each in dict.fromkeys(rows.texts)}
+    return paged, [distinct[each] for each in rows.texts]
 
 
 class PagedForward(ReplayedForward):
@@ -115,40 +132,66 @@ class PagedForward(ReplayedForward):
         graphs: GraphRunner,
         config: Any,
         inputs: dict[str, Any],
-        ids: torch.Tensor,
+        rows: Unpadded,
         setup: Setup,
         spec: ModelSpec,
-        prompts: list[bytes],
+        prompts: list[Prompt],
     ) -> None:
-        """`prompts` are the rows of `ids` without their padding."""
-        super().__init__(graphs, config, inputs, len(ids), setup, spec)
+        """There is one of the `prompts` for each row."""
+        super().__init__(graphs, config, inputs, len(prompts), setup, spec)
         assert spec.step is not None and spec.sizes is not None
         self._proof, self.sizes, self.prompts = spec.step, spec.sizes, prompts
-        self.vocab, self._dtypes, self._prompt_length = spec.sizes.vocab, spec.sizes.dtypes, ids.shape[1]
-        self._limit_steps(*spec.steps_until_limit(max(map(len, prompts)) // TOKEN_BYTES, ids.shape[1]))
+        self.vocab, self._dtypes, self._prompt_length = spec.sizes.vocab, spec.sizes.dtypes, rows.is_real.shape[1]
+        self._limit_steps(*spec.steps_until_limit(rows.longest, self._prompt_length))
         self.share, self.can_queue_rows = _rows_that_share(prompts, setup), self.most_steps == sys.maxsize
-        self.longest_chunk = config.prefill_chunk_size * len(ids) if config.prefill_chunk_size else math.inf
+        self.longest_chunk = config.prefill_chunk_size * len(prompts) if config.prefill_chunk_size else math.inf
         self._kept: KVCache | None = None
+        self._reuse: Reuse | None = None
+        if setup.prefix_cache is not None and is_long(max(map(len, prompts))):
+            self._open_prefix_cache(Reuse(setup.prefix_cache, prompts, setup.salt))
+
+    def _open_prefix_cache(self, reuse: Reuse) -> None:
+        """A callback could change the weights for some of a reply's steps, so such a reply is not kept."""
+        self._reuse = reuse
+        if not reuse.is_wanted:
+            return
+        try:
+            checksum = self._graphs.checksum()
+        except KernelUnavailable:
+            return
+        layout, recurrence = (self._proof.form, self.sizes.layers, self._stream()), self._proof.form.recurrence
+        reuse.open(
+            Stamp(self._graphs.state.token, checksum, layout),
+            offsets_of(recurrence.states)[-1] if recurrence else 0,
+            keeps_replies=not self._setup.beams and not self._setup.visibility.runs_code,
+        )
+
+    def _stream(self) -> int | None:
+        device = self._graphs.device
+        return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
 
     def sharing_key(self) -> Hashable:
         """Calls share steps only if these are equal. The model's state includes autocast."""
-        device = self._graphs.device
-        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
         modes = (torch.is_inference_mode_enabled(), torch.is_grad_enabled())
-        return self._graphs.state, self._proof.form, id(self.sizes), self._setup.beams or 1, stream, *modes
+        return self._graphs.state, self._proof.form, id(self.sizes), self._setup.beams or 1, self._stream(), *modes
 
     def new_runner(self, *, is_shared: bool) -> ModelRunner:
-        kv = KVCache(self.sizes.layers, self._graphs.device, beams=self._setup.beams or 1)
+        kv = self._proof.form.new_cache(self.sizes.layers, self._graphs.device, self._setup.beams or 1)
         return ModelRunner(self._graphs.fork() if is_shared else self._graphs, kv, self._proof, self.vocab, self.sizes)
 
     def leave(self, kept: KVCache | None) -> None:
         """A shared engine, with whatever it has `kept` of the KV cache."""
         self.runner, self._kept = None, kept
 
-    def count_prefill(self, tokens: int, generated: int, *, has_graph: bool) -> None:
+    def count_prefill(self, counts: np.ndarray, generated: int, *, has_graph: bool) -> None:
+        """`counts` are its rows' part of `Prefill.counts`."""
         if not self.shared_cache:
             self._graphs.confirm()
-        self.prefill_tokens, self._steps = self.prefill_tokens + tokens, generated
+            if self._reuse is not None:
+                self._reuse.remember()
+        computed, cached = counts.sum(0).tolist()
+        self.prefill_tokens, self.cached_tokens = self.prefill_tokens + computed, self.cached_tokens + cached
+        self._steps = generated
         self._note_step(has_graph=has_graph)
 
     def start(self, ids: torch.Tensor) -> None:
@@ -158,11 +201,33 @@ class PagedForward(ReplayedForward):
         """Of all rows, outside an engine."""
         self.runner = self.new_runner(is_shared=False)
         self.runner.kv.admit(self.prompts, range(self._rows), generated)
-        logits, tokens, has_graph = self.runner.prefill(self.longest_chunk)
-        self.count_prefill(int(tokens.sum()), self._steps, has_graph=has_graph)
+        work = Prefill(self.runner.kv)
+        while not work.is_done:
+            self.runner.prefill(work, self.longest_chunk)
+        logits = work.finish()
+        self.count_prefill(work.counts(), self._steps, has_graph=work.has_graph)
         return logits
 
+    def keep_replies(self, fed: Fed, steps: np.ndarray) -> None:
+        if self._reuse is not None and self._reuse.has_replies:
+            rows = zip(fed(int(steps.max())), steps.tolist(), strict=True)
+            self._reuse.publish_replies([ids[: (count - 1) * TOKEN_BYTES] for ids, count in rows])
+
+    def close(self) -> None:
+        """Another thread could have changed the weights under the call, and may later change them back."""
+        reuse, self._reuse, is_sound = self._reuse, None, False
+        try:
+            stamp = None if reuse is None or threading.active_count() == 1 else reuse.stamp
+            is_sound = stamp is None or self._graphs.checksum() == stamp.checksum
+        finally:
+            if reuse is not None:
+                reuse.close(is_sound=is_sound)
+            super().close()
+
     def _take_kv(self, generated: int, fed: Fed) -> KVCache:
+        if self.sizes.blank is not None:
+            self._prefilled = copy.deepcopy(self.sizes.blank)
+            stock_caches.count_tokens(self._prefilled, self._prompt_length)
         if (kept := self._kept) is not None:
             self._kept = None
             return kept

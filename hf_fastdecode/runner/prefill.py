@@ -1,17 +1,22 @@
 """Packs the tokens of new prompts into causal steps of bounded size, with no padding and no prefix twice."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
-from ..cache.kv_cache import Arrival, KVCache, Segment
+from ..cache.kv_cache import KVCache, Segment
+from ..cache.pages import PAGE
+from ..cache.prefixes import Arrival
+from ..cache.states import Block
 from ..model.attention import Geometry
 from ..model.step import Form
 from ..ops.devices import upload
 from . import graphs
+from .embedded import Embedded, Kinds
 from .graph_runner import GraphRunner
 from .step_graph import Shape, bucket
 
@@ -19,87 +24,155 @@ SEGMENT = 128  # tokens at most
 MOST_PICKS = 256  # prompts that end in one chunk
 # Beyond these a graph would hold too much memory between calls.
 MOST_REPLAYED_TOKENS, MOST_REPLAYED_PICKS = 1024, 64
+_FINE_STEP = 64  # tokens
 
 
 @dataclass
 class Chunk:
+    kinds: Kinds = ()  # of the decoder's inputs, unless it takes ids
     size: int = 0
+    runs: list[tuple[Arrival, int, int]] = field(default_factory=list)  # with their first and end positions
     segments: list[Segment] = field(default_factory=list)
-    tokens: list[np.ndarray] = field(default_factory=list)
-    positions: list[np.ndarray] = field(default_factory=list)
     picks: list[int] = field(default_factory=list)  # the last token of each prompt that ends here
 
     def add(self, row: int, prompt: Arrival, start: int, end: int) -> None:
         length = len(prompt.tokens)
         for position in range(start, end, SEGMENT):
             count, first = min(SEGMENT, end - position), self.size + position - start
-            self.segments.append(Segment(first, count, row, prompt.prompt, length, position))
-        self.tokens.append(prompt.tokens[start:end])
-        self.positions.append(np.arange(start, end))
+            self.segments.append(Segment(first, count, row, prompt.number, length, position))
+        self.runs.append((prompt, start, end))
         self.size += end - start
         if end == length:
             self.picks.append(self.size - 1)
 
+    def writes(self, slot: torch.Tensor | None) -> bool:
+        ends = (prompt.states.items() for prompt, _, _ in self.runs)
+        starts = (start for _, start, _ in self.runs)
+        return any(own is slot and at > start for each, start in zip(ends, starts, strict=True) for at, own in each)
+
     @property
     def is_short(self) -> bool:
-        return _is_short(self.size, len(self.picks))
+        """Whether a graph can hold it."""
+        return _is_short(self.size, len(self.picks), self.kinds)
+
+    def positions(self, axes: int) -> np.ndarray:
+        """(axis, token), as the model is told them."""
+        positions, first = np.empty((axes, self.size), np.int64), 0
+        for arrival, start, end in self.runs:
+            own, first = positions[:, first : first + end - start], first + end - start
+            if self.kinds:
+                own[:] = arrival.prompt.embedded.positions[:, start:end]
+            else:
+                own[:] = np.arange(start, end) + np.reshape(arrival.prompt.shift, (-1, 1))
+        return positions
+
+    def blocks(self) -> Iterator[Block]:
+        """They end on whole pages. So a snapshot there changes no bit of what follows."""
+        first = 0
+        for arrival, start, end in self.runs:
+            edges, source = [start, *range(start // PAGE * PAGE + PAGE, end, PAGE), end], arrival.states.get(start)
+            for low, high in itertools.pairwise(edges):
+                run = len(edges) - 1 if low == start else 0
+                yield Block(first + low - start, high - low, low - start, run, source, arrival.states.get(high))
+            first += end - start
 
 
-def _is_short(tokens: int, picks: int) -> bool:
-    return tokens <= MOST_REPLAYED_TOKENS and picks <= MOST_REPLAYED_PICKS
+def _is_short(tokens: int, picks: int, kinds: Kinds) -> bool:
+    return tokens <= MOST_REPLAYED_TOKENS and picks <= MOST_REPLAYED_PICKS and len(kinds) <= 1
 
 
-def shape_for(kv: KVCache, form: Form, tokens: int, picks: int, segments: int) -> Shape:
-    if _is_short(tokens, picks):  # few shapes, since each is a capture
-        tokens = bucket(tokens) if tokens > 256 else max(1 << (tokens - 1).bit_length(), 16)
+def shape_for(
+    kv: KVCache, form: Form, tokens: int, picks: int, segments: int, kinds: Kinds = (), *, is_fine: bool = False
+) -> Shape:
+    """Each short shape is a capture, so there are few. It `is_fine` for a model in which padding costs more."""
+    if _is_short(tokens, picks, kinds):
+        coarse = bucket(tokens) if tokens > 256 else max(1 << (tokens - 1).bit_length(), 16)
+        tokens = min(coarse, -(-tokens // _FINE_STEP) * _FINE_STEP) if is_fine else coarse
         picks = 16 if picks <= 16 else MOST_REPLAYED_PICKS
         segments = tokens // SEGMENT + picks + 1
-    return Shape(Geometry(kv.layers, segments, SEGMENT, causal=True, imported=False), tokens, form, max(picks, 1))
+    geometry = Geometry(kv.layers, segments, SEGMENT, causal=True, imported=False)
+    return Shape(geometry, tokens, form, max(picks, 1), kinds)
 
 
-def chunks_of(prompts: dict[int, Arrival], most_tokens: int) -> Iterator[Chunk]:
-    """For prompts by row. They keep their order, so a shared page is written no later than it is first read."""
+def next_chunk(prompts: list[Arrival], most_tokens: int, most_with_media: int = 0) -> Chunk:
+    """Prompts keep their order, so a shared page is written no later than it is first read."""
     chunk, most_picks = Chunk(), MOST_PICKS if most_tokens > MOST_REPLAYED_TOKENS else MOST_REPLAYED_PICKS
-    for row, prompt in prompts.items():
-        start = prompt.shared
-        while start < len(prompt.tokens):
-            end = min(len(prompt.tokens), start + most_tokens - chunk.size)
-            chunk.add(row, prompt, start, end)
-            start = end
-            if chunk.size == most_tokens or len(chunk.picks) == most_picks:
-                yield chunk
-                chunk = Chunk()
-    if chunk.size:
-        yield chunk
+    for row, each in enumerate(prompts):
+        if (start := each.done) == len(each.tokens):
+            continue
+        is_embedded = each.prompt.embedded is not None and start < len(each.prompt)
+        kinds, length = (each.prompt.embedded.kinds, len(each.prompt)) if is_embedded else ((), len(each.tokens))
+        if not chunk.size:
+            chunk.kinds, most_tokens = kinds, max(most_tokens, most_with_media * (len(kinds) > 1))
+        elif kinds != chunk.kinds or (start in each.states and chunk.writes(each.states[start])):
+            break
+        chunk.add(row, each, start, end := min(length, start + most_tokens - chunk.size))
+        if end < len(each.tokens) or chunk.size == most_tokens or len(chunk.picks) == most_picks:
+            break
+    return chunk
 
 
-def run_chunk(
-    runner: GraphRunner, kv: KVCache, chunk: Chunk, form: Form, *, capture: bool, shape: Shape | None = None
-) -> torch.Tensor:
-    """Returns the logits of its picks. It takes the smallest shape, unless it is given a larger one."""
-    shape = shape or shape_for(kv, form, chunk.size, len(chunk.picks), len(chunk.segments))
-    positions, tokens = np.concatenate(chunk.positions), np.concatenate(chunk.tokens)
+def run_chunk(runner: GraphRunner, kv: KVCache, chunk: Chunk, shape: Shape, *, capture: bool) -> torch.Tensor:
+    """Returns the logits of its picks."""
+    places = np.concatenate([np.arange(start, end) for _, start, end in chunk.runs])
+    tokens = 0 * places if chunk.kinds else np.concatenate([each.tokens[start:end] for each, start, end in chunk.runs])
+    last, _, end = chunk.runs[-1]
+    if kv.states is not None and end not in last.states:
+        last.states[end] = kv.states.new_slot()
     with contextlib.ExitStack() as stack:
         stack.enter_context(graphs.lock)
         step = runner.step(shape)
         if not capture and step.graph is None:  # No other thread can have it, or need wait for it.
             stack.close()
-        step.bind(kv, np.array(chunk.segments), positions, tokens=tokens, picks=chunk.picks)
+        step.bind(kv, np.array(chunk.segments), chunk.positions(kv.shifts.shape[1]), places, tokens, chunk.picks)
+        if kv.states is not None:
+            step.bind_states(list(chunk.blocks()))
+        if chunk.kinds:
+            step.give(Embedded.joined([(each.prompt.embedded, start, end) for each, start, end in chunk.runs]))
         logits = runner.run(step, len(chunk.picks), capture=capture)
         step.unbind()
     return logits
 
 
-def distinct(arrivals: list[Arrival], first_row: int) -> dict[int, Arrival]:
-    """Each prompt once, under the first row that has it."""
-    firsts: dict[int, int] = {}
-    for index, each in enumerate(arrivals):
-        firsts.setdefault(each.prompt, index)
-    return {first_row + index: arrivals[index] for index in firsts.values()}
+class Prefill:
+    """Of rows that were admitted together. Other rows can take steps between its chunks."""
 
+    def __init__(self, kv: KVCache) -> None:
+        self._kv, self.rows = kv, kv.begin_prefill()
+        self.prompts = list(dict.fromkeys(each.arrival for each in self.rows))
+        self.view, self.has_graph = kv.view_of(self.prompts), False
+        self._ended = [each for each in self.prompts if each.logits is not None]  # in the order of the logits
+        self._logits = [each.logits[None] for each in self.prompts if each.logits is not None]
 
-def for_each_row(logits: torch.Tensor, arrivals: list[Arrival]) -> torch.Tensor:
-    """From the logits of the `distinct` prompts."""
-    if len(logits) == len(arrivals):
+    @property
+    def is_done(self) -> bool:
+        return len(self._ended) == len(self.prompts)
+
+    def run(self, runner: GraphRunner, chunk: Chunk, shape: Shape, *, capture: bool) -> None:
+        """If it runs out of memory, the same tokens can be run again."""
+        self._logits.append(run_chunk(runner, self.view, chunk, shape, capture=capture))
+        self.has_graph |= capture
+        for each, start, end in chunk.runs:
+            each.done = end
+            if end == len(each.tokens):
+                self._ended.append(each)
+            if start % PAGE:  # It only carried the states from one chunk to the next.
+                each.states.pop(start, None)
+
+    def finish(self) -> torch.Tensor:
+        """Seats the rows, and returns the logits of each."""
+        is_whole = len(self._logits) == 1 and self._ended[0].logits is None
+        logits, self._logits = self._logits[0] if is_whole else torch.cat(self._logits), []
+        places = {each: place for place, each in enumerate(self._ended)}
+        for each, prefixes in {row.arrival: row.prefixes for row in self.rows}.items():
+            if each.prompt.reuse is not None and len(each.tokens) == len(each.prompt):
+                each.prompt.reuse.keep_prompt(self._kv, prefixes, each, logits[places[each]])
+        if (order := [places[each.arrival] for each in self.rows]) != list(range(len(logits))):
+            logits = logits[upload(np.array(order), logits.device)]
+        self._kv.seat(self.rows)
         return logits
-    return logits[upload(np.unique([each.prompt for each in arrivals], return_inverse=True)[1], logits.device)]
+
+    def counts(self) -> np.ndarray:
+        """For each row the tokens that were computed, and those that an earlier call had. Equal rows count once."""
+        own = {each: (len(each.tokens) - each.shared, each.cached) for each in self.prompts}
+        return np.array([own.pop(each.arrival, (0, 0)) for each in self.rows])

@@ -9,7 +9,6 @@ import torch
 
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
-from ..cache.states import State
 from ..cache.tripwire import Tripwire
 from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import loops
@@ -30,8 +29,7 @@ class ReplayedForward(Forward):
     share: int  # the most rows in a segment
     _dtypes: tuple[stock_caches.Dtypes, ...]
     _prompt_length: int  # in stock's cache
-    _prefilled: Any = None  # the cache that the KV cache has imported
-    _states: tuple[State, ...] = ()
+    _prefilled: Any = None  # the cache that the KV cache has imported, or a blank one
 
     def __init__(
         self, graphs: GraphRunner, config: Any, inputs: dict[str, Any], rows: int, setup: Setup, spec: ModelSpec
@@ -86,7 +84,12 @@ class ReplayedForward(Forward):
     def has_model_changed(self) -> bool:
         return not self.is_eager and not self._graphs.guards.still_hold()
 
+    def _refuse_drafts_on_states(self) -> None:
+        if self.spec.step is not None and self.spec.step.form.recurrence is not None:
+            raise Unsupported(Fallback(Code.CACHE, "the model has recurrent layers, whose state cannot be taken back"))
+
     def allow_drafts(self, ids: torch.Tensor) -> None:
+        self._refuse_drafts_on_states()
         if self.most_steps < sys.maxsize:
             text = f"it may fall back to the model's own forward, once {self.limit}"
             raise Unsupported(Fallback(Code.LENGTH, text, "lower the call's limit"))
@@ -170,7 +173,8 @@ class ReplayedForward(Forward):
         self._graphs.close()
         if kv.states is not None and generated < self._steps:
             kv.states.retreat()
+        recurrence = self.spec.step.form.recurrence if self.spec.step else None
         sizes = (self._rows, kv.sequences, self._prompt_length, generated)
-        shape = stock_caches.PaddedBatch(*sizes, self._dtypes, self._states)
+        shape = stock_caches.PaddedBatch(*sizes, self._dtypes, recurrence.keyed if recurrence else None)
         stock_caches.hand_back(kv, shape, self._prefilled, self.cache, lazily=lazily)
         self._prefilled = None

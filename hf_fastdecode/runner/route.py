@@ -21,7 +21,8 @@ class CallShape(NamedTuple):
 
     fallbacks: tuple[Fallback, ...]  # why its device or its inputs rule a replay out
     padded_length: int
-    longest: int | None = None  # of its prompts, if those are all that the prefill reads
+    longest: int | None = None  # of its prompts, if they are of a kind that the engine can prefill
+    ignores_padding: bool = False  # whether it has none, or none that would change a result if the step read the length
     has_tensor_cores: bool = True
 
 
@@ -32,7 +33,7 @@ class Route(NamedTuple):
 
 def _prefill_fallback(call: CallShape, spec: ModelSpec, longest: int) -> Fallback | None:
     assert spec.step is not None
-    if spec.step.reads_length:
+    if spec.step.reads_length and not call.ignores_padding:
         return Fallback(Code.STEP, "the step reads the length of the padded batch")
     if spec.step.is_latent and longest > LONGEST_MLA_PROMPT:
         return Fallback(Code.LENGTH, "latent attention takes long ones more quickly once it has expanded them")
@@ -49,8 +50,6 @@ def _prefill_fallback(call: CallShape, spec: ModelSpec, longest: int) -> Fallbac
 def choose_route(call: CallShape, spec: ModelSpec) -> Route:
     if fallbacks := (*spec.fallbacks, *call.fallbacks):
         return Route(Kind.EAGER, fallbacks)
-    if spec.step is None:
-        return Route(Kind.IMPORTED, (Fallback(Code.CACHE, "it has recurrent layers"),))
     if call.longest is None:
         return Route(Kind.IMPORTED)
     if fallback := _prefill_fallback(call, spec, call.longest):

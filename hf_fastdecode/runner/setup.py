@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..cache.prefix_cache import PrefixCache
 from ..ops.backend import Backend
 from .graph_cache import GraphCache
 from .visibility import Visibility
@@ -20,3 +21,5 @@ class Setup(NamedTuple):
     on_eager: Callable[[str, str], None]  # is told the cause and the whole reason. It may raise.
     may_guess: bool = False  # see `guessing.py`
     is_dry_run: bool = False  # whether the report is to say what a GPU would do
+    prefix_cache: PrefixCache | None = None  # if the call may use it
+    salt: str | None = None

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..cache.kv_cache import KVCache, Layer
+from ..cache import cascade
+from ..cache.kv_cache import KVCache
+from ..cache.pages import PAGE, Layer
+from ..cache.states import Block
 from ..model.attention import Geometry, attention_for
 from ..model.patched.lengths import Lengths
 from ..model.recurrence import states_for
-from ..model.step import Form, Outputs, Step
+from ..model.step import EMBEDS, Form, Given, Outputs, Step
 from ..ops.devices import upload
 from ..ops.drafts import Window
 from ..ops.experts import experts_for
@@ -31,7 +34,7 @@ class Shape(NamedTuple):
     tokens: int
     form: Form
     picks: int = 0  # tokens whose logits a causal step returns. A decode step returns all.
-    own_lengths: bool = False  # whether each token of a verify step is told another length of stock's cache
+    kinds: tuple[Any, ...] = ()  # of what a causal step gives the decoder in place of ids
 
 
 def decode_shape(
@@ -41,12 +44,18 @@ def decode_shape(
     return Shape(geometry, bucket(rows), form)
 
 
+def cascade_shape(layers: tuple[Layer, ...], rows: int, form: Form) -> Shape:
+    """One for each number of rows, however they are grouped."""
+    rows = bucket(max(rows, cascade.MOST_ROWS))
+    return Shape(Geometry(layers, rows, cascade.MOST_ROWS, causal=False, imported=False, cascades=True), rows, form)
+
+
 def verify_shape(
     layers: tuple[Layer, ...], rows: int, width: int, form: Form, *, imported: bool, reads_length: bool
 ) -> Shape:
     """The model sees a decode step with a row for each token. Only the attention knows that they follow one another."""
     geometry = Geometry(layers, bucket(rows), width, causal=False, imported=imported, verifies=True)
-    return Shape(geometry, bucket(rows) * width, form, own_lengths=reads_length)
+    return Shape(geometry, bucket(rows) * width, form._replace(own_lengths=reads_length))
 
 
 class StepGraph:
@@ -63,6 +72,11 @@ class StepGraph:
             sizes = [shape.tokens, (math.prod(shape.form.axes or ()) + 1) * shape.tokens, shape.picks, shape.tokens]
             self._inputs = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
             self._tokens, self._starts, self._picks, self._live = self._inputs.split(sizes)
+            self._given: Given | None = None
+            if len(shape.kinds) == 1:  # embeddings alone
+                _, size, dtype = shape.kinds[0]
+                self._given = {EMBEDS: torch.zeros(shape.tokens, *size, dtype=dtype, device=device)}
+        self._blocks: tuple[list[Block], torch.Tensor | None] | None = None
         self.hidden: torch.Tensor | None = None  # the hidden states that the form asks for, one after another
         self.graph: Graph | None = None
         self._windows: dict[torch.Size, list[torch.Tensor]] = {}  # views of the tokens and the clock
@@ -72,7 +86,9 @@ class StepGraph:
     def _use(self, backend: str, device: torch.device) -> None:
         self.backend, self._experts, recurrence = backend, experts_for(backend), self.shape.form.recurrence
         self.attention = attention_for(backend, self.shape.geometry, device)
-        self._states = recurrence and states_for(backend, recurrence.states, self.shape.tokens, device)
+        tokens, causal = self.shape.tokens, self.shape.geometry.causal
+        blocks = min(tokens // PAGE + 2 * (self.shape.picks + 1), tokens) if causal else None
+        self._states = recurrence and states_for(backend, recurrence.states, tokens, blocks, device)
 
     def turn_to_references(self) -> None:
         """For a step that has its inputs, and one of whose kernels is unavailable. No graph can hold it afterwards."""
@@ -82,8 +98,8 @@ class StepGraph:
         self.attention.clock = clock
         self.attention.bind(kv, segments)
         self.attention.record(self._scores)
-        if self._states is not None and kv.states is not None:
-            self._states.bind(kv.states)
+        if self._blocks is not None:
+            self.bind_states(*self._blocks)
 
     def record(self, scores: list[torch.Tensor]) -> None:
         self._scores = scores
@@ -94,25 +110,38 @@ class StepGraph:
         kv: KVCache,
         segments: np.ndarray,
         positions: np.ndarray,
-        *,
-        length: int = 0,
+        lengths: np.ndarray,
         tokens: np.ndarray | tuple[()] = (),
         picks: list[int] | tuple[()] = (),
     ) -> None:
+        """`lengths` are those that stock's cache would have before each token."""
         self._bound = kv, segments
         self.attention.bind(kv, segments)
         inputs, size = np.zeros(len(self._inputs), np.int64), self.shape.tokens
         end = size + len(self._starts)
         inputs[: len(tokens)], inputs[end : end + len(picks)] = tokens, picks
         starts = inputs[size:end].reshape(-1, size)
-        starts[:-1, : positions.shape[-1]], starts[-1] = positions, length
+        starts[:-1, : positions.shape[-1]], starts[-1] = positions, lengths[0]
+        starts[-1, : len(lengths)] = lengths
         inputs[-size:][: positions.shape[-1]] = 1
         self._inputs.copy_(upload(inputs, self._inputs.device))
         if self.shape.geometry.verifies:  # for the padding
             self.attention.clock.zero_()
 
+    def bind_states(self, blocks: list[Block], order: torch.Tensor | None = None) -> None:
+        """Before each step of a model with recurrent layers."""
+        assert self._states is not None
+        self._blocks = blocks, order
+        self._states.bind(blocks, order)
+
+    def give(self, given: Given) -> None:
+        if self._given is None or len(given) > 1:
+            self._given = given
+        else:
+            self._given[EMBEDS][: len(given[EMBEDS])].copy_(given[EMBEDS])
+
     def unbind(self) -> None:
-        self._windows, self._bound, self._scores, self.layout = {}, None, [], None
+        self._windows, self._bound, self._scores, self.layout, self._blocks = {}, None, [], None, None
         self.attention.unbind()
         if self._states is not None:
             self._states.unbind()
@@ -121,10 +150,8 @@ class StepGraph:
         """Until the next `bind`, these rows read no experts."""
         torch.logical_not(ended, out=self._live.narrow(0, 0, len(ended)))
 
-    def feed(self, kv: KVCache, tokens: torch.Tensor, clock: int, vocab: int) -> None:
+    def feed(self, tokens: torch.Tensor, clock: int, vocab: int) -> None:
         """For a decode step, which comes `clock` steps after the one that `bind` described."""
-        if self._states is not None and kv.states is not None:
-            self._states.bind(kv.states)
         # A row that has ended may hold anything: -1 for a failed draw, or a pad id outside the vocabulary.
         torch.clamp(tokens, 0, vocab - 1, out=self._tokens.narrow(0, 0, len(tokens)))
         self.attention.clock.fill_(clock)
@@ -146,13 +173,13 @@ class StepGraph:
         """The step's logits. Running it again writes the same keys, values and states again."""
         form, geometry = self.shape.form, self.shape.geometry
         now = self._starts.view(-1, self.shape.tokens) + self.attention.clock
-        length = Lengths(now[-1]) if self.shape.own_lengths else now[-1, 0]
-        tokens = self._tokens.unsqueeze(0 if geometry.causal else 1)
+        length = Lengths(now[-1]) if form.own_lengths else now[-1, 0]
+        tokens = self._tokens.unsqueeze(0 if geometry.causal and not form.has_token_rows else 1)
         positions = None if form.axes is None else now[:-1].view(*form.axes, *tokens.shape)
         encoded = form.encoded and now.new_empty(len(tokens), 1, form.encoded.width, dtype=form.encoded.dtype)
         picks = self._picks if geometry.causal else None
         parts = (self.attention, self._experts, self._states, geometry.layers)
-        outputs = model(Step(form, *parts, tokens, self._live, positions, length, picks, encoded))
+        outputs = model(Step(form, *parts, tokens, self._live, positions, length, picks, encoded, given=self._given))
         if states := outputs.hidden_states:
             self._keep_hidden(states)
         return outputs.logits

@@ -1,17 +1,20 @@
 """Captures the graphs that later calls will replay, by running one real token in a step of each shape."""
 
+import contextlib
 from collections.abc import Iterator
 
 import torch
 
-from ..cache.kv_cache import Layer
-from ..cache.prefixes import TOKEN_BYTES
+from ..cache import cascade
+from ..cache.pages import Layer
+from ..cache.prefixes import TOKEN_BYTES, Prompt
 from ..model.step import Form
+from ..ops.backend import KernelUnavailable
 from . import prefill
 from .model_runner import ModelRunner
 from .paged import PagedForward
 from .replay import ReplayedForward
-from .step_graph import Shape, bucket, decode_shape
+from .step_graph import Shape, bucket, cascade_shape, decode_shape
 
 SHARING_ROWS = 64  # of the calls of several threads
 
@@ -23,19 +26,24 @@ def _decode_shapes(layers: tuple[Layer, ...], form: Form, most: int, share: int,
             yield decode_shape(layers, rows, segments, share, form, imported=imported)
 
 
-def _capture_prefills(runner: ModelRunner, prompt: bytes) -> None:
+def _capture_prefills(runner: ModelRunner, prompt: Prompt) -> None:
     """One long chunk runs too, since an MoE has other kernels for those."""
     kv, form = runner.kv, runner.proof.form
-    kv.admit([prompt], [0])
-    (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), len(prompt))
-    sizes = range(1, prefill.MOST_REPLAYED_TOKENS + 1)
-    shapes = [prefill.shape_for(kv, form, tokens, min(tokens, picks), 1) for tokens in sizes for picks in (1, 64)]
+    last = Prompt(prompt.ids[-TOKEN_BYTES:], prompt.embedded and prompt.embedded.part(len(prompt) - 1, len(prompt)))
+    kv.admit([last], [0])
+    work = prefill.Prefill(kv)
+    chunk = prefill.next_chunk(work.prompts, 1)
+    sizes = range(1, prefill.MOST_REPLAYED_TOKENS + 1) if chunk.is_short else ()
+    shapes = [
+        prefill.shape_for(kv, form, tokens, min(tokens, picks), 1, chunk.kinds, is_fine=runner.is_wide)
+        for tokens in sizes
+        for picks in (1, 64)
+    ]
     for shape in dict.fromkeys(shapes):
-        prefill.run_chunk(runner.graphs, kv, chunk, form, capture=True, shape=shape)
-    if runner.has_experts:
-        prefill.run_chunk(
-            runner.graphs, kv, chunk, form, capture=False, shape=prefill.shape_for(kv, form, runner.chunk, 1, 1)
-        )
+        prefill.run_chunk(runner.graphs, work.view, chunk, shape, capture=True)
+    tokens = runner.chunk if runner.has_experts and chunk.is_short else 1
+    work.run(runner.graphs, chunk, prefill.shape_for(kv, form, tokens, 1, 1, chunk.kinds), capture=False)
+    work.finish()
 
 
 def capture_graphs(forward: ReplayedForward, ids: torch.Tensor, *, decodes: bool) -> torch.Tensor | None:
@@ -43,7 +51,9 @@ def capture_graphs(forward: ReplayedForward, ids: torch.Tensor, *, decodes: bool
     most, logits = len(ids), None
     if is_paged := isinstance(forward, PagedForward):
         runner = forward.runner = forward.new_runner(is_shared=False)
-        _capture_prefills(runner, forward.prompts[0][-TOKEN_BYTES:])
+        _capture_prefills(runner, forward.prompts[0])
+        with contextlib.suppress(KernelUnavailable):
+            runner.graphs.checksum()
         most = max(most, SHARING_ROWS) if forward.share == 1 else most
     else:
         logits = forward.prefill(ids)
@@ -55,6 +65,9 @@ def capture_graphs(forward: ReplayedForward, ids: torch.Tensor, *, decodes: bool
     runner.kv.make_room()
     runner.kv.keep(runner.kv.sequences == 0)
     shapes = _decode_shapes(runner.kv.layers, runner.proof.form, most, forward.share, imported=not is_paged)
-    for shape in dict.fromkeys(shapes):
+    sizes = range(2, len(ids) + 1) if cascade.is_possible(runner.kv) else ()
+    for shape in dict.fromkeys(
+        [*shapes, *(cascade_shape(runner.kv.layers, rows, runner.proof.form) for rows in sizes)]
+    ):
         logits = runner.decode_as(shape)
     return logits

@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from hf_fastdecode.cache import prefixes
 from hf_fastdecode.cache.kv_cache import KVCache
 from hf_fastdecode.engine import scheduler
 from hf_fastdecode.runner.model_runner import ModelRunner
@@ -44,6 +45,13 @@ def room_for(pages, row_pages=0):
 
 
 @contextlib.contextmanager
+def shortest_prefix(tokens):
+    """That the prefix cache takes. Long prompts are slow on the references."""
+    with mock.patch.object(prefixes, "SHORTEST", tokens):
+        yield
+
+
+@contextlib.contextmanager
 def audited():
     """Checks before each step that pages are counted as they are used. Gives weak references to all slabs."""
     slabs, make_room = [], KVCache.make_room
@@ -51,7 +59,10 @@ def audited():
     def audit(kv, *args):
         make_room(kv, *args)
         for pool, table in zip(kv.pools, kv.tables, strict=True):
-            held = [table.ravel(), *(each.pages[kv.pools.index(pool)] for each, *_ in kv._arriving)]
+            held = [
+                table.ravel(),
+                *(each.arrival.pages[kv.pools.index(pool)] for rows in kv.prefilling for each in rows),
+            ]
             counts = np.bincount(np.concatenate(held), minlength=pool.size + 1)
             assert (counts[1:] == pool.references[1:]).all() and pool.free == (counts[1:] == 0).sum()
             slabs.extend(map(weakref.ref, pool.slabs))

@@ -10,7 +10,8 @@ import transformers as hf
 from transformers.models.llama import modeling_llama
 
 import hf_fastdecode as fd
-from hf_fastdecode.cache.kv_cache import ImportedKV, KVCache, Layer
+from hf_fastdecode.cache.kv_cache import ImportedKV, KVCache
+from hf_fastdecode.cache.pages import Layer
 from hf_fastdecode.fallbacks import Unsupported
 from hf_fastdecode.runner import checks
 from hf_fastdecode.runner.checks import check_imported

@@ -37,10 +37,11 @@ def model_of(model_type="qwen3_5_text"):
     return build(model_type)[0]
 
 
-def replay(model, **call):
+def replay(model, own_prefill=None, **call):
     output = compare(model, "", **call)
     used = fd.last_run(model)
-    assert used.cuda_graph and "eagerly" not in str(used) and "it has recurrent layers" in str(used), used
+    assert used.cuda_graph and "eagerly" not in str(used), used
+    assert own_prefill in str(used) if own_prefill else "own forward" not in str(used), used
     return output
 
 
@@ -48,7 +49,7 @@ def replay(model, **call):
 @pytest.mark.parametrize("model_type", TYPES)
 def test_the_returned_states_are_stock_s(model_type, mode):
     replay(model := model_of(model_type), **prompts(), **MODES[mode], **DETAILS)
-    assert fd.last_run(model).prefill_tokens == 2 * 5
+    assert fd.last_run(model).prefill_tokens == 3 + 5
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -68,11 +69,14 @@ def test_one_token_needs_no_step():
 @pytest.mark.parametrize("settings", [{"do_sample": True, "num_return_sequences": 4}, {"num_beams": 2}])
 def test_rows_share_their_prompt_s_slot_and_free_their_own(monkeypatch, settings):
     sizes, advance = [], StateSlots.advance
-    monkeypatch.setattr(
-        StateSlots, "advance", lambda self: sizes.append((len(self.old[0]), len(self.new[0]))) or advance(self)
-    )
+
+    def count(slots, rows):
+        sizes.append([len({id(getattr(row, side)) for row in slots.rows}) for side in ("old", "new")])
+        advance(slots, rows)
+
+    monkeypatch.setattr(StateSlots, "advance", count)
     replay(model_of(), **prompts(4), **settings, **ending_often(16), max_new_tokens=30)
-    assert sizes[0] == (4, 4 * max(settings.values())) and max(sizes[-1]) < sizes[0][1]
+    assert sizes[0] == [4, 4 * max(settings.values())] and max(sizes[-1]) < sizes[0][1]
 
 
 def begun(model, rows):
@@ -158,7 +162,7 @@ def test_an_installed_package_s_kernel_is_left_out_of_the_step(monkeypatch, name
 def test_a_rule_that_computes_something_else_runs_its_own_code(kernels, launches, monkeypatch):
     model, module = model_of(), hf.models.qwen3_5.modeling_qwen3_5
     plant(monkeypatch, module, "l2norm", lambda vectors, dim, eps: torch.nn.functional.normalize(vectors, dim=dim))
-    replay(model, **prompts(1), **steps(3), **DETAILS)
+    replay(model, "no kernel prefills", **prompts(1), **steps(3), **DETAILS)
     assert "convolve" in launches and "delta_rule" not in launches
 
 

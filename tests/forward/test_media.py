@@ -1,4 +1,4 @@
-"""Images and sound go through the model's own prefill, once for each prompt."""
+"""Prompts with images or sound, and prompts that are given as embeddings."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.every_transformers
 def test_each_prompt_is_prefilled_once(model_type, mode):
     model, kind, inputs = architectures.build(model_type)
     compare(model, **inputs, **steps(4), **MODES[mode], **DETAILS)
-    assert kind != "text" and fd.last_run(model).prefill_tokens == inputs["input_ids"].numel()
+    assert kind != "text" and fd.last_run(model).prefill_tokens == inputs["attention_mask"].sum()
 
 
 def test_other_images_and_plain_text_take_the_same_graphs(captures):

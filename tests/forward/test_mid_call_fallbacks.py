@@ -92,14 +92,14 @@ def test_at_a_limit_of_the_model(limit, more, mode):
 @OUTPUTS
 @pytest.mark.parametrize("after", [0, 7])
 def test_when_recurrent_states_find_no_memory(after, more, mode, monkeypatch):
-    def make_room(slots):
+    def make_room(slots, rows):
         if next(calls) >= after:
             raise torch.OutOfMemoryError
-        own(slots)
+        own(slots, rows)
 
     own, calls = StateSlots.make_room, itertools.count()
     monkeypatch.setattr(StateSlots, "make_room", make_room)
-    assert_fell_back(built("qwen3_5_text")[0], "there was no memory", **prompts(3), **MODES[mode], **more)
+    assert_fell_back(built("kimi_linear")[0], "there was no memory", **prompts(3), **MODES[mode], **more)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import sys
 import torch
 
 from hf_fastdecode import FusedBeamScorer, TokenTrie, ops
-from hf_fastdecode.cache import kv_cache
+from hf_fastdecode.cache import pages
 from hf_fastdecode.cache.states import State
 from hf_fastdecode.kernels import launch
 from hf_fastdecode.kernels.compiler import variants
@@ -20,6 +20,7 @@ from hf_fastdecode.model.attention import Geometry, Query, Vectors
 from hf_fastdecode.model.attention import launcher as attention
 from hf_fastdecode.model.recurrence import launcher as recurrence
 from hf_fastdecode.ops import backend, device_profile, layers, projections
+from hf_fastdecode.ops.checksum import Checksum
 from hf_fastdecode.ops.drafts import Drawn, Running, Span, Window
 from hf_fastdecode.ops.experts import Bank, Gate
 from hf_fastdecode.ops.experts import launcher as experts
@@ -104,10 +105,10 @@ def exercise_sampling():
         launch.Launch(write_noise, CPU, (1, 1))(noise, logits.float(), launch.Long(1024))
 
 
-def attend(query, *, share=4, segments=1, causal=False, imported=False, verifies=False):
+def attend(query, *, share=4, segments=1, causal=False, imported=False, verifies=False, cascades=False):
     stored = (query.keys or query.queries).values
-    layer = kv_cache.Layer(1 if query.keys is None else stored.shape[1], stored.shape[2], stored.dtype)
-    launcher = attention.Attention(Geometry((layer,), segments, share, causal, imported, verifies), CPU)
+    layer = pages.Layer(1 if query.keys is None else stored.shape[1], stored.shape[2], stored.dtype)
+    launcher = attention.Attention(Geometry((layer,), segments, share, causal, imported, verifies, cascades), CPU)
     launcher.record([torch.zeros(1, 1, 2)])
     launcher(0, query)
 
@@ -138,8 +139,14 @@ def exercise_the_forward():
     layers.gate(half, half, gelu=True)
     layers.normalise(half, None, Norm(1e-6), half.dtype, half[0])
     moe(64, Bank(half.new_zeros(4, 40, 24).float().mT, half.new_zeros(4, 24).float()), Gate(True, False, 1.7, 7.0, 1.0))
-    states = recurrence.States((State(0, "", 0, (64, 4), half.dtype),), 4, CPU)
+    states = recurrence.States((State(0, "", 0, (64, 4), half.dtype),), 4, None, CPU)
     states.convolve(0, angles, half.new_zeros(64, 4), angles[0], silu=True)
+    states = recurrence.States((State(0, "", 0, (64, 4), half.dtype),), 4, 4, CPU)
+    states.convolve(0, angles, half.new_zeros(64, 4), angles[0], silu=True)
+    states, steps = recurrence.States((State(0, "", 0, (2, 128, 128), torch.float32),), 4, 4, CPU), torch.zeros(4, 2)
+    for dtype in (half.dtype, torch.float32):
+        states.delta_rule(0, *[half.new_zeros(4, 2, 128).to(dtype)] * 3, steps, steps.to(dtype))
+    states.scan(0, *[half.new_zeros(4, 256)] * 2, torch.zeros(256, 1), *[half.new_zeros(4, 1, 128)] * 2)
     adapted = Layer(angles, angles[0], adapters=(Adapter(angles.float(), angles.float()),) * 2)
     projections.project(angles[:1], [adapted, Layer(angles)], torch.float32)
     projections.project(torch.zeros(min(32, most_rows()), 256), [Layer(torch.zeros(64, 256))], torch.float32)
@@ -163,6 +170,7 @@ def stream_weights_and_caches():
     new, angles = cached[0].transpose(0, 1), cached[0, 0]
     turned = Vectors(new, Norm(1e-6, angles[0]), angles, angles)
     attend(Query(turned, turned, Vectors(new), 1.0))
+    attend(Query(turned, turned, Vectors(new), 1.0), share=16, cascades=True)
     attend(Query(turned, turned, Vectors(new), 1.0), share=8, verifies=True)
     attend(Query(turned, turned, Vectors(new), 1.0), share=128, causal=True)
 
@@ -188,8 +196,12 @@ def stream_weights_and_caches():
     for tokens in (1, 64, 512):
         moe(tokens, Bank(weights), Gate())
         moe(tokens, Bank(weights.mT), None)
-    states, heads = recurrence.States((State(0, "", 0, (2, 128, 128), torch.float32),), 4, CPU), torch.zeros(4, 2, 128)
+    states, heads = (
+        recurrence.States((State(0, "", 0, (2, 128, 128), torch.float32),), 4, None, CPU),
+        torch.zeros(4, 2, 128),
+    )
     states.store(0, states.load(0))
+    Checksum()([weights], "triton")
     states.delta_rule(0, heads, heads, heads, heads[..., 0], heads[..., 0])
     latent, tail, queries = (Vectors(half.new_zeros(4, *size)) for size in ((1, 512), (1, 64), (16, 576)))
     attend(Query(queries, latent, tail, 1.0, latent=512), imported=True)

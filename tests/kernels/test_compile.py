@@ -15,11 +15,12 @@ LAYERS = {"attend", "normalise", "gate", "project", "project_gated", "project_ex
 SELECTING = {"sample", "sample_wide", "sample_band", "cut_by_shortlist", "cut_wide"}
 ON_LOGITS = {"scan", "write_scores", "select_candidates", *SELECTING}
 BOOKKEEPING = {"record_ids", "inherit", "follow", "update_beams", "trace_back", "look_up", "lay_out", "accept"}
+SCANS = {"convolve_blocks", "solve_blocks", "delta_rule_runs", "scan_runs"}
 KERNELS = {
-    "forward": {*LAYERS, "copy_state", "store_tokens", "route", "convolve"},
+    "forward": {*LAYERS, "copy_state", "store_tokens", "route", "convolve", "checksum", *SCANS},
     "sampling": {*ON_LOGITS, *BOOKKEEPING, "probe", "cut_band", "write_noise", "judge", "merge_candidates"},
 }
-STREAMING = {*LAYERS, *ON_LOGITS, "copy_state"} - {"sample_band"}
+STREAMING = {*LAYERS, *ON_LOGITS, "copy_state", "checksum"} - {"sample_band"}
 OVERLAPPING = {*LAYERS, *ON_LOGITS, "route", "convolve", "cut_band", "merge_candidates", "update_beams"}
 
 

@@ -8,7 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_fastdecode.cache.kv_cache import PAGE, ImportedKV, KVCache, Layer
+from hf_fastdecode.cache.kv_cache import ImportedKV, KVCache
+from hf_fastdecode.cache.pages import PAGE, Layer
+from hf_fastdecode.cache.prefixes import Prompt
 from hf_fastdecode.model.attention import Geometry, Query, Vectors, attention_for
 from hf_fastdecode.model.step import Form
 from hf_fastdecode.ops.backend import choose
@@ -270,6 +272,20 @@ def test_a_prompt_of_more_than_2_to_the_31_elements(kernels):
     assert out[-1, -1].eq(8).all() and out.count_nonzero() == 128
 
 
+def chunks_of(kv, prompts, most_tokens):
+    """Yields each chunk of their prefill with an attention for it, and then seats them."""
+    kv.admit([Prompt(each.tobytes()) for each in prompts], range(len(prompts)))
+    arrivals = [each.arrival for each in kv.begin_prefill()]
+    while (chunk := prefill.next_chunk(arrivals, most_tokens)).size:
+        shape = prefill.shape_for(kv, Form(), chunk.size, len(chunk.picks), len(chunk.segments))
+        attention = attention_for(choose(DEVICE).name, shape.geometry, DEVICE)
+        attention.bind(kv.view_of(arrivals), np.array(chunk.segments))
+        yield chunk, attention
+        for each, _, end in chunk.runs:
+            each.done = end
+    kv.seat(kv.prefilling[0])
+
+
 def paged(case, prompts, chunk):
     """Prefills, takes two steps, and then one of three tokens a row.
 
@@ -287,15 +303,10 @@ def paged(case, prompts, chunk):
 
     kv, backend = KVCache((Layer(case.heads, case.dim, case.dtype, case.window),) * 2, DEVICE), choose(DEVICE).name
     spoil_free_pages(kv, more=sum(len(each) // PAGE + 2 for each in prompts))
-    for each in prompts:
-        kv.admit([each.tobytes()], [0])
-    arrivals, results = prefill.distinct(kv.seat_arrivals(), 0), [{} for _ in prompts]
-    for each in prefill.chunks_of(arrivals, chunk):
-        attention = attention_for(
-            backend, prefill.shape_for(kv, Form(), each.size, len(each.picks), len(each.segments)).geometry, DEVICE
-        )
-        attention.bind(kv, np.array(each.segments))
-        out = attention(1, query_for(np.concatenate(each.tokens), np.concatenate(each.positions), padding=3))
+    results = [{} for _ in prompts]
+    for each, attention in chunks_of(kv, prompts, chunk):
+        tokens = np.concatenate([prompt.tokens[start:end] for prompt, start, end in each.runs])
+        out = attention(1, query_for(tokens, each.positions(1)[0], padding=3))
         assert not out[each.size :].any()
         for segment in each.segments:
             results[segment.row] |= dict(enumerate(out[segment.first :][: segment.tokens], segment.position))

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from hf_fastdecode.cache.kv_cache import ImportedKV, KVCache, Layer
+from hf_fastdecode.cache.kv_cache import ImportedKV, KVCache
+from hf_fastdecode.cache.pages import Layer
 from hf_fastdecode.model.attention import Geometry, Query, Vectors, attention_for
 from hf_fastdecode.model.patched import mla
-from hf_fastdecode.model.step import Form
-from hf_fastdecode.runner import prefill
 
 from ..helpers import DEVICE, assert_same_bits, randn
-from .test_attention import spoil_free_pages
+from .test_attention import chunks_of, spoil_free_pages
 from .test_layers import DTYPES
 
 pytestmark = pytest.mark.every_triton
@@ -49,13 +48,8 @@ def test_a_prefill_and_steps(backend, heads, rank, tail, imported, dtype):
         prompt = cached[None, None, :PROMPT].clone()
         kv.import_kv([ImportedKV(prompt, prompt, torch.ones(1, PROMPT, dtype=torch.bool, device=DEVICE))], 1)
     else:
-        kv.admit([np.arange(PROMPT).tobytes()], [0])
-        (chunk,) = prefill.chunks_of(prefill.distinct(kv.seat_arrivals(), 0), PROMPT)
-        attention = attention_for(
-            backend, prefill.shape_for(kv, Form(), chunk.size, len(chunk.picks), len(chunk.segments)).geometry, DEVICE
-        )
-        attention.bind(kv, np.array(chunk.segments))
-        results.append(absorbed_attention(attention, queries[:PROMPT], cached[:PROMPT], weights))
+        for _, attention in chunks_of(kv, [np.arange(PROMPT)], PROMPT):
+            results.append(absorbed_attention(attention, queries[:PROMPT], cached[:PROMPT], weights))
     attention = attention_for(backend, Geometry(kv.layers, 1, 1, causal=False, imported=imported), DEVICE)
     for position in range(PROMPT, PROMPT + STEPS):
         kv.make_room()

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from hf_fastdecode.cache.kv_cache import PAGE, ImportedKV, KVCache, Layer
+from hf_fastdecode.cache.kv_cache import ImportedKV, KVCache
+from hf_fastdecode.cache.pages import PAGE, Layer
 from hf_fastdecode.model.attention import Geometry, attention_for
 from hf_fastdecode.ops.drafts import WIDEST
 

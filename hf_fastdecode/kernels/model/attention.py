@@ -11,6 +11,9 @@ many tokens as fit. So a block of the prompt is read once for all of them. Each 
 through the cache indirection and masked for the other rows' queries. Where the chip has room, the blocks are dealt out
 among several programs, and the last to arrive adds up their parts in a fixed order.
 
+In a cascade a segment's rows share only the start of their prompts. That start is read once, and the rest of each row
+like its generated positions.
+
 In MLA the cache has no values. A key's first dims serve as its value, and the others are its *tail*.
 
 Every address and length of the cache is read from a table on the device. A CUDA graph that holds these kernels
@@ -33,6 +36,7 @@ from .pages import (
     LENGTH,
     LIVE,
     MASK,
+    MEMBERS,
     OFFSET,
     PAGES,
     POSITION,
@@ -200,6 +204,16 @@ def _zero_padding(out: tl.tensor, live: tl.tensor, tokens: tl.tensor, programs: 
 
 
 @triton.jit
+def _lengths_of(
+    members: tl.tensor, member: tl.tensor, count: tl.tensor, clock: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of some rows of a cascade's segment: those of their prompts, and their own. Past its last row they are 0."""
+    own, real = members + member * SEGMENT_FIELDS, member < count
+    length = tl.where(real, tl.load(own + POSITION, mask=real, other=0) + tl.load(clock), 0)
+    return tl.load(own + PROMPT_LENGTH, mask=real, other=0).to(tl.int32), length.to(tl.int32)
+
+
+@triton.jit
 def attend(
     new_queries: Vectors,
     new_keys: Vectors,
@@ -278,6 +292,11 @@ def attend(
         earliest = _earliest(length + oldest_query, origin, rule)
         begin, own_begin = tl.maximum(begin, earliest), tl.maximum(earliest - length, 0)
     rows = tl.minimum(count - first_member, shape.beams) if shape.beams > 1 else 1  # Samples end one by one.
+    if shape.cascades:  # With a power of two of rows, a lane serves the same row in every block.
+        rows = tl.where(rows > 8, 16, tl.where(rows > 4, 8, tl.where(rows > 2, 4, rows)))
+        members = tl.load(entry + MEMBERS).to(tl.pointer_type(tl.int64)) + first * SEGMENT_FIELDS
+        lane_member = first_member + tl.arange(0, shape.block) % rows
+        lane_prompt, lane_end = _lengths_of(members, lane_member, count, clock)
     shared_blocks = tl.cdiv(tl.maximum(end - begin, 0), shape.block)
     blocks = shared_blocks + tl.cdiv(tl.maximum(own_end - own_begin, 0) * rows, shape.block)
     splits = tl.where(blocks > 2, tl.minimum(blocks, most_splits), 1)
@@ -303,8 +322,12 @@ def attend(
             else:
                 mixed = load_vectors(new_values, token, head + 0 * token, real, shape)
                 value, key = confine_overflow(mixed, key, shape)
-            home = tl.load(pages + member * table_width + (own_start + step) // shape.page, mask=real, other=0)
-            home += in_page + step % shape.page * vector_bytes
+            newest = own_start + step
+            if shape.cascades:
+                own_prompt, own_length = _lengths_of(members, member, count, clock)
+                newest = own_length + gap_after(own_prompt, shape)
+            home = tl.load(pages + member * table_width + newest // shape.page, mask=real, other=0)
+            home += in_page + newest % shape.page * vector_bytes
             once = cells & (query % shape.group == 0)[:, None]
             tl.store(stored_at(home, shape), key, mask=once)
             product = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)
@@ -337,15 +360,18 @@ def attend(
             if grows:
                 index = (block - shared_blocks) * shape.block + lane
                 writer, when = first_member + index % rows, own_begin + index // rows
-                own = (index >= 0) & (when < own_end)
+                own, own_slot = (index >= 0) & (when < own_end), own_start + when
+                if shape.cascades:
+                    writer, own = lane_member, (index >= 0) & (length + when < lane_end)
+                    own_slot = length + when + tl.where(length + when < lane_prompt, 0, gap_after(lane_prompt, shape))
                 holder = tl.where(own, writer, 0)
                 if drafts:
                     holder, writer = 0 * index, 0 * index + EVERYONE
-                elif shape.share > 1:
+                elif shape.share > 1 and not shape.cascades:
                     moved = own & (when < capacity)
                     wrote = tl.load(indirection + writer * capacity + when, mask=moved, other=0)
                     holder = tl.where(moved, wrote, holder)
-                slot, paged = tl.where(own, own_start + when, slot), own if shape.imported else own | exists
+                slot, paged = tl.where(own, own_slot, slot), own if shape.imported else own | exists
                 at = address_of(pages + holder * table_width, slot, paged, shape) + in_page
                 if shape.imported:
                     address, gap = tl.where(own, at, address), tl.where(block < shared_blocks, gap, plane)

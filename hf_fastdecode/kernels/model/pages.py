@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     offset: int = 0  # of the layer in a page, in bytes
     indirection: int = 0  # the address of (row, capacity) int64
     capacity: int = 0  # 0 if rows never change places
+    members: int = 0  # in a cascade, the address of a `Segment` for each token
     keys: int = 0  # the address of the imported (prompt, heads, length, dim)
     values: int = 0
     length: int = 0
@@ -27,8 +28,8 @@ class Entry(NamedTuple):
     spans: int = 0  # the address of (prompt, 2) int64: each one's first live position, and one past its last
 
 
-SEGMENTS, LIVE, TOKENS, PAGES, WIDTH, OFFSET, INDIRECTION, CAPACITY = map(tl.constexpr, range(8))
-KEYS, VALUES, LENGTH, MASK, TOTAL, SPANS = map(tl.constexpr, range(8, 14))
+SEGMENTS, LIVE, TOKENS, PAGES, WIDTH, OFFSET, INDIRECTION, CAPACITY, MEMBERS = map(tl.constexpr, range(9))
+KEYS, VALUES, LENGTH, MASK, TOTAL, SPANS = map(tl.constexpr, range(9, 15))
 FIRST, COUNT, ROW, PROMPT, PROMPT_LENGTH, POSITION, SEGMENT_FIELDS = map(tl.constexpr, range(7))
 
 
@@ -38,6 +39,7 @@ class Shape(NamedTuple):
     share: Scalar  # the most tokens in a segment
     causal: Scalar
     verifies: Scalar
+    cascades: Scalar
     imported: Scalar
     heads: Scalar  # of keys and values
     group: Scalar  # query heads for each key-value head

@@ -1,8 +1,8 @@
 """One token's step of recurrent layers: the short convolution and the gated delta rule, and copies for any other.
 
-A step reads each row's state from the slot that `sources` names, and writes the new one to the row's own slot of
-another tensor. So beams change places with no copy, and a step can be run again or taken back. Padding rows
-have a source of -1. They see zeros, and write no state.
+A table has a row for each block of a step's tokens, and in a decode step each token is a block. A block reads its row's
+state from a source slot, and writes the new one to a target slot. So beams change places with no copy, and a step can
+be run again or taken back. Padding has neither: it sees zeros, and writes no state.
 """
 
 from typing import NamedTuple
@@ -15,13 +15,15 @@ from ..overlap import admit_next, await_previous
 
 COPIED = tl.constexpr(4096)  # elements by one program
 CHANNELS = tl.constexpr(128)  # of a convolution, by one program
+# The columns of the table, as in the cache's `Block`. A slot is its address, or 0 for none.
+FIRST, TOKENS, BEFORE, RUN, SOURCE, TARGET, FIELDS = map(tl.constexpr, range(7))
 
 
 class Slots(NamedTuple):
     """One state of one layer. The step computes none of these tensors, so they may be read before `await_previous`."""
 
-    addresses: Pointer  # two int64: of the old (slot, size) and of the new (row, size)
-    sources: Pointer  # (row,)
+    blocks: Pointer  # the table, in int64
+    offset: Scalar  # of the state in a slot, in bytes
     size: Scalar
     stored: Pointer  # only for its type
 
@@ -38,20 +40,17 @@ class Heads(NamedTuple):
 
 
 @triton.jit
-def _slot(slots: Slots, is_new: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Points at the state of the program's row, and gives its size, which is 0 for a padding row."""
-    source = tl.load(slots.sources + tl.program_id(0))
-    start = tl.multiple_of(tl.load(slots.addresses + is_new).to(slots.stored.dtype), 16)
-    return start + (tl.program_id(0).to(tl.int64) if is_new else source) * slots.size, tl.where(
-        source >= 0, slots.size, 0
-    )
+def slot_of(slots: Slots, block: tl.tensor, field: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Points at the state in a block's source or target, and gives its size, which is 0 if there is none."""
+    address = tl.load(slots.blocks + block * FIELDS + field)
+    return tl.multiple_of((address + slots.offset).to(slots.stored.dtype), 16), tl.where(address != 0, slots.size, 0)
 
 
 @triton.jit
 def copy_state(slots: Slots, rows: tl.tensor, is_new: tl.constexpr, stores: tl.constexpr) -> None:
     """Between the slots and (row, size). The grid is (row, `COPIED` elements)."""
     cell = tl.program_id(1) * COPIED + tl.arange(0, COPIED)
-    slot, size = _slot(slots, 1 if is_new else 0)
+    slot, size = slot_of(slots, tl.program_id(0), TARGET if is_new else SOURCE)
     rows += tl.program_id(0).to(tl.int64) * slots.size
     inside = cell < slots.size
     if stores:
@@ -78,8 +77,8 @@ def convolve(
     row, channels = tl.program_id(0).to(tl.int64), slots.size // taps
     channel, tap = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, block)[None, :]
     cell, inside = channel[:, None] * taps + tap, (channel < channels)[:, None] & (tap < taps)
-    old, size = _slot(slots, 0)
-    new, _ = _slot(slots, 1)
+    old, size = slot_of(slots, tl.program_id(0), SOURCE)
+    new, _ = slot_of(slots, tl.program_id(0), TARGET)
     earlier = tl.load(old + cell + 1, mask=(tap < taps - 1) & (cell < size), other=0.0)
     factors = tl.load(weight + cell, mask=inside, other=0.0).to(tl.float32)
     await_previous(overlaps)
@@ -124,8 +123,8 @@ def delta_rule(
     head, dims = tl.program_id(1) // blocks, tl.arange(0, keys.block)
     column = tl.program_id(1) % blocks * values.block + tl.arange(0, values.block)
     cell = (head * keys.dim + dims[:, None]) * values.dim + column[None, :]
-    old, size = _slot(slots, 0)
-    new, _ = _slot(slots, 1)
+    old, size = slot_of(slots, tl.program_id(0), SOURCE)
+    new, _ = slot_of(slots, tl.program_id(0), TARGET)
     inside = (dims < keys.dim)[:, None] & (column < values.dim)[None, :] & (cell < size)
     state = tl.load(old + cell, mask=inside, other=0.0).to(tl.float32)
     await_previous(overlaps)

@@ -5,7 +5,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from ...cache.kv_cache import KVCache, Layer
+from ...cache.kv_cache import KVCache
+from ...cache.pages import Layer
 from ...ops.norms import Norm
 
 
@@ -55,6 +56,7 @@ class Geometry(NamedTuple):
     causal: bool  # whether a segment's tokens follow one another in one row, or are one each of several rows
     imported: bool  # whether the prompts' keys and values are in imported tensors. Never in a causal step.
     verifies: bool = False  # a verify step: up to 16 tokens of each row, each with its own entry in the clock
+    cascades: bool = False  # a decode step with the segments of `cache/cascade.py`
 
     def new_clock(self, device: torch.device) -> torch.Tensor:
         return torch.zeros((self.segments * self.share,) if self.verifies else (), dtype=torch.int64, device=device)

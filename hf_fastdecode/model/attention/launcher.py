@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ...cache import cascade
 from ...cache.kv_cache import KVCache
 from ...cache.pages import PAGE
 from ...kernels.language import INTERPRETED, ceil_div
@@ -116,7 +117,10 @@ class Attention:
         if not kv.layers:
             return
         addresses = [pool.addresses[table].ravel() for pool, table in zip(kv.pools, kv.tables, strict=True)]
-        lists = upload(np.concatenate([segments.ravel(), *addresses]), self._device)
+        members, segments = (
+            (segments, cascade.grouped(segments)) if self._geometry.cascades else (segments[:0], segments)
+        )
+        lists = upload(np.concatenate([segments.ravel(), *addresses, members.ravel()]), self._device)
         self._pointed_at, self._spans = [lists], {}
         common = pages.Entry(
             segments=lists.data_ptr(),
@@ -125,6 +129,7 @@ class Attention:
             width=kv.tables.shape[2],
             indirection=kv.indirection.data_ptr(),
             capacity=kv.indirection.shape[1],
+            members=lists.data_ptr() + lists.nbytes - members.nbytes,
         )
         entries = np.tile(np.array(common, np.int64), (len(kv.layers), 1))
         if kv.homes:
@@ -148,10 +153,11 @@ class Attention:
         geometry, card, half = self._geometry, self._card, query.dtype != torch.float32
         group, dim, whole = query.shape[1] // heads, query.shape[2], query.queries.values.shape[2]
         width, queries = max(triton.next_power_of_2(dim), 16), triton.next_power_of_2(geometry.share * group)
+        segments = ceil_div(geometry.segments, geometry.share) if geometry.cascades else geometry.segments
         if geometry.causal and geometry.share > PAGE:
             tiling = _prefill_tiling(card, width, self._stored.itemsize, half=half)
         else:
-            tiling = _tiling(card, queries, width, self._stored.itemsize, geometry.segments * heads, half=half)
+            tiling = _tiling(card, queries, width, self._stored.itemsize, segments * heads, half=half)
         used, size = min(queries, tiling.queries), whole * self._stored.itemsize
         resident = tiling.resident and card.resident(tiling.resident, tiling.warps, 2 * tiling.keys * size)
         touched = ceil_div(tiling.queries, group) + bool(tiling.queries % group)
@@ -159,6 +165,7 @@ class Attention:
             share=geometry.share,
             causal=geometry.causal,
             verifies=geometry.verifies,
+            cascades=geometry.cascades,
             imported=geometry.imported,
             heads=heads,
             group=group,

@@ -103,7 +103,9 @@ class Fuser(TorchFunctionMode):
         return self._products.four_bit(*args, **kwargs)
 
     def _clone(self, _: Any, tensor: torch.Tensor, **options: Any) -> Any:
-        return None if options else self._products.clone(tensor)
+        if options:
+            return None
+        return self._products.clone(tensor) if (state := self.recurrent.clone(tensor)) is None else state
 
     def _add(self, _: Any, first: Any, second: Any = None, **options: Any) -> Any:
         if options or not _alike(first, second):

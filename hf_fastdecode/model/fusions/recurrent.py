@@ -1,9 +1,10 @@
-"""Fuses the short convolution and the gated delta rule, whose kernels update recurrent state in its slots.
+"""Fuses the short convolution, the gated delta rule and Mamba's scan, whose kernels update the states in their slots.
 
 A model's function is replaced only if it gives the kernel's results on random float32 inputs. States are lazy tensors,
 so any other code that reads one gets a copy, which is stored back afterwards.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -59,6 +60,60 @@ def _is_delta_rule(function: Callable[..., Any], tensors: list[torch.Tensor], op
     return agree(out, results[:, None]) and agree(after, expected)
 
 
+class _Scan(NamedTuple):
+    """A call of Mamba's or Mamba-2's `selective_state_update`, under its own names. Channels may be (head, dim)."""
+
+    state: torch.Tensor
+    inputs: torch.Tensor
+    dt: torch.Tensor
+    A: torch.Tensor
+    B: torch.Tensor
+    C: torch.Tensor
+    D: torch.Tensor | None = None
+    dt_bias: torch.Tensor | None = None
+    dt_softplus: bool = False
+    z: torch.Tensor | None = None
+
+    def fits(self) -> bool:
+        shape = self.state.shape
+        is_by_channel = self.inputs.shape == self.dt.shape == shape[:-1] and self.A.shape == shape[1:]
+        return (
+            is_by_channel and self.B.shape == self.C.shape and (len(self.B), self.B.shape[-1]) == (shape[0], shape[-1])
+        )
+
+    def with_kernel(self, scan: Callable[..., torch.Tensor]) -> torch.Tensor:
+        steps = self.dt if self.dt_bias is None else self.dt + self.dt_bias
+        steps = torch.nn.functional.softplus(steps) if self.dt_softplus else steps
+        decays = (self.A if self.A.stride(-1) else self.A[..., :1]).flatten(0, -2)
+        groups = (each.reshape(len(each), -1, each.shape[-1]) for each in (self.B, self.C))
+        out = scan(self.inputs.flatten(1), steps.flatten(1), decays, *groups).view(self.inputs.shape)
+        out = out if self.D is None else out.addcmul(self.inputs, self.D)
+        return (out if self.z is None else out * torch.nn.functional.silu(self.z)).to(self.inputs.dtype)
+
+    def is_computed_by(self, function: Callable[..., Any]) -> bool:
+        def like(name: str, each: Any, seed: int) -> Any:
+            if not isinstance(each, torch.Tensor):
+                return each
+            return (
+                noise(*each.shape, seed=seed) if name in ("A", "D", "dt_bias") else noise(2, *each.shape[1:], seed=seed)
+            )
+
+        call = _Scan(*(like(*each, seed) for seed, each in enumerate(self._asdict().items())))
+        call, states = call._replace(A=-call.A.abs()), []
+        actual = function(
+            after := call.state.clone(), *call[1:7], dt_bias=call.dt_bias, dt_softplus=call.dt_softplus, z=call.z
+        )
+
+        def scan(*tensors: torch.Tensor) -> torch.Tensor:
+            results, state = reference.scan(call.state, *tensors)
+            states.append(state)
+            return results
+
+        return agree(actual.flatten(1), call.with_kernel(scan).flatten(1)) and agree(
+            after.flatten(1), states[0].flatten(1)
+        )
+
+
 def _old(state: Any) -> int | None:
     """Which state it is, if nothing has read or changed it."""
     form = form_of(state)
@@ -85,6 +140,10 @@ class Recurrent:
         if type(form_of(rows)) is not Slot or form_of(rows) != Slot(index, True):
             with torch._C.DisableTorchFunction():
                 self._kernels.store(index, forced(rows))
+
+    def clone(self, state: Any) -> torch.Tensor | None:
+        """A step never writes the slot that it reads, so that needs no copy."""
+        return None if (index := _old(state)) is None else self.load(index)
 
     def is_replaced(self, state: Any, new: Any) -> bool:
         """Whether `state.copy_(new)` can be skipped, because a kernel has already stored `new`."""
@@ -124,8 +183,22 @@ class Recurrent:
         out = self._kernels.delta_rule(index, *(each[:, 0] for each in forced(tensors)))
         return out[:, None], self.load(index, is_new=True)
 
+    def _scan(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if not 6 <= len(args) <= 7 or not kwargs.keys() <= set(_Scan._fields[len(args) :]):
+            return None
+        self._settle()
+        call = _Scan(args[0], *forced(args[1:]), **forced(kwargs))
+        if (index := _old(call.state)) is None or not call.fits():
+            return None
+        key = (function, call.state.shape[1:], call.B.shape[1:], call.dt_softplus, *(each is None for each in call))
+        if not recall(self._observations.is_scan, key, lambda: call.is_computed_by(function)):
+            return None
+        self._point(args[0], Slot(index, True))
+        return call.with_kernel(functools.partial(self._kernels.scan, index))
+
     def apply(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """In place of the function with this name in a modeling file. None where no kernel fits."""
         rule = {modeling_api.CONVOLVE: self._convolve, modeling_api.DELTA_RULE: self._delta_rule}.get(name)
+        rule = self._scan if name in modeling_api.SCANS else rule
         with torch._C.DisableTorchFunction():
             return rule and rule(function, args, kwargs)

@@ -21,13 +21,14 @@ from transformers import EncoderDecoderCache
 
 from ...fallbacks import UnsupportedStep
 from ...hf import attention_api, experts_api, modeling_api
+from ...hf.as_shipped import parameters_of
 from .. import quirks, rope
 from ..attention import Vectors
 from ..code import code_of
 from ..details import fields_of
 from ..guards import Guards
 from ..observations import Observations
-from ..step import Outputs, Step
+from ..step import Outputs, Step, call_with
 from ..wrappers import is_own_method, liger_forward
 from . import adapters, masks, mla, moe, rebinding
 from .attending import Attending, by_token
@@ -62,6 +63,10 @@ class PatchedCopy:
         self._rebound: dict[Any, Any] = {}
         self._copies: dict[nn.Module, Any] = {}
         self._model = self._copy(model)
+        if (decoder := self._copies.get(model.get_decoder())) is not None:
+            vars(decoder)["forward"] = functools.partial(self._decode, decoder.forward)
+        if (head := self._copies.get(model.get_output_embeddings())) is not None:
+            vars(head)["forward"] = functools.partial(self._pick, head.forward)
 
     def close(self) -> None:
         """The copies refer to themselves, and would hold on to the weights until a garbage collection."""
@@ -150,6 +155,20 @@ class PatchedCopy:
             return functools.partial(self._recur, name, own)
         return functools.partial(self._rotate if name == modeling_api.ROTATE else self._mask, value)
 
+    def _decode(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (given := self._step.given) is None:
+            return forward(*args, **kwargs)
+        return call_with(forward, given, self._step.tokens.shape, {}, *args, **kwargs)
+
+    def _pick(self, forward: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (picks := self._step.picks) is not None and not self._picks_itself(self._step):
+            hidden = hidden.index_select(0 if self._step.form.has_token_rows else 1, picks)
+        return forward(hidden, *args, **kwargs)
+
+    def _picks_itself(self, step: Step) -> bool:
+        """`logits_to_keep` chooses among a row's tokens, and cannot choose rows."""
+        return "logits_to_keep" in parameters_of(type(self._model).forward) and not step.form.has_token_rows
+
     def _attend(self, *args: Any, **kwargs: Any) -> Any:
         return self._attending(*args, **kwargs)
 
@@ -188,7 +207,7 @@ class PatchedCopy:
             inputs[f"{prefix}attention_mask"] = padding(f"{prefix}attention_mask", step.stated_length)
         if step.positions is not None:
             inputs[f"{prefix}position_ids"] = step.positions
-        if step.picks is not None:
+        if step.picks is not None and self._picks_itself(step):
             inputs["logits_to_keep"] = step.picks
         if step.form.encoded is not None:
             both = inputs[self._cache_key] = EncoderDecoderCache(cache, StepCache(step, self._like, across=True))
@@ -222,6 +241,8 @@ class PatchedCopy:
             ):
                 outputs = self._model(**inputs, **others or {}, use_cache=True, return_dict=True)
                 logits = outputs.logits.flatten(0, 1)
+                if step.picks is not None and len(logits) != len(step.picks):
+                    raise UnsupportedStep("the model does not give the logits of just the tokens that it is asked for")
                 details = {name: self._detail(outputs.get(name)) for name in fields_of(step.form)}
                 if recurring is not None:
                     recurring.finish()

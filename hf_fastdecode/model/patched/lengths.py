@@ -1,4 +1,4 @@
-"""Gives each row its own cache length, in a verify step of speculative decoding.
+"""Gives each row its own cache length, where the rows of a step have several.
 
 Models such as BART work their positions out from `get_seq_length()`, which is one number for the batch. `Lengths` looks
 like that number but holds one for each row, and runs each op on it under `torch.vmap`. As soon as a result has a

@@ -101,7 +101,7 @@ class StepCache(Cache):
 
     def __init__(self, step: Step, like: torch.Tensor, *, across: bool = False) -> None:
         super().__init__(layers=[])
-        self.layers, self.is_initialized = _Layers(like), not step.causal  # as a prefill finds it
+        self.layers, self.is_initialized = _Layers(like), step.tokens.shape[1] == 1  # as a prefill finds it
         self._length: torch.Tensor | int = 1 if across else step.length
         self._stated_length, self._recurrence = step.stated_length, step.form.recurrence
         self.updated: list[int] = []

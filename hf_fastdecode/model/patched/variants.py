@@ -50,6 +50,27 @@ def shallow_copy(module: Any, **changes: Any) -> Any:
     return copy
 
 
+def with_changes(model: Any, changes: dict[Any, dict[str, Any]]) -> dict[Any, Any]:
+    """Maps some modules to shallow copies with other attributes, and the modules that hold them to copies too.
+
+    The model itself is left alone, since other threads may be using it.
+    """
+    copies: dict[Any, Any] = {}
+    paths = {name: module for name, module in model.named_modules(remove_duplicate=False) if module in changes}
+    for path in paths:
+        module, holder = model, None
+        for name in ("", *filter(None, path.split("."))):
+            module = module._modules[name] if name else module
+            if module not in copies:
+                copies[module] = shallow_copy(module, _modules=dict(module._modules))
+                vars(copies[module]).pop("forward", None)  # which is bound to the original
+                vars(copies[module]).update(changes.get(module, {}))
+            if holder is not None:
+                holder._modules[name] = copies[module]
+            holder = copies[module]
+    return copies
+
+
 def noise(*shape: int, seed: int = 0) -> torch.Tensor:
     """Normal values on the CPU. They have few digits, so that their products are exact with TF32 too."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu").bfloat16().float()

@@ -4,31 +4,39 @@ from typing import Protocol
 
 import torch
 
-from ...cache.states import State, StateSlots
+from ...cache.states import Block, State
+from ...fallbacks import Unsupported, UnsupportedStep
 
 
 class States(Protocol):
     """`index` is a state's place in `Recurrence.states`. Its tensor has a row for each token, and 0 in padding rows."""
 
     def load(self, index: int, is_new: bool = False) -> torch.Tensor:
-        """A copy of what the last step left, or of what this one has stored."""
+        """A copy of what the last step left, or of what this one has stored. A prefill can do neither."""
 
     def store(self, index: int, rows: torch.Tensor) -> None: ...
 
 
 class BoundStates(States, Protocol):
-    def bind(self, slots: StateSlots) -> None:
-        """Before each step."""
+    def bind(self, blocks: list[Block], order: torch.Tensor | None) -> None:
+        """Before each step. With an `order`, block `b` starts from the source of block `order[b]`."""
 
     def unbind(self) -> None:
         """Lets go of the slots."""
 
 
-def states_for(backend: str, states: tuple[State, ...], rows: int, device: torch.device) -> BoundStates:
+def no_kernel() -> Unsupported:
+    return UnsupportedStep("no kernel prefills its kind of recurrent layer")
+
+
+def states_for(
+    backend: str, states: tuple[State, ...], tokens: int, blocks: int | None, device: torch.device
+) -> BoundStates:
+    """A prefill has at most so many `blocks`. With None it is a decode step, in which each token is a row's."""
     from . import reference
 
     if backend != "triton":
-        return reference.States(rows)
+        return reference.States(states, tokens, is_prefill=blocks is not None)
     from . import launcher  # which imports Triton
 
-    return launcher.States(states, rows, device)
+    return launcher.States(states, tokens, blocks, device)
