@@ -55,6 +55,7 @@ class LastCall(NamedTuple):
     key: bytes = b""
     hits: dict[bytes, Hit] = {}  # noqa: RUF012
     results: dict[bytes, Hit] = {}  # noqa: RUF012
+    is_paged: bool = True
 
 
 _caches: "weakref.WeakSet[PrefixCache]" = weakref.WeakSet()
@@ -68,6 +69,7 @@ class PrefixCache:
         self.limit: int | None = None  # in bytes. None for the default.
         self.device, self.nbytes, self.last = torch.device("cpu"), 0, LastCall()
         self.clock = itertools.count()
+        self._spare = 0.0  # bytes that running calls can take before the free memory need be asked for again
         self._entries = collections.OrderedDict[Entry, None]()
         self._index: dict[Stamp, dict[bytes, Entry]] = {}
         self._holders = collections.Counter[int]()  # how many entries have a tensor, by its `id`
@@ -79,14 +81,21 @@ class PrefixCache:
             if (limit, device) != (self.limit, self.device):
                 self.limit, moved, self.device = limit, device != self.device, device
                 self.shrink(-1 if moved or not self.nbytes else self.capacity())
+            self._spare = 0.0
             _caches.add(self)
 
     def capacity(self, taken: float = 0) -> float:
         """Once so many more bytes have been `taken` by others."""
         available = free_memory(self.device) + self.nbytes - taken
+        self._spare = (available - 4 * self.nbytes) / 2
         if self.limit is None:
             return min(total_memory(self.device) / 10, available / 4)
         return min(self.limit, available / 2)
+
+    def make_way(self, nbytes: float) -> None:
+        self._spare -= nbytes
+        if self._spare < 0:
+            self.shrink(self.capacity(nbytes))
 
     def has_seen(self, key: bytes) -> bool:
         return key in self._seen
@@ -113,7 +122,8 @@ class PrefixCache:
         self._entries[entry] = None
         self.touch(entry)
         for each in entry.tensors():
-            self.nbytes += 0 if self.holds(each) else each.nbytes
+            if not self.holds(each):
+                self.nbytes, self._spare = self.nbytes + each.nbytes, self._spare - 2 * each.nbytes
             self._holders[id(each)] += 1
 
     def publish(self, entry: Entry, keys: list[bytes]) -> None:
@@ -170,7 +180,7 @@ def make_way(device: torch.device, nbytes: float) -> None:
     """For a running call that is about to allocate so much."""
     with lock:
         for each in _holding(device):
-            each.shrink(each.capacity(nbytes))
+            each.make_way(nbytes)
 
 
 def give_way(device: torch.device) -> bool:

@@ -78,11 +78,18 @@ class Reuse:
                     self._seen[prompt] = count
             self._before, self._began = cache.last, next(cache.clock)
 
-    def remember(self) -> None:
+    @property
+    def is_mostly_seen(self) -> bool:
+        """Not if it is the last call again and the model prefilled that itself, since it must give the same bits."""
+        if self._before.key == self._call.key:
+            return self._before.is_paged
+        return 2 * PAGE * sum(self._seen.values()) >= sum(map(len, self._keys))
+
+    def remember(self, *, is_paged: bool = True) -> None:
         """Once the call is under way. Until then it may start again, and must not take itself for an earlier call."""
         with lock:  # A prompt's first keys are the last to be forgotten.
             self._cache.see(key for each in self._keys.values() for key in reversed(each.pages))
-            self._cache.last, self._before = self._call, self._call
+            self._cache.last = self._before = self._call._replace(is_paged=is_paged)
 
     @property
     def is_wanted(self) -> bool:

@@ -12,6 +12,7 @@ import torch
 
 from ..fallbacks import Unsupported
 from ..ops.drafts import Window
+from ..runner.guessing import WrongGuess
 from ..runner.model_runner import ModelRunner, Subset
 from ..runner.prefill import MOST_REPLAYED_TOKENS, Prefill
 from .call import ActiveCall, Group, Part
@@ -65,7 +66,12 @@ class Loop:
         longest = [call.forward.longest_chunk for call, _ in parts] + [MOST_REPLAYED_TOKENS] * (len(parts) > 1)
         if not work.is_done:
             runner.prefill(work, min(longest), is_shared=len(self.calls) > 1)
-        if not work.is_done:
+        for call, _ in parts:
+            try:
+                call.forward.confirm()
+            except WrongGuess as error:
+                call.fail(error)
+        if not work.is_done or any(call.must_leave for call, _ in parts):
             return None
         logits, counts, seated = work.finish(), work.counts(), self._scheduler.seat(batch)
         first = 0
@@ -74,7 +80,7 @@ class Loop:
             try:
                 generated = int(runner.kv.generated[seated[own]].max())
                 call.forward.count_prefill(counts[own], generated, has_graph=work.has_graph)
-            except Exception as error:  # under `require_graph`, or a `WrongGuess`
+            except Exception as error:  # under `require_graph`
                 call.fail(error)
         return logits
 

@@ -26,7 +26,6 @@ from ..runner.eager import Forward
 from ..runner.graph_cache import GraphCache
 from ..runner.guessing import WrongGuess
 from ..runner.opening import device_fallback, open_forward
-from ..runner.prefill import MOST_REPLAYED_TOKENS
 from ..runner.replay import ReplayedForward
 from ..runner.setup import Setup
 from . import assisted, report
@@ -322,7 +321,7 @@ class Call:
             salt=self.keywords.cache_salt,
         )
         is_plain = not (request.visibility.runs_code or request.progress_bar or self.keywords.speculate)
-        if is_plain and ids.numel() <= MOST_REPLAYED_TOKENS and memory.is_alone():
+        if is_plain and memory.is_alone():
             with contextlib.suppress(WrongGuess):
                 return self._run_fused(decoding, request, inputs, setup._replace(may_guess=True))
         return self._run_fused(decoding, request, inputs, setup)

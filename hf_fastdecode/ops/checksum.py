@@ -1,11 +1,10 @@
 """Tells whether any value of some tensors has changed, also by a write that PyTorch's version counters miss."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
 import torch
-
-from .devices import upload
 
 _PIECE = 2**19  # bytes, for one program
 
@@ -27,21 +26,29 @@ class Checksum:
     def __init__(self) -> None:
         self._pieces: torch.Tensor | None = None
 
-    def __call__(self, tensors: list[torch.Tensor], backend: str) -> bytes:
-        """It waits for the device."""
-        with torch._C.DisableTorchFunctionSubclass():
-            return self._on_the_device(tensors) if backend == "triton" else _on_the_host(tensors)
-
-    def _on_the_device(self, tensors: list[torch.Tensor]) -> bytes:
+    def start(self) -> torch.Tensor | None:
+        """Queues the kernel, if it has run before. The tensors' memory must still be there."""
+        if self._pieces is None:
+            return None
         from ..kernels.launch import LARGE, Launch  # which import Triton
         from ..kernels.model.checksum import checksum
 
-        if self._pieces is None:
-            spans = dict.fromkeys((each.data_ptr(), _extent(each)) for each in tensors)
-            self._pieces = upload(np.concatenate([_pieces(*each) for each in spans]), tensors[0].device)
-        out = self._pieces.new_empty(len(self._pieces))
-        Launch(checksum, out.device, (len(out), 1), size=LARGE)(self._pieces, out)
-        return hashlib.sha256(out.cpu().numpy().data).digest()
+        sums = self._pieces.new_empty(len(self._pieces))
+        Launch(checksum, sums.device, (len(sums), 1), size=LARGE)(self._pieces, sums)
+        return sums
+
+    def __call__(self, tensors: list[torch.Tensor], backend: str, started: torch.Tensor | None = None) -> bytes:
+        """It waits for the device."""
+        with torch._C.DisableTorchFunctionSubclass():
+            if backend != "triton":
+                return _on_the_host(tensors)
+            if self._pieces is None:  # Other threads may have other streams, so this copy is waited for.
+                spans = dict.fromkeys((each.data_ptr(), _extent(each)) for each in tensors)
+                self._pieces = torch.from_numpy(np.concatenate([_pieces(*each) for each in spans])).to(
+                    tensors[0].device
+                )
+        sums: Any = self.start() if started is None else started
+        return hashlib.sha256(sums.cpu().numpy().data).digest()
 
 
 def _on_the_host(tensors: list[torch.Tensor]) -> bytes:

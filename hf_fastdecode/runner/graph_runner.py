@@ -75,7 +75,7 @@ class GraphRunner:
         return self._looked[0]
 
     def confirm(self) -> None:
-        """After the prefill of a paged call has been queued."""
+        """After the first chunk of a paged call has been queued."""
         guards = self.guards
         if self._cache.last_paged[0] is not self.state:
             self._cache.last_paged = (self.state, None)
@@ -164,8 +164,9 @@ class GraphRunner:
 
     def checksum(self) -> bytes:
         """Of the values of all that a step may read. It waits for the device."""
+        early = self.state.checksum.start() if self.is_guessing else None
         tensors = self.guards.tensors
-        return self.state.checksum(tensors, self._backend)
+        return self.state.checksum(tensors, self._backend, early)
 
     @contextlib.contextmanager
     def _prover(self) -> Iterator[Prover]:

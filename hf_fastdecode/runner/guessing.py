@@ -1,4 +1,4 @@
-"""Lets a short prefill run on the GPU while the host checks the guards, which takes about as long.
+"""Lets a prefill's first chunk, or the checksum of the weights, run on the GPU while the host checks the guards.
 
 If a model was in one state for two calls, the next guesses that it still is, and replays that state's prefill. The
 guess is confirmed before anything is drawn. If it was wrong, the call drops the logits and starts again.

@@ -155,6 +155,7 @@ class ModelRunner:
                 if scores := self.recorder.room_for_scores(self.kv, length):
                     step.record(scores)
             logits = self.graphs.run(step, len(rows))
+            step.unbind_states()
             if self.recorder is not None:
                 self.details = self.recorder.collect(step.hidden, step.shape.tokens, len(rows))
         return logits

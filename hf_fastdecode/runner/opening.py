@@ -18,9 +18,9 @@ from .eager import Forward
 from .graph_runner import GraphRunner
 from .importing import ImportingForward
 from .inputs import input_fallbacks, unpadded
-from .paged import PagedForward, with_prefill
+from .paged import PagedForward, is_repeated, with_prefill
 from .probing import Probe
-from .route import CallShape, Kind, choose_route
+from .route import CallShape, Kind, choose_route, slower_prefill
 from .setup import Setup
 
 
@@ -78,6 +78,8 @@ def _replayed(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: tor
         length = rows.is_real.shape[1]
         can_be_unpadded = rows.is_real.all() or length + setup.steps < quirks.first_length_read(graphs.model.config)
         call = CallShape((), length, rows.longest, bool(can_be_unpadded), profile_of(ids.device).has_tensor_cores)
+        if slower_prefill(call, spec):
+            call = call._replace(is_repeated=is_repeated(graphs, setup, rows))
         if choose_route(call, spec).kind is Kind.PAGED:
             spec, prompts = with_prefill(spec, graphs, config, inputs, ids, setup, rows)
             call = call if prompts or spec.prefill_fallbacks else call._replace(longest=None)

@@ -47,6 +47,11 @@ def _rows_that_share(prompts: Sequence[Hashable], setup: Setup) -> int:
     return min(math.gcd(*(len(list(run)) for _, run in itertools.groupby(prompts))), MOST_SHARED)
 
 
+def _prompts_of(texts: list[bytes]) -> list[Prompt]:
+    distinct = {each: Prompt(each) for each in dict.fromkeys(texts)}
+    return [distinct[each] for each in texts]
+
+
 def _embedded_prompts(
     spec: ModelSpec,
     graphs: GraphRunner,
@@ -120,8 +125,18 @@ def with_prefill(
             return (paged, prompts) if prompts else (spec, None)
     except Unsupported as error:
         return replace(spec, fallbacks=(graphs.failure,) if graphs.failure else (), prefill_fallbacks=error.args), None
-    distinct = {each: Prompt(each) for each in dict.fromkeys(rows.texts)}
-    return paged, [distinct[each] for each in rows.texts]
+    return paged, _prompts_of(rows.texts)
+
+
+def is_repeated(graphs: GraphRunner, setup: Setup, rows: Unpadded) -> bool:
+    """For a call that the model would prefill more quickly: whether the prefix cache is likely to make up for that."""
+    if setup.prefix_cache is None or rows.texts is None:
+        return False
+    _ = graphs.guards  # so that the call does not start again
+    if not (reuse := Reuse(setup.prefix_cache, _prompts_of(rows.texts), setup.salt)).is_mostly_seen:
+        reuse.remember(is_paged=False)
+        return False
+    return True
 
 
 class PagedForward(ReplayedForward):
@@ -147,6 +162,7 @@ class PagedForward(ReplayedForward):
         self.longest_chunk = config.prefill_chunk_size * len(prompts) if config.prefill_chunk_size else math.inf
         self._kept: KVCache | None = None
         self._reuse: Reuse | None = None
+        self._is_confirmed = False
         if setup.prefix_cache is not None and is_long(max(map(len, prompts))):
             self._open_prefix_cache(Reuse(setup.prefix_cache, prompts, setup.salt))
 
@@ -183,12 +199,16 @@ class PagedForward(ReplayedForward):
         """A shared engine, with whatever it has `kept` of the KV cache."""
         self.runner, self._kept = None, kept
 
-    def count_prefill(self, counts: np.ndarray, generated: int, *, has_graph: bool) -> None:
-        """`counts` are its rows' part of `Prefill.counts`."""
-        if not self.shared_cache:
+    def confirm(self) -> None:
+        """After each chunk of its prefill. Raises `WrongGuess`."""
+        if not self._is_confirmed:
             self._graphs.confirm()
+            self._is_confirmed = True
             if self._reuse is not None:
                 self._reuse.remember()
+
+    def count_prefill(self, counts: np.ndarray, generated: int, *, has_graph: bool) -> None:
+        """`counts` are its rows' part of `Prefill.counts`."""
         computed, cached = counts.sum(0).tolist()
         self.prefill_tokens, self.cached_tokens = self.prefill_tokens + computed, self.cached_tokens + cached
         self._steps = generated
@@ -204,6 +224,7 @@ class PagedForward(ReplayedForward):
         work = Prefill(self.runner.kv)
         while not work.is_done:
             self.runner.prefill(work, self.longest_chunk)
+        self.confirm()
         logits = work.finish()
         self.count_prefill(work.counts(), self._steps, has_graph=work.has_graph)
         return logits

@@ -85,13 +85,14 @@ def shape_for(
     kv: KVCache, form: Form, tokens: int, picks: int, segments: int, kinds: Kinds = (), *, is_fine: bool = False
 ) -> Shape:
     """Each short shape is a capture, so there are few. It `is_fine` for a model in which padding costs more."""
+    only_stores = not picks and tokens >= MOST_REPLAYED_TOKENS and form.recurrence is None
     if _is_short(tokens, picks, kinds):
         coarse = bucket(tokens) if tokens > 256 else max(1 << (tokens - 1).bit_length(), 16)
         tokens = min(coarse, -(-tokens // _FINE_STEP) * _FINE_STEP) if is_fine else coarse
         picks = 16 if picks <= 16 else MOST_REPLAYED_PICKS
         segments = tokens // SEGMENT + picks + 1
     geometry = Geometry(kv.layers, segments, SEGMENT, causal=True, imported=False)
-    return Shape(geometry, tokens, form, max(picks, 1), kinds)
+    return Shape(geometry, tokens, form, 0 if only_stores else max(picks, 1), kinds)
 
 
 def next_chunk(prompts: list[Arrival], most_tokens: int, most_with_media: int = 0) -> Chunk:
@@ -150,7 +151,8 @@ class Prefill:
 
     def run(self, runner: GraphRunner, chunk: Chunk, shape: Shape, *, capture: bool) -> None:
         """If it runs out of memory, the same tokens can be run again."""
-        self._logits.append(run_chunk(runner, self.view, chunk, shape, capture=capture))
+        logits = run_chunk(runner, self.view, chunk, shape, capture=capture)
+        self._logits += [logits] * bool(chunk.picks)
         self.has_graph |= capture
         for each, start, end in chunk.runs:
             each.done = end

@@ -24,6 +24,7 @@ class CallShape(NamedTuple):
     longest: int | None = None  # of its prompts, if they are of a kind that the engine can prefill
     ignores_padding: bool = False  # whether it has none, or none that would change a result if the step read the length
     has_tensor_cores: bool = True
+    is_repeated: bool = False  # whether the prefix cache has seen most of its prompts
 
 
 class Route(NamedTuple):
@@ -31,14 +32,21 @@ class Route(NamedTuple):
     fallbacks: tuple[Fallback, ...] = ()  # why it is not the kind before, unless the call's inputs make that plain
 
 
+def slower_prefill(call: CallShape, spec: ModelSpec) -> Fallback | None:
+    """Why the model would prefill these prompts more quickly than the engine."""
+    if spec.step is not None and spec.step.is_latent and (call.longest or 0) > LONGEST_MLA_PROMPT:
+        return Fallback(Code.LENGTH, "latent attention takes long ones more quickly once it has expanded them")
+    if not call.has_tensor_cores and (call.longest or 0) > LONGEST_WITHOUT_TENSOR_CORES:
+        return Fallback(Code.LENGTH, "PyTorch's attention takes long ones more quickly on this card")
+    return None
+
+
 def _prefill_fallback(call: CallShape, spec: ModelSpec, longest: int) -> Fallback | None:
     assert spec.step is not None
     if spec.step.reads_length and not call.ignores_padding:
         return Fallback(Code.STEP, "the step reads the length of the padded batch")
-    if spec.step.is_latent and longest > LONGEST_MLA_PROMPT:
-        return Fallback(Code.LENGTH, "latent attention takes long ones more quickly once it has expanded them")
-    if not call.has_tensor_cores and longest > LONGEST_WITHOUT_TENSOR_CORES:
-        return Fallback(Code.LENGTH, "PyTorch's attention takes long ones more quickly on this card")
+    if not call.is_repeated and (fallback := slower_prefill(call, spec)):
+        return fallback
     if spec.rope_follows_length:
         return Fallback(Code.LENGTH, "the rotary embedding follows the length")
     if longest >= spec.step.limits[0]:

@@ -33,7 +33,7 @@ class Shape(NamedTuple):
     geometry: Geometry
     tokens: int
     form: Form
-    picks: int = 0  # tokens whose logits a causal step returns. A decode step returns all.
+    picks: int = 0  # tokens whose logits a causal step returns. With none, it ends once it has stored its keys.
     kinds: tuple[Any, ...] = ()  # of what a causal step gives the decoder in place of ids
 
 
@@ -134,6 +134,12 @@ class StepGraph:
         self._blocks = blocks, order
         self._states.bind(blocks, order)
 
+    def unbind_states(self) -> None:
+        """After each step, so that a slot can be freed before the next allocates its own."""
+        if self._states is not None:
+            self._blocks = None
+            self._states.unbind()
+
     def give(self, given: Given) -> None:
         if self._given is None or len(given) > 1:
             self._given = given
@@ -141,10 +147,9 @@ class StepGraph:
             self._given[EMBEDS][: len(given[EMBEDS])].copy_(given[EMBEDS])
 
     def unbind(self) -> None:
-        self._windows, self._bound, self._scores, self.layout, self._blocks = {}, None, [], None, None
+        self._windows, self._bound, self._scores, self.layout = {}, None, [], None
         self.attention.unbind()
-        if self._states is not None:
-            self._states.unbind()
+        self.unbind_states()
 
     def mute(self, ended: torch.Tensor) -> None:
         """Until the next `bind`, these rows read no experts."""

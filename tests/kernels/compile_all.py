@@ -128,7 +128,7 @@ def exercise_the_forward():
         heads = Vectors(half.new_zeros(4, 32, dim).half()), *[Vectors(half.new_zeros(4, 8, dim).half())] * 2
         attend(Query(*heads, 1.0), share=1, segments=4)
         attend(Query(*heads, 1.0), share=16)
-    attend(Query(*heads, 1.0), share=128, causal=True)
+        attend(Query(*heads, 1.0), share=128, causal=True)
     attend(Query(widest, widest, widest, 1.0))
     attend(Query(*[Vectors(wide.values.float())] * 3, 1.0))
     attend(Query(widest, widest, widest, 1.0), share=128, causal=True)

@@ -17,10 +17,10 @@ ON_LOGITS = {"scan", "write_scores", "select_candidates", *SELECTING}
 BOOKKEEPING = {"record_ids", "inherit", "follow", "update_beams", "trace_back", "look_up", "lay_out", "accept"}
 SCANS = {"convolve_blocks", "solve_blocks", "delta_rule_runs", "scan_runs"}
 KERNELS = {
-    "forward": {*LAYERS, "copy_state", "store_tokens", "route", "convolve", "checksum", *SCANS},
+    "forward": {*LAYERS, "copy_state", "store_tokens", "route", "convolve", "checksum", "attend_causally", *SCANS},
     "sampling": {*ON_LOGITS, *BOOKKEEPING, "probe", "cut_band", "write_noise", "judge", "merge_candidates"},
 }
-STREAMING = {*LAYERS, *ON_LOGITS, "copy_state", "checksum"} - {"sample_band"}
+STREAMING = {*LAYERS, *ON_LOGITS, "copy_state", "checksum", "attend_causally"} - {"sample_band"}
 OVERLAPPING = {*LAYERS, *ON_LOGITS, "route", "convolve", "cut_band", "merge_candidates", "update_beams"}
 
 

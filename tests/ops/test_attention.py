@@ -287,7 +287,7 @@ def chunks_of(kv, prompts, most_tokens):
 
 
 def paged(case, prompts, chunk):
-    """Prefills, takes two steps, and then one of three tokens a row.
+    """Prefills, takes two steps, and then verifies three tokens a row.
 
     A token's vectors follow from its id and position, so shared prefixes agree.
 
@@ -319,7 +319,9 @@ def paged(case, prompts, chunk):
         for row, out in enumerate(attention(1, query_for(rows, kv.lengths + step))):
             results[row][len(prompts[row]) + step] = out
     kv.advance(2)
-    attention = attention_for(backend, Geometry(kv.layers, len(prompts), 4, causal=True, imported=False), DEVICE)
+    attention = attention_for(
+        backend, Geometry(kv.layers, len(prompts), 4, causal=False, imported=False, verifies=True), DEVICE
+    )
     attention.bind(kv, kv.segments(1) * (3, 3, 1, 1, 1, 1))
     positions = kv.lengths[:, None] + np.arange(3)
     for row, out in enumerate(attention(1, query_for(rows.repeat(3), positions.ravel())).split(3)):

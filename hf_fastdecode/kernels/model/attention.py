@@ -1,10 +1,9 @@
-"""Paged attention for the new tokens of a step, as an online softmax with split-K along the sequence.
+"""Paged attention for a decode step, as an online softmax with split-K along the sequence.
 
     out = softmax(cap(rotate(norm(q)) . k * scale) + bias, sink) . v
 
 A step is a list of segments, each of tokens that read one prompt. In decoding they are one token each of the prompt's
-beams or samples. In a `causal` step, such as a prefill, they are consecutive tokens of one row. The same holds in a
-verify step, which decodes a row's newest token and its drafts.
+beams or samples. In a verify step they are a row's newest token and its drafts.
 
 A program takes one key-value head of one segment, and a tile of the queries that read it: all its query heads, for as
 many tokens as fit. So a block of the prompt is read once for all of them. Each row's generated positions follow, found
@@ -81,7 +80,7 @@ class Scores(NamedTuple):
 
 
 @triton.jit
-def _earliest(index: tl.tensor, origin: tl.tensor, rule: Scores) -> tl.tensor:
+def earliest_seen(index: tl.tensor, origin: tl.tensor, rule: Scores) -> tl.tensor:
     """The first position in the window of the query at `index`. Chunks are counted from `origin`."""
     if rule.chunked:
         earliest = index - (index - origin) % rule.window
@@ -123,7 +122,7 @@ def _cap_and_bias(scores: tl.tensor, query_head: tl.tensor, distance: tl.tensor,
 
 
 @triton.jit
-def _absorb(
+def absorb(
     top: tl.tensor,
     mass: tl.tensor,
     mixed: tl.tensor,
@@ -138,11 +137,18 @@ def _absorb(
     rule: Scores,
     shape: Shape,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Takes a block of positions into a running softmax, and returns their scores too."""
-    mask = exists[:, None] & (tl.arange(0, shape.width) < shape.dim)[None, :]
+    """Takes a block of positions into a running softmax, and returns their scores too.
+
+    Where all positions exist and are seen, `exists` and `seen` are None.
+    """
+    mask = (tl.arange(0, shape.width) < shape.dim)[None, :]
+    if exists is not None:
+        mask = exists[:, None] & mask
     keys = tl.load(stored_at(key_address, shape), mask=mask, other=0.0).to(queries.dtype)
     if shape.tail > 0:
-        cells, in_tail = stored_tails(key_address, exists, shape)
+        cells, in_tail = stored_tails(
+            key_address, tl.full([shape.block], True, tl.int1) if exists is None else exists, shape
+        )
         values, tails = keys, tl.load(cells, mask=in_tail, other=0.0).to(queries.dtype)
     elif shape.imported:
         values = tl.load(stored_at(value_address, shape), mask=mask, other=0.0).to(queries.dtype)
@@ -152,8 +158,13 @@ def _absorb(
     products = tl.dot(queries, tl.trans(keys), input_precision=shape.precision)
     if shape.tail > 0:
         products = tl.dot(query_tails, tl.trans(tails), products, input_precision=shape.precision)
-    scores = tl.where(seen, _score(products, query_head[:, None], distance, rule), float("-inf"))
-    higher = tl.maximum(top, tl.max(scores, 1))
+    scores = _score(products, query_head[:, None], distance, rule)
+    if seen is not None:
+        scores = tl.where(seen, scores, float("-inf"))
+    if seen is None and rule.softcap is None:  # The scale then goes into the subtraction, as a fused multiply-add.
+        higher = tl.maximum(top, tl.max(products, 1) * (rule.scale * LOG2_E))
+    else:
+        higher = tl.maximum(top, tl.max(scores, 1))
     fade = tl.exp2(top - higher)
     weights = tl.exp2(scores - higher[:, None])
     mixed = tl.dot(weights.to(queries.dtype), values, mixed * fade[:, None], input_precision=shape.precision)
@@ -184,7 +195,7 @@ def _add_up(parts: tl.tensor, count: tl.tensor, shape: Shape) -> tl.tensor:
 
 
 @triton.jit
-def _write(out: tl.tensor, results: tl.tensor, query: tl.tensor, count: tl.tensor, shape: Shape) -> None:
+def write_results(out: tl.tensor, results: tl.tensor, query: tl.tensor, count: tl.tensor, shape: Shape) -> None:
     """`out` points at the first query of this segment and key-value head."""
     dims, member = tl.arange(0, shape.width), query // shape.group
     start = out + (member * shape.heads * shape.group + query % shape.group) * shape.dim
@@ -193,7 +204,7 @@ def _write(out: tl.tensor, results: tl.tensor, query: tl.tensor, count: tl.tenso
 
 
 @triton.jit
-def _zero_padding(out: tl.tensor, live: tl.tensor, tokens: tl.tensor, programs: tl.tensor, shape: Shape) -> None:
+def zero_padding(out: tl.tensor, live: tl.tensor, tokens: tl.tensor, programs: tl.tensor, shape: Shape) -> None:
     size: tl.constexpr = shape.heads * shape.group * shape.dim
     start = live * size + tl.program_id(0).to(tl.int64) * 1024
     end = tokens.to(tl.int64) * size
@@ -230,16 +241,14 @@ def attend(
 ) -> None:
     """The grid is (split x segment x head x tile), for the live segments. `tickets` are zero between launches.
 
-    `clock` is added to the table's positions. In decoding, a layer that `grows` writes the new key and value to their
-    page, and attends them from registers. Drafts are written and read back. A causal step has stored its tokens before.
+    `clock` is added to the table's positions. A layer that `grows` writes the new key and value to their page, and
+    attends them from registers. Drafts are written and read back.
     """
     heads: tl.constexpr = shape.heads
     tiles: tl.constexpr = (shape.share * shape.group + shape.tile - 1) // shape.tile
     vector_bytes: tl.constexpr = shape.vector_bytes
     plane: tl.constexpr = heads * shape.page * vector_bytes  # from a key to its value
-    causal: tl.constexpr = shape.causal
     drafts: tl.constexpr = shape.verifies and shape.share > 1
-    tl.static_assert(not (causal and shape.imported))
     work = tl.load(entry + LIVE).to(tl.int32) * (heads * tiles)
     most_splits = tl.maximum(tl.minimum(tl.minimum(tl.num_programs(0), shape.resident) // work, MOST_SPLITS), 1)
     program, split = tl.program_id(0) % work, tl.program_id(0) // work
@@ -272,24 +281,20 @@ def attend(
     query = tile * shape.tile + tl.arange(0, shape.tile)
     member, first_member = query // shape.group, tile * shape.tile // shape.group
     real, token, query_head = member < count, first + member, head * shape.group + query % shape.group
-    step = position - prompt_length + tl.load(clock).to(tl.int32)  # generated tokens, and negative inside the prompt
+    step = position - prompt_length + tl.load(clock).to(tl.int32)  # generated tokens
     queries = load_vectors(new_queries, token, query_head, real, shape).to(out.dtype.element_ty)
     tails = queries
     if shape.tail > 0:
         tails = load_tails(new_queries, token, query_head, shape.dim, real, shape).to(out.dtype.element_ty)
-    _zero_padding(out, live_tokens, tokens, work * most_splits, shape)
+    zero_padding(out, live_tokens, tokens, work * most_splits, shape)
     out += (first * heads + head) * shape.group * shape.dim
 
-    # In decoding the blocks of the prompt come first, then those of the tile's rows, token by token. A causal step has
-    # one row, whose positions simply follow one another.
-    oldest_query, own_begin, own_end = step, 0 * step, step if grows and not causal else 0 * step
-    if causal:
-        oldest_query = step + first_member
-        end = length + step + tl.minimum((tile * shape.tile + shape.tile - 1) // shape.group + 1, count)
+    # The blocks of the prompt come first, then those of the tile's rows, token by token.
+    own_begin, own_end = 0 * step, step if grows else 0 * step
     if drafts and grows:
         own_end += count
     if rule.window is not None:
-        earliest = _earliest(length + oldest_query, origin, rule)
+        earliest = earliest_seen(length + step, origin, rule)
         begin, own_begin = tl.maximum(begin, earliest), tl.maximum(earliest - length, 0)
     rows = tl.minimum(count - first_member, shape.beams) if shape.beams > 1 else 1  # Samples end one by one.
     if shape.cascades:  # With a power of two of rows, a lane serves the same row in every block.
@@ -312,7 +317,7 @@ def attend(
         homes = address_of(pages, own_start + step + new, new < count, shape) + in_page
         store_vectors(new_keys, new_values, first + new, head, new < count, homes, shape)
         tl.debug_barrier()
-    elif grows and not causal:
+    elif grows:
         if split == splits - 1:
             cells = real[:, None] & (dims < shape.dim)[None, :]
             key = load_vectors(new_keys, token, head + 0 * token, real, shape)
@@ -345,49 +350,41 @@ def attend(
     for block in pipelined(split, blocks, splits, num_stages=shape.stages):
         slot = begin + block * shape.block + lane
         exists = slot < end
-        if causal:
-            distances = (length + step + member)[:, None] - slot[None, :]
-            seen = (length + step + member)[:, None] >= slot[None, :]
-            if rule.window is not None:
-                seen &= _earliest(length + step + member, origin, rule)[:, None] <= slot[None, :]
-            slot = tl.where(slot < length, slot, slot + (own_start - length))
-            address, gap = address_of(pages, slot, exists, shape) + in_page, plane
-        else:
-            owner, distance = tl.where(exists, EVERYONE, NO_ONE), length + step - slot
+        owner, distance = tl.where(exists, EVERYONE, NO_ONE), length + step - slot
+        if shape.imported:
+            address, gap = keys + slot.to(tl.int64) * vector_bytes, to_values
+            owner = tl.where(tl.load(unmasked + slot, mask=exists, other=0) != 0, EVERYONE, NO_ONE)
+        if grows:
+            index = (block - shared_blocks) * shape.block + lane
+            writer, when = first_member + index % rows, own_begin + index // rows
+            own, own_slot = (index >= 0) & (when < own_end), own_start + when
+            if shape.cascades:
+                writer, own = lane_member, (index >= 0) & (length + when < lane_end)
+                own_slot = length + when + tl.where(length + when < lane_prompt, 0, gap_after(lane_prompt, shape))
+            holder = tl.where(own, writer, 0)
+            if drafts:
+                holder, writer = 0 * index, 0 * index + EVERYONE
+            elif shape.share > 1 and not shape.cascades:
+                moved = own & (when < capacity)
+                wrote = tl.load(indirection + writer * capacity + when, mask=moved, other=0)
+                holder = tl.where(moved, wrote, holder)
+            slot, paged = tl.where(own, own_slot, slot), own if shape.imported else own | exists
+            at = address_of(pages + holder * table_width, slot, paged, shape) + in_page
             if shape.imported:
-                address, gap = keys + slot.to(tl.int64) * vector_bytes, to_values
-                owner = tl.where(tl.load(unmasked + slot, mask=exists, other=0) != 0, EVERYONE, NO_ONE)
-            if grows:
-                index = (block - shared_blocks) * shape.block + lane
-                writer, when = first_member + index % rows, own_begin + index // rows
-                own, own_slot = (index >= 0) & (when < own_end), own_start + when
-                if shape.cascades:
-                    writer, own = lane_member, (index >= 0) & (length + when < lane_end)
-                    own_slot = length + when + tl.where(length + when < lane_prompt, 0, gap_after(lane_prompt, shape))
-                holder = tl.where(own, writer, 0)
-                if drafts:
-                    holder, writer = 0 * index, 0 * index + EVERYONE
-                elif shape.share > 1 and not shape.cascades:
-                    moved = own & (when < capacity)
-                    wrote = tl.load(indirection + writer * capacity + when, mask=moved, other=0)
-                    holder = tl.where(moved, wrote, holder)
-                slot, paged = tl.where(own, own_slot, slot), own if shape.imported else own | exists
-                at = address_of(pages + holder * table_width, slot, paged, shape) + in_page
-                if shape.imported:
-                    address, gap = tl.where(own, at, address), tl.where(block < shared_blocks, gap, plane)
-                else:
-                    address, gap = at, plane
-                exists, owner = exists | own, tl.where(own, writer, owner)
-                distance = tl.where(own, step - when, distance)
-            distances = distance[None, :]
-            seen = (owner == EVERYONE)[None, :] | (owner[None, :] == member[:, None])
-            if drafts and grows:
-                distances = distances + member[:, None]
-                seen &= distances >= 0
-                if rule.window is not None:
-                    own_place = length + step + member
-                    seen &= distances <= (own_place - _earliest(own_place, origin, rule))[:, None]
-        top, mass, mixed, scores = _absorb(
+                address, gap = tl.where(own, at, address), tl.where(block < shared_blocks, gap, plane)
+            else:
+                address, gap = at, plane
+            exists, owner = exists | own, tl.where(own, writer, owner)
+            distance = tl.where(own, step - when, distance)
+        distances = distance[None, :]
+        seen = (owner == EVERYONE)[None, :] | (owner[None, :] == member[:, None])
+        if drafts and grows:
+            distances = distances + member[:, None]
+            seen &= distances >= 0
+            if rule.window is not None:
+                own_place = length + step + member
+                seen &= distances <= (own_place - earliest_seen(own_place, origin, rule))[:, None]
+        top, mass, mixed, scores = absorb(
             top, mass, mixed, queries, tails, query_head, address, address + gap, exists, seen, distances, rule, shape
         )
         if rule.record is not None:
@@ -405,7 +402,7 @@ def attend(
             _record(rule, recorded, 0 * query - 1, sink, real & (split + 0 * query == 0))
     mean = mixed / tl.where(mass == 0.0, 1.0, mass)[:, None]  # a part may hold nothing but padding
     if splits == 1:
-        _write(out, mean, query, count, shape)
+        write_results(out, mean, query, count, shape)
     elif shape.resident > 0:
         size: tl.constexpr = shape.used * shape.width
         place = tl.arange(0, shape.tile)[:, None]
@@ -415,5 +412,7 @@ def attend(
         tl.store(part + size, (top + tl.log2(mass))[:, None] + tl.zeros_like(mean), mask=place < shape.used)
         tl.debug_barrier()
         if tl.atomic_add(tickets + program, 1, sem="acq_rel") == splits - 1:
-            _write(out, _add_up(first_part, splits, shape), tile * shape.tile + tl.arange(0, shape.used), count, shape)
+            write_results(
+                out, _add_up(first_part, splits, shape), tile * shape.tile + tl.arange(0, shape.used), count, shape
+            )
             tl.store(tickets + program, 0)

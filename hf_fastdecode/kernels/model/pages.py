@@ -37,7 +37,6 @@ class Shape(NamedTuple):
     """Compile-time constants."""
 
     share: Scalar  # the most tokens in a segment
-    causal: Scalar
     verifies: Scalar
     cascades: Scalar
     imported: Scalar

@@ -10,14 +10,12 @@ from .pages import (
     OFFSET,
     PAGES,
     POSITION,
-    PROMPT_LENGTH,
     ROW,
     SEGMENT_FIELDS,
     SEGMENTS,
     WIDTH,
     Shape,
     address_of,
-    gap_after,
     store_tails,
     stored_at,
 )
@@ -66,7 +64,7 @@ def store_vectors(
 
 
 @triton.jit
-def store_tokens(new_keys: Vectors, new_values: Vectors, entry: tl.tensor, clock: tl.tensor, shape: Shape) -> None:
+def store_tokens(new_keys: Vectors, new_values: Vectors, entry: tl.tensor, shape: Shape) -> None:
     """For a causal step. The grid is (segment x head, run of tokens)."""
     index, head = tl.program_id(0) // shape.heads, tl.program_id(0) % shape.heads
     if index >= tl.load(entry + LIVE):
@@ -74,8 +72,7 @@ def store_tokens(new_keys: Vectors, new_values: Vectors, entry: tl.tensor, clock
     segment = tl.load(entry + SEGMENTS).to(tl.pointer_type(tl.int64)) + index * SEGMENT_FIELDS
     member = tl.program_id(1) * STORED_TOKENS + tl.arange(0, STORED_TOKENS)
     real, token = member < tl.load(segment + COUNT), tl.load(segment + FIRST) + member
-    position, prompt_length = tl.load(segment + POSITION) + tl.load(clock) + member, tl.load(segment + PROMPT_LENGTH)
-    slot = tl.where(position >= prompt_length, position + gap_after(prompt_length, shape), position)
+    slot = tl.load(segment + POSITION) + member
     pages = tl.load(entry + PAGES).to(tl.pointer_type(tl.int64)) + tl.load(segment + ROW) * tl.load(entry + WIDTH)
     home = address_of(pages, slot, real, shape) + tl.load(entry + OFFSET) + head * (shape.page * shape.vector_bytes)
     store_vectors(new_keys, new_values, token, head, real, home, shape)

@@ -14,7 +14,7 @@ from ...cache.pages import PAGE
 from ...kernels.language import INTERPRETED, ceil_div
 from ...kernels.launch import Launch, Size, extent
 from ...kernels.model import attention as kernels
-from ...kernels.model import pages, store
+from ...kernels.model import pages, prefill_attention, store
 from ...kernels.model.vectors import Vectors as Loaded
 from ...ops.device_profile import DeviceProfile, profile_of
 from ...ops.devices import upload
@@ -65,10 +65,13 @@ def _prefill_tiling(card: DeviceProfile, width: int, itemsize: int, *, half: boo
         return _without_tensor_cores(16, width)._replace(resident=0)
     if not half:
         return _Tiling(max(min(4096 // width, 64), 16), 32 if width <= 128 else 16, 1, 4 if width <= 256 else 8, 0)
-    # Several programs on a multiprocessor hide one another's loads better than more stages do.
-    return _Tiling(
-        min(2**14 // width, 64), max(min(2**14 // width, 128) // itemsize, 16), 2, 4 if width <= 128 else 8, 0
-    )
+    # A block's page addresses take stages of their own, so 5 stages hold 3 blocks, and 3 hold 2.
+    keys = max(min(2**14 // width, 128) // itemsize, 16)
+    for tile, stages in ((128, 5), (64, 5), (64, 3), (32, 3)):
+        shared = (2 * tile + (stages + 1) * keys * itemsize) * width
+        if tile * width <= 2**15 and tile * (width > 256) <= 32 and shared * 1.15 <= card.shared_bytes:
+            return _Tiling(tile, keys, stages, 8 if tile * width > 2**13 else 4, 0)
+    return _Tiling(min(2**14 // width, 64), keys, 1, 8, 0)
 
 
 def _spans(mask: torch.Tensor) -> torch.Tensor:
@@ -154,7 +157,7 @@ class Attention:
         group, dim, whole = query.shape[1] // heads, query.shape[2], query.queries.values.shape[2]
         width, queries = max(triton.next_power_of_2(dim), 16), triton.next_power_of_2(geometry.share * group)
         segments = ceil_div(geometry.segments, geometry.share) if geometry.cascades else geometry.segments
-        if geometry.causal and geometry.share > PAGE:
+        if geometry.causal:
             tiling = _prefill_tiling(card, width, self._stored.itemsize, half=half)
         else:
             tiling = _tiling(card, queries, width, self._stored.itemsize, segments * heads, half=half)
@@ -163,7 +166,6 @@ class Attention:
         touched = ceil_div(tiling.queries, group) + bool(tiling.queries % group)
         return pages.Shape(
             share=geometry.share,
-            causal=geometry.causal,
             verifies=geometry.verifies,
             cascades=geometry.cascades,
             imported=geometry.imported,
@@ -203,15 +205,19 @@ class Attention:
             sinks=_dense(query.sinks),
             record=None if query.record is None else self._records[query.record],
         )
-        grows = query.keys is not None
-        if geometry.causal and not query.is_stored:
-            grid = (geometry.segments * shape.heads, ceil_div(shape.share, store.STORED_TOKENS.value))
-            Launch(store.store_tokens, device, grid)(keys, values, entry, self.clock, constants)
-
         work = geometry.segments * shape.heads * ceil_div(shape.share * shape.group, shape.tile)
+        out = torch.empty(query.shape, dtype=query.dtype, device=device)
+        if geometry.causal:
+            if not query.is_stored:
+                grid = (geometry.segments * shape.heads, ceil_div(shape.share, store.STORED_TOKENS.value))
+                Launch(store.store_tokens, device, grid)(keys, values, entry, constants)
+            launch = Launch(prefill_attention.attend_causally, device, (work, 1), size=Size(tiling.warps, fuses=True))
+            launch(queries, out, len(out), entry, rule, constants)
+            return out
+
         splitting = min(shape.resident, work * kernels.MOST_SPLITS.value)
         parts = torch.empty(max(splitting, 1), 2 * shape.used * shape.width, dtype=torch.float32, device=device)
-        out = torch.empty(query.shape, dtype=query.dtype, device=device)
+        grows = query.keys is not None
         launch = Launch(
             kernels.attend, device, (max(work, splitting), 1), size=Size(tiling.warps, None, shape.overlaps)
         )

@@ -31,7 +31,7 @@ from ..observations import Observations
 from ..step import Outputs, Step, call_with
 from ..wrappers import is_own_method, liger_forward
 from . import adapters, masks, mla, moe, rebinding
-from .attending import Attending, by_token
+from .attending import AllStored, Attending, by_token
 from .recurring import Recurring
 from .stand_ins import AlwaysUpdated, Opaque, StepCache, meaning_of
 from .variants import shallow_copy, unobserved
@@ -247,6 +247,8 @@ class PatchedCopy:
                 if recurring is not None:
                     recurring.finish()
             return Outputs(logits, details, self._attending.finish(cache.updated), self._attending.is_latent)
+        except AllStored:
+            return Outputs(self._like.new_empty(0, 1), {}, None, self._attending.is_latent)
         finally:
             del self._step, self._attending, self._fuser
 

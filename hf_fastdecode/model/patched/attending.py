@@ -36,6 +36,10 @@ def _scale(queries: torch.Tensor, keywords: dict[str, Any]) -> float:
     return queries.shape[3] ** -0.5 if keywords.get("scaling") is None else float(keywords["scaling"])
 
 
+class AllStored(Exception):
+    """Ends a prefill step of which no logits are wanted. What would follow reaches nothing else."""
+
+
 class _Call(NamedTuple):
     layer: int
     is_cross: bool
@@ -169,6 +173,12 @@ class Attending:
         self._stored.add(stored)
         with torch._C.DisableTorchFunction():
             out = step.attend(layer, query)
+        if (
+            step.picks is not None
+            and not len(step.picks)
+            and len({each.layer for each in self._calls}) == self._own_layers
+        ):
+            raise AllStored
         if stored.expansion:
             out = mla.as_values(out, stored.expansion[1])
         elif padding := queries.shape[3] - out.shape[2]:
