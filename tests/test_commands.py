@@ -132,7 +132,7 @@ def tiny_jobs(graphs, monkeypatch, tmp_path):
 
     def run(*arguments):
         options = ["--rounds", "1", "--tokenizer", str(tmp_path), "--json", str(tmp_path / "out.json")]
-        assert bench.main(["jobs", *arguments, *options]) == 0
+        assert bench.main(["jobs", *options, *arguments]) == 0
         return json.loads((tmp_path / "out.json").read_text())["results"]
 
     return run
@@ -145,6 +145,17 @@ def test_the_jobs_say_which_forward_ran(tiny_jobs):
     assert all(row["speedup"] == pytest.approx(row["stock_ms"] / row["our_ms"]) for row in rows)
     assert tiny_jobs("llama-1b/chat-1", "--no-stock")[0]["stock_ms"] is None
     assert list(tiny_jobs("llama-1b/chat-1", "--warm")[0]) == ["job", "first_call_s"]
+
+
+@pytest.mark.slow
+def test_only_the_jobs_with_fresh_prompts_use_the_prefix_cache(tiny_jobs, monkeypatch):
+    """Their prompts are cut to a tenth, which still leaves the agent's long enough."""
+    fresh, counts, own = job_list.Props.fresh, [], bench.jobs.last_run
+    monkeypatch.setattr(job_list.Props, "fresh", lambda props, rows, length: fresh(props, rows, length // 10))
+    monkeypatch.setattr(bench.jobs, "last_run", lambda model: counts.append(own(model).cached_tokens) or own(model))
+    monkeypatch.setitem(job_list.JOBS, "llama-1b/long-context", job_list._plain("llama-3.2-1b", 1, 300, 3))
+    tiny_jobs("llama-1b/long-context", "llama-8b/agent", "llama-8b/prompt-32k", "--no-stock", "--rounds", "3")
+    assert list(map(bool, counts)) == [False, True, False]
 
 
 @pytest.mark.slow

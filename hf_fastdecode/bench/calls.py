@@ -30,7 +30,7 @@ def _measure(arguments: argparse.Namespace, device: torch.device, name: str) -> 
         for _ in range(arguments.calls)
     ]
     pair = models(name, device)
-    patch(pair.ours, strict=True)
+    patch(pair.ours, strict=True, prefix_cache=False)
     ours, replayed = 0.0, 0
     kept: list[float | None] = []
     for index, work in enumerate(works, 1):

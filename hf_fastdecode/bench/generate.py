@@ -104,7 +104,7 @@ def _measure(work: Work, against: list[str], rounds: int, device: torch.device) 
         calls["stock"] = work.call(pair.stock, ours=False)
         stock_mib = memory.peak(calls["stock"], pair.stock, with_graphs=False)
     memory.release(device)
-    patch(pair.ours, strict=True)
+    patch(pair.ours, strict=True, prefix_cache=False)
     first_call = timed(calls["ours"], device)[1]
     check_work(pair, work)
     our_mib = memory.peak(calls["ours"], pair.ours, with_graphs=True)

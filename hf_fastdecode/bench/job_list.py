@@ -24,6 +24,7 @@ class Props:
 
     def __init__(self, model: Any, tokenizer: str, whisper: str) -> None:
         self.model, self._tokenizer, self._whisper = model, tokenizer, whisper
+        self._generator = torch.Generator().manual_seed(100)
 
     def tokenizer(self) -> Any:
         return _load(hf.AutoTokenizer, self._tokenizer)
@@ -37,6 +38,13 @@ class Props:
         real = torch.ones_like(ids) if lengths is None else (torch.arange(length, 0, -1) <= lengths[:, None]).long()
         device = self.model.device
         return {"input_ids": ids.where(real == 1, PAD).to(device), "attention_mask": real.to(device)}
+
+    def fresh(self, rows: int, length: int) -> torch.Tensor:
+        """Ids that no earlier call has had."""
+        return torch.randint(10, 30000, (rows, length), generator=self._generator).to(self.model.device)
+
+    def ask(self, ids: torch.Tensor, **settings: Any) -> Any:
+        return self.model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
 
 
 def _load(auto: Any, name: str) -> Any:
@@ -55,6 +63,7 @@ class Job(NamedTuple):
     cap: int | None = None  # on the process's memory, in bytes over the weights
     prompt_tokens: int | None = None  # where the output is ragged, to count its tokens
     format: str | None = None  # of quantised weights
+    caches: bool = False  # whether the prefix cache is on, which needs fresh prompts in each run
     for_stock: Callable[[], Keywords] = dict  # in place of keywords that stock's users would not have
 
 
@@ -136,6 +145,36 @@ def _shared_prefix(props: Props) -> Keywords:
     return inputs | CHAT
 
 
+def _documents(model: str, rows: int, length: int, new_tokens: int, **settings: Any) -> Job:
+    def prepare(props: Props) -> Callable[..., Any]:
+        return lambda **limit: props.ask(props.fresh(rows, length), **settings, **limit)
+
+    return Job(model, new_tokens, prepare, caches=True)
+
+
+def _agent(model: str, turns: int) -> Job:
+    """After a system prompt of 6,000 tokens, each turn adds a tool's result of 500, and answers in 24."""
+
+    def converse(props: Props, **limit: Any) -> Any:
+        ids = props.fresh(1, 6000)
+        for _ in range(turns):
+            ids = props.ask(torch.cat([ids, props.fresh(1, 500)], 1), **CHAT, **limit)
+        return ids
+
+    return Job(model, 24, lambda props: functools.partial(converse, props), caches=True)
+
+
+def _few_shot(props: Props, **limit: Any) -> Any:
+    """Twelve batches of 8 questions, behind the same 2,000 tokens of examples."""
+    examples = props.fresh(1, 2000).expand(8, -1)
+    return [props.ask(torch.cat([examples, props.fresh(8, 40)], 1), **limit) for _ in range(12)][-1]
+
+
+def _embeddings(props: Props) -> Keywords:
+    inputs = _ragged_prompts(props)
+    return {"inputs_embeds": props.model.get_input_embeddings()(inputs.pop("input_ids")).detach()} | inputs
+
+
 def _ragged_outputs(model: str, rows: int) -> Job:
     """One id in 256 ends a row, so the lengths are geometric with a mean of 256."""
 
@@ -206,6 +245,7 @@ JOBS: dict[str, Job] = {
     "llama-1b/trie-beams": Job(_1B, 4, _generating(_trie_beams), for_stock=_dictionary_trie),
     "llama-1b/free-beams": _plain(_1B, 16, 128, 4, **_WIDE_SEARCH),
     "llama-1b/ragged-prompts": Job(_1B, 32, _generating(_ragged_prompts)),
+    "llama-1b/embeddings": Job(_1B, 32, _generating(_embeddings)),
     "llama-1b/shared-prefix": Job(_1B, 32, _generating(_shared_prefix)),
     "llama-1b/ragged-outputs-512": _ragged_outputs(_1B, 512),
     "llama-1b/ragged-outputs-8192": _ragged_outputs(_1B, 8192)._replace(cap=8 * 2**30),
@@ -216,6 +256,12 @@ JOBS: dict[str, Job] = {
     "llama-8b/first-token": _plain(_8B, 1, 128, 1),
     "llama-8b/threads-16": Job(_8B, 64, _threads, stock=False),
     "llama-8b/ragged-outputs-256": _ragged_outputs(_8B, 256),
+    "llama-8b/agent": _agent(_8B, 8),
+    "llama-8b/few-shot": Job(_8B, 1, lambda props: functools.partial(_few_shot, props), caches=True),
+    "llama-8b/prompt-2k": _documents(_8B, 1, 2048, 1),
+    "llama-8b/prompt-32k": _documents(_8B, 1, 32000, 8),
+    "llama-8b/documents-16x4k": _documents(_8B, 16, 4096, 8),
+    "llama-8b/long-rows-64x4k": _documents(_8B, 64, 4096, 128, **CHAT)._replace(stock=False),
     "llama-8b/nf4-1": _chat(_8B, 1)._replace(format="nf4"),
     "llama-8b/nf4-32": _chat(_8B, 32)._replace(format="nf4"),
     "llama-8b/nf4-lora-1": _lora(_8B, 1)._replace(format="nf4"),
@@ -227,6 +273,8 @@ JOBS: dict[str, Job] = {
         for model in ("smollm3-3b", "qwen3.5-2b", "gemma4-e2b", "qwen3-30b-a3b", "gpt-oss-20b")
         for rows in (1, 32)
     },
+    "qwen3.5-2b/ragged-prompts": Job("qwen3.5-2b", 32, _generating(_ragged_prompts)),
+    "qwen3.5-2b/agent": _agent("qwen3.5-2b", 4),
     "qwen3-vl-2b/image": Job("qwen3-vl-2b", 128, _generating(_image)),
     "nllb-600m/beams": _plain("nllb-600m", 32, 48, 48, num_beams=4),
     "bart/summary": _plain("bart-large", 32, 1024, 64, num_beams=4, no_repeat_ngram_size=3),

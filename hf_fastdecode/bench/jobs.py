@@ -48,7 +48,7 @@ class _Models:
 
 
 def _time(call: Callable[..., Any], tokens: int, device: torch.device, rounds: int = 1) -> tuple[Any, float]:
-    """The output, which is the same each time, and the median seconds."""
+    """The last output, and the median seconds."""
     times: list[float] = []
     while len(times) < rounds and max(times, default=0) < _LONG_CALL:
         torch.manual_seed(3)
@@ -83,7 +83,7 @@ def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
     # Rows that leave pass through every size of graph. Under a cap that is a small part of the one timed call.
     warm_up = job.new_tokens if job.prompt_tokens and not job.cap else min(job.new_tokens, 2 if job.cap else _WARM_UP)
     with best_attention():
-        with patched(model), memory.capped(job.cap, device):
+        with patched(model, prefix_cache=job.caches), memory.capped(job.cap, device):
             first = _time(call, warm_up, device)[1]
             if arguments.warm:
                 return {"job": name, "first_call_s": first}

@@ -56,7 +56,7 @@ def _time(model: Any, calls: list[dict[str, Any]], rounds: int) -> list[_Timing]
 @functools.cache
 def _loaded(name: str, device: torch.device) -> tuple[Any, Any]:
     model, tokenizer = load_model(name, device)
-    return patch(model.to(torch.bfloat16) if device.type == "cuda" else model), tokenizer
+    return patch(model.to(torch.bfloat16) if device.type == "cuda" else model, prefix_cache=False), tokenizer
 
 
 def _row(task: str, batch: int, plain: float, ours: float, used: Run, same: bool | None) -> Row:
@@ -92,7 +92,7 @@ def _whole_call(arguments: argparse.Namespace, device: torch.device, task: str, 
 
 def _step(arguments: argparse.Namespace, device: torch.device, batch: int) -> Row:
     """The time that further steps add to a call. A bias makes every draft right, so that every token is drawn."""
-    model, drafts = patch(build_model(arguments.step_model, device)), arguments.drafts or _DRAFTS
+    model, drafts = patch(build_model(arguments.step_model, device), prefix_cache=False), arguments.drafts or _DRAFTS
     ids = history(batch, 128, model.config.vocab_size, device)
     call = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "pad_token_id": 0, "seed": 0, **CHAT}
     call["logit_bias"] = {3: 100.0}

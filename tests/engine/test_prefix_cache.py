@@ -16,7 +16,7 @@ from hf_fastdecode import patching
 from hf_fastdecode.cache import prefix_cache
 from hf_fastdecode.cache.pages import PAGE
 from hf_fastdecode.ops.checksum import Checksum
-from hf_fastdecode.runner import prefill
+from hf_fastdecode.runner import prefill, route
 
 from .. import architectures
 from ..forward.helpers import DETAILS, compare, fresh, run_stock, small, steps, with_lora
@@ -113,6 +113,16 @@ def test_a_speculating_call_hits_and_leaves_its_reply():
     call = ask(first, 50, output_scores=False)
     assert run(model, **call, speculate=True).sequences.tolist() == run_stock(model, **call).sequences.tolist()
     assert fd.last_run(model).cached_tokens == 320 and fd.last_run(model).drafted
+
+
+def test_long_mla_prompts_move_to_the_engine_once_they_repeat(monkeypatch):
+    """The very same call stays with the model's own prefill, whose rounding it had."""
+    monkeypatch.setattr(route, "LONGEST_MLA_PROMPT", 40)
+    model, found = model_of("deepseek_v3"), []
+    with shortest_prefix(PAGE):
+        for seed, shared in ((0, 66), (0, 66), (1, 66), (1, 66), (2, 66)):
+            found.append((cached(model, **question(seed, shared)), "own forward" in str(fd.last_run(model))))
+    assert found == [(0, True), (0, True), (0, False), (86, False), (64, False)]
 
 
 def swap_rows(model):

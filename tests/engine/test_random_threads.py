@@ -14,10 +14,12 @@ from hypothesis import strategies as st
 import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE
 from hf_fastdecode.engine import sharing
+from hf_fastdecode.runner import model_runner
 
 from ..forward.helpers import CACHE, DETAILS, assert_alike, small
+from ..forward.test_mid_call_fallbacks import built
 from ..models import Spy, tokenizer
-from .helpers import audited, ending_often, ragged, room_for
+from .helpers import audited, ending_often, ragged, room_for, shortest_prefix
 from .threads import Caller, assert_all_have_left
 
 KINDS = {  # Callbacks and caches have state, so each use makes its own.
@@ -72,15 +74,22 @@ def assert_same(actual, expected, ours, alone):
         assert list(ours["streamer"].text_queue.queue) == list(alone["streamer"].text_queue.queue)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3"])
-@given(calls=st.lists(CALLS, min_size=3, max_size=7), pages=st.none() | st.integers(13, 24))
-def test_each_call_gives_what_it_gives_alone(name, calls, pages):
-    model, threads = fd.patch(small(name)), threading.active_count()
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_5_text"])
+@given(
+    calls=st.lists(CALLS, min_size=3, max_size=7),
+    pages=st.none() | st.integers(13, 24),
+    chunk=st.sampled_from([16, 1024]),
+)
+def test_each_call_gives_what_it_gives_alone(name, calls, pages, chunk):
+    model, threads = fd.patch(built(name)[0] if "_" in name else small(name)), threading.active_count()
     alone, ours = ([keywords_for(model, *each[:-1]) for each in calls] for _ in range(2))
-    expected = [Caller(model, each).outcome().value for each in alone]
+    with shortest_prefix(PAGE):  # so that the long prompts are kept, or hit, in the calls below
+        expected = [Caller(model, each).outcome().value for each in alone]
     with (
         room_for(pages) if pages else contextlib.nullcontext(),
         mock.patch.object(sharing, "STALLED", 0.01),
+        mock.patch.object(model_runner, "_NARROW_CHUNK", chunk),
+        shortest_prefix(PAGE),
         audited() as slabs,
     ):
         callers = [Caller(model, keywords, each[-1]) for keywords, each in zip(ours, calls, strict=True)]

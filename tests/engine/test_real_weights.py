@@ -47,6 +47,22 @@ def test_float32_gives_stock_s_tokens(inputs, mode):
     assert fd.last_run(model).prefill_tokens == inputs["attention_mask"].sum() - 32 * (len(TASKS) - 1)
 
 
+@pytest.mark.slow
+def test_a_chat_of_ten_turns_prefills_only_what_is_new():
+    model, tokenizer = load(torch.float32), hf.AutoTokenizer.from_pretrained(NAME)
+    chat, before = [{"role": "system", "content": " ".join([SYSTEM] * 7)}], 0
+    for turn, task in enumerate([*TASKS[2:], *TASKS]):
+        chat.append({"role": "user", "content": task})
+        call = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+        length = call["input_ids"].shape[1]
+        output = compare(model, **call.to(DEVICE), max_new_tokens=48 if ON_GPU else 4)
+        chat.append({"role": "assistant", "content": tokenizer.decode(output[0, length:], skip_special_tokens=True)})
+        used = fd.last_run(model)
+        assert used.cached_tokens + used.prefill_tokens == length
+        assert used.cached_tokens == (before - 1) // 32 * 32 * (turn > 1)
+        before = output.shape[1]
+
+
 @pytest.mark.gpu
 def test_bfloat16_is_at_most_twice_as_far_from_float32_as_stock_is(inputs):
     """By the mean KL divergence, on the tokens that float32 chose. `pytest -s` prints both."""

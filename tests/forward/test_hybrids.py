@@ -12,9 +12,11 @@ import transformers as hf
 import hf_fastdecode as fd
 from hf_fastdecode.cache.states import StateSlots
 from hf_fastdecode.hf import modeling_api
+from hf_fastdecode.runner import model_runner
 
 from ..architectures import build
-from ..engine.helpers import ending_often
+from ..engine.helpers import audited, ending_often, ragged, room_for
+from ..engine.threads import together
 from ..helpers import DEVICE
 from ..models import prompts, run
 from .helpers import (
@@ -112,6 +114,44 @@ def test_the_eager_forward_takes_the_states_over(mode):
     model.model.norm.eps = 1e-6
     assert_alike(actual, run_stock(model, **call))
     assert "After 4 tokens the forward ran eagerly" in str(used)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "mamba2"])
+def test_the_kernels_prefill_ragged_prompts_in_chunks(kernels, launches, monkeypatch, model_type):
+    monkeypatch.setattr(model_runner, "_NARROW_CHUNK", 45)
+    replay(model := model_of(model_type), **ragged([38, 3, 20]), **steps(2), **DETAILS)
+    assert fd.last_run(model).prefill_tokens == 61
+    assert {"convolve_blocks", "scan_runs" if "mamba" in model_type else "delta_rule_runs"} <= set(launches)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_batch_larger_than_memory_is_split(mode):
+    call = ragged([40, 9, 70, 33, 5, 60]) | MODES[mode] | ending_often(2) | {"max_new_tokens": 40, "min_new_tokens": 2}
+    with room_for(24 if mode == "beams" else 12), audited() as slabs:
+        replay(model := model_of(), **call)
+    assert "queued" in str(fd.last_run(model)) and not any(each() is not None for each in slabs)
+
+
+def test_threads_share_steps():
+    model = fd.patch(model_of())
+    calls = [ragged([5 + 20 * each], seed=each) | steps(4 + 3 * each) | DETAILS for each in range(3)]
+    calls += [ragged([9, 20], seed=each) | steps(5 + each) | {"num_beams": 2} for each in range(2)]
+    for call, (value, used) in zip(calls, together(model, *calls), strict=True):
+        assert_alike(value, run_stock(model, **call), 11)
+        assert used.most_calls > 1
+
+
+def test_a_layer_that_padding_reaches_prefills_padded_batches_itself(monkeypatch):
+    model = model_of()
+    plant(monkeypatch, hf.models.qwen3_5.modeling_qwen3_5, "apply_mask_to_padding_states", lambda states, mask: states)
+    replay(model, "padding reaches its recurrent layers", **prompts(), **DETAILS)
+    replay(model, **prompts(1), **DETAILS)
+
+
+def test_a_layer_whose_prefill_differs_from_its_steps_prefills_itself():
+    model = model_of("mamba2")
+    model.backbone.layers[0].mixer.time_step_limit = (1e-9, 100.0)  # which no probe would reach
+    replay(model, "clamp their time steps", **prompts(), **DETAILS)
 
 
 def test_hidden_states_are_returned():

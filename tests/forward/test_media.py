@@ -5,11 +5,14 @@ import torch
 
 import hf_fastdecode as fd
 from hf_fastdecode.hf import loops
+from hf_fastdecode.runner import model_runner
 
 from .. import architectures
+from ..engine.helpers import ending_often, ragged, room_for, shortest_prefix
+from ..engine.threads import together
 from ..helpers import randn
 from ..models import prompts
-from .helpers import DETAILS, MODES, compare, steps
+from .helpers import DETAILS, MODES, assert_alike, compare, run_stock, small, steps
 
 pytestmark = pytest.mark.every_transformers
 
@@ -54,3 +57,82 @@ def test_two_images_in_one_prompt_and_none_in_the_other(mode):
     is_eager = mode == "beams" and not hasattr(model, "_expand_multimodal_outputs")
     compare(model, "the same images" if is_eager else None, **call, **steps(4), **MODES[mode], **DETAILS)
     assert not loops.overrides(model, loops.REPEAT)
+
+
+def embedded(model, lengths, shared=0, seed=0):
+    inputs = ragged(lengths, shared, seed)
+    return {"inputs_embeds": model.get_input_embeddings()(inputs.pop("input_ids")).detach() * 1.5} | inputs
+
+
+def model_of(name):
+    return architectures.build(name)[0] if "_" in name else small(name)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "qwen3_5_text"])
+def test_embeddings_are_prefilled_in_chunks_without_padding(monkeypatch, name, mode):
+    monkeypatch.setattr(model_runner, "_NARROW_CHUNK", 45)
+    compare(model := model_of(name), **embedded(model, [70, 5, 40], 35), **MODES[mode], **steps(4), **DETAILS)
+    assert fd.last_run(model).prefill_tokens == 115 - 32 * (name != "qwen3_5_text")
+
+
+def test_the_kernels_take_embeddings(kernels):
+    compare(model := small("llama", 1), **embedded(model, [9, 5]), **steps(2), **DETAILS)
+
+
+def test_embeddings_resume_after_a_preemption():
+    call = embedded(model := small("llama"), [30, 31, 20, 32]) | ending_often(1) | steps(40) | {"do_sample": True}
+    with room_for(8):
+        compare(model, **call)
+    assert fd.last_run(model).prefill_tokens > 113
+
+
+def test_embeddings_that_differ_in_one_bit_share_nothing_from_there_on():
+    call = embedded(model := small("llama"), [100, 100], 100)
+    call["inputs_embeds"].view(torch.int32)[1, 70, 3] ^= 1
+    compare(model, **call, **steps(2))
+    assert fd.last_run(model).prefill_tokens == 200 - 64
+
+
+def test_text_and_images_share_steps():
+    model, _, inputs = architectures.build("qwen2_5_vl")
+    text = prompts() | {"mm_token_type_ids": prompts()["input_ids"] * 0}
+    calls = [each | steps(6) | DETAILS for each in (inputs, text, inputs | {"pixel_values": -inputs["pixel_values"]})]
+    for call, (value, used) in zip(calls, together(fd.patch(model), *calls), strict=True):
+        assert_alike(value, run_stock(model, **call))
+        assert used.most_calls == 3
+
+
+@pytest.mark.parametrize("model_type", ["llava", "qwen3_vl", "smolvlm"])
+def test_another_image_behind_the_same_placeholders_misses_the_prefix_cache(model_type):
+    model, _, inputs = architectures.build(model_type)
+    inputs |= {
+        name: torch.nn.functional.pad(each, (0, 40), value={"input_ids": 9, "attention_mask": 1}.get(name, 0))
+        for name, each in inputs.items()
+        if each.shape == inputs["input_ids"].shape
+    }
+    counts = []
+    with shortest_prefix(32):
+        for sign in (1, 1, 1, -1):
+            compare(model, **inputs | {"pixel_values": sign * inputs["pixel_values"]}, **steps(2), **DETAILS)
+            counts.append(fd.last_run(model).cached_tokens)
+    assert counts == [0, 0, inputs["attention_mask"].sum(), 0]
+
+
+@pytest.mark.parametrize("model_type", ["llava", "qwen3_vl", "smolvlm"])
+def test_the_encoder_takes_each_distinct_image_once(model_type):
+    model, _, inputs = architectures.build(model_type)
+    tower = next(each for name, each in model.base_model.named_children() if name.startswith("vis"))
+    taken, thrice = [], {name: torch.cat([each] * 3) for name, each in inputs.items()}
+    thrice["input_ids"][:, -1] = torch.arange(3, 9)
+    tower.register_forward_pre_hook(
+        lambda _, args, given: taken.append(len((*args, given.get("pixel_values"))[0])), with_kwargs=True
+    )
+    compare(model, **thrice, **steps(2), **DETAILS)
+    assert taken == [len(inputs["pixel_values"]), len(thrice["pixel_values"])]  # ours, and then stock's
+
+
+def test_images_that_attend_both_ways_keep_the_model_s_own_prefill():
+    model, _, inputs = architectures.build("gemma3")
+    compare(model, "", **inputs, **steps(3), **DETAILS)
+    assert fd.last_run(model).cuda_graph and "not causal" in str(fd.last_run(model))
