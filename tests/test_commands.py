@@ -76,7 +76,7 @@ def test_the_generate_benchmark_checks_the_shared_cache(capsys, monkeypatch, nam
     assert bench.main(arguments) == 0
     feed = StepGraph.feed
     monkeypatch.setattr(
-        StepGraph, "feed", lambda self, kv, tokens, clock, vocab: feed(self, kv, tokens + 7 * clock, clock, vocab)
+        StepGraph, "feed", lambda self, tokens, clock, vocab: feed(self, tokens + 7 * clock, clock, vocab)
     )
     assert bench.main(arguments) == 2
     assert "differs from stock's" in capsys.readouterr().err

@@ -83,7 +83,7 @@ class Reuse:
         """Not if it is the last call again and the model prefilled that itself, since it must give the same bits."""
         if self._before.key == self._call.key:
             return self._before.is_paged
-        return 2 * PAGE * sum(self._seen.values()) >= sum(map(len, self._keys))
+        return self.is_wanted and 2 * PAGE * sum(self._seen.values()) >= sum(map(len, self._keys))
 
     def remember(self, *, is_paged: bool = True) -> None:
         """Once the call is under way. Until then it may start again, and must not take itself for an earlier call."""

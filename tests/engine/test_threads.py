@@ -202,7 +202,7 @@ def test_a_call_that_cannot_join_runs_by_itself(kind):
     assert_as_stock(model, [call(0)], [other])
 
 
-@pytest.mark.parametrize("name", ["bart", "qwen3_next"])
+@pytest.mark.parametrize("name", ["bart", "kimi_linear"])
 def test_calls_that_run_by_themselves_share_their_graphs(name, captures):
     model = fd.patch(built(name)[0])
     calls = [prompts(2, 4 + index) | steps(9) for index in range(4)]
@@ -567,7 +567,7 @@ def test_calls_that_begin_together_look_the_model_over_once_and_share_a_prefill(
     together(model, *calls)
     look, prefill, in_turn = guards.Guards.__init__, ModelRunner.prefill, arrivals.in_turn
     monkeypatch.setattr(guards.Guards, "__init__", lambda *args, **more: looks.append(None) or look(*args, **more))
-    monkeypatch.setattr(ModelRunner, "prefill", lambda *args: prefills.append(None) or prefill(*args))
+    monkeypatch.setattr(ModelRunner, "prefill", lambda *args, **more: prefills.append(None) or prefill(*args, **more))
     monkeypatch.setattr(arrivals, "in_turn", lambda: (everyone.wait(TIMEOUT), in_turn())[1])
     monkeypatch.setattr(arrivals, "TURN", 9.0)
     outcomes = together(model, *calls)

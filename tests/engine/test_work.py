@@ -56,9 +56,9 @@ def test_equal_rows_are_prefilled_once_wherever_they_stand():
 def test_a_prefill_goes_in_chunks(monkeypatch):
     sizes, bind = [], StepGraph.bind
 
-    def noting(step, *args, tokens=(), **kwargs):
-        sizes.append(len(tokens))
-        bind(step, *args, tokens=tokens, **kwargs)
+    def noting(step, kv, segments, *args):
+        sizes.append(segments[:, 1].sum() * step.shape.geometry.causal)
+        bind(step, kv, segments, *args)
 
     compare(model := small("llama"), **ragged(LENGTHS), **steps(2))
     monkeypatch.setattr(StepGraph, "bind", noting)

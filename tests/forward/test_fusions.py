@@ -63,11 +63,11 @@ def test_experts_take_two_launches_and_a_norm_adds_them_up(step_of, model_type):
 
 @pytest.mark.every_triton
 @pytest.mark.parametrize(
-    ("model_type", "counts"), [("qwen3_5_text", (1, 1, 0)), ("qwen3_next", (1, 1, 0)), ("mamba2", (2, 0, 4))]
+    ("model_type", "counts"), [("qwen3_5_text", (1, 1, 0, 0)), ("qwen3_next", (1, 1, 0, 0)), ("mamba2", (2, 0, 2, 0))]
 )
 def test_states_are_stepped_where_they_lie_if_a_kernel_fits(step_of, model_type, counts):
     launches, ops = step_of(*of_type(model_type))
-    assert tuple(map(launches.count, ("convolve", "delta_rule", "copy_state"))) == counts
+    assert tuple(map(launches.count, ("convolve", "delta_rule", "scan_runs", "copy_state"))) == counts
     assert "aten::conv1d" not in ops and ("aten::rsqrt" in ops) == (model_type == "mamba2")
 
 
