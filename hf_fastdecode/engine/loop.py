@@ -14,7 +14,7 @@ from ..fallbacks import Unsupported
 from ..ops.drafts import Window
 from ..runner.guessing import WrongGuess
 from ..runner.model_runner import ModelRunner, Subset
-from ..runner.prefill import MOST_REPLAYED_TOKENS, Prefill
+from ..runner.prefill import Prefill
 from .call import ActiveCall, Group, Part
 from .scheduler import Scheduler, StepBatch
 from .table import SequenceTable
@@ -62,10 +62,8 @@ class Loop:
     def _prefill(self, batch: StepBatch, work: Prefill) -> torch.Tensor | None:
         """One chunk. After the last it returns the logits."""
         parts, runner = batch.parts, self._scheduler.runner
-        # The chunks of several calls are replayed, since launching one from Python holds up those that are arriving.
-        longest = [call.forward.longest_chunk for call, _ in parts] + [MOST_REPLAYED_TOKENS] * (len(parts) > 1)
         if not work.is_done:
-            runner.prefill(work, min(longest), is_shared=len(self.calls) > 1)
+            runner.prefill(work, min(call.forward.longest_chunk for call, _ in parts), is_shared=len(self.calls) > 1)
         for call, _ in parts:
             try:
                 call.forward.confirm()
@@ -79,7 +77,7 @@ class Loop:
             own, first = np.s_[first : first + len(rows)], first + len(rows)
             try:
                 generated = int(runner.kv.generated[seated[own]].max())
-                call.forward.count_prefill(counts[own], generated, has_graph=work.has_graph)
+                call.forward.count_prefill(counts[own], generated, has_graph=work.has_chunks)
             except Exception as error:  # under `require_graph`
                 call.fail(error)
         return logits

@@ -13,6 +13,7 @@ from ..cache import prefix_cache
 from ..cache.kv_cache import KVCache
 from ..cache.prefixes import TOKEN_BYTES
 from ..ops.devices import free_memory
+from ..runner import prefill
 from ..runner.model_runner import ModelRunner
 from ..runner.prefill import Prefill
 from .call import ActiveCall, Part
@@ -71,7 +72,7 @@ class Scheduler:
         self._budget, call.queued = None, collections.deque()
         self._has_had_company |= len(self.calls) > 1
         if self._runner is not None and self._runner.sizes is not None:
-            self._runner.estimate_chunk()
+            self._runner.chunk = prefill.MOST_TOKENS
             has_pages = np.zeros(len(call.slots) // call.unit, bool)
             has_pages[self._table["row"][self._runner.kv.sequences[self.rows_of(call)]] // call.unit] = True
             call.queued.extend((np.flatnonzero(~has_pages) * call.unit).tolist())

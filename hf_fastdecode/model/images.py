@@ -42,7 +42,7 @@ def _firsts(parts: dict[str, Any]) -> list[int]:
 
 def _repeated(output: Any, counts: list[int], order: list[int]) -> Any:
     """`counts` are the entries that each distinct image has in the output. None if that has another layout."""
-    features = output.get("pooler_output") if isinstance(output, dict) else None
+    features = getattr(output, "pooler_output", None)
     if features is None or len(features) != sum(counts) or output.keys() - {*_FOR_EACH_IMAGE, *_UNUSED}:
         return None
     starts = [0, *itertools.accumulate(counts)]
@@ -55,10 +55,10 @@ def _repeated(output: Any, counts: list[int], order: list[int]) -> Any:
         is_joined = isinstance(entries, torch.Tensor)
         return torch.cat(pick(entries.split(list(map(len, features))))) if is_joined else pick(entries)
 
-    changes = {"pooler_output": pick(features)}
-    if (layers := output.get("deepstack_features")) is not None:
-        changes["deepstack_features"] = list(map(pick_tokens, layers))
-    return type(output)(**dict(output) | changes)
+    if (layers := getattr(output, "deepstack_features", None)) is not None:
+        output.deepstack_features = list(map(pick_tokens, layers))
+    output.pooler_output = pick(features)
+    return output
 
 
 def _once_each(encode: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,6 +17,8 @@ _TYPES_MARK_IMAGES = ("gemma3", "gemma3n")
 WRITTEN_OUT_ATTENTION = ("TrOCRAttention", "XGLMAttention")
 # Qwen-VL and its kin leave this on the model, for callers who pass no positions.
 UNREAD_ATTRIBUTES = ("rope_deltas",)
+# Qwen3-VL's decoder takes a list of features for the tokens that a mask marks. A method adds one to a layer's output.
+DEEPSTACK, DEEPSTACK_MASK, ADD_DEEPSTACK = "deepstack_visual_embeds", "visual_pos_masks", "_deepstack_process"
 # These have been run beside stock. Others may hand tensors to kernels that neither a trace nor a lazy tensor sees.
 QUANTISING_LIBRARIES = frozenset({"bitsandbytes", "torchao"})
 # Hooks that a library sets for one of its features, so that no user could remove them. By the start of their names.

@@ -10,23 +10,28 @@ from ..cache.kv_cache import KVCache
 from ..cache.pages import Layer
 from ..cache.states import Recurrence
 from ..ops.experts import Experts
+from . import quirks
 from .attention import Query
 from .recurrence import States
 
 EMBEDS = "inputs_embeds"
-Given = dict[str, Any]  # keywords for the decoder: tensors with an entry for each token, or lists of tensors
+Given = dict[str, torch.Tensor]  # what a decoder gets in place of ids, by keyword, with an entry for each token
+Kinds = tuple[tuple[str, torch.Size, torch.dtype], ...]  # of those entries
 
 
-def call_with(
-    decoder: Callable[..., Any], given: Given, shape: torch.Size, settings: dict[str, Any], *args: Any, **kwargs: Any
-) -> Any:
-    """Calls the decoder with what is `given` in place of the ids or embeddings that the model has for it."""
-    shaped = {
-        name: each.unflatten(0, shape) if isinstance(each, torch.Tensor) else each for name, each in given.items()
-    }
-    if not args:
-        shaped["input_ids"] = None
-    return decoder(*(None, *args[1:])[: len(args)], **kwargs | settings | shaped)
+def blank(kinds: Kinds, tokens: int, device: torch.device) -> Given | None:
+    return {name: torch.zeros(tokens, *shape, dtype=dtype, device=device) for name, shape, dtype in kinds} or None
+
+
+def keywords_of(given: Given, shape: torch.Size) -> dict[str, Any]:
+    """For a step whose tokens have this shape."""
+    shaped = {name: each.unflatten(0, shape) for name, each in given.items()}
+    return {name: list(each.unbind(2)) if name == quirks.DEEPSTACK else each for name, each in shaped.items()}
+
+
+def call_with(decoder: Callable[..., Any], keywords: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the decoder with these `keywords` in place of the ids or embeddings that the model has for it."""
+    return decoder(None, *args[1:], **kwargs | keywords) if args else decoder(**kwargs | keywords | {"input_ids": None})
 
 
 class Encoded(NamedTuple):

@@ -18,11 +18,10 @@ from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import loops
 from ..model import images, quirks
 from ..model.patched.variants import with_changes
-from ..model.step import EMBEDS, Given
+from ..model.step import EMBEDS, Given, Kinds
 from ..ops.devices import upload
 from .inputs import Names
 
-Kinds = tuple[tuple[Any, ...], ...]  # the name, shape and dtype of each of the decoder's inputs, embeddings first
 _HASHED = 2**23  # words at a time
 
 
@@ -30,24 +29,12 @@ class Embedded(NamedTuple):
     """One prompt's part of the decoder's inputs."""
 
     kinds: Kinds
-    dense: dict[str, torch.Tensor]  # with an entry for each token
-    sparse: dict[str, list[torch.Tensor]]  # with one for each token that a mask in `dense` marks, as Qwen3-VL has them
-    marked: np.ndarray  # for each token and for the end, the marked tokens before it
+    given: Given
     positions: np.ndarray  # (axis, token)
 
     def part(self, start: int, end: int) -> "Embedded":
-        low, high = self.marked[[start, end]].tolist()
-        dense = {name: each[start:end] for name, each in self.dense.items()}
-        sparse = {name: [each[low:high] for each in own] for name, own in self.sparse.items()}
-        return Embedded(self.kinds, dense, sparse, self.marked[start : end + 1] - low, self.positions[:, start:end])
-
-    @staticmethod
-    def joined(runs: list[tuple["Embedded", int, int]]) -> Given:
-        parts = [each.part(start, end) for each, start, end in runs]
-        given: Given = {name: torch.cat([each.dense[name] for each in parts]) for name in parts[0].dense}
-        for name in parts[0].sparse:
-            given[name] = list(map(torch.cat, zip(*(each.sparse[name] for each in parts), strict=True)))
-        return given
+        given = {name: each[start:end] for name, each in self.given.items()}
+        return Embedded(self.kinds, given, self.positions[:, start:end])
 
 
 class _Reached(Exception):
@@ -103,7 +90,12 @@ def _is_causal(mask: Any, is_real: torch.Tensor, windows: set[int | None]) -> bo
 
 
 def without_padding(
-    given: dict[str, Any], inputs: dict[str, Any], names: Names, is_real: np.ndarray, windows: set[int | None]
+    decoder: Any,
+    given: dict[str, Any],
+    inputs: dict[str, Any],
+    names: Names,
+    is_real: np.ndarray,
+    windows: set[int | None],
 ) -> Embedded:
     """The real tokens of all rows, one after another. `given` is what `decoder_inputs` has made of the `inputs`."""
     if given.get(EMBEDS) is None or given.get(names.ids) is not None:
@@ -114,37 +106,20 @@ def without_padding(
     if not _is_same(given.get(names.positions), positions):
         raise _unsupported("the model makes positions of its own for these inputs")
     tensors = {name: each for name, each in given.items() if name not in names[1:3] and not _is_setting(each)}
-    by_token = {
-        name: each
-        for name, each in tensors.items()
-        if isinstance(each, torch.Tensor) and each.shape[:2] == is_real.shape
-    }
-    if EMBEDS not in by_token:
-        raise _unsupported("the model adds tokens to the prompts")
-    masks = [each for each in by_token.values() if each.dtype == torch.bool and each.ndim == 2]
-    is_marked = masks[0].cpu().numpy() if len(masks) == 1 else np.zeros_like(is_real)
-    for name, each in tensors.items():
-        is_sparse = isinstance(each, list | tuple) and all(
-            getattr(own, "shape", ())[:1] == (is_marked.sum(),) for own in each
+    if quirks.DEEPSTACK in tensors and hasattr(decoder, quirks.ADD_DEEPSTACK):
+        features, is_image = torch.stack(tensors[quirks.DEEPSTACK], 1), tensors[quirks.DEEPSTACK_MASK]
+        tensors[quirks.DEEPSTACK] = features.new_zeros(*is_image.shape, *features.shape[1:]).index_put_(
+            (is_image,), features
         )
-        if name not in by_token and (not is_sparse or (is_marked & ~is_real).any()):
-            raise _unsupported(f"the decoder takes `{name}`, which does not belong to single tokens")
-
-    rows, columns = upload(np.stack(is_real.nonzero()), by_token[EMBEDS].device)
-    dense = {name: by_token[name][rows, columns] for name in sorted(by_token, key=lambda name: name != EMBEDS)}
-    sparse = {name: list(each) for name, each in tensors.items() if name not in by_token}
-    kinds = (
-        *((name, each.shape[1:], each.dtype) for name, each in dense.items()),
-        *((*each[:1], len(each[1])) for each in sparse.items()),
-    )
-    places = (
-        np.cumsum(is_real, 1)[None] - 1 if positions is None else positions.reshape(-1, *is_real.shape).cpu().numpy()
-    )
-    if (places[:, is_real] < 0).any():
+    for name, each in tensors.items():
+        if not isinstance(each, torch.Tensor) or each.shape[:2] != is_real.shape:
+            raise _unsupported(f"the decoder's `{name}` does not have one entry for each token of the prompts")
+    places = np.cumsum(is_real, 1) - 1 if positions is None else positions.cpu().numpy()
+    if ((places := places.reshape(-1, *is_real.shape)[:, is_real].astype(np.int64)) < 0).any():
         raise _unsupported("some positions are negative")
-    return Embedded(
-        kinds, dense, sparse, np.append(0, np.cumsum(is_marked[is_real])), places[:, is_real].astype(np.int64)
-    )
+    rows, columns = upload(np.stack(is_real.nonzero()), tensors[EMBEDS].device)
+    real = {name: each[rows, columns] for name, each in tensors.items()}
+    return Embedded(tuple((name, each.shape[1:], each.dtype) for name, each in real.items()), real, places)
 
 
 @functools.cache
@@ -162,18 +137,14 @@ def _hashes(name: str, values: torch.Tensor) -> torch.Tensor:
 
 def _ids_of(whole: Embedded, firsts: np.ndarray, ids: torch.Tensor | None, embed: Any) -> np.ndarray:
     """A token keeps its id if the decoder gets nothing for it but that id's embedding, at the next position."""
-    embeds = whole.dense[EMBEDS]
+    embeds = whole.given[EMBEDS]
     hashes = _hashes("positions", upload(whole.positions.T, embeds.device))
-    for name, each in whole.dense.items():
+    for name, each in whole.given.items():
         hashes += _hashes(name, each)
-    marked = upload(np.flatnonzero(np.diff(whole.marked)), embeds.device)
-    for name, own in whole.sparse.items():
-        for index, each in enumerate(own if len(marked) else ()):
-            hashes[marked] += _hashes(f"{name} {index}", each)
     hashes |= -(2**63)
     if ids is not None:
         is_plain = (embed(ids) == embeds).all(1)
-        for each in list(whole.dense.values())[1:]:
+        for each in (each for each in whole.given.values() if each is not embeds):
             is_plain &= (each == 0).reshape(len(each), -1).all(1)
         before = np.roll(whole.positions, 1, 1)
         before[:, firsts] = -1

@@ -169,14 +169,14 @@ class GraphRunner:
         return self.state.checksum(tensors, self._backend, early)
 
     @contextlib.contextmanager
-    def _prover(self) -> Iterator[Prover]:
+    def prover(self) -> Iterator[Prover]:
         vocab = self.model.config.get_text_config(decoder=True).vocab_size
         with self._patched() as patched:
             yield Prover(patched, self.guards.tensors, vocab, self.device)
 
     def proof_for(self, form: Form, *, causal: bool = False) -> Proof:
         def prove() -> Proof:
-            with self._prover() as prover:
+            with self.prover() as prover:
                 return prover.prove(form, causal=causal)
 
         return self.remembered(lambda state: state.proofs, (form, causal), prove)
@@ -192,7 +192,7 @@ class GraphRunner:
                 self.settle()
             form, others = inputs_of_a_step(self.model, inputs, ids, asks)
             proof = self.proof_for(form._replace(recurrence=recurrence))
-            with self._prover() as prover:
+            with self.prover() as prover:
                 if others and not prover.ignores(proof, others):
                     read = [name for name in others if not prover.ignores(proof, {name: others[name]})]
                     raise Unsupported(*map(reasons.was_given, read or others))

@@ -17,9 +17,7 @@ from . import graphs, prefill
 from .graph_runner import NO_MEMORY, GraphRunner
 from .step_graph import Shape, StepGraph, bucket, cascade_shape, decode_shape, verify_shape
 
-CHUNK_BYTES = 2**29  # of a prefill's activations
-# Python cannot launch a model this narrow as fast as the device runs it, so its chunks are small enough to be replayed.
-_NARROW_TOKEN_BYTES, _NARROW_CHUNK = 2**17, prefill.MOST_REPLAYED_TOKENS
+_WIDE_TOKEN_BYTES = 2**17  # of the activations of a model of about 4B
 _FEWEST_ROWS = 16  # A smaller graph is hardly quicker, unless it has one row.
 _FEWEST_VERIFIED = 32  # tokens
 
@@ -49,16 +47,14 @@ class ModelRunner:
         self.imported_length = 0  # of the prompts in stock's cache
         self.recorder: Recorder | None = None
         self.details: Details | None = None  # of the last step, if there is a `recorder`
-        self.estimate_chunk()
+        self.chunk = prefill.MOST_TOKENS  # or fewer, once memory has run out
         self._layout: _Layout | None = None
         self._step: StepGraph | None = None
         self._clock = self._most_rows = self._most_segments = 0
 
-    def estimate_chunk(self) -> None:
-        """The most tokens in a step of a prefill, and in one that no graph could hold anyway."""
-        size = CHUNK_BYTES if self.sizes is None else self.sizes.token_bytes
-        self.is_wide, self._eager_chunk = size > _NARROW_TOKEN_BYTES, max(CHUNK_BYTES // size, 1)
-        self.chunk = self._eager_chunk if self.is_wide else _NARROW_CHUNK
+    @property
+    def is_wide(self) -> bool:
+        return self.sizes is not None and self.sizes.token_bytes > _WIDE_TOKEN_BYTES
 
     @property
     def has_experts(self) -> bool:
@@ -76,21 +72,19 @@ class ModelRunner:
         self.kv, self._layout = self.kv.emptied(), None
 
     def prefill(self, work: prefill.Prefill, longest_chunk: float, *, is_shared: bool = False) -> None:
-        """Its next chunk, whose size rests on an estimate. If memory runs out, it goes on with smaller ones."""
+        """Its next chunk. If memory runs out, it goes on with smaller ones."""
         while True:
-            chunk = prefill.next_chunk(
-                work.prompts, *(int(min(each, longest_chunk)) for each in (self.chunk, self._eager_chunk))
-            )
-            sizes = (chunk.size, len(chunk.picks), len(chunk.segments), chunk.kinds)
+            chunk = prefill.next_chunk(work.prompts, int(min(self.chunk, longest_chunk)))
+            sizes = (chunk.size, len(chunk.picks), chunk.kinds)
             shape = prefill.shape_for(self.kv, self.proof.form, *sizes, is_fine=self.is_wide and not is_shared)
             try:
-                return work.run(self.graphs, chunk, shape, capture=chunk.is_short)
+                return work.run(self.graphs, chunk, shape, capture=True)
             except torch.OutOfMemoryError:
                 if prefix_cache.give_way(self.kv.device):
                     continue
                 if chunk.size <= prefill.SEGMENT:
                     raise
-                self.chunk = self._eager_chunk = chunk.size // 2
+                self.chunk = chunk.size // 2
 
     def _use(self, layout: _Layout) -> None:
         if self._layout is None or layout.shape != self._layout.shape:

@@ -74,7 +74,9 @@ def _embedded_prompts(
     try:
         with graphs.autocast():
             given = embedded.decoder_inputs(model, config, own, ids)
-        whole = embedded.without_padding(given, own, names, is_real, {each.window for each in sizes.layers})
+        whole = embedded.without_padding(
+            model.get_decoder(), given, own, names, is_real, {each.window for each in sizes.layers}
+        )
     except Unsupported as error:
         graphs.state.comparisons[key] = Unsupported(*error.args)
         raise
@@ -226,7 +228,7 @@ class PagedForward(ReplayedForward):
             self.runner.prefill(work, self.longest_chunk)
         self.confirm()
         logits = work.finish()
-        self.count_prefill(work.counts(), self._steps, has_graph=work.has_graph)
+        self.count_prefill(work.counts(), self._steps, has_graph=work.has_chunks)
         return logits
 
     def keep_replies(self, fed: Fed, steps: np.ndarray) -> None:

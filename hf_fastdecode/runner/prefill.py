@@ -1,6 +1,5 @@
 """Packs the tokens of new prompts into causal steps of bounded size, with no padding and no prefix twice."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,17 +12,16 @@ from ..cache.pages import PAGE
 from ..cache.prefixes import Arrival
 from ..cache.states import Block
 from ..model.attention import Geometry
-from ..model.step import Form
+from ..model.step import Form, Kinds
 from ..ops.devices import upload
 from . import graphs
-from .embedded import Embedded, Kinds
 from .graph_runner import GraphRunner
 from .step_graph import Shape, bucket
 
 SEGMENT = 128  # tokens at most
-MOST_PICKS = 256  # prompts that end in one chunk
-# Beyond these a graph would hold too much memory between calls.
-MOST_REPLAYED_TOKENS, MOST_REPLAYED_PICKS = 1024, 64
+# The most tokens in a chunk, and prompts that end in it. A graph would keep the memory of a larger one between calls,
+# and be only about 1% quicker.
+MOST_TOKENS, MOST_PICKS = 1024, 64
 _FINE_STEP = 64  # tokens
 
 
@@ -50,11 +48,6 @@ class Chunk:
         starts = (start for _, start, _ in self.runs)
         return any(own is slot and at > start for each, start in zip(ends, starts, strict=True) for at, own in each)
 
-    @property
-    def is_short(self) -> bool:
-        """Whether a graph can hold it."""
-        return _is_short(self.size, len(self.picks), self.kinds)
-
     def positions(self, axes: int) -> np.ndarray:
         """(axis, token), as the model is told them."""
         positions, first = np.empty((axes, self.size), np.int64), 0
@@ -77,38 +70,30 @@ class Chunk:
             first += end - start
 
 
-def _is_short(tokens: int, picks: int, kinds: Kinds) -> bool:
-    return tokens <= MOST_REPLAYED_TOKENS and picks <= MOST_REPLAYED_PICKS and len(kinds) <= 1
+def shape_for(kv: KVCache, form: Form, tokens: int, picks: int, kinds: Kinds = (), *, is_fine: bool = False) -> Shape:
+    """Each shape is a capture, so there are few. It `is_fine` for a model in which padding costs more."""
+    if picks or tokens < MOST_TOKENS or form.recurrence is not None:
+        picks = 16 if picks <= 16 else MOST_PICKS
+    coarse = bucket(tokens) if tokens > 256 else max(1 << (tokens - 1).bit_length(), 16)
+    tokens = min(coarse, -(-tokens // _FINE_STEP) * _FINE_STEP) if is_fine else coarse
+    geometry = Geometry(kv.layers, tokens // SEGMENT + picks + 1, SEGMENT, causal=True, imported=False)
+    return Shape(geometry, tokens, form, picks, kinds)
 
 
-def shape_for(
-    kv: KVCache, form: Form, tokens: int, picks: int, segments: int, kinds: Kinds = (), *, is_fine: bool = False
-) -> Shape:
-    """Each short shape is a capture, so there are few. It `is_fine` for a model in which padding costs more."""
-    only_stores = not picks and tokens >= MOST_REPLAYED_TOKENS and form.recurrence is None
-    if _is_short(tokens, picks, kinds):
-        coarse = bucket(tokens) if tokens > 256 else max(1 << (tokens - 1).bit_length(), 16)
-        tokens = min(coarse, -(-tokens // _FINE_STEP) * _FINE_STEP) if is_fine else coarse
-        picks = 16 if picks <= 16 else MOST_REPLAYED_PICKS
-        segments = tokens // SEGMENT + picks + 1
-    geometry = Geometry(kv.layers, segments, SEGMENT, causal=True, imported=False)
-    return Shape(geometry, tokens, form, 0 if only_stores else max(picks, 1), kinds)
-
-
-def next_chunk(prompts: list[Arrival], most_tokens: int, most_with_media: int = 0) -> Chunk:
+def next_chunk(prompts: list[Arrival], most_tokens: int) -> Chunk:
     """Prompts keep their order, so a shared page is written no later than it is first read."""
-    chunk, most_picks = Chunk(), MOST_PICKS if most_tokens > MOST_REPLAYED_TOKENS else MOST_REPLAYED_PICKS
+    chunk = Chunk()
     for row, each in enumerate(prompts):
         if (start := each.done) == len(each.tokens):
             continue
         is_embedded = each.prompt.embedded is not None and start < len(each.prompt)
         kinds, length = (each.prompt.embedded.kinds, len(each.prompt)) if is_embedded else ((), len(each.tokens))
         if not chunk.size:
-            chunk.kinds, most_tokens = kinds, max(most_tokens, most_with_media * (len(kinds) > 1))
+            chunk.kinds = kinds
         elif kinds != chunk.kinds or (start in each.states and chunk.writes(each.states[start])):
             break
         chunk.add(row, each, start, end := min(length, start + most_tokens - chunk.size))
-        if end < len(each.tokens) or chunk.size == most_tokens or len(chunk.picks) == most_picks:
+        if end < len(each.tokens) or chunk.size == most_tokens or len(chunk.picks) == MOST_PICKS:
             break
     return chunk
 
@@ -120,16 +105,21 @@ def run_chunk(runner: GraphRunner, kv: KVCache, chunk: Chunk, shape: Shape, *, c
     last, _, end = chunk.runs[-1]
     if kv.states is not None and end not in last.states:
         last.states[end] = kv.states.new_slot()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(graphs.lock)
+    with graphs.lock:
         step = runner.step(shape)
-        if not capture and step.graph is None:  # No other thread can have it, or need wait for it.
-            stack.close()
-        step.bind(kv, np.array(chunk.segments), chunk.positions(kv.shifts.shape[1]), places, tokens, chunk.picks)
+        step.bind(
+            kv,
+            np.array(chunk.segments),
+            chunk.positions(kv.shifts.shape[1]),
+            places,
+            tokens,
+            chunk.picks[: shape.picks],
+        )
         if kv.states is not None:
             step.bind_states(list(chunk.blocks()))
-        if chunk.kinds:
-            step.give(Embedded.joined([(each.prompt.embedded, start, end) for each, start, end in chunk.runs]))
+        for name, buffer in (step.given or {}).items():
+            parts = [each.prompt.embedded.given[name][start:end] for each, start, end in chunk.runs]
+            torch.cat(parts, out=buffer[: chunk.size])
         logits = runner.run(step, len(chunk.picks), capture=capture)
         step.unbind()
     return logits
@@ -141,7 +131,7 @@ class Prefill:
     def __init__(self, kv: KVCache) -> None:
         self._kv, self.rows = kv, kv.begin_prefill()
         self.prompts = list(dict.fromkeys(each.arrival for each in self.rows))
-        self.view, self.has_graph = kv.view_of(self.prompts), False
+        self.view = kv.view_of(self.prompts)
         self._ended = [each for each in self.prompts if each.logits is not None]  # in the order of the logits
         self._logits = [each.logits[None] for each in self.prompts if each.logits is not None]
 
@@ -149,11 +139,14 @@ class Prefill:
     def is_done(self) -> bool:
         return len(self._ended) == len(self.prompts)
 
+    @property
+    def has_chunks(self) -> bool:
+        return any(each.logits is None for each in self.prompts)
+
     def run(self, runner: GraphRunner, chunk: Chunk, shape: Shape, *, capture: bool) -> None:
         """If it runs out of memory, the same tokens can be run again."""
         logits = run_chunk(runner, self.view, chunk, shape, capture=capture)
         self._logits += [logits] * bool(chunk.picks)
-        self.has_graph |= capture
         for each, start, end in chunk.runs:
             each.done = end
             if end == len(each.tokens):

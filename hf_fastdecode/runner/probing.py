@@ -16,14 +16,13 @@ from ..hf import loops
 from ..model import quirks
 from ..model.patched.variants import with_changes
 from ..model.spec import Sizes
-from ..model.step import Form, call_with
+from ..model.step import Form, call_with, keywords_of
 from ..ops.checks import KERNEL_DTYPES
 from ..ops.devices import upload
 from . import graphs as cuda_graphs
 from . import prefill
 from .checks import check_logits
 from .eager import Forward
-from .embedded import Embedded
 from .graph_runner import GraphRunner
 from .inputs import names_of
 from .step_graph import Shape
@@ -76,7 +75,7 @@ class Probe:
         work = prefill.Prefill(kv)
         while not work.is_done:
             chunk = prefill.next_chunk(work.prompts, most_tokens)
-            shape = prefill.shape_for(kv, form, chunk.size, len(chunk.picks), len(chunk.segments), chunk.kinds)
+            shape = prefill.shape_for(kv, form, chunk.size, len(chunk.picks), chunk.kinds)
             work.run(self._graphs, chunk, shape, capture=False)
         return work.finish()
 
@@ -140,8 +139,13 @@ class Probe:
         start = max(int((np.frombuffer(prompt.ids, np.int64) < 0).argmax()) - 1, 0)
         count = min(_PROBED_TOKENS, len(prompt) - start)
         part = prompt.embedded.part(start, start + count)
-        given, ones = Embedded.joined([(part, 0, count)]), torch.ones(1, count, dtype=torch.int64, device=graphs.device)
-        forward = functools.partial(call_with, decoder, given, ones.shape, settings)
+        ones = torch.ones(1, count, dtype=torch.int64, device=graphs.device)
+        keywords = settings | keywords_of(part.given, ones.shape)
+        if quirks.DEEPSTACK in keywords:
+            keywords[quirks.DEEPSTACK] = [each[keywords[quirks.DEEPSTACK_MASK]] for each in keywords[quirks.DEEPSTACK]]
+        with graphs.prover() as prover:
+            prover.check_given(form, part.kinds)
+        forward = functools.partial(call_with, decoder, keywords)
         model = with_changes(graphs.model, {decoder: {"forward": forward}})[graphs.model]
         positions = upload(part.positions, graphs.device).view(*form.axes or (), 1, count)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from ..cache.states import Block
 from ..model.attention import Geometry, attention_for
 from ..model.patched.lengths import Lengths
 from ..model.recurrence import states_for
-from ..model.step import EMBEDS, Form, Given, Outputs, Step
+from ..model.step import Form, Kinds, Outputs, Step, blank
 from ..ops.devices import upload
 from ..ops.drafts import Window
 from ..ops.experts import experts_for
@@ -34,7 +34,7 @@ class Shape(NamedTuple):
     tokens: int
     form: Form
     picks: int = 0  # tokens whose logits a causal step returns. With none, it ends once it has stored its keys.
-    kinds: tuple[Any, ...] = ()  # of what a causal step gives the decoder in place of ids
+    kinds: Kinds = ()  # of what a causal step gives the decoder in place of ids
 
 
 def decode_shape(
@@ -72,10 +72,7 @@ class StepGraph:
             sizes = [shape.tokens, (math.prod(shape.form.axes or ()) + 1) * shape.tokens, shape.picks, shape.tokens]
             self._inputs = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
             self._tokens, self._starts, self._picks, self._live = self._inputs.split(sizes)
-            self._given: Given | None = None
-            if len(shape.kinds) == 1:  # embeddings alone
-                _, size, dtype = shape.kinds[0]
-                self._given = {EMBEDS: torch.zeros(shape.tokens, *size, dtype=dtype, device=device)}
+            self.given = blank(shape.kinds, shape.tokens, device)
         self._blocks: tuple[list[Block], torch.Tensor | None] | None = None
         self.hidden: torch.Tensor | None = None  # the hidden states that the form asks for, one after another
         self.graph: Graph | None = None
@@ -140,12 +137,6 @@ class StepGraph:
             self._blocks = None
             self._states.unbind()
 
-    def give(self, given: Given) -> None:
-        if self._given is None or len(given) > 1:
-            self._given = given
-        else:
-            self._given[EMBEDS][: len(given[EMBEDS])].copy_(given[EMBEDS])
-
     def unbind(self) -> None:
         self._windows, self._bound, self._scores, self.layout = {}, None, [], None
         self.attention.unbind()
@@ -184,7 +175,7 @@ class StepGraph:
         encoded = form.encoded and now.new_empty(len(tokens), 1, form.encoded.width, dtype=form.encoded.dtype)
         picks = self._picks if geometry.causal else None
         parts = (self.attention, self._experts, self._states, geometry.layers)
-        outputs = model(Step(form, *parts, tokens, self._live, positions, length, picks, encoded, given=self._given))
+        outputs = model(Step(form, *parts, tokens, self._live, positions, length, picks, encoded, given=self.given))
         if states := outputs.hidden_states:
             self._keep_hidden(states)
         return outputs.logits

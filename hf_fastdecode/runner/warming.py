@@ -27,22 +27,22 @@ def _decode_shapes(layers: tuple[Layer, ...], form: Form, most: int, share: int,
 
 
 def _capture_prefills(runner: ModelRunner, prompt: Prompt) -> None:
-    """One long chunk runs too, since an MoE has other kernels for those."""
     kv, form = runner.kv, runner.proof.form
     last = Prompt(prompt.ids[-TOKEN_BYTES:], prompt.embedded and prompt.embedded.part(len(prompt) - 1, len(prompt)))
     kv.admit([last], [0])
     work = prefill.Prefill(kv)
     chunk = prefill.next_chunk(work.prompts, 1)
-    sizes = range(1, prefill.MOST_REPLAYED_TOKENS + 1) if chunk.is_short else ()
-    shapes = [
-        prefill.shape_for(kv, form, tokens, min(tokens, picks), 1, chunk.kinds, is_fine=runner.is_wide)
-        for tokens in sizes
-        for picks in (1, 64)
+    sizes = [
+        (tokens, min(tokens, picks))
+        for tokens in range(1, prefill.MOST_TOKENS + 1)
+        for picks in (0, prefill.MOST_PICKS)
     ]
-    for shape in dict.fromkeys(shapes):
+    shapes = list(
+        dict.fromkeys(prefill.shape_for(kv, form, *each, chunk.kinds, is_fine=runner.is_wide) for each in sizes)
+    )
+    for shape in [*shapes[1:], prefill.shape_for(kv, form, prefill.MOST_TOKENS, 1, chunk.kinds)]:
         prefill.run_chunk(runner.graphs, work.view, chunk, shape, capture=True)
-    tokens = runner.chunk if runner.has_experts and chunk.is_short else 1
-    work.run(runner.graphs, chunk, prefill.shape_for(kv, form, tokens, 1, 1, chunk.kinds), capture=False)
+    work.run(runner.graphs, chunk, shapes[0], capture=True)
     work.finish()
 
 

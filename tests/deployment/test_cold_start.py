@@ -42,7 +42,7 @@ def test_the_first_program_and_the_next_give_the_same_bits(tmp_path):
         return json.loads(done.stdout.splitlines()[-1]), done.stderr.count("waiting for Triton")
 
     ((*first, waited), lines), ((*second, waited_again), later_lines) = program(), program()
-    assert first == second and "attend" in waited and not waited_again and lines <= 1 and not later_lines
+    assert first == second and "attend_causally" in waited and not waited_again and lines <= 1 and not later_lines
 
 
 @pytest.mark.parametrize(

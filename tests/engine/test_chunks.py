@@ -8,7 +8,7 @@ import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode.engine.loop import Loop
-from hf_fastdecode.runner import model_runner, prefill
+from hf_fastdecode.runner import prefill
 from hf_fastdecode.runner.model_runner import ModelRunner
 from hf_fastdecode.runner.step_graph import StepGraph
 
@@ -20,8 +20,7 @@ from .threads import TIMEOUT, Caller, assert_all_have_left, together
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(model_runner, "_NARROW_CHUNK", 16)
-    monkeypatch.setattr(prefill, "MOST_REPLAYED_TOKENS", 16)
+    monkeypatch.setattr(prefill, "MOST_TOKENS", 16)
 
 
 def test_another_call_takes_a_step_between_any_two_chunks(monkeypatch):

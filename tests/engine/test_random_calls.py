@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE
-from hf_fastdecode.runner import model_runner
+from hf_fastdecode.runner import prefill
 
 from ..forward.helpers import assert_fast, run_stock, small
 from ..helpers import random_state
@@ -42,7 +42,7 @@ SAMPLING = st.sampled_from(
 @contextlib.contextmanager
 def scheduled(chunk, pages=None):
     with (
-        mock.patch.object(model_runner, "_NARROW_CHUNK", chunk),
+        mock.patch.object(prefill, "MOST_TOKENS", chunk),
         room_for(pages) if pages else contextlib.nullcontext(),
         audited() as slabs,
     ):
@@ -64,7 +64,7 @@ def assert_stock_s(model, ours, theirs, seed):
     ends=st.integers(1, 6),
     per_prompt=st.booleans(),
     settings=st.tuples(SAMPLING, PROCESSORS),
-    chunk=st.sampled_from([16, 45, 128, 4096]),
+    chunk=st.sampled_from([16, 45, 128, 1024]),
     pages=st.none() | st.integers(8, 20),
     seed=st.integers(0, 999),
 )
@@ -89,7 +89,7 @@ def test_a_sampled_or_greedy_call_is_stock_s(name, rows, shared, ends, per_promp
     limit=st.integers(2, PAGE + 9),
     beams=st.integers(2, 3),
     early_stopping=st.sampled_from([True, False, "never"]),
-    chunk=st.sampled_from([45, 4096]),
+    chunk=st.sampled_from([45, 1024]),
     pages=st.none() | st.integers(12, 24),
     seed=st.integers(0, 999),
 )

@@ -63,7 +63,7 @@ def test_every_call_gives_stock_s_tokens(name):
     @given(
         calls=st.lists(CALL, min_size=4, max_size=7),
         limit=st.sampled_from([True, True, 150_000]),
-        chunk=st.sampled_from([45, 4096]),
+        chunk=st.sampled_from([45, 1024]),
         pages=st.sampled_from([None, None, 24]),
         seed=st.integers(0, 999),
     )

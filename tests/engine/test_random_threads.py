@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE
 from hf_fastdecode.engine import sharing
-from hf_fastdecode.runner import model_runner
+from hf_fastdecode.runner import prefill
 
 from ..forward.helpers import CACHE, DETAILS, assert_alike, small
 from ..forward.test_mid_call_fallbacks import built
@@ -88,7 +88,7 @@ def test_each_call_gives_what_it_gives_alone(name, calls, pages, chunk):
     with (
         room_for(pages) if pages else contextlib.nullcontext(),
         mock.patch.object(sharing, "STALLED", 0.01),
-        mock.patch.object(model_runner, "_NARROW_CHUNK", chunk),
+        mock.patch.object(prefill, "MOST_TOKENS", chunk),
         shortest_prefix(PAGE),
         audited() as slabs,
     ):

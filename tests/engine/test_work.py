@@ -9,9 +9,10 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
+from hf_fastdecode import patching
 from hf_fastdecode.cache.pages import PAGE
 from hf_fastdecode.engine.scheduler import PERIOD
-from hf_fastdecode.runner import model_runner
+from hf_fastdecode.runner import model_runner, prefill
 from hf_fastdecode.runner.model_runner import ModelRunner
 from hf_fastdecode.runner.step_graph import StepGraph
 
@@ -62,16 +63,16 @@ def test_a_prefill_goes_in_chunks(monkeypatch):
 
     compare(model := small("llama"), **ragged(LENGTHS), **steps(2))
     monkeypatch.setattr(StepGraph, "bind", noting)
-    monkeypatch.setattr(model_runner, "_NARROW_CHUNK", 50)
+    monkeypatch.setattr(prefill, "MOST_TOKENS", 50)
     compare(model, **ragged(LENGTHS), **steps(2))
     assert sizes == [50, 50, 44, 0]
 
 
-@pytest.mark.parametrize(("length", "narrow", "replayed"), [(100, 0, True), (1100, 0, False), (1100, 2**17, True)])
-def test_a_prefill_is_replayed_if_it_is_short_or_the_model_is_narrow(length, narrow, replayed, monkeypatch):
-    monkeypatch.setattr(model_runner, "_NARROW_TOKEN_BYTES", narrow)
-    compare(model := small("llama"), "", **ragged([length]), **steps(1))
-    assert fd.last_run(model).shared_cache and fd.last_run(model).cuda_graph == replayed
+@pytest.mark.parametrize(("wide", "expected"), [(2**17, [1024, 384]), (0, [1024, 320])], ids=["narrow", "wide"])
+def test_a_long_prefill_is_replayed_and_a_wide_model_gets_less_padding(wide, expected, monkeypatch):
+    monkeypatch.setattr(model_runner, "_WIDE_TOKEN_BYTES", wide)
+    compare(model := small("llama"), **ragged([1024 + 300]), **steps(1))
+    assert [shape.tokens for shape in patching.graph_cache_of(model).states[0].steps if shape.tokens > 64] == expected
 
 
 @pytest.mark.parametrize("more", [{}, {"stopping_criteria": [lambda ids, scores: ids[:, -1] == 9]}], ids=range(2))

@@ -12,7 +12,7 @@ import transformers as hf
 import hf_fastdecode as fd
 from hf_fastdecode.cache.states import StateSlots
 from hf_fastdecode.hf import modeling_api
-from hf_fastdecode.runner import model_runner
+from hf_fastdecode.runner import prefill
 
 from ..architectures import build
 from ..engine.helpers import audited, ending_often, ragged, room_for
@@ -118,7 +118,7 @@ def test_the_eager_forward_takes_the_states_over(mode):
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "mamba2"])
 def test_the_kernels_prefill_ragged_prompts_in_chunks(kernels, launches, monkeypatch, model_type):
-    monkeypatch.setattr(model_runner, "_NARROW_CHUNK", 45)
+    monkeypatch.setattr(prefill, "MOST_TOKENS", 45)
     replay(model := model_of(model_type), **ragged([38, 3, 20]), **steps(2), **DETAILS)
     assert fd.last_run(model).prefill_tokens == 61
     assert {"convolve_blocks", "scan_runs" if "mamba" in model_type else "delta_rule_runs"} <= set(launches)

@@ -5,7 +5,7 @@ import torch
 
 import hf_fastdecode as fd
 from hf_fastdecode.hf import loops
-from hf_fastdecode.runner import model_runner
+from hf_fastdecode.runner import prefill
 
 from .. import architectures
 from ..engine.helpers import ending_often, ragged, room_for, shortest_prefix
@@ -71,7 +71,7 @@ def model_of(name):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "qwen3_5_text"])
 def test_embeddings_are_prefilled_in_chunks_without_padding(monkeypatch, name, mode):
-    monkeypatch.setattr(model_runner, "_NARROW_CHUNK", 45)
+    monkeypatch.setattr(prefill, "MOST_TOKENS", 45)
     compare(model := model_of(name), **embedded(model, [70, 5, 40], 35), **MODES[mode], **steps(4), **DETAILS)
     assert fd.last_run(model).prefill_tokens == 115 - 32 * (name != "qwen3_5_text")
 

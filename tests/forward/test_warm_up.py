@@ -22,7 +22,7 @@ CHAT = {"do_sample": True, "repetition_penalty": 1.1, "top_p": 0.9}
 @pytest.fixture(autouse=True)
 def fewer_shapes(monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(warming.prefill, "MOST_REPLAYED_TOKENS", 64)
+        monkeypatch.setattr(warming.prefill, "MOST_TOKENS", 64)
         monkeypatch.setattr(warming, "SHARING_ROWS", 16)
 
 

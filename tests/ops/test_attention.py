@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hf_fastdecode.cache.kv_cache import ImportedKV, KVCache
 from hf_fastdecode.cache.pages import PAGE, Layer
 from hf_fastdecode.cache.prefixes import Prompt
-from hf_fastdecode.model.attention import Geometry, Query, Vectors, attention_for
+from hf_fastdecode.model.attention import Geometry, Query, Vectors, attention_for, launcher
 from hf_fastdecode.model.step import Form
 from hf_fastdecode.ops.backend import choose
 from hf_fastdecode.ops.norms import Norm
@@ -277,13 +277,20 @@ def chunks_of(kv, prompts, most_tokens):
     kv.admit([Prompt(each.tobytes()) for each in prompts], range(len(prompts)))
     arrivals = [each.arrival for each in kv.begin_prefill()]
     while (chunk := prefill.next_chunk(arrivals, most_tokens)).size:
-        shape = prefill.shape_for(kv, Form(), chunk.size, len(chunk.picks), len(chunk.segments))
+        shape = prefill.shape_for(kv, Form(), chunk.size, len(chunk.picks))
         attention = attention_for(choose(DEVICE).name, shape.geometry, DEVICE)
         attention.bind(kv.view_of(arrivals), np.array(chunk.segments))
         yield chunk, attention
         for each, _, end in chunk.runs:
             each.done = end
     kv.seat(kv.prefilling[0])
+
+
+@pytest.mark.parametrize("keys", [16, 128])
+def test_a_prefill_in_blocks_of_other_sizes_than_a_page(kernels, monkeypatch, keys):
+    monkeypatch.setattr(launcher, "_prefill_tiling", lambda *args, **kwargs: launcher._Tiling(64, keys, 1, 4, 0))
+    for ours, exact, _ in paged(Case(), [np.arange(200) % 7], 150):
+        torch.testing.assert_close(ours.double(), exact.double(), rtol=1e-4, atol=1e-4)
 
 
 def paged(case, prompts, chunk):

@@ -195,7 +195,7 @@ def _add_up(parts: tl.tensor, count: tl.tensor, shape: Shape) -> tl.tensor:
 
 
 @triton.jit
-def write_results(out: tl.tensor, results: tl.tensor, query: tl.tensor, count: tl.tensor, shape: Shape) -> None:
+def _write(out: tl.tensor, results: tl.tensor, query: tl.tensor, count: tl.tensor, shape: Shape) -> None:
     """`out` points at the first query of this segment and key-value head."""
     dims, member = tl.arange(0, shape.width), query // shape.group
     start = out + (member * shape.heads * shape.group + query % shape.group) * shape.dim
@@ -402,7 +402,7 @@ def attend(
             _record(rule, recorded, 0 * query - 1, sink, real & (split + 0 * query == 0))
     mean = mixed / tl.where(mass == 0.0, 1.0, mass)[:, None]  # a part may hold nothing but padding
     if splits == 1:
-        write_results(out, mean, query, count, shape)
+        _write(out, mean, query, count, shape)
     elif shape.resident > 0:
         size: tl.constexpr = shape.used * shape.width
         place = tl.arange(0, shape.tile)[:, None]
@@ -412,7 +412,5 @@ def attend(
         tl.store(part + size, (top + tl.log2(mass))[:, None] + tl.zeros_like(mean), mask=place < shape.used)
         tl.debug_barrier()
         if tl.atomic_add(tickets + program, 1, sem="acq_rel") == splits - 1:
-            write_results(
-                out, _add_up(first_part, splits, shape), tile * shape.tile + tl.arange(0, shape.used), count, shape
-            )
+            _write(out, _add_up(first_part, splits, shape), tile * shape.tile + tl.arange(0, shape.used), count, shape)
             tl.store(tickets + program, 0)

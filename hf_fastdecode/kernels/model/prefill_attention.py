@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..language import pipelined
-from .attention import LOG2_E, LOWEST, Scores, absorb, earliest_seen, write_results, zero_padding
+from .attention import LOG2_E, LOWEST, Scores, absorb, earliest_seen, zero_padding
 from .pages import (
     COUNT,
     FIRST,
@@ -25,6 +25,19 @@ from .pages import (
     address_of,
 )
 from .vectors import Vectors, load_tails, load_vectors
+
+
+@triton.jit
+def _addresses(pages: tl.tensor, block: tl.tensor, shape: Shape) -> tl.tensor:
+    """Of a whole block's keys, as `address_of` gives them. One load for each page, not each key, gains up to a sixth."""
+    lane, addresses = tl.arange(0, shape.block), tl.zeros([shape.block], tl.int64)
+    if shape.block < shape.page:
+        parts: tl.constexpr = shape.page // shape.block
+        addresses += tl.load(pages + block // parts) + block % parts * (shape.block * shape.vector_bytes)
+    for part in tl.static_range(shape.block // shape.page):
+        page = tl.load(pages + block * (shape.block // shape.page) + part)
+        addresses = tl.where(lane // shape.page == part, page, addresses)
+    return addresses + lane % shape.page * shape.vector_bytes
 
 
 @triton.jit
@@ -54,7 +67,14 @@ def attend_causally(
 
     query = tile * shape.tile + tl.arange(0, shape.tile)
     member, query_head = query // shape.group, head * shape.group + query % shape.group
-    queries = load_vectors(new_queries, first + member, query_head, member < count, shape).to(out.dtype.element_ty)
+    # They pass through `out`, since Triton feeds the tensor cores more quickly from a load than from a computed value.
+    dims = tl.arange(0, shape.width)[None, :]
+    cells = out + (((first + member) * (shape.heads * shape.group) + query_head) * shape.dim)[:, None] + dims
+    inside = (member < count)[:, None] & (dims < shape.dim)
+    queries = load_vectors(new_queries, first + member, query_head, member < count, shape)
+    tl.store(cells, queries.to(out.dtype.element_ty), mask=inside)
+    tl.debug_barrier()
+    queries = tl.load(cells, mask=inside, other=0.0, cache_modifier=".cg")
     tails = queries
     if shape.tail > 0:
         tails = load_tails(new_queries, first + member, query_head, shape.dim, member < count, shape).to(queries.dtype)
@@ -71,8 +91,7 @@ def attend_causally(
     mass = tl.zeros([shape.tile], tl.float32)
     mixed = tl.zeros([shape.tile, shape.width], tl.float32)
     for block in pipelined(low, high, one, num_stages=shape.stages):
-        slot = (lane + block * shape.block).to(tl.uint32)
-        address = tl.load(pages + slot // shape.page) + in_page + slot % shape.page * shape.vector_bytes
+        address = _addresses(pages, 0 * end + block, shape) + in_page
         top, mass, mixed, _ = absorb(
             top, mass, mixed, queries, tails, query_head, address, address, None, None, None, rule, shape
         )
@@ -92,6 +111,4 @@ def attend_causally(
         sink = tl.load(rule.sinks + query_head).to(tl.float32) * LOG2_E
         fade = tl.exp2(top - tl.maximum(top, sink))
         mass, mixed = mass * fade + tl.exp2(sink - tl.maximum(top, sink)), mixed * fade[:, None]
-    write_results(
-        out + (first * shape.heads + head) * shape.group * shape.dim, mixed / mass[:, None], query, count, shape
-    )
+    tl.store(cells, (mixed / mass[:, None]).to(out.dtype.element_ty), mask=inside)

@@ -33,6 +33,15 @@ class _Tiling(NamedTuple):
     precision: str = "ieee"
 
 
+# By the width of a head. The first that fits the card's shared memory is taken.
+_PREFILL_TILINGS = {
+    64: [_Tiling(64, 128, 5, 4, 0), _Tiling(64, 64, 3, 4, 0)],
+    128: [_Tiling(64, 64, 5, 4, 0), _Tiling(64, 64, 3, 4, 0), _Tiling(64, 32, 3, 4, 0)],
+    256: [_Tiling(64, 32, 5, 4, 0), _Tiling(64, 16, 3, 4, 0)],
+    512: [_Tiling(32, 16, 3, 8, 0), _Tiling(32, 16, 1, 8, 0)],
+}
+
+
 def _without_tensor_cores(queries: int, width: int) -> _Tiling:
     """Such products need many more registers, and padding costs as much as a query."""
     tile = min(max(queries, 2), 16, 4096 // width)
@@ -66,12 +75,10 @@ def _prefill_tiling(card: DeviceProfile, width: int, itemsize: int, *, half: boo
     if not half:
         return _Tiling(max(min(4096 // width, 64), 16), 32 if width <= 128 else 16, 1, 4 if width <= 256 else 8, 0)
     # A block's page addresses take stages of their own, so 5 stages hold 3 blocks, and 3 hold 2.
-    keys = max(min(2**14 // width, 128) // itemsize, 16)
-    for tile, stages in ((128, 5), (64, 5), (64, 3), (32, 3)):
-        shared = (2 * tile + (stages + 1) * keys * itemsize) * width
-        if tile * width <= 2**15 and tile * (width > 256) <= 32 and shared * 1.15 <= card.shared_bytes:
-            return _Tiling(tile, keys, stages, 8 if tile * width > 2**13 else 4, 0)
-    return _Tiling(min(2**14 // width, 64), keys, 1, 8, 0)
+    for tiling in _PREFILL_TILINGS[max(width, 64)]:
+        if (2 * tiling.queries + (tiling.stages + 1) * tiling.keys * itemsize) * width <= card.shared_bytes - 3072:
+            break
+    return tiling
 
 
 def _spans(mask: torch.Tensor) -> torch.Tensor:

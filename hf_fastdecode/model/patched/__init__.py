@@ -28,7 +28,7 @@ from ..code import code_of
 from ..details import fields_of
 from ..guards import Guards
 from ..observations import Observations
-from ..step import Outputs, Step, call_with
+from ..step import Outputs, Step, call_with, keywords_of
 from ..wrappers import is_own_method, liger_forward
 from . import adapters, masks, mla, moe, rebinding
 from .attending import AllStored, Attending, by_token
@@ -141,6 +141,8 @@ class PatchedCopy:
             attributes["forward"] = functools.partial(self._moe, copy, ("experts", len(self._copies)))
         if hasattr(type(module), attention_api.EXPAND):
             attributes[attention_api.EXPAND] = functools.partial(mla.expanded, self._observations, copy)
+        if hasattr(type(module), quirks.ADD_DEEPSTACK):
+            attributes[quirks.ADD_DEEPSTACK] = adapters.add_deepstack
         if quirks.grows_its_table(module):
             attributes["forward"] = functools.partial(adapters.without_growing, copy.forward)
         if quirks.has_bias_by_distance(module):
@@ -158,7 +160,7 @@ class PatchedCopy:
     def _decode(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (given := self._step.given) is None:
             return forward(*args, **kwargs)
-        return call_with(forward, given, self._step.tokens.shape, {}, *args, **kwargs)
+        return call_with(forward, keywords_of(given, self._step.tokens.shape), *args, **kwargs)
 
     def _pick(self, forward: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if (picks := self._step.picks) is not None and not self._picks_itself(self._step):

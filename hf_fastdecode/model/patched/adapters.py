@@ -60,6 +60,11 @@ def without_growing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> A
         return forward(*args, **kwargs)
 
 
+def add_deepstack(hidden_states: torch.Tensor, mask: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+    """The `features` are those of all tokens, with zeros outside the mask, so that nothing is counted on the host."""
+    return hidden_states + features.to(hidden_states.dtype)
+
+
 def bias_by_distance(module: Any) -> torch.Tensor:
     """T5's bias for a query at the distance from which all keys get the same."""
     furthest = module.relative_attention_max_distance

@@ -14,7 +14,7 @@ from ...fallbacks import Unsupported, UnsupportedStep
 from ..details import Layout, layout_of
 from ..patched import PatchedCopy
 from ..reasons import mixes_rows
-from ..step import Form, Outputs, Step
+from ..step import Form, Kinds, Outputs, Step, blank
 from .kernels import Kernels
 from .row_mixing import TOKENS, PerTokenKernels, code_that_mixes_rows
 from .tracing import Node, Trace
@@ -67,12 +67,19 @@ class Prover:
             stated_length=moment.stated_length,
         )
 
-    def _trace(self, form: Form, moment: _Moment, shape: tuple[int, int], others: Any) -> tuple[Kernels, Node, Outputs]:
+    def _trace(
+        self, form: Form, moment: _Moment, shape: tuple[int, int], others: Any, kinds: Kinds = ()
+    ) -> tuple[Kernels, Node, Outputs]:
         trace = Trace(self._weights)
         kernels = Kernels(trace, form.recurrence, shape[0], self._device)
         step = self._step(form, moment, shape, kernels)
-        step = step._replace(is_constant=lambda tensor: not trace.node_of(tensor).sources)
-        for name, value in (*((name, getattr(step, name)) for name in _INPUTS), *others.items()):
+        given = blank(kinds, math.prod(shape), self._device)
+        step = step._replace(is_constant=lambda tensor: not trace.node_of(tensor).sources, given=given)
+        for name, value in (
+            *((name, getattr(step, name)) for name in _INPUTS),
+            *others.items(),
+            *(given or {}).items(),
+        ):
             trace.take(name, value)
         with self._copy.refusing_changes(), trace.watching():
             outputs = self._copy(step, others=others)
@@ -109,6 +116,12 @@ class Prover:
         layout, reads_length = layout_of(outputs, shape[0]), "length" in node.sources
         found = (outputs.encoder_mask, layout, outputs.is_latent, near.expert_bytes)
         return Proof(form, node.digest, reads_length, (positions, length), *found)
+
+    def check_given(self, form: Form, kinds: Kinds) -> None:
+        """That a prefill can be replayed if the decoder is given such inputs in place of ids."""
+        shape = (2, 1) if form.has_token_rows else (1, _CAUSAL_TOKENS)
+        if len({self._trace(form, each, shape, {}, kinds)[1] for each in (_NEAR, _FAR)}) > 1:
+            raise UnsupportedStep("the step's operations change with the length, or from call to call")
 
     def ignores(self, proof: Proof, others: dict[str, Any]) -> bool:
         """Whether a step of two rows computes the same if it is also given the inputs in `others`."""
