@@ -29,7 +29,7 @@ from .vectors import Vectors, load_tails, load_vectors
 
 @triton.jit
 def _addresses(pages: tl.tensor, block: tl.tensor, shape: Shape) -> tl.tensor:
-    """Of a whole block's keys, as `address_of` gives them. One load for each page, not each key, gains up to a sixth."""
+    """Of a whole block's keys, as `address_of` gives them. A load for each key would cost up to a sixth."""
     lane, addresses = tl.arange(0, shape.block), tl.zeros([shape.block], tl.int64)
     if shape.block < shape.page:
         parts: tl.constexpr = shape.page // shape.block
