@@ -111,7 +111,7 @@ def _new_call(model: Any) -> Iterator[Call | None]:
         with _holding_the_wrappers(), one_call():
             if model not in _runs:  # It may have moved to the GPU since `patch`, or be one of all models.
                 start_compiling(model)
-            call = Call(model, options, graph_cache_of(model))
+            call = Call(model, options, graph_cache_of(model), _current.get())
             try:
                 yield call
             finally:

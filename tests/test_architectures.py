@@ -30,7 +30,7 @@ MANUAL = PAGE_OF_MODELS.read_text()
 
 
 def path_in_the_manual(model_type):
-    replayed, eager, _ = re.split(r"\| Eager, because|\| Replayed, but", MANUAL)
+    replayed, eager, *_ = re.split(r"\| Eager, because|\| Replayed, but", MANUAL)
     if row := re.search(rf"^\| (\w+) \| \d+ \|.*`{model_type}`", replayed, re.MULTILINE):
         return row[1], "replayed"
     return (ANY, "eager") if re.search(rf"\| [^|]*`{model_type}`[^|]* \|$", eager, re.MULTILINE) else None

@@ -92,11 +92,10 @@ class KVCache:
         self.has_changed = True  # in more than `advance` changes it. Whoever copies the tables clears this.
         self._steps_with_room = 0
 
-        # Only rows of one call share pages, so that no call can learn of another's prompts from its timing.
-        self._prefixes: dict[Hashable, Prefixes] = {}
+        self._prefixes: dict[Hashable, Prefixes] = {}  # by call. Only its own rows share pages.
         self._numbers = itertools.count()
-        self._arrivals: dict[tuple[Prompt, bytes], Arrival] = {}  # that no prefill has taken yet, like the next
-        self._admitted: list[Admitted] = []
+        self._arrivals: dict[tuple[Prompt, bytes], Arrival] = {}  # of the `_admitted` rows, with their generated ids
+        self._admitted: list[Admitted] = []  # whose prefill has not begun
         self.prefilling: list[list[Admitted]] = []
 
     def emptied(self) -> "KVCache":
@@ -405,7 +404,7 @@ class KVCache:
         self.pools[pool].write(place, self.tables[pool, rows, slots // PAGE], slots % PAGE, vectors)
 
     def pieces(self, pool: int, row: int, column: int) -> list[torch.Tensor]:
-        """Views of a row's positions that would fill this page if there were no gap. None if any has been freed."""
+        """Views of a row's positions that would fill this page if there were no gap. Empty if any has been freed."""
         slots = self.slots(np.array([row]), np.arange(column * PAGE, (column + 1) * PAGE))
         runs = np.split(slots, np.flatnonzero(np.diff(slots // PAGE)) + 1)
         pages = [self.tables[pool, row, each[0] // PAGE] for each in runs]

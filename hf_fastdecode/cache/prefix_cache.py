@@ -35,7 +35,7 @@ class Entry:
     pages: list[list[torch.Tensor | None]]  # (pool, page). A sliding window's pool lacks those that no hit would read.
     states: dict[int, torch.Tensor]  # the slots of recurrent layers, by position
     logits: torch.Tensor | None = None  # after the last token, if it is a whole prompt
-    keys: list[bytes] = field(default_factory=list)  # that have led to it
+    keys: list[bytes] = field(default_factory=list)  # under which it was published
     last_used: int = 0
 
     def tensors(self) -> Iterator[torch.Tensor]:
@@ -43,18 +43,19 @@ class Entry:
 
 
 class Hit(NamedTuple):
-    """It keeps no entry from being evicted."""
+    """So many first tokens of a prompt are in an entry, unless that has been evicted since."""
 
     entry: "weakref.ref[Entry]"
     tokens: int
 
 
 class LastCall(NamedTuple):
-    """By the keys of its whole prompts."""
+    """What it takes to give the last call with a long prompt the same bits again. Prompts go by their keys."""
 
-    key: bytes = b""
-    hits: dict[bytes, Hit] = {}  # noqa: RUF012
-    results: dict[bytes, Hit] = {}  # noqa: RUF012
+    key: bytes
+    hits: dict[bytes, Hit]  # that it began from
+    results: dict[bytes, Hit]  # its whole prompts, as far as they were kept
+    stamp: Stamp | None = None  # if it looked for hits
     is_paged: bool = True
 
 
@@ -67,8 +68,11 @@ class PrefixCache:
 
     def __init__(self) -> None:
         self.limit: int | None = None  # in bytes. None for the default.
-        self.device, self.nbytes, self.last = torch.device("cpu"), 0, LastCall()
+        self.device, self.nbytes, self.last = torch.device("cpu"), 0, LastCall(b"", {}, {})
         self.clock = itertools.count()
+        self.reset_at = (
+            -1
+        )  # on the clock: when it was last emptied, or its limit changed. Older calls add nothing more.
         self._spare = 0.0  # bytes that running calls can take before the free memory need be asked for again
         self._entries = collections.OrderedDict[Entry, None]()
         self._index: dict[Stamp, dict[bytes, Entry]] = {}
@@ -80,6 +84,7 @@ class PrefixCache:
         with lock:
             if (limit, device) != (self.limit, self.device):
                 self.limit, moved, self.device = limit, device != self.device, device
+                self.reset_at = next(self.clock)
                 self.shrink(-1 if moved or not self.nbytes else self.capacity())
             self._spare = 0.0
             _caches.add(self)
@@ -163,6 +168,7 @@ class PrefixCache:
     def clear(self) -> None:
         """It takes the lock itself."""
         with lock:
+            self.reset_at = next(self.clock)
             self.shrink(-1)
 
 

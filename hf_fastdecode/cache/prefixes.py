@@ -51,6 +51,7 @@ class Arrival:
     cached: int = 0  # of those, the tokens that an earlier call computed
     states: dict[int, torch.Tensor] = field(default_factory=dict)  # slots that its prefill reads or writes, by position
     logits: torch.Tensor | None = None  # if an earlier call computed it all
+    carried: set[int] = field(default_factory=set)  # positions whose slot only leads from one chunk to the next
 
     def abandon(self) -> None:
         """It will not be prefilled, so no other prompt may count on its slots."""

@@ -63,6 +63,7 @@ class Reuse:
         rows = (self._keys[each].whole if each in self._keys else hashlib.sha256(each.ids).digest() for each in prompts)
         self._call = LastCall(hashlib.sha256(b"".join(rows)).digest(), {}, {})
         self._has_short_prompts = not all(each in self._keys for each in prompts)
+        self._earlier_results: dict[bytes, Hit] = {}  # of the same call, which has the same bits
         self._replies: list[_Reply] = []
         self._capacity: float | None = None
         self.stamp: Stamp | None = None  # if it keeps anything
@@ -89,7 +90,7 @@ class Reuse:
         """Once the call is under way. Until then it may start again, and must not take itself for an earlier call."""
         with lock:  # A prompt's first keys are the last to be forgotten.
             self._cache.see(key for each in self._keys.values() for key in reversed(each.pages))
-            self._cache.last = self._before = self._call._replace(is_paged=is_paged)
+            self._cache.last = self._call._replace(stamp=self.stamp, is_paged=is_paged)
 
     @property
     def is_wanted(self) -> bool:
@@ -108,13 +109,14 @@ class Reuse:
         """The rounding of a prefill depends on what it leaves out. So the last call made again either takes all of that
         call's results, or leaves out just what that call did."""
         index = self._cache.index_for(stamp)
-        if self._before.key != self._call.key:
+        if self._before.key != self._call.key or self._before.stamp not in (None, stamp):
             found = {self._keys[each].whole: self._longest_hit(index, each) for each in self._seen}
             return {key: hit for key, hit in found.items() if hit is not None}
         results, hits = (
             {key: hit for key, hit in each.items() if (entry := hit.entry()) is not None and entry.stamp == stamp}
             for each in (self._before.results, self._before.hits)
         )
+        self._earlier_results = results
         return results if len(results) == len(self._keys) and not self._has_short_prompts else hits
 
     def open(self, stamp: Stamp, slot_bytes: int, *, keeps_replies: bool) -> None:
@@ -135,7 +137,7 @@ class Reuse:
         """If there is room for so many new bytes, without evicting what this call has used."""
         cache = self._cache
         self._capacity = capacity = cache.capacity() if self._capacity is None else self._capacity
-        if nbytes > capacity or not cache.shrink(capacity - nbytes, self._began):
+        if cache.reset_at > self._began or nbytes > capacity or not cache.shrink(capacity - nbytes, self._began):
             return None
         with contextlib.suppress(torch.OutOfMemoryError):
             cache.add(entry := make())
@@ -181,10 +183,12 @@ class Reuse:
     def keep_prompt(self, kv: KVCache, prefixes: Prefixes, arrival: Arrival, logits: torch.Tensor) -> None:
         """After its prefill, and before a sliding window has freed any of its pages."""
         prompt, keys = arrival.prompt, self._keys[arrival.prompt]
-        if arrival.logits is not None and prompt.hit is not None:
-            self._call.results[keys.whole] = prompt.hit
-            return
         with lock:
+            known = prompt.hit if arrival.logits is not None else self._earlier_results.get(keys.whole)
+            if known is not None and (kept := known.entry()) is not None:
+                self._cache.touch(kept)
+                self._call.results[keys.whole] = known
+                return
             for length in self._lengths(prompt, kv):
                 is_whole = length == len(prompt)
                 if (entry := self._keep(kv, prefixes, arrival, length, logits if is_whole else None)) is not None:

@@ -83,8 +83,9 @@ def _interceptions() -> Iterator[Fallback]:
 
 
 class Call:
-    def __init__(self, model: Any, options: Options, graph_cache: GraphCache) -> None:
-        self.model, self.options, self.graph_cache = model, options, graph_cache
+    def __init__(self, model: Any, options: Options, graph_cache: GraphCache, outer: "Call | None" = None) -> None:
+        """It may be made inside an `outer` call, as an assistant model's is."""
+        self.model, self.options, self.graph_cache, self._outer = model, options, graph_cache, outer
         self._began = next(graph_cache.clock)
         self.keywords = Keywords()
         self.run: Run | None = None
@@ -95,6 +96,10 @@ class Call:
         self._passed: list[Any] | None = None  # the caller's own processors and criteria, if they are known
         self._speculator: Speculator | None = None
         self._may_decline = False  # whether it was moved from stock's assisted decoding, and can still go back
+
+    @property
+    def salt(self) -> str | None:
+        return self.keywords.cache_salt or (self._outer.salt if self._outer else None)
 
     def take(self, kwargs: dict[str, Any], defaults: Any) -> dict[str, Any]:
         """Keeps this package's keywords, and returns those for stock."""
@@ -318,7 +323,7 @@ class Call:
             given=self._given,
             on_eager=lambda cause, reason: self._is_slow(cause, reason, ids.device),
             prefix_cache=self._prefix_cache(ids.device),
-            salt=self.keywords.cache_salt,
+            salt=self.salt,
         )
         is_plain = not (request.visibility.runs_code or request.progress_bar or self.keywords.speculate)
         if is_plain and memory.is_alone():

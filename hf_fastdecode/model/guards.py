@@ -122,6 +122,11 @@ class Guards:
         dtype = self.autocast or self._model.dtype
         return torch.bfloat16 if self._is_quantised and dtype == torch.float32 else dtype
 
+    def writes(self) -> int:
+        """As PyTorch counts them. It misses those through `.data`."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return sum(each._version for each in self.tensors if not each.is_inference())
+
     def serve(self, model: Any, device: torch.device) -> bool:
         """Whether they hold for another thread's call too. Not if that has run an encoder, whose hooks do anything."""
         is_same = model is self._model and device == self._device and not self.towers and not self._found

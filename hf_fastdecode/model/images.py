@@ -6,8 +6,11 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+
+from .inspection import has_hooks
 
 ENCODE = "get_image_features"
 _FOR_EACH_IMAGE, _UNUSED = ("pooler_output", "deepstack_features"), ("last_hidden_state", "hidden_states", "attentions")
@@ -16,7 +19,8 @@ _FOR_EACH_IMAGE, _UNUSED = ("pooler_output", "deepstack_features"), ("last_hidde
 def _by_image(given: dict[str, Any]) -> dict[str, Any] | None:
     """Each tensor as one for each image. A model that takes (row, image, ...) has one for each row."""
     tensors = {name: each for name, each in given.items() if isinstance(each, torch.Tensor)}
-    if (pixels := tensors.get("pixel_values")) is None:
+    lists = (name for name, each in given.items() if isinstance(each, list | tuple | np.ndarray))
+    if (pixels := tensors.get("pixel_values")) is None or set(lists) - {"vision_feature_layer"}:
         return None
     grid = tensors.get("image_grid_thw")
     count, parts = len(pixels if grid is None else grid), {}
@@ -61,13 +65,16 @@ def _repeated(output: Any, counts: list[int], order: list[int]) -> Any:
     return output
 
 
-def _once_each(encode: Callable[..., Any]) -> Callable[..., Any]:
+def _once_each(owner: nn.Module) -> Callable[..., Any]:
+    encode = getattr(owner, ENCODE)
     names = inspect.signature(encode).parameters
 
     @functools.wraps(encode)
     def run(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False), **kwargs)
         if (parts := _by_image(given)) is None or len(set(firsts := _firsts(parts))) == len(firsts):
+            return encode(*args, **kwargs)
+        if has_hooks(owner) or any(each.training for each in owner.modules()):  # Either may treat each copy otherwise.
             return encode(*args, **kwargs)
         distinct = sorted(set(firsts))
         given |= {name: torch.cat([own[each] for each in distinct]) for name, own in parts.items()}
@@ -81,7 +88,6 @@ def _once_each(encode: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def encoding_each_once(model: Any) -> dict[nn.Module, dict[str, Any]]:
-    """The changes for `with_changes`. An encoder that is training may draw other noise for each copy of an image."""
+    """The changes for `with_changes`."""
     owner = model.base_model
-    is_wanted = hasattr(owner, ENCODE) and not any(each.training for each in owner.children())
-    return {owner: {ENCODE: _once_each(getattr(owner, ENCODE))}} if is_wanted else {}
+    return {owner: {ENCODE: _once_each(owner)}} if hasattr(owner, ENCODE) else {}

@@ -66,7 +66,9 @@ def decoder_inputs(model: Any, config: Any, inputs: dict[str, Any], ids: torch.T
 
 
 def _is_setting(value: Any) -> bool:
-    return isinstance(value, bool | int | float | str | Cache | None) or (type(value) is dict and not value)
+    return isinstance(value, bool | int | float | str | Cache | None) or (
+        type(value) in (dict, list, tuple) and not value
+    )
 
 
 def _is_same(first: Any, second: torch.Tensor | None) -> bool:

@@ -164,7 +164,8 @@ class PagedForward(ReplayedForward):
         self.longest_chunk = config.prefill_chunk_size * len(prompts) if config.prefill_chunk_size else math.inf
         self._kept: KVCache | None = None
         self._reuse: Reuse | None = None
-        self._is_confirmed = False
+        self._is_confirmed, self._writes = False, 0
+        self._had_other_threads = threading.active_count() > 1
         if setup.prefix_cache is not None and is_long(max(map(len, prompts))):
             self._open_prefix_cache(Reuse(setup.prefix_cache, prompts, setup.salt))
 
@@ -174,7 +175,7 @@ class PagedForward(ReplayedForward):
         if not reuse.is_wanted:
             return
         try:
-            checksum = self._graphs.checksum()
+            checksum, self._writes = self._graphs.checksum(), self._graphs.guards.writes()
         except KernelUnavailable:
             return
         layout, recurrence = (self._proof.form, self.sizes.layers, self._stream()), self._proof.form.recurrence
@@ -236,12 +237,16 @@ class PagedForward(ReplayedForward):
             rows = zip(fed(int(steps.max())), steps.tolist(), strict=True)
             self._reuse.publish_replies([ids[: (count - 1) * TOKEN_BYTES] for ids, count in rows])
 
+    def _weights_held(self, stamp: Stamp) -> bool:
+        """Another thread could have changed them under the call, and may later change them back."""
+        if not self._had_other_threads and threading.active_count() == 1:
+            return True
+        return self._graphs.guards.writes() == self._writes and self._graphs.checksum() == stamp.checksum
+
     def close(self) -> None:
-        """Another thread could have changed the weights under the call, and may later change them back."""
         reuse, self._reuse, is_sound = self._reuse, None, False
         try:
-            stamp = None if reuse is None or threading.active_count() == 1 else reuse.stamp
-            is_sound = stamp is None or self._graphs.checksum() == stamp.checksum
+            is_sound = reuse is None or reuse.stamp is None or self._weights_held(reuse.stamp)
         finally:
             if reuse is not None:
                 reuse.close(is_sound=is_sound)

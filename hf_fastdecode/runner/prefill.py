@@ -19,8 +19,8 @@ from .graph_runner import GraphRunner
 from .step_graph import Shape, bucket
 
 SEGMENT = 128  # tokens at most
-# The most tokens in a chunk, and prompts that end in it. A graph would keep the memory of a larger one between calls,
-# and be only about 1% quicker.
+# The most tokens in a chunk, and prompts that end in it. Larger chunks are only about 1% quicker, and their graphs
+# would hold more memory between calls.
 MOST_TOKENS, MOST_PICKS = 1024, 64
 _FINE_STEP = 64  # tokens
 
@@ -105,6 +105,7 @@ def run_chunk(runner: GraphRunner, kv: KVCache, chunk: Chunk, shape: Shape, *, c
     last, _, end = chunk.runs[-1]
     if kv.states is not None and end not in last.states:
         last.states[end] = kv.states.new_slot()
+        last.carried.add(end)
     with graphs.lock:
         step = runner.step(shape)
         step.bind(
@@ -151,8 +152,8 @@ class Prefill:
             each.done = end
             if end == len(each.tokens):
                 self._ended.append(each)
-            if start % PAGE:  # It only carried the states from one chunk to the next.
-                each.states.pop(start, None)
+            if start in each.carried:
+                del each.states[start]
 
     def finish(self) -> torch.Tensor:
         """Seats the rows, and returns the logits of each."""

@@ -176,16 +176,65 @@ def test_a_reply_whose_weights_a_callback_changed_for_a_while_is_not_kept():
     assert cached(model, **ask(replies[1])) == 288
 
 
-def test_nothing_stays_of_a_call_under_which_another_thread_changed_the_weights(monkeypatch):
-    model, run_chunk = fd.patch(fresh("llama")), prefill.run_chunk
-    weight, is_over = model.model.layers[0].self_attn.v_proj.weight.data, threading.Event()
+@pytest.mark.parametrize("undone", ["afterwards", "within the call"])
+def test_nothing_stays_of_a_call_under_which_another_thread_changed_the_weights(undone):
+    model, run_chunk, is_over = fd.patch(fresh("llama")), prefill.run_chunk, threading.Event()
+    weight = model.model.layers[0].self_attn.v_proj.weight
     run(model, **question(0))
-    threading.Thread(target=is_over.wait, daemon=True).start()
-    with mock.patch.object(prefill, "run_chunk", lambda *args, **kw: (weight.neg_(), run_chunk(*args, **kw))[1]):
+    (other := threading.Thread(target=is_over.wait, daemon=True)).start()
+
+    def with_other_weights(*args, **kwargs):
+        (weight.data if undone == "afterwards" else weight).neg_()
+        logits = run_chunk(*args, **kwargs)
+        if undone != "afterwards":
+            weight.neg_()
+        is_over.set()
+        other.join()
+        return logits
+
+    with mock.patch.object(prefill, "run_chunk", with_other_weights):
         run(model, **question(1))
-    weight.neg_()
-    is_over.set()
+    if undone == "afterwards":
+        weight.data.neg_()
     assert cached(model, **question(2)) == 0
+
+
+def test_one_prompt_hits_under_adapters_that_alternate():
+    model, counts = with_lora(fresh("llama")), []
+    for turn in range(6):
+        with model.disable_adapter() if turn % 2 else contextlib.nullcontext():
+            counts.append(cached(model, **ask(text())))
+    assert counts == [0, 0, 0, LONG, LONG, LONG]
+
+
+def test_a_repeated_call_that_cannot_hit_is_kept_once():
+    model, sizes = fd.patch(small("llama")), []
+    for _ in range(4):
+        run(model, **ragged([LONG, 20]), **steps(2))
+        sizes.append(held(model))
+    assert 0 == sizes[0] < sizes[1] == sizes[3]
+
+
+def test_an_assistant_model_s_calls_take_the_salt():
+    model, assistant = fd.patch(small("llama")), fd.patch(fresh("llama", 1))
+    for seed, salt in enumerate("abc"):
+        run(
+            model,
+            input_ids=question(seed)["input_ids"],
+            assistant_model=assistant,
+            do_sample=True,
+            cache_salt=salt,
+            max_new_tokens=2,
+        )
+        assert fd.last_run(model).loop == "stock" and fd.last_run(assistant).shared_cache and not held(assistant)
+
+
+def test_a_call_keeps_nothing_more_once_the_model_is_in_training():
+    model, run_chunk = fd.patch(fresh("llama")), prefill.run_chunk
+    run(model, **question(0))
+    with mock.patch.object(prefill, "run_chunk", lambda *args, **kw: (run_chunk(*args, **kw), model.train())[0]):
+        run(model, **question(1, new=1))
+    assert not held(model)
 
 
 def test_a_program_that_repeats_nothing_keeps_nothing_and_checks_no_weights(checksums):

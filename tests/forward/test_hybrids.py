@@ -132,6 +132,16 @@ def test_a_batch_larger_than_memory_is_split(mode):
     assert "queued" in str(fd.last_run(model)) and not any(each() is not None for each in slabs)
 
 
+def test_a_long_prefill_holds_two_slots_at_a_time(monkeypatch):
+    counts, own = [], prefill.run_chunk
+    monkeypatch.setattr(prefill, "MOST_TOKENS", 32)
+    monkeypatch.setattr(
+        prefill, "run_chunk", lambda *args, **kw: counts.append(len(args[2].runs[0][0].states)) or own(*args, **kw)
+    )
+    replay(model_of(), **ragged([200]), **steps(1))
+    assert len(counts) > 6 and max(counts) == 2
+
+
 def test_threads_share_steps():
     model = fd.patch(model_of())
     calls = [ragged([5 + 20 * each], seed=each) | steps(4 + 3 * each) | DETAILS for each in range(3)]

@@ -119,17 +119,43 @@ def test_another_image_behind_the_same_placeholders_misses_the_prefix_cache(mode
     assert counts == [0, 0, inputs["attention_mask"].sum(), 0]
 
 
+def thrice(inputs):
+    inputs = {name: torch.cat([each] * 3) for name, each in inputs.items()}
+    inputs["input_ids"][:, -1] = torch.arange(3, 9)
+    return inputs
+
+
+def tower_of(model):
+    return next(each for name, each in model.base_model.named_children() if name.startswith("vis"))
+
+
 @pytest.mark.parametrize("model_type", ["llava", "qwen3_vl", "smolvlm"])
-def test_the_encoder_takes_each_distinct_image_once(model_type):
+def test_the_encoder_takes_each_distinct_image_once(model_type, monkeypatch):
     model, _, inputs = architectures.build(model_type)
-    tower = next(each for name, each in model.base_model.named_children() if name.startswith("vis"))
-    taken, thrice = [], {name: torch.cat([each] * 3) for name, each in inputs.items()}
-    thrice["input_ids"][:, -1] = torch.arange(3, 9)
-    tower.register_forward_pre_hook(
-        lambda _, args, given: taken.append(len((*args, given.get("pixel_values"))[0])), with_kwargs=True
-    )
-    compare(model, **thrice, **steps(2), **DETAILS)
-    assert taken == [len(inputs["pixel_values"]), len(thrice["pixel_values"])]  # ours, and then stock's
+    taken, own, images = [], type(tower_of(model)).forward, len(inputs["pixel_values"])
+
+    def counting(tower, *args, **given):
+        taken.append(len((*args, given.get("pixel_values"))[0]))
+        return own(tower, *args, **given)
+
+    monkeypatch.setattr(type(tower_of(model)), "forward", counting)
+    compare(model, **thrice(inputs), **steps(2), **DETAILS)
+    assert taken == [images, 3 * images]  # ours, and then stock's
+
+
+def test_a_hook_on_the_encoder_gets_every_copy_of_an_image():
+    def blank_the_first(module, args):
+        return (args[0].index_fill(0, torch.zeros(1, dtype=torch.int64, device=args[0].device), 0), *args[1:])
+
+    model, _, inputs = architectures.build("llava")
+    tower_of(model).register_forward_pre_hook(blank_the_first)
+    compare(model, **thrice(inputs), **steps(2), **DETAILS)
+
+
+def test_repeated_images_with_their_sizes_in_a_list():
+    model, _, inputs = architectures.build("llava_next")
+    inputs = thrice(inputs)
+    compare(model, **inputs | {"image_sizes": inputs["image_sizes"].tolist()}, **steps(2), **DETAILS)
 
 
 def test_images_that_attend_both_ways_keep_the_model_s_own_prefill():
