@@ -14,6 +14,7 @@ import torch
 
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
+from ..cache.pages import Layer
 from ..cache.prefix_cache import Stamp
 from ..cache.prefixes import TOKEN_BYTES, Prompt, is_long
 from ..cache.reuse import Reuse
@@ -34,7 +35,7 @@ from .probing import Probe
 from .replay import MOST_SHARED, ReplayedForward
 from .route import Kind
 from .setup import Setup
-from .step_graph import decode_shape
+from .step_graph import Shape, decode_shape
 
 _MOST_PROBED_ROWS = 256
 _ANY_TEXT = np.arange(1, 9).tobytes()
@@ -104,19 +105,17 @@ def with_prefill(
     assert proof is not None
     proof = proof._replace(form=(form := proof.form._replace(own_lengths=proof.reads_length)))
 
-    def step_for(layers: Any) -> Any:
-        count = min(len(ids), _MOST_PROBED_ROWS)
-        share = _rows_that_share(
-            rows.texts or [each // loops.rows_per_prompt(config) for each in range(len(ids))], setup
-        )
+    count = min(len(ids), _MOST_PROBED_ROWS)
+
+    def step_for(layers: tuple[Layer, ...]) -> Shape:
+        share = _rows_that_share(rows.texts or (np.arange(count) // loops.rows_per_prompt(config)).tolist(), setup)
         return decode_shape(layers, count, -(-count // share), share, form, imported=False)
 
     try:
-        text, facts = rows.texts[0] if rows.texts else _ANY_TEXT, (proof.is_latent, proof.expert_bytes)
         sizes = graphs.remembered(
             lambda state: state.prefills,
             (form, stock_caches.windows_of(inputs[graphs.cache_key])),
-            lambda: probe.text(form, text, step_for, is_latent=facts[0], expert_bytes=facts[1]),
+            lambda: probe.text(proof, rows.texts[0] if rows.texts else _ANY_TEXT, step_for),
         )
         if form.recurrence is not None and not rows.is_real.all():  # Some models mask only batches of several rows.
             key = rows.pad, min(len(ids), 2)
@@ -165,6 +164,7 @@ class PagedForward(ReplayedForward):
         self._kept: KVCache | None = None
         self._reuse: Reuse | None = None
         self._is_confirmed, self._writes = False, 0
+        self._resumed_at = 0  # the generated tokens in its last prefill
         self._had_other_threads = threading.active_count() > 1
         if setup.prefix_cache is not None and is_long(max(map(len, prompts))):
             self._open_prefix_cache(Reuse(setup.prefix_cache, prompts, setup.salt))
@@ -214,7 +214,7 @@ class PagedForward(ReplayedForward):
         """`counts` are its rows' part of `Prefill.counts`."""
         computed, cached = counts.sum(0).tolist()
         self.prefill_tokens, self.cached_tokens = self.prefill_tokens + computed, self.cached_tokens + cached
-        self._steps = generated
+        self._steps = self._resumed_at = generated
         self._note_step(has_graph=has_graph)
 
     def start(self, ids: torch.Tensor) -> None:
@@ -256,9 +256,9 @@ class PagedForward(ReplayedForward):
         if self.sizes.blank is not None:
             self._prefilled = copy.deepcopy(self.sizes.blank)
             stock_caches.count_tokens(self._prefilled, self._prompt_length)
-        if (kept := self._kept) is not None:
-            self._kept = None
-            return kept
-        if self.runner is None or not len(self.runner.kv):  # It has been preempted since its last step.
+        kept, self._kept = self._kept, None
+        is_lost = kept is None and (self.runner is None or not len(self.runner.kv))  # by a preemption
+        if is_lost or (self.sizes.blank is not None and generated < self._resumed_at):  # States cannot be cut short.
+            kept, self._steps = None, generated
             self.prefill(torch.empty(0), fed(generated))
-        return super()._take_kv(generated, fed)
+        return super()._take_kv(generated, fed) if kept is None else kept

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ import torch
 
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
+from ..cache.pages import Layer
 from ..cache.prefixes import TOKEN_BYTES, Prompt
 from ..cache.states import Recurrence
 from ..fallbacks import Code, Fallback, Unsupported, UnsupportedStep
 from ..hf import loops
 from ..model import quirks
 from ..model.patched.variants import with_changes
+from ..model.proof import Proof
 from ..model.spec import Sizes
 from ..model.step import Form, call_with, keywords_of
 from ..ops.checks import KERNEL_DTYPES
@@ -86,17 +89,16 @@ class Probe:
         if form.recurrence is not None and any(map(quirks.clamps_only_in_a_prefill, graphs.model.modules())):
             raise UnsupportedStep("its recurrent layers clamp their time steps in a prefill, and not in a step")
 
-    def text(self, form: Form, ids: bytes, step_for: Any, *, is_latent: bool, expert_bytes: int) -> Sizes:
+    def text(self, proof: Proof, ids: bytes, step_for: Callable[[tuple[Layer, ...]], Shape]) -> Sizes:
         """A prefill of the end of these ids, and a decode step, whose shape `step_for` gives for the layers."""
-        self._check_model(form)
+        self._check_model(form := proof.form)
         graphs, model, ids = self._graphs, self._graphs.model, ids[-_PROBED_TOKENS * TOKEN_BYTES :]
         tokens = upload(np.frombuffer(ids + ids[:TOKEN_BYTES], np.int64).copy(), graphs.device)[None]
         expected, cache = self._own_logits(tokens)
         graphs.settle()
 
-        kv = form.new_cache(stock_caches.layers_of(cache, latent=is_latent), graphs.device)
-        shape: Shape = step_for(kv.layers)
-        graphs.upcoming = shape
+        kv = form.new_cache(stock_caches.layers_of(cache, latent=proof.is_latent), graphs.device)
+        graphs.upcoming = shape = step_for(kv.layers)
         prefilled = self._prefill(kv, form, Prompt(ids), _PROBED_TOKENS)
         kv.make_room()
         with cuda_graphs.lock:
@@ -114,7 +116,7 @@ class Probe:
         text = model.config.get_text_config(decoder=True)
         inner = int(np.max(getattr(text, "intermediate_size", None) or 4 * text.hidden_size))
         attended = max(((text.num_attention_heads + layer.heads) * layer.dim for layer in kv.layers), default=0)
-        token_bytes = (max(3 * inner, 4 * attended) + 8 * text.hidden_size) * model.dtype.itemsize + expert_bytes
+        token_bytes = (max(3 * inner, 4 * attended) + 8 * text.hidden_size) * model.dtype.itemsize + proof.expert_bytes
         dtypes, blank = stock_caches.dtypes_of(cache), form.recurrence and stock_caches.blank(cache, tokens.shape[1])
         return Sizes(kv.layers, dtypes, prefilled.shape[1], prefilled.itemsize, token_bytes, blank)
 

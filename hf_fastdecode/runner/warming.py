@@ -1,6 +1,8 @@
 """Captures the graphs that later calls will replay, by running one real token in a step of each shape."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -32,17 +34,11 @@ def _capture_prefills(runner: ModelRunner, prompt: Prompt) -> None:
     kv.admit([last], [0])
     work = prefill.Prefill(kv)
     chunk = prefill.next_chunk(work.prompts, 1)
-    sizes = [
-        (tokens, min(tokens, picks))
-        for tokens in range(1, prefill.MOST_TOKENS + 1)
-        for picks in (0, prefill.MOST_PICKS)
-    ]
-    shapes = list(
-        dict.fromkeys(prefill.shape_for(kv, form, *each, chunk.kinds, is_fine=runner.is_wide) for each in sizes)
-    )
-    for shape in [*shapes[1:], prefill.shape_for(kv, form, prefill.MOST_TOKENS, 1, chunk.kinds)]:
+    sizes = itertools.product(range(1, prefill.MOST_TOKENS + 1), (0, 1, prefill.MOST_PICKS))
+    shape_for = functools.partial(prefill.shape_for, kv, form, kinds=chunk.kinds, is_fine=runner.is_wide)
+    for shape in dict.fromkeys(shape_for(tokens, min(tokens, picks)) for tokens, picks in sizes):
         prefill.run_chunk(runner.graphs, work.view, chunk, shape, capture=True)
-    work.run(runner.graphs, chunk, shapes[0], capture=True)
+    work.run(runner.graphs, chunk, shape_for(1, 1), capture=True)
     work.finish()
 
 
@@ -65,9 +61,8 @@ def capture_graphs(forward: ReplayedForward, ids: torch.Tensor, *, decodes: bool
     runner.kv.make_room()
     runner.kv.keep(runner.kv.sequences == 0)
     shapes = _decode_shapes(runner.kv.layers, runner.proof.form, most, forward.share, imported=not is_paged)
-    sizes = range(2, len(ids) + 1) if cascade.is_possible(runner.kv) else ()
-    for shape in dict.fromkeys(
-        [*shapes, *(cascade_shape(runner.kv.layers, rows, runner.proof.form) for rows in sizes)]
-    ):
+    sizes = range(2, most + 1) if len(ids) > 1 and cascade.is_possible(runner.kv) else ()
+    cascades = (cascade_shape(runner.kv.layers, rows, runner.proof.form) for rows in sizes)
+    for shape in dict.fromkeys([*shapes, *cascades]):
         logits = runner.decode_as(shape)
     return logits

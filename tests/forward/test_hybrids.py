@@ -11,6 +11,7 @@ import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.states import StateSlots
+from hf_fastdecode.engine.scheduler import Scheduler
 from hf_fastdecode.hf import modeling_api
 from hf_fastdecode.runner import prefill
 
@@ -60,6 +61,22 @@ def test_a_step_that_ran_past_the_end_is_taken_back(mode):
     output = replay(model, **call, **DETAILS)
     assert 1 < len(output.scores) < 30
     assert fd.last_run(model).decode_tokens == len(output.scores) * len(output.scores[0])
+
+
+@pytest.mark.parametrize("resumes", [True, False], ids=["after the spare forward", "for good"])
+def test_a_call_that_is_preempted_at_its_end_returns_stock_s_states(monkeypatch, resumes):
+    model, call = model_of(), prompts() | ending_often(24) | {"max_new_tokens": 30} | DETAILS
+    last, schedule = len(run_stock(model, **call).scores), Scheduler.schedule
+
+    def preempting(scheduler, ready, stalled):
+        if ready and ready[0].table["steps"].max() == last and len(scheduler.runner.kv):
+            scheduler._preempt(0)
+            scheduler._is_full = not resumes
+        return schedule(scheduler, ready, stalled)
+
+    monkeypatch.setattr(Scheduler, "schedule", preempting)
+    replay(model, **call)
+    assert "queued" in str(fd.last_run(model))
 
 
 def test_one_token_needs_no_step():
