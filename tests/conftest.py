@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if not torch.cuda.is_available():
@@ -19,6 +19,8 @@ settings.register_profile(
     max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", 15)),
     derandomize=True,
     database=None,
+    # Shrinking a failure takes minutes, in which it looks like a hang. On a GPU it is reported as it was found.
+    phases=[Phase.explicit, Phase.generate] if torch.cuda.is_available() else list(Phase),
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )

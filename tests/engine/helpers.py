@@ -9,6 +9,7 @@ from hf_fastdecode.cache import prefixes
 from hf_fastdecode.cache.kv_cache import KVCache
 from hf_fastdecode.engine import scheduler
 from hf_fastdecode.runner.model_runner import ModelRunner
+from hf_fastdecode.runner.step_graph import StepGraph
 
 from ..helpers import DEVICE, randint
 from ..models import PAD, VOCAB
@@ -53,8 +54,11 @@ def shortest_prefix(tokens):
 
 @contextlib.contextmanager
 def audited():
-    """Checks before each step that pages are counted as they are used. Gives weak references to all slabs."""
-    slabs, make_room = [], KVCache.make_room
+    """Checks before each step that pages are counted as they are used. Gives weak references to all slabs.
+
+    It also checks that a step writes no state slot twice, and none that it reads. Only a GPU would show such a race.
+    """
+    slabs, make_room, bind_states = [], KVCache.make_room, StepGraph.bind_states
 
     def audit(kv, *args):
         make_room(kv, *args)
@@ -67,5 +71,11 @@ def audited():
             assert (counts[1:] == pool.references[1:]).all() and pool.free == (counts[1:] == 0).sum()
             slabs.extend(map(weakref.ref, pool.slabs))
 
-    with mock.patch.object(KVCache, "make_room", audit):
+    def audit_states(step, blocks, order=None):
+        read = {each.source.data_ptr() for each in blocks if each.source is not None}
+        written = [each.target.data_ptr() for each in blocks if each.target is not None]
+        assert len(set(written) - read) == len(written)
+        bind_states(step, blocks, order)
+
+    with mock.patch.object(KVCache, "make_room", audit), mock.patch.object(StepGraph, "bind_states", audit_states):
         yield slabs
