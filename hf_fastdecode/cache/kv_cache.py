@@ -25,7 +25,7 @@ from .prefixes import STRIDE, Arrival, Found, Prefixes, Prompt, is_long
 from .states import State, StateSlots
 
 _SOON = 8  # steps. Rows that will need a page within so many get it together.
-_LINGERING = 3 * PAGE  # positions that stay behind a window for the prefix cache, whose copy ends on a whole page
+_LINGERING = 3 * PAGE  # positions kept past a sliding window, since a cached reply is cut back to a page boundary
 _LARGEST_SURPLUS = 2**26  # bytes that a pool may grow by ahead of need, to take fewer allocations
 
 
@@ -167,18 +167,17 @@ class KVCache:
         start, states = self._start(found)
         copies: list[list[tuple[int, torch.Tensor]]] = [[] for _ in self.pools]
         shared = reused = start.shape[1] * PAGE
-        if hit is not None and hit.tokens > shared:  # This may evict it, if there is no room for both copies.
-            prefix_cache.make_way(self.device, self._lacking(columns))
-        if hit is not None and hit.tokens > shared and (entry := hit.entry()) is not None:
-            (start, copies), shared, reused = prefixes.restored(entry, hit.tokens), hit.tokens, 0
-            states = {shared: entry.states[shared]} if self.states else {}
-            logits = entry.logits if shared == len(prompt) else None
+        if hit is not None and hit.tokens > shared:
+            prefix_cache.make_way(self.device, self._lacking(columns))  # which may evict the hit's entry
+            if (entry := hit.entry()) is not None:
+                (start, copies), shared, reused = prefixes.restored(entry, hit.tokens), hit.tokens, 0
+                states = {shared: entry.states[shared]} if self.states else {}
+                logits = entry.logits if shared == len(prompt) else None
         count = columns - start.shape[1]
         self._reserve(count + max(map(len, copies), default=0), spare, 1)
         tokens, pages = np.frombuffer(ids, np.int64), np.full((len(self.pools), columns), NO_PAGE)
-        for end in {*prompt.marks, len(tokens)} if self.states else ():
-            if self.states and end > shared:
-                states[end] = self.states.new_slot()
+        if self.states is not None:
+            states |= {end: self.states.new_slot() for end in {*prompt.marks, len(tokens)} if end > shared}
 
         pages[:, : start.shape[1]] = start
         for index, (pool, own, missing) in enumerate(zip(self.pools, pages, copies, strict=True)):

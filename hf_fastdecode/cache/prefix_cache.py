@@ -70,9 +70,8 @@ class PrefixCache:
         self.limit: int | None = None  # in bytes. None for the default.
         self.device, self.nbytes, self.last = torch.device("cpu"), 0, LastCall(b"", {}, {})
         self.clock = itertools.count()
-        self.reset_at = (
-            -1
-        )  # on the clock: when it was last emptied, or its limit changed. Older calls add nothing more.
+        # When the cache was last emptied or resized, on the `clock`. Calls that began before that add no entries.
+        self.reset_at = -1
         self._spare = 0.0  # bytes that running calls can take before the free memory need be asked for again
         self._entries = collections.OrderedDict[Entry, None]()
         self._index: dict[Stamp, dict[bytes, Entry]] = {}

@@ -81,7 +81,10 @@ class Reuse:
 
     @property
     def is_mostly_seen(self) -> bool:
-        """Not if it is the last call again and the model prefilled that itself, since it must give the same bits."""
+        """Whether at least half of the call's prompt tokens have been seen before.
+
+        An exact repeat of the last call answers with the route that call took, so that it gives the same bits.
+        """
         if self._before.key == self._call.key:
             return self._before.is_paged
         return self.is_wanted and 2 * PAGE * sum(self._seen.values()) >= sum(map(len, self._keys))

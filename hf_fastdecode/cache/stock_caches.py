@@ -217,11 +217,15 @@ def put_states(cache: Any, states: Iterable[State], tensors: Iterable[torch.Tens
         getattr(cache.layers[state.layer], state.kind)[state.key] = tensor
 
 
+def drop_states(cache: Any) -> None:
+    put_states(cache, states_of(cache), itertools.repeat(None))
+
+
 def import_states(cache: Any) -> torch.Tensor | None:
     """Moves them into a slot for each row. The cache keeps views of those."""
-    if not (states := tuple(states_of(cache))):
+    if not (tensors := states_of(cache)):
         return None
-    slots = packed(states, list(states_of(cache).values()))
+    slots = packed(states := tuple(tensors), list(tensors.values()))
     put_states(cache, states, (state_in(slots, states, index) for index in range(len(states))))
     return slots
 
@@ -234,7 +238,7 @@ def count_tokens(cache: Any, tokens: int) -> None:
 def blank(cache: Any, length: int) -> Any:
     """Empties a recurrent cache of this length. Its layers stay as a prefill leaves them, for `hand_back` to fill."""
     count_tokens(cache, -length)
-    put_states(cache, states_of(cache), itertools.repeat(None))
+    drop_states(cache)
     for layer in _filled(cache):
         layer.keys, layer.values = layer.keys[:0].clone(), layer.values[:0].clone()
     return cache

@@ -53,7 +53,10 @@ class Form(NamedTuple):
 
     @property
     def has_token_rows(self) -> bool:
-        """Whether the model sees a prefill as a decode step with a row for each token. Only the kernels know better."""
+        """Whether a prefill passes its tokens to the model as a batch of one-token rows.
+
+        The model then runs its decode code, while the attention and recurrence kernels treat the tokens as sequences.
+        """
         return self.recurrence is not None or self.own_lengths
 
     def new_cache(self, layers: tuple[Layer, ...], device: torch.device, beams: int = 1) -> KVCache:

@@ -161,7 +161,9 @@ def prompts_of(model: Any, whole: Embedded, ids: torch.Tensor | None, is_real: n
     if ids is not None:
         ids = ids[upload(is_real, ids.device)].long().clamp(0, embed.weight.shape[0] - 1)
     tokens, distinct = _ids_of(whole, firsts, ids, embed), dict[bytes, Prompt]()
+    prompts = []
     for first, end in zip(firsts.tolist(), ends.tolist(), strict=True):
         if (key := tokens[first:end].tobytes()) not in distinct:
             distinct[key] = Prompt(key, whole.part(first, end), whole.positions[:, end - 1] + 1 - (end - first))
-    return [distinct[tokens[first:end].tobytes()] for first, end in zip(firsts, ends, strict=True)]
+        prompts.append(distinct[key])
+    return prompts

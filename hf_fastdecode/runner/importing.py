@@ -1,6 +1,5 @@
 """The replayed forward behind the model's own prefill, for encoder-decoders, passed caches and odd masks."""
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -127,9 +126,7 @@ class ImportingForward(ReplayedForward):
             return True
 
         graphs.remembered(lambda state: state.comparisons, (kinds_in(prepared), proof.form, runner.kv.layers), compare)
-        stock_caches.put_states(
-            self._prefilled, stock_caches.states_of(self._prefilled), itertools.repeat(None)
-        )  # to free them
+        stock_caches.drop_states(self._prefilled)
         self._own_inputs = {}
 
     def _compare_verify_step(self, runner: ModelRunner, tokens: torch.Tensor) -> bool:

@@ -44,9 +44,7 @@ class Chunk:
             self.picks.append(self.size - 1)
 
     def writes(self, slot: torch.Tensor | None) -> bool:
-        ends = (prompt.states.items() for prompt, _, _ in self.runs)
-        starts = (start for _, start, _ in self.runs)
-        return any(own is slot and at > start for each, start in zip(ends, starts, strict=True) for at, own in each)
+        return any(own is slot and at > start for prompt, start, _ in self.runs for at, own in prompt.states.items())
 
     def positions(self, axes: int) -> np.ndarray:
         """(axis, token), as the model is told them."""

@@ -98,12 +98,18 @@ class Prover:
         if culprit := code_that_mixes_rows(lambda tokens: self._copy(step._replace(tokens=tokens)), tokens):
             raise Unsupported(mixes_rows(culprit))
 
+    def _trace_at_both_lengths(
+        self, form: Form, shape: tuple[int, int], kinds: Kinds = ()
+    ) -> tuple[Kernels, Kernels, Node, Outputs]:
+        (near, node, outputs), (far, other, _) = [self._trace(form, each, shape, {}, kinds) for each in (_NEAR, _FAR)]
+        if node != other:
+            raise UnsupportedStep("the step's operations change with the length, or from call to call")
+        return near, far, node, outputs
+
     def prove(self, form: Form, *, causal: bool = False) -> Proof:
         """Raises `Unsupported` if it cannot."""
         shape = (1, _CAUSAL_TOKENS) if causal else (2, 1)
-        (near, node, outputs), (far, other, _) = [self._trace(form, each, shape, {}) for each in (_NEAR, _FAR)]
-        if node != other:
-            raise UnsupportedStep("the step's operations change with the length, or from call to call")
+        near, far, node, outputs = self._trace_at_both_lengths(form, shape)
         if "encoded" in node.sources:
             raise UnsupportedStep("the step reads the encoder's output other than through the cache")
         self._check_rows_apart(form, causal=causal)
@@ -119,9 +125,7 @@ class Prover:
 
     def check_given(self, form: Form, kinds: Kinds) -> None:
         """That a prefill can be replayed if the decoder is given such inputs in place of ids."""
-        shape = (2, 1) if form.has_token_rows else (1, _CAUSAL_TOKENS)
-        if len({self._trace(form, each, shape, {}, kinds)[1] for each in (_NEAR, _FAR)}) > 1:
-            raise UnsupportedStep("the step's operations change with the length, or from call to call")
+        self._trace_at_both_lengths(form, (2, 1) if form.has_token_rows else (1, _CAUSAL_TOKENS), kinds)
 
     def ignores(self, proof: Proof, others: dict[str, Any]) -> bool:
         """Whether a step of two rows computes the same if it is also given the inputs in `others`."""
