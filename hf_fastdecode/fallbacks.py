@@ -12,10 +12,12 @@ class Code(enum.Enum):
     RELEASE = enum.auto()  # of transformers, which is too old or unknown
     OWN_LOOP = enum.auto()  # the model or the call has a decoding loop of its own
     USER_CODE = enum.auto()  # a hook, a mode, or a replaced function that a replay would skip
+    UNTRUSTED = enum.auto()  # model code from no known library, which `trust_code` admits
     CALLBACK = enum.auto()  # a processor, stopping criterion or streamer that must see something
     TRAINING = enum.auto()
     WEIGHTS = enum.auto()  # their type, format or place
     CACHE = enum.auto()
+    OWN_CACHE = enum.auto()  # the model keeps it in a way that pages cannot replace
     INPUTS = enum.auto()
     OUTPUTS = enum.auto()  # what the call returns
     STEP = enum.auto()  # the analysis of the model's step has failed

@@ -32,8 +32,8 @@ from .generation.stop_strings import with_built_criterion
 from .hf import loops, shortcuts
 from .kernels.ahead import one_call
 from .model import images
+from .model.copies import with_changes
 from .model.patched.rebinding import with_global
-from .model.patched.variants import with_changes
 from .ops import checks
 from .runner.graph_cache import GraphCache
 from .switches import Switches
@@ -304,6 +304,8 @@ def _checked(model: Any, prefix_cache: Any, **flags: bool) -> tuple[list[Any] | 
         raise ValueError("A size for `prefix_cache` needs `fast_forward=True`, or no call could use it.")
     if options.require_graph and not options.fast_forward:
         raise ValueError("`require_graph=True` needs `fast_forward=True`, or no call could run.")
+    if options.trust_code and not options.fast_forward:
+        raise ValueError("`trust_code=True` needs `fast_forward=True`, or no code would be replayed.")
     return None if model is None else generators(model), options
 
 
@@ -314,6 +316,7 @@ def patch(
     *,
     require_graph: bool = False,
     prefix_cache: bool | int = True,
+    trust_code: bool = False,
 ) -> Model:
     """Makes `model.generate()` run the fused kernels, and returns the model. With no model, it does so for all.
 
@@ -324,9 +327,16 @@ def patch(
         strict: raise where a call would fall back to the stock loop.
         require_graph: raise where the forward would run eagerly, in either loop.
         prefix_cache: keep the keys and values of repeated prompts between calls. A number is a limit in bytes.
+        trust_code: vouches that the model's own code, such as remote code or a subclass, has no side effects in Python.
+            It is then replayed like the libraries' code.
     """
     models, options = _checked(
-        model, prefix_cache, fast_forward=fast_forward, strict=strict, require_graph=require_graph
+        model,
+        prefix_cache,
+        fast_forward=fast_forward,
+        strict=strict,
+        require_graph=require_graph,
+        trust_code=trust_code,
     )
     with _lock:
         _switches.set(models, options)
@@ -351,13 +361,19 @@ def patched(
     *,
     require_graph: bool = False,
     prefix_cache: bool | int = True,
+    trust_code: bool = False,
 ) -> Iterator[Model]:
     """`patch` for the length of a `with` block, after which the state that it found is put back.
 
     Blocks may overlap, in one thread or several. The one that began last decides.
     """
     models, options = _checked(
-        model, prefix_cache, fast_forward=fast_forward, strict=strict, require_graph=require_graph
+        model,
+        prefix_cache,
+        fast_forward=fast_forward,
+        strict=strict,
+        require_graph=require_graph,
+        trust_code=trust_code,
     )
     with _lock:
         block = _switches.enter(models, options)

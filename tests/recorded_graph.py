@@ -40,20 +40,20 @@ class RecordedGraph(TorchDispatchMode):
 
     def __init__(self, work, device, beside):
         super().__init__()
-        self.nodes = []
+        self.pieces = [[]]
         self.on_the_host = {}  # Python's numbers as tensors, and what is made of them alone
         with self.one_capture_at_a_time, contextlib.ExitStack() as stack:
             for owner, name in kernels():
                 stack.enter_context(mock.patch.object(owner, name, self.as_one_node(getattr(owner, name))))
             with self:
-                self.result = work()
+                self.result = work(lambda: self.pieces.append([]))
 
     def record(self, function, args, kwargs):
         inputs = at_their_addresses((args, kwargs))
         result = function(*args, **kwargs)
         read = {each.untyped_storage().data_ptr() for each in tensors_in(inputs)}
         new = [None if each.untyped_storage().data_ptr() in read else each.detach() for each in tensors_in(result)]
-        self.nodes.append((function, inputs, new))
+        self.pieces[-1].append((function, inputs, new))
         return result
 
     def as_one_node(self, launch):
@@ -78,9 +78,9 @@ class RecordedGraph(TorchDispatchMode):
             return function(*args, **kwargs or {})
         return self.record(function, args, kwargs or {})
 
-    def replay(self):
+    def replay(self, piece=0):
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-            for function, (args, kwargs), outputs in self.nodes:
+            for function, (args, kwargs), outputs in self.pieces[piece]:
                 for output, value in zip(outputs, tensors_in(function(*args, **kwargs)), strict=True):
                     if output is not None:
                         output.copy_(value)

@@ -22,7 +22,7 @@ from .states import Recurrence, State, packed, state_in
 Dtypes = tuple[torch.dtype, torch.dtype]  # of a layer's keys and values, which differ under autocast
 
 
-def _parts(cache: Any) -> list[Any]:
+def parts_of(cache: Any) -> list[Any]:
     return [cache.self_attention_cache, cache.cross_attention_cache] if type(cache) is EncoderDecoderCache else [cache]
 
 
@@ -37,7 +37,7 @@ def _filled(part: Any) -> list[Any]:
 def fallback_for(cache: Any) -> Fallback | None:
     """Why the paged KV cache cannot replace this cache, if it cannot."""
     remedy = "leave `cache_implementation` unset, and pass no cache but a `DynamicCache`"
-    for part in _parts(cache):
+    for part in parts_of(cache):
         if type(part) is not DynamicCache:
             return Fallback(Code.CACHE, f"the cache is a {type(part).__name__}", remedy)
         if part.offloading:
@@ -45,7 +45,8 @@ def fallback_for(cache: Any) -> Fallback | None:
         for layer in part.layers:
             if not cache_api.is_ordinary(layer) or (cache_api.is_recurrent(layer) and part is not cache):
                 return Fallback(
-                    Code.CACHE, f"the cache has a {type(layer).__name__}, which holds more than keys, values and states"
+                    Code.OWN_CACHE,
+                    f"the cache has a {type(layer).__name__}, which holds more than keys, values and states",
                 )
             if getattr(layer, "record_past", False) or getattr(layer, "sliding_window", 2) < 2:
                 return Fallback(
@@ -54,18 +55,24 @@ def fallback_for(cache: Any) -> Fallback | None:
     return None
 
 
+def holders_of(cache: Any) -> list[Any]:
+    """The cache, and its self-attention and cross-attention parts if it has those."""
+    return [cache, *parts_of(cache)] if type(cache) is EncoderDecoderCache else [cache]
+
+
 def objects_of(cache: Any) -> list[Any]:
-    """The cache, its self-attention and cross-attention parts if it has those, and all their layers."""
-    parts = _parts(cache)
-    return [*[cache] * (len(parts) > 1), *parts, *(layer for part in parts for layer in part.layers)]
+    """Those, and all their layers."""
+    return [*holders_of(cache), *(layer for part in parts_of(cache) for layer in part.layers)]
+
+
+def growing_layers(cache: Any) -> list[Any]:
+    """Those to which a step adds keys."""
+    return _filled(parts_of(cache)[0])
 
 
 def replaced_method(cache: Any) -> str | None:
-    """Names a method of the cache that the user has replaced, and that a replayed step would skip.
-
-    `fallback_for` must have accepted the cache.
-    """
-    growth = (part.layer_class_to_replicate for part in _parts(cache))
+    """Names a method of the cache that the user has replaced, and that a replayed step would skip."""
+    growth = (part.layer_class_to_replicate for part in parts_of(cache))
     objects = [*objects_of(cache), *(object.__new__(cls) for cls in growth if cls is not None)]
     # Objects of one class with the same attributes need one look.
     for each in {(type(each), *vars(each)): each for each in objects}.values():
@@ -76,16 +83,16 @@ def replaced_method(cache: Any) -> str | None:
 
 def tensors_of(cache: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """The keys and values of each layer that has any."""
-    return [(layer.keys, layer.values) for part in _parts(cache) for layer in _filled(part)]
+    return [(layer.keys, layer.values) for part in parts_of(cache) for layer in _filled(part)]
 
 
 def is_recurrent(cache: Any) -> bool:
-    return any(map(cache_api.is_recurrent, _parts(cache)[0].layers))
+    return any(map(cache_api.is_recurrent, parts_of(cache)[0].layers))
 
 
 def length_of(cache: Any) -> int:
     """0 if no layer holds keys."""
-    return next((layer.get_seq_length() for layer in _filled(_parts(cache)[0])), 0)
+    return next((layer.get_seq_length() for layer in _filled(parts_of(cache)[0])), 0)
 
 
 def is_empty(cache: Any) -> bool:
@@ -95,7 +102,7 @@ def is_empty(cache: Any) -> bool:
 def states_of(cache: Any) -> dict[State, torch.Tensor]:
     return {
         State(index, kind, key, tuple(tensor.shape[1:]), tensor.dtype): tensor
-        for index, layer in enumerate(_parts(cache)[0].layers)
+        for index, layer in enumerate(parts_of(cache)[0].layers)
         if cache_api.is_recurrent(layer)
         for kind in cache_api.KINDS_OF_STATE
         for key, tensor in getattr(layer, kind).items()
@@ -114,6 +121,11 @@ def _tensors(cache: Any) -> list[torch.Tensor]:
     return [*(each for pair in tensors_of(cache) for each in pair), *states_of(cache).values()]
 
 
+def rows_in(cache: Any) -> int:
+    """0 if it holds nothing."""
+    return next(map(len, _tensors(cache)), 0)
+
+
 def has_rows(cache: Any, rows: int) -> bool:
     return all(len(each) == rows for each in _tensors(cache))
 
@@ -127,7 +139,9 @@ def has_equal_rows(cache: Any, rows_per_prompt: int) -> bool:
 def _with_layers(cache: Any, change: Callable[[Any], Any]) -> Any:
     other = copy.copy(cache)
     if type(cache) is EncoderDecoderCache:
-        other.self_attention_cache, other.cross_attention_cache = (_with_layers(each, change) for each in _parts(cache))
+        other.self_attention_cache, other.cross_attention_cache = (
+            _with_layers(each, change) for each in parts_of(cache)
+        )
         other.is_updated = dict(cache.is_updated)
     else:
         other.layers = [change(layer) for layer in cache.layers]
@@ -186,7 +200,7 @@ def layers_of(cache: Any, *, latent: bool = False) -> tuple[Layer, ...]:
         (heads, dim), window = layer.keys.shape[1::2], getattr(layer, "sliding_window", None)
         return Layer(heads, dim + latent * layer.values.shape[3], dtype, window, grows, latent * dim)
 
-    return tuple(shape(layer, not is_cross) for is_cross, part in enumerate(_parts(cache)) for layer in _filled(part))
+    return tuple(shape(layer, not is_cross) for is_cross, part in enumerate(parts_of(cache)) for layer in _filled(part))
 
 
 def dtypes_of(cache: Any) -> tuple[Dtypes, ...]:
@@ -196,7 +210,7 @@ def dtypes_of(cache: Any) -> tuple[Dtypes, ...]:
 def import_kv(cache: Any, masks: list[torch.Tensor | None], layers: tuple[Layer, ...]) -> list[ImportedKV]:
     """The tensors of a cache that has one row per prompt. `masks` are the decoder's and the encoder's."""
     imported: list[ImportedKV] = []
-    for part, mask in zip(map(_filled, _parts(cache) if layers else ()), masks, strict=False):
+    for part, mask in zip(map(_filled, parts_of(cache) if layers else ()), masks, strict=False):
         if mask is None:
             mask = part[0].keys.new_ones(len(part[0].keys), part[0].get_seq_length(), dtype=torch.bool)
         mask = mask.to(part[0].keys.device, torch.bool, copy=True, memory_format=torch.contiguous_format)
@@ -325,7 +339,7 @@ def hand_back(kv: KVCache, shape: PaddedBatch, prefilled: Any, cache: Any, *, la
     if kv.states is not None:
         put_states(prefilled, kv.states.states, (shape.with_all_rows(each, 0) for each in kv.states.take_out()))
         count_tokens(prefilled, shape.generated)
-    for ours, theirs in zip(_parts(prefilled), _parts(cache), strict=True):
+    for ours, theirs in zip(parts_of(prefilled), parts_of(cache), strict=True):
         fills = {}
         if shape.keyed is not None:
             layers = [ours.layers[each] for each in shape.keyed]

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..hf import cache_api
 
+TOUCH = object()
 _armed: dict[int, "Tripwire"] = {}  # by the id of a watched object
 
 
@@ -17,6 +18,8 @@ def _touch(watched: Any) -> None:
 @functools.cache
 def _watching(cls: type) -> type:
     def read(self: Any, name: str) -> Any:
+        if (wire := _armed.get(id(self))) is not None and (value := wire.peek(self, name)) is not TOUCH:
+            return value
         _touch(self)
         return object.__getattribute__(self, name)
 
@@ -33,8 +36,14 @@ class Tripwire:
     It works by swapping each object's class for a subclass.
     """
 
-    def __init__(self, objects: list[Any], on_touch: Callable[[], None]) -> None:
-        self.on_touch = on_touch
+    def __init__(
+        self,
+        objects: list[Any],
+        on_touch: Callable[[], None],
+        peek: Callable[[Any, str], Any] = lambda each, name: TOUCH,
+    ) -> None:
+        """`peek` may give an attribute's value without that."""
+        self.on_touch, self.peek = on_touch, peek
         self._classes: list[tuple[Any, Any]] = [(each, type(each)) for each in objects]
 
     def arm(self) -> None:

@@ -39,6 +39,8 @@ class Loop:
         for call in unread:
             if call.request.visibility.each_step:  # whose callbacks have waited for the device already
                 self._read_back(call)
+            elif self.runner is None and call.group is not None and not (call.is_over or call.must_leave):
+                call.forward.look_ahead(call.group.ids)
         ready = [call for call in calls if call.can_step and self._can_replay(call)]
         if batch := self._scheduler.schedule(ready, stalled):
             self._forward(batch)

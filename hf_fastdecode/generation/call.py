@@ -53,6 +53,7 @@ class Options:
     strict: bool = False
     require_graph: bool = False
     prefix_cache: bool | int = True  # or its limit in bytes
+    trust_code: bool = False
 
     def caches_prefixes(self, *, is_training: bool) -> bool:
         """By default not in training, which needs the memory and keeps changing the weights."""
@@ -324,6 +325,7 @@ class Call:
             on_eager=lambda cause, reason: self._is_slow(cause, reason, ids.device),
             prefix_cache=self._prefix_cache(ids.device),
             salt=self.salt,
+            trusts_code=self.options.trust_code,
         )
         is_plain = not (request.visibility.runs_code or request.progress_bar or self.keywords.speculate)
         if is_plain and memory.is_alone():
@@ -392,6 +394,7 @@ class Call:
                     decode_tokens=forward.decode_tokens,
                     cached_tokens=forward.cached_tokens,
                     _replay_gap="eager steps" if forward.runs_guidance else forward.replay_gap,
+                    python_modules=forward.python_modules,
                     most_calls=decoding.most_calls,
                     **vars(speculation.stats if speculation else SpeculationStats()),
                 )

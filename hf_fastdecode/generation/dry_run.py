@@ -20,6 +20,7 @@ from ..runner.graph_cache import GraphCache
 from ..runner.opening import open_forward
 from ..runner.replay import ReplayedForward
 from ..runner.setup import Setup
+from ..runner.stepwise import StepwiseForward
 from .call import Call, Needing, Options
 from .decoding import Decoding
 from .keywords import vocabulary_of
@@ -48,7 +49,10 @@ def _stop_before_eager(cause: str, reason: str) -> None:
     raise _Eager(reason)
 
 
-def _take_a_step(forward: ReplayedForward, ids: torch.Tensor) -> None:
+def _take_a_step(forward: ReplayedForward | StepwiseForward, ids: torch.Tensor) -> None:
+    if isinstance(forward, StepwiseForward):
+        forward.step(ids)
+        return None
     try:
         forward.check_step(ids)
     except Unsupported as error:
@@ -97,7 +101,8 @@ class DryRun(Intercepted):
     """
 
     def __init__(self, model: Any, options: Options | None) -> None:
-        super().__init__(model, Options(fast_forward=options is None or options.fast_forward), GraphCache())
+        options = options or Options()
+        super().__init__(model, Options(options.fast_forward, trust_code=options.trust_code), GraphCache())
 
     def _backend(self, device: torch.device) -> backend.Backend:
         if device.type == "cuda":
@@ -129,12 +134,16 @@ class DryRun(Intercepted):
         try:
             if self.options.fast_forward:
                 setup = setup._replace(
-                    backend=backend.load("torch"), captures=False, is_dry_run=True, on_eager=_stop_before_eager
+                    backend=backend.load("torch"),
+                    captures=False,
+                    is_dry_run=True,
+                    runs_hooks=False,
+                    on_eager=_stop_before_eager,
                 )
                 run = self._try_forward(run, request, decoding.config, inputs, setup)
         except _Eager as reason:
             run = replace(run, reasons=(str(reason),))
-        if not run.shared_cache:
+        if not (run.shared_cache or run.python_modules):
             with contextlib.ExitStack() as stack:
                 self._speculation(Forward(self.model, decoding.config, inputs, sampling=False), request, setup, stack)
         run = replace(run, reasons=(*run.reasons, *request.reasons))
@@ -146,15 +155,20 @@ class DryRun(Intercepted):
         with contextlib.ExitStack() as stack:
             forward = open_forward(self.model, config, inputs, ids, setup, self._device_fallback(ids.device))
             stack.callback(forward.close)
-            assert isinstance(forward, ReplayedForward)
+            assert isinstance(forward, ReplayedForward | StepwiseForward)
             self._note_guidance(forward, request)
             self._speculation(forward, request, setup, stack)
             logits, later = forward.prefill(ids), []
             if setup.steps:
-                _take_a_step(forward, torch.cat([ids, logits.argmax(1, keepdim=True)], 1))
+                _take_a_step(forward, torch.cat([ids, logits[: len(ids)].argmax(1, keepdim=True)], 1))
                 if forward.most_steps < min(setup.steps, request.stopping.stated_length - ids.shape[1] - 1):
                     later.append(reasons.ran_eagerly(forward.limit, forward.most_steps + 1))
         gap = "eager steps" if later or forward.runs_guidance else forward.replay_gap
         return replace(
-            run, cuda_graph=forward.cuda_graph, shared_cache=True, reasons=(*forward.reasons, *later), _replay_gap=gap
+            run,
+            cuda_graph=forward.cuda_graph,
+            shared_cache=forward.shared_cache,
+            python_modules=forward.python_modules,
+            reasons=(*forward.reasons, *later),
+            _replay_gap=gap,
         )

@@ -36,6 +36,7 @@ class Run:
     accepted: int = field(default=0, compare=False)  # and those of them that were kept
     most_calls: int = field(default=1, compare=False)  # that shared one decode step with this call, itself included
     cached_tokens: int = field(default=0, compare=False)  # of the prompts, which came from an earlier call
+    python_modules: tuple[str, ...] = ()  # by name: those whose hooks or forward ran as Python between replayed pieces
     _replay_gap: ReplayGap = field(default=None, compare=False, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -47,15 +48,18 @@ class Run:
         vars(self).update(state)
 
     def _summary(self) -> str:
+        is_replayed = self.shared_cache or self.python_modules
         if self.loop == "stock":
-            return "no, the stock loop ran"
-        if not self.shared_cache:
+            return "in part, the stock loop ran on a replayed forward" if is_replayed else "no, the stock loop ran"
+        if not is_replayed:
             return "no, the forward ran eagerly"
         if self._replay_gap == "eager steps":
             return "in part, the forward ran eagerly for some tokens"
         if self._replay_gap == "no step":
             return "yes, with no step to replay"
-        return "yes, the forward was replayed" if self.cuda_graph else "yes, as far as a CPU takes it"
+        if not self.cuda_graph:
+            return "yes, as far as a CPU takes it"
+        return "yes, the forward was replayed" + " in pieces" * bool(self.python_modules)
 
     def __str__(self) -> str:
         counted = self.prefill_tokens is not None
@@ -69,6 +73,11 @@ class Run:
             **({"cached": f"{self.cached_tokens} prompt tokens"} if self.cached_tokens else {}),
             **({"drafts": f"{self.accepted} of {self.drafted} accepted"} if self.drafted else {}),
             **({"shared": f"steps with up to {self.most_calls - 1} other calls"} if self.most_calls > 1 else {}),
+            **(
+                {"in Python": ", ".join(each or "the model" for each in self.python_modules)}
+                if self.python_modules
+                else {}
+            ),
             "fused": ", ".join(self.fused) or "none",
             "unfused": ", ".join(self.unfused) or "none",
             "reasons": f"\n{'':14}".join(self.reasons) or "none",

@@ -26,6 +26,7 @@ from ..ops.stage import Stage
 from ..runner import warming
 from ..runner.eager import Forward
 from ..runner.replay import ReplayedForward
+from ..runner.route import Kind
 from ..runner.setup import Setup
 from .decoding import Decoding
 from .dry_run import Intercepted
@@ -66,8 +67,8 @@ class ShortCall(Intercepted):
         return super().decode(*args, **arguments)
 
     def _open_forward(self, config: Any, inputs: dict[str, Any], ids: torch.Tensor, setup: Setup) -> Forward:
-        forward = super()._open_forward(config, inputs, ids, setup._replace(may_guess=False))
-        return forward if isinstance(forward, ReplayedForward) else _Blank(self.model, config, inputs, sampling=False)
+        forward = super()._open_forward(config, inputs, ids, setup._replace(may_guess=False, runs_hooks=False))
+        return forward if forward.kind is not Kind.EAGER else _Blank(self.model, config, inputs, sampling=False)
 
     def _speculation(self, *args: Any) -> Speculation | None:
         if (speculation := super()._speculation(*args)) is not None:
@@ -140,7 +141,7 @@ class OtherSizes(ShortCall):
             if isinstance(forward, ReplayedForward):
                 logits = warming.capture_graphs(forward, ids, decodes=setup.steps > 0)
             else:
-                logits = forward.step(ids[:1])
+                logits = _Blank(self.model, decoding.config, inputs, sampling=False).step(ids[:1])
         if logits is not None and request.plan.backend.name == "triton" and (stage := request.plan.only_stage):
             if setup.beams:
                 steps = list(_later_searches(request, stage, decoding.search_for(request)[0], logits))

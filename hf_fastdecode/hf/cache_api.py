@@ -12,6 +12,8 @@ from transformers.generation import utils as generation
 from . import probes
 
 KINDS_OF_STATE, COUNT_OF_TOKENS = ("conv_states", "recurrent_states"), "cumulative_length_linear"  # of a cache's layer
+LENGTHS = ("get_seq_length", "cumulative_length")  # by which a layer tells its length
+CONTENTS = frozenset({"keys", "values", *KINDS_OF_STATE, COUNT_OF_TOKENS, "__dict__", "__reduce_ex__"})
 
 
 def unregistered_subclass(cls: type, namespace: dict[str, Any]) -> type:

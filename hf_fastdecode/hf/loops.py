@@ -70,11 +70,11 @@ ASSISTANT_OPTIONS = {
     **dict.fromkeys(("max_matching_ngram_size", "assistant_ensemble_weight", "speculation_type")),
 }
 
-REPEAT = "_expand_inputs_for_generation"
+REPEAT, CARRY_OVER = "_expand_inputs_for_generation", "_update_model_kwargs_for_generation"
 # What a stock step calls on the model besides its forward, and what has repeated the inputs for the beams.
 STEP_METHODS = (
     "prepare_inputs_for_generation",
-    "_update_model_kwargs_for_generation",
+    CARRY_OVER,
     "_prefill",
     REPEAT,
 )

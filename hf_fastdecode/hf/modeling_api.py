@@ -13,7 +13,7 @@ from transformers import (
 from .as_shipped import home_of, parameters_of
 from .attention_api import ATTENTION_TABLE
 
-ROTATE = "apply_rotary_pos_emb"
+ROTATE, IS_COMPILING = "apply_rotary_pos_emb", "is_torchdynamo_compiling"
 # The files that a step runs through and that call PyTorch alone.
 PLAIN_PYTORCH = tuple(
     f"transformers.{name}"
@@ -22,7 +22,8 @@ PLAIN_PYTORCH = tuple(
 # Those of its recurrent layers: one token's convolution, gated delta rule or scan, and a mask that it has no need of.
 CONVOLVE, DELTA_RULE = "causal_conv1d_update", "torch_recurrent_gated_delta_rule"
 SCANS = ("mamba_selective_state_update", "mamba2_selective_state_update")
-_RECURRENT_MASK = "create_recurrent_attention_mask"
+RECURRENT_MASK = "create_recurrent_attention_mask"
+ALL_MASKS = "create_masks_for_generate"  # which gives a dictionary with one for each kind of layer
 # The `kernels` package marks a module whose forward it has set. It wraps a function in a module too, and gives each
 # module that calls the function a copy of that.
 KERNEL_MARK, KERNEL_FUNCTIONS = "_kernel_repo", "_kernel_funcs"
@@ -36,7 +37,7 @@ OUTSIDE_A_REPLAY = ("_gradient_checkpointing_func", HOOKS_INSTALLED, KERNEL_MARK
 def is_seam(name: str, value: Any) -> bool:
     """Whether this global of a modeling file attends, rotates, builds a mask or may call another package's kernel."""
     builds_mask = name.startswith("create_") and getattr(value, "__module__", None) == "transformers.masking_utils"
-    is_named = name in (ATTENTION_TABLE, ROTATE) or (builds_mask and name != _RECURRENT_MASK)
+    is_named = name in (ATTENTION_TABLE, ROTATE) or builds_mask
     return value is not None and (is_named or pytorch_version(value) is not None)
 
 

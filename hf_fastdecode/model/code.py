@@ -1,8 +1,11 @@
 """The Python that a class's methods or a function can reach, and whose it is."""
 
 import collections
+import contextlib
+import dis
 import functools
 import inspect
+import logging
 import numbers
 import operator
 import types
@@ -17,7 +20,9 @@ from torch import nn
 from ..fallbacks import Code as Cause
 from ..fallbacks import Fallback
 from ..hf import experts_api, modeling_api
-from .wrappers import foreign_author, is_library
+from ..hf.as_shipped import home_of
+from .reasons import TRUST
+from .wrappers import foreign_author, is_library, is_users
 
 _CALL = ("forward", "__call__", "_call_impl", "__getattr__", "__getattribute__", *experts_api.EXPERT_METHODS)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "matmul", "pow")
@@ -28,11 +33,26 @@ _MUTABLE = (torch.Tensor, np.ndarray, functools.partial)
 Places = dict[tuple[int, str], dict[str, Any]]  # by the id of a module's namespace, and a name in it
 
 
-def names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from names_in(constant)
+            yield from _blocks(constant)
+
+
+def names_in(code: types.CodeType) -> Iterator[str]:
+    return (name for block in _blocks(code) for name in block.co_names)
+
+
+def _globals_in(code: types.CodeType) -> set[str]:
+    """`names_in` also has attributes. In a script, `self.model` must not be taken for its global `model`."""
+    loads = (each for block in _blocks(code) for each in dis.get_instructions(block))
+    return {each.argval for each in loads if each.opname == "LOAD_GLOBAL"}
+
+
+def contents(cell: types.CellType) -> Any:
+    with contextlib.suppress(ValueError):  # an empty one
+        return cell.cell_contents
 
 
 def _function_of(value: Any) -> Any:
@@ -53,6 +73,11 @@ def _is_shared_code(module: str) -> bool:
     return module.startswith(("torch.nn.functional", *modeling_api.PLAIN_PYTORCH))
 
 
+def weakly(value: Any) -> Any:
+    """For a model's state, which must not keep the model alive through one of the user's closures."""
+    return weakref.ref(value) if isinstance(value, types.FunctionType) and is_users(home_of(value)) else value
+
+
 class GlobalNames:
     """Names in modules' namespaces, and what each stood for when this was made."""
 
@@ -71,7 +96,11 @@ class Code:
         """`root` is a class, of which the methods named by `entrances` are called, or a function."""
         self.root = root
         self.names: set[str] = set()  # that the methods mention
+        self.words: set[str] = set()  # names and strings in all the code, by which it could read an attribute
         self.fallbacks: list[Fallback] = []
+        self.cells: list[tuple[types.CellType, Any]] = []  # of the user's closures, with their contents
+        self.users_data: dict[str, Any] = {}  # that the user's functions read from globals, closures and defaults
+        self._followed: set[Any] = set()
         self.places: Places = {}
         self._classes = {each: vars(each) for each in root.__mro__[:-1]} if isinstance(root, type) else {}
         self._found: list[Any] = []  # in classes
@@ -84,22 +113,32 @@ class Code:
         self.namespaces: dict[type, Mapping[str, Any]] = self._classes | {torch.Tensor: vars(torch.Tensor)}
         self._copies = {cls: dict(table) for cls, table in self.namespaces.items()}
         self._globals = GlobalNames(self.places)
-        values = [*self._found, *self._globals.values]
+        users = set(map(id, self.users_data.values()))
+        values = [each for each in (*self._found, *self._globals.values) if id(each) not in users]
         attributes = dict(self._class_attributes())
         # `data` can change in place, so the guards look into it in each call.
         self.data = {name: each for name, each in attributes.items() if not isinstance(each, _SCALARS)}
         self.data |= {f"partial {i}": each for i, each in enumerate(values) if isinstance(each, functools.partial)}
         scalars = (each for each in attributes.items() if each[0] not in self.data)
-        self.state = (*(each for each in values if not isinstance(each, _MUTABLE)), *scalars)
+        self.state = (*(weakly(each) for each in values if not isinstance(each, _MUTABLE)), *scalars)
+        self.data |= self.users_data
+
+    def mentions(self, name: str) -> bool:
+        """Also as the end of a name that is put together, as in `f"{kind}_inv_freq"`."""
+        ends = (name[place:] for place, letter in enumerate(name) if letter == "_")
+        return name in self.words or not self.words.isdisjoint(ends)
 
     def is_current(self) -> bool:
         try:
-            return self._globals.are_current() and self.namespaces == self._copies
+            is_same = all(contents(cell) is value for cell, value in self.cells)
+            return is_same and self._globals.are_current() and self.namespaces == self._copies
         except (RuntimeError, ValueError):  # `==` met a tensor or an array that has been replaced
             return False
 
-    def _refuse(self, text: str) -> None:
-        self.fallbacks.append(Fallback(Cause.USER_CODE, text))
+    def _refuse(self, text: str, *, is_model_code: bool = False) -> None:
+        self.fallbacks.append(
+            Fallback(Cause.UNTRUSTED, text, TRUST) if is_model_code else Fallback(Cause.USER_CODE, text)
+        )
 
     def _class_attributes(self) -> Iterator[tuple[str, Any]]:
         """Those that the methods mention, and the public numbers and tensors, which other modules may read."""
@@ -113,16 +152,21 @@ class Code:
         if name in self.names:
             return
         self.names.add(name)
-        owner = next((each for each, table in self._classes.items() if name in table), None)
-        if owner is None or (function := _function_of(vars(owner)[name])) is None:
-            return
-        self._found.append(function)
-        if (culprit := foreign_author(function)) is None:
-            return None if owner is nn.Module else self._follow(function, is_method=True)
-        if is_library(owner.__module__):
-            self._refuse(f"`{owner.__name__}.{name}` has been replaced with `{culprit}`")
-        else:
-            self._refuse(f"{{}} is a {owner.__module__}.{owner.__name__}, which has a `{name}` of its own")
+        for owner, table in self._classes.items():
+            if name not in table:
+                continue
+            if (function := _function_of(table[name])) is None:
+                return
+            self._found.append(function)
+            if (culprit := foreign_author(function)) is not None:
+                text = f"{{}} is a {owner.__module__}.{owner.__name__}, which has a `{name}` of its own"
+                if is_library(owner.__module__):
+                    text = f"`{owner.__name__}.{name}` has been replaced with `{culprit}`"
+                self._refuse(text, is_model_code=owner is not nn.Module and inspect.isfunction(function))
+            if owner is not nn.Module:
+                self._follow(function, is_method=True)
+            if culprit is None and "super" not in getattr(getattr(function, "__code__", None), "co_names", ()):
+                return
 
     def _on_tensors(self, names: Iterable[str]) -> None:
         for name in sorted(vars(torch.Tensor).keys() & set(names) - self._tensor_methods):
@@ -133,32 +177,68 @@ class Code:
                     self._refuse(f"`torch.Tensor.{name}` has been replaced with `{culprit}`")
 
     def _follow(self, function: Any, *, is_method: bool) -> None:
-        function = inspect.unwrap(function)
-        if not isinstance(function, types.FunctionType):
+        """The libraries' decorators are passed over."""
+        if (inner := getattr(function, "__wrapped__", None)) is not None:
+            self._follow(inner, is_method=is_method)
+        if not isinstance(function, types.FunctionType) or (function, is_method) in self._followed:
             return
+        if not (is_own := is_users(home_of(function))) and inner is not None:
+            return
+        self._followed.add((function, is_method))
         names = list(dict.fromkeys(names_in(function.__code__)))
-        for name in names if is_method else ():
+        self.words.update(names, (x for each in _blocks(function.__code__) for x in each.co_consts if type(x) is str))
+        for name in names if is_method or is_own else ():
             self._method(name)
         self._on_tensors(names)
-        tables = [function.__globals__]
+        if is_own:
+            self._closure(function, is_method=is_method)
+        tables, loaded = [function.__globals__], _globals_in(function.__code__) if is_own else names
         for table in tables:  # which grow by the modules that the function names, as in `nn.functional.silu`
-            for name in filter(table.__contains__, names):
+            for name in filter(table.__contains__, sorted(loaded) if table is tables[0] else names):
                 if isinstance(module := table[name], types.ModuleType) and all(vars(module) is not x for x in tables):
                     is_followed = module.__name__.partition(".")[0] == "torch" or _is_shared_code(module.__name__)
-                    tables += [vars(module)] * is_followed
+                    tables += [vars(module)] * (is_followed or (is_own and is_users(module.__name__)))
                 self._global(table, name, function.__module__, is_own=table is tables[0])
+
+    def _users_value(self, name: str, value: Any, *, is_method: bool = False) -> None:
+        """Something that a function of the user's reads."""
+        is_code = inspect.isroutine(value) and not isinstance(value, types.MethodType)
+        if is_code or hasattr(value, "__wrapped__"):
+            self._found.append(value)
+            return (
+                self._follow(value, is_method=is_method)
+                if foreign_author(value) or is_method
+                else self._into(value, "")
+            )
+        is_module_class = isinstance(value, type) and issubclass(value, nn.Module)
+        if not is_module_class and not isinstance(value, types.ModuleType | logging.Logger):
+            self.users_data[f"{name} {len(self.users_data)}"] = value
+
+    def _closure(self, function: types.FunctionType, *, is_method: bool) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self.cells.append((cell, contents(cell)))
+            self._users_value(name, contents(cell), is_method=is_method)
+        for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            if not isinstance(value, _SCALARS):
+                self._users_value("a default", value)
 
     def _global(self, table: dict[str, Any], name: str, home: str, *, is_own: bool) -> None:
         """`home` is the file of the function that names it, and `is_own` says that `table` is that file's."""
         if (id(table), name) in self.places:
             return
-        self.places[id(table), name] = table
+        self.places[id(table), name], file = table, str(table.get("__name__"))
+        if is_users(file):
+            return self._users_value(name, table[name])
         if (function := _function_of(table[name])) is None:
             return
         if (culprit := foreign_author(function)) is None:
             return self._into(function, home)
-        whole_name = name if is_own else f"{table['__name__']}.{name}"
-        self._refuse(f"`{whole_name}` has been replaced with `{culprit}`")
+        is_model_code = file.startswith("transformers.models.") and inspect.isfunction(function)
+        self._refuse(
+            f"`{name if is_own else f'{file}.{name}'}` has been replaced with `{culprit}`", is_model_code=is_model_code
+        )
+        if is_model_code:
+            self._follow(function, is_method=False)
 
     def _into(self, function: Any, home: str) -> None:
         module = str(getattr(function, "__module__", None))
@@ -167,9 +247,7 @@ class Code:
 
 
 _known: weakref.WeakValueDictionary[tuple[Any, tuple[str, ...]], Code] = weakref.WeakValueDictionary()
-_kept: collections.deque[Code] = collections.deque(
-    maxlen=1024
-)  # but none with a user's closure, which may hold a model
+_kept: collections.deque[Code] = collections.deque(maxlen=1024)  # but none with the user's data, which may hold a model
 
 
 def reached_from(root: Any, methods: tuple[str, ...] = ()) -> Code:
@@ -177,7 +255,8 @@ def reached_from(root: Any, methods: tuple[str, ...] = ()) -> Code:
     code = _known.get((root, methods))
     if code is None or not code.is_current():
         code = _known[root, methods] = Code(root, methods)
-        if not code.fallbacks and (isinstance(root, type) or foreign_author(root) is None):
+        is_harmless = not code.users_data and all(each.code is Cause.UNTRUSTED for each in code.fallbacks)
+        if is_harmless and (isinstance(root, type) or foreign_author(root) is None):
             _kept.append(code)
     return code
 

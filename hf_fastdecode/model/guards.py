@@ -9,11 +9,12 @@ import dataclasses
 import enum
 import functools
 import inspect
+import itertools
 import numbers
 import os
 import types
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,10 +25,11 @@ from transformers import PretrainedConfig
 from ..fallbacks import Code as Cause
 from ..fallbacks import Fallback
 from ..hf import attention_api, loops, modeling_api
-from . import inspection, quirks, rope
-from .code import Code, code_of, reached_from
+from . import hooks, inspection, quirks, rope
+from .code import Code, Places, code_of, reached_from, weakly
+from .reasons import TRUST
 from .snapshot import Snapshot
-from .wrappers import foreign_author, is_hub_kernel, is_library, is_own_method, liger_forward, unwrap_forward
+from .wrappers import foreign_author, is_hub_kernel, is_library, is_own_method, is_users, liger_forward, unwrap_forward
 
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
 _FIXED = (tuple, frozenset)
@@ -41,6 +43,7 @@ _NOT_STATE = frozenset(vars(nn.Module())) - {"training"} | {
 }
 _UNUSUAL = frozenset({"forward", modeling_api.KERNEL_FUNCTIONS, *inspection.TELLING_ATTRIBUTES})
 _NEVER_CALLED = frozenset({nn.ModuleList, nn.ModuleDict, nn.ParameterDict})
+_OF_CALLS = (Cause.USER_CODE, Cause.UNTRUSTED, Cause.TRAINING)  # which matter only in a module that is called
 
 
 def uses_tf32() -> bool:
@@ -73,24 +76,49 @@ class _State(tuple[Any, ...]):
     __hash__ = tuple.__len__
 
 
+class _Watched(NamedTuple):
+    """What one module's own code reads."""
+
+    containers: list[Any]
+    tensors: list[torch.Tensor]
+    places: Places
+
+
 class Guards:
     """The model as it is now. It keeps the weights where a graph reads them, should a callback move the model."""
 
-    def __init__(self, model: Any, device: torch.device, *, watch: bool = False) -> None:
-        """With `watch`, it can later tell whether they `still_hold`."""
-        self._model, self._device, self._watch = model, device, watch
+    def __init__(
+        self, model: Any, device: torch.device, *, watch: bool = False, trust: bool = False, among_hooks: bool = False
+    ) -> None:
+        """With `watch`, it can later tell whether they `still_hold`. With `trust`, it admits the user's model code.
+
+        Hooks often leave their results on modules. So `among_hooks`, only the attributes that some code names count.
+        """
+        self._among_hooks, self._read = among_hooks, dict[Hashable, tuple[str, ...]]()
+        self._of_code = _Watched([], [], {})
+        self._model, self._device, self._watch, self._trust = model, device, watch, trust
         self._state: list[Any] = []
+        self._states_of_code: list[Any] = []
+        self.hooked: dict[nn.Module, hooks.Hooked] = {}  # which is no part of the state, so that it needs no new proof
+        self.barred: set[nn.Module] = set()  # modules that rule a replay out if the step uses them
+        self._has_global_hooks = any(hooks.GLOBAL_HOOKS)
+        self._watched: dict[nn.Module, _Watched] = {}
+        self._places: Places = {}
         self._found: dict[Fallback, list[nn.Module]] = {}
         self._seen: dict[int, int] = {}  # an object that is met again is noted by its place in the order of meeting
         self._classes: set[type] = set()
         self._codes: list[Code] = []
         self._is_quantised = False
         self._module: nn.Module = model  # that is being visited
-        self._containers: list[Any] = [*inspection.GLOBAL_HOOKS, *attention_api.function_tables()]
+        self._containers: list[Any] = [*hooks.GLOBAL_HOOKS, *attention_api.function_tables()]
         self.tensors: list[torch.Tensor] = []  # all that a step may read
         self.towers = quirks.towers(model)
         self.rope_modules: list[nn.Module] = []  # that follow the length
         self._model_s_code = code_of(type(model), loops.STEP_METHODS)
+        # Whether trusted code prepares each step's inputs.
+        self.has_own_steps = trust and any(
+            foreign_author(getattr(type(model), name, len)) for name in loops.STEP_METHODS
+        )
         self._settings = process_settings(device)
         self.autocast: torch.dtype | None = self._settings[0] or None  # that the step runs under
 
@@ -101,12 +129,26 @@ class Guards:
         with torch._C.DisableTorchFunctionSubclass():  # through which a quantised weight is slow to tell its shape
             self._visit(model)
             self.storages = list(map(torch.Tensor.untyped_storage, self.tensors))
-        self.state: Hashable = _State((self._settings, self.autocast, *self._state))
-        self._snapshot = Snapshot(self._containers, self._codes, self.tensors) if watch else None
+        self.state: Hashable = _State((self._settings, self.autocast, *self._states_of_code, *self._state))
+        self._snapshot = Snapshot(self._containers, self.tensors, self._places, self._codes) if watch else None
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        """Why the model must run its own forward."""
+        """Why the model must run its own forward, whichever modules its step uses."""
+        return (
+            []
+            if all(self.barred.issuperset(each) and key.code in _OF_CALLS for key, each in self._found.items())
+            else self.findings
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a step needs no Python at all."""
+        return not (self.hooked or self.has_own_steps or self.fallbacks)
+
+    @property
+    def findings(self) -> list[Fallback]:
+        """Those of the `barred` modules too."""
         names = {module: name for name, module in self._model.named_modules()} if self._found else {}
 
         def where(modules: list[nn.Module]) -> str:
@@ -127,34 +169,64 @@ class Guards:
         with torch._C.DisableTorchFunctionSubclass():
             return sum(each._version for each in self.tensors if not each.is_inference())
 
-    def serve(self, model: Any, device: torch.device) -> bool:
+    def serve(self, model: Any, device: torch.device, *, trust: bool) -> bool:
         """Whether they hold for another thread's call too. Not if that has run an encoder, whose hooks do anything."""
-        is_same = model is self._model and device == self._device and not self.towers and not self._found
-        return is_same and process_settings(device) == self._settings
+        is_same = (model, device, trust) == (self._model, self._device, self._trust) and not self.towers
+        return is_same and not (self._found or self.hooked) and self.has_same_settings()
 
     def still_hold(self) -> bool:
         """Quick while nothing was touched. Otherwise the model is looked over again."""
         assert self._snapshot is not None
-        if self._snapshot.is_current() and process_settings(self._device) == self._settings:
+        if self._snapshot.is_current() and self.has_same_settings():
             return True
-        now = Guards(self._model, self._device, watch=True)
-        if now.state != self.state or now._found:
+        now = self.anew(watch=True)
+        is_cut = all(self.hooked.get(module, hooks.Hooked()).covers(each) for module, each in now.hooked.items())
+        if now.state != self.state or now.fallbacks or not is_cut:
             return False
-        self._snapshot = now._snapshot
+        self._snapshot, self._watched, self._codes, self._of_code = (
+            now._snapshot,
+            now._watched,
+            now._codes,
+            now._of_code,
+        )
         return True
+
+    def anew(self, *, watch: bool = False, among_hooks: bool = False) -> "Guards":
+        among_hooks |= self._among_hooks
+        return Guards(self._model, self._device, watch=watch, trust=self._trust, among_hooks=among_hooks)
+
+    def has_same_settings(self) -> bool:
+        return process_settings(self._device) == self._settings
+
+    def snapshot_of(self, modules: Iterable[nn.Module] | None) -> Snapshot:
+        """Of what these modules read, apart from their children. With None, of their code. It needs `watch`."""
+        own = [self._of_code] if modules is None else [self._watched[each] for each in modules if each in self._watched]
+        return Snapshot(
+            [each for part in own for each in part.containers],
+            [each for part in own for each in part.tensors],
+            {place: table for part in own for place, table in part.places.items()},
+            self._codes if modules is None else [],
+        )
 
     def _refuse(self, *found: Fallback) -> None:
         """Notes fallbacks for the module that is being visited."""
         for each in found:
-            self._found.setdefault(each, []).append(self._module)
+            if not (self._trust and each.code is Cause.UNTRUSTED):
+                self._found.setdefault(each, []).append(self._module)
+                if each.code in _OF_CALLS and self._module is not self._model:
+                    self.barred.add(self._module)
 
     def _code(self, function: Any, name: str) -> Hashable:
-        if (culprit := foreign_author(function)) is not None:
-            self._refuse(Fallback(Cause.USER_CODE, f"`{name}` has been replaced with `{culprit}`"))
-            return None
         if isinstance(function, functools.partial):
             return self._code(function.func, name), self._freeze((function.args, function.keywords), name)
-        return getattr(function, "__func__", function)
+        function = getattr(function, "__func__", function)
+        if (culprit := foreign_author(function)) is not None:
+            text = f"`{name}` has been replaced with `{culprit}`"
+            is_model_code = inspect.isfunction(function) and name not in loops.STEP_METHODS
+            self._refuse(Fallback(Cause.UNTRUSTED, text, TRUST) if is_model_code else Fallback(Cause.USER_CODE, text))
+            if self._trust and is_model_code:
+                self._visit_root(function)
+        return weakly(function)
 
     def _tensor(self, tensor: torch.Tensor) -> Hashable:
         cls = type(tensor)
@@ -207,6 +279,8 @@ class Guards:
             self._containers += [value] if isinstance(value, np.ndarray) else []
             return value.dtype, value.shape, value.tobytes()
         if isinstance(value, _IMMUTABLE):
+            if self._trust and isinstance(value, type) and not issubclass(value, nn.Module):
+                self._visit_helper_class(value)
             return type(value), value
         if isinstance(value, RemovableHandle):
             return None
@@ -221,32 +295,51 @@ class Guards:
     def _object(self, value: Any, name: str) -> Any:
         cls = type(value)
         is_data = isinstance(value, PretrainedConfig | types.SimpleNamespace) or dataclasses.is_dataclass(cls)
-        if not hasattr(value, "__dict__") or not (is_data or is_library(cls.__module__)):
-            found = f"{{}} holds a {cls.__module__}.{cls.__qualname__} in `{name}`"
+        can_be_trusted = is_users(cls.__module__) and hasattr(value, "__dict__") and not hasattr(value, "__slots__")
+        if not hasattr(value, "__dict__") or not (
+            is_data or is_library(cls.__module__) or (can_be_trusted and self._trust)
+        ):
+            text = f"{{}} holds a {cls.__module__}.{cls.__qualname__} in `{name}`, whose changes could not be seen"
+            remedy = "keep it on the model itself, or elsewhere"
             return self._refuse(
-                Fallback(
-                    Cause.USER_CODE,
-                    f"{found}, whose changes could not be seen",
-                    "keep it on the model itself, or elsewhere",
-                )
+                Fallback(Cause.UNTRUSTED, text, TRUST) if can_be_trusted else Fallback(Cause.USER_CODE, text, remedy)
             )
         self._seen[id(value)] = len(self._seen)
         if isinstance(value, PretrainedConfig):
             self._state.append(functions := attention_api.registered_functions(value))
             for root in (cls, *filter(None, functions)):
-                if (code := reached_from(root)) not in self._codes:
-                    self._visit_code(code)
+                self._visit_root(root)
+        elif self._trust:
+            self._visit_helper_class(cls)
         return cls, self._freeze(vars(value), name)
+
+    def _visit_root(self, root: Any, methods: tuple[str, ...] = ()) -> None:
+        if (code := reached_from(root, methods)) not in self._codes:
+            self._visit_code(code)
+
+    def _visit_helper_class(self, cls: type) -> None:
+        """Any method of one of the user's may be called."""
+        names = (name for each in cls.__mro__ if is_users(each.__module__) for name in vars(each))
+        if methods := tuple(name for name in names if name == "__call__" or not name.startswith("__")):
+            self._visit_root(cls, methods)
 
     def _visit_code(self, code: Code) -> None:
         self._refuse(*code.fallbacks)
         self._codes.append(code)
-        self._state.append(code.state)
-        self._state += [self._freeze(value, name) for name, value in code.data.items()]
+        if self._admits(code):
+            containers, tensors = len(self._containers), len(self.tensors)
+            self._states_of_code += (code.state, *(self._freeze(value, name) for name, value in code.data.items()))
+            self._of_code.containers.extend(self._containers[containers:])
+            self._of_code.tensors.extend(self.tensors[tensors:])
+
+    def _admits(self, code: Code) -> bool:
+        return all(self._trust and each.code is Cause.UNTRUSTED for each in code.fallbacks)
 
     def _visit_class(self, cls: type[nn.Module]) -> None:
         self._visit_code(code := self._model_s_code if cls is type(self._model) else code_of(cls))
-        if not code.fallbacks:  # which are noted for each module of the class
+        if self._module not in self.barred and self._admits(
+            code
+        ):  # Otherwise its fallbacks are noted for each module of the class.
             self._classes.add(cls)
 
     def _visit_forward(self, module: nn.Module) -> None:
@@ -268,19 +361,32 @@ class Guards:
 
     def _visit_behaviour(self, module: nn.Module, attributes: dict[str, Any]) -> None:
         """It runs for every module in every call, so a usual one passes through as few lines as can be."""
-        cls, hooks = type(module), (attributes["_forward_hooks"], attributes["_forward_pre_hooks"])
+        cls, tables = type(module), (attributes["_forward_hooks"], attributes["_forward_pre_hooks"])
         mentioned = frozenset(self._model_s_code.names) if module is self._model else None
         names, is_unusual = _layout(tuple(attributes), mentioned)
-        self._containers += hooks
+        self._containers += tables
         if cls not in self._classes:
             self._visit_class(cls)
-        if is_unusual or hooks[0] or hooks[1] or attributes["training"]:
+        if is_unusual or tables[0] or tables[1] or attributes["training"] or self._has_global_hooks:
             self._visit_unusual(module, attributes)
+            if (hooked := hooks.hooks_on(module)) is not None:
+                self.hooked[module] = hooked
+        if self._among_hooks:
+            names = self._read_attributes(module, names)
         state = self._state
         state.append(names)
         for name in names:
             value = attributes[name]
             state.append(value if type(value) in _PLAIN else self._freeze(value, name))
+
+    def _read_attributes(self, module: nn.Module, names: tuple[str, ...]) -> tuple[str, ...]:
+        if (key := (type(module), names)) not in self._read:
+            self._read[key] = tuple(name for name in names if any(code.mentions(name) for code in self._codes))
+        names = self._read[key]
+        if module in self.hooked:  # whose table of attributes may change in every step
+            watched = {*names, *_UNUSUAL, *code_of(type(module)).names}
+            self._places |= {(id(module), name): vars(module) for name in watched}
+        return names
 
     def _visit_unusual(self, module: nn.Module, attributes: dict[str, Any]) -> None:
         self._refuse(*inspection.in_module(module))
@@ -297,8 +403,9 @@ class Guards:
         if id(module) in seen:
             state.append(seen[id(module)])
             return
-        seen[id(module)] = len(seen)
-        outer, self._module = self._module, module
+        seen[id(module)] = known = len(seen)
+        outer, self._module, start = self._module, module, len(state)
+        marks = len(self._containers), len(self.tensors), len(self._places)
         cls, attributes = type(module), vars(module)
         parameters, buffers, children = attributes["_parameters"], attributes["_buffers"], attributes["_modules"]
         state.append(cls)
@@ -310,15 +417,27 @@ class Guards:
         else:
             self._visit_behaviour(module, attributes)
             if self._watch:  # A first parameter, buffer or child is only read if it replaces an attribute.
-                self._containers += filter(None, (attributes, parameters, buffers, children))
+                whole = None if self._among_hooks and module in self.hooked else attributes
+                self._containers += filter(None, (whole, parameters, buffers, children))
         for name, tensor in (*parameters.items(), *buffers.items()) if buffers else parameters.items():
             state.append(name)
             state.append(None if tensor is None else self._tensor(tensor))
+        if self._watch:
+            self._note_watched(module, *((0, 0, 0) if module is self._model else marks))
         for name, child in children.items():
             if child is not None and child not in self.towers:
                 state.append(name)
                 self._visit(child)
         self._module = outer
+        if module in self.barred:  # A step cannot read it, so however it changes, the model keeps its state.
+            state[start:] = [tuple(each for each, modules in self._found.items() if module in modules)]
+            while len(seen) > known + 1:
+                seen.popitem()
+
+    def _note_watched(self, module: nn.Module, containers: int, tensors: int, places: int) -> None:
+        """All that has been found since there were so many of each."""
+        own = dict(itertools.islice(self._places.items(), places, None)) if places < len(self._places) else {}
+        self._watched[module] = _Watched(self._containers[containers:], self.tensors[tensors:], own)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,10 +18,10 @@ from ..hf import cache_api, loops, modeling_api, quantisers
 from ..ops.checks import KERNEL_DTYPES
 from . import quirks
 from .code import code_of
+from .hooks import GLOBAL_HOOKS, runs_after_errors
 from .reasons import UNCHECKED
 from .wrappers import author, is_hub_kernel, liger_forward, unwrap_forward
 
-GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 # `in_module` finds nothing in a module that has none of these, has no hook, and is not in training.
 TELLING_ATTRIBUTES = ("_hf_hook", "_compiled_call_impl", "state")
 _UNCOMPILE = "leave `torch.compile` out"
@@ -37,11 +37,6 @@ def dispatch_modes() -> list[Any]:
 
 
 def in_process() -> Iterator[Fallback]:
-    for hooks in GLOBAL_HOOKS:
-        for hook in hooks.values():
-            yield Fallback(
-                Code.USER_CODE, f"`{author(hook)}` is registered as a hook for all modules", "remove it for the call"
-            )
     for mode in dispatch_modes():
         yield Fallback(
             Code.USER_CODE,
@@ -97,11 +92,6 @@ def _in_training(module: nn.Module) -> Iterator[Fallback]:
         yield Fallback(Code.TRAINING, "{} is in training mode, with gradient checkpointing", "call `model.eval()`")
 
 
-def _of_hook(name: str) -> Fallback:
-    known = next((each for start, each in quirks.HOOKS_OF_FEATURES.items() if name.startswith(start)), None)
-    return known or Fallback(Code.USER_CODE, f"{{}} has a hook, `{name}`", "remove it for the call")
-
-
 def has_hooks(model: nn.Module) -> bool:
     """Whether a forward of the model runs any hook, or a `forward` on a module that is not a known library's."""
 
@@ -122,10 +112,10 @@ def in_module(module: nn.Module) -> Iterator[Fallback]:
         yield Fallback(
             Code.WEIGHTS, "accelerate has offloaded the model or spread it over devices", "load it onto one GPU"
         )
-    if attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]:
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            if not modeling_api.is_idle_hook(hook, module):
-                yield _of_hook(author(hook))
+    for name in map(author, (*module._forward_hooks.values(), *module._forward_pre_hooks.values())):
+        yield from (each for start, each in quirks.HOOKS_OF_FEATURES.items() if name.startswith(start))
+    if runs_after_errors(module):
+        yield Fallback(Code.USER_CODE, "{} has a hook with `always_call=True`", "register it without that")
     if attributes["training"]:
         yield from _in_training(module)
     if attributes.get("_compiled_call_impl") is not None:

@@ -15,6 +15,10 @@ _DROPS_CACHE_AT = dict.fromkeys(("phi3", "phi4_multimodal", "phimoe"), "original
 _TYPES_MARK_IMAGES = ("gemma3", "gemma3n")
 # Attention that is written out as BART's once was, and that can go through the attention interface.
 WRITTEN_OUT_ATTENTION = ("TrOCRAttention", "XGLMAttention")
+# Their files ask whether they are being compiled only to skip a warning, for which they would read on the host.
+WARN_UNLESS_COMPILED = ("transformers.models.csm.modeling_csm",)
+# Unless it is told how many to keep, it leaves out the first token's logits, even if that is the only one.
+DROPS_ITS_FIRST_LOGITS = ("CsmDepthDecoderForCausalLM",)
 # Qwen-VL and its kin leave this on the model, for callers who pass no positions.
 UNREAD_ATTRIBUTES = ("rope_deltas",)
 # Qwen3-VL's decoder takes a list of features for the tokens that a mask marks. A method adds one to a layer's output.
@@ -35,6 +39,7 @@ HOOKS_OF_FEATURES = {
         Code.WEIGHTS, "FSDP gathers the weights in each forward", "generate with an unsharded model"
     ),
 }
+ROPE_FOLLOWS_LENGTH = Fallback(Code.LENGTH, "the rotary embedding follows the length")
 OWNER = "module"  # by which a weight of bitsandbytes points back at its layer
 
 
@@ -83,7 +88,7 @@ def settle(module: Any, dtype: torch.dtype) -> bool:
         module.unmerge()
         return True
     if isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes."):
-        module(torch.zeros(1, module.in_features, dtype=dtype, device=module.weight.device))
+        module.forward(torch.zeros(1, module.in_features, dtype=dtype, device=module.weight.device))
         return True
     return False
 

@@ -11,6 +11,7 @@ ReplayGap = Literal["eager steps", "no step"] | None
 ONE_TOKEN = "No graph was replayed, because the call ended with its first token."
 ON_CPU = "No graph was replayed, because the inputs are on cpu."
 UNCHECKED = "whose layers have not been checked"
+TRUST = "if that code has no side effects in Python, patch with `trust_code=True`"
 _PLUMBING = ("torch", "hf_fastdecode", "contextlib")
 
 
@@ -34,6 +35,17 @@ def ran_without_graph(cause: Fallback | Unsupported) -> str:
     return f"Some steps ran eagerly, because {cause}."
 
 
+def ran_in_python(modules: tuple[str, ...], cause: str) -> str:
+    others = f" and {len(modules) - 1} more" if len(modules) > 1 else ""
+    return (
+        f"The step was replayed in pieces, with Python between them for {named(modules[0])}{others}, because {cause}."
+    )
+
+
+def named(module: str) -> str:
+    return f"`{module}`" if module else "the model"
+
+
 def prefilled_itself(cause: str) -> str:
     return f"The prefill ran through the model's own forward, padding included, because {cause}."
 
@@ -47,5 +59,5 @@ def mixes_rows(culprit: str) -> Fallback:
 def was_given(name: str) -> Fallback:
     remedy = "tokenise with `return_token_type_ids=False`, if the model needs none"
     return Fallback(
-        Code.INPUTS, f"`{name}` was given, and the step reads it", remedy if name == "token_type_ids" else None
+        Code.STEP, f"`{name}` was given, and the step reads it", remedy if name == "token_type_ids" else None
     )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .code import Code, GlobalNames
+from .code import Code, GlobalNames, Places, contents
 
 
 class Snapshot:
@@ -15,8 +15,10 @@ class Snapshot:
     Most of a module's tables are empty, and those need only stay so.
     """
 
-    def __init__(self, containers: list[Any], codes: list[Code], tensors: list[torch.Tensor]) -> None:
-        self._globals = GlobalNames({place: table for code in codes for place, table in code.places.items()})
+    def __init__(self, containers: list[Any], tensors: list[torch.Tensor], places: Places, codes: list[Code]) -> None:
+        """Of the tables in `places`, only the entries with those names count."""
+        self._globals = GlobalNames(places | {place: table for code in codes for place, table in code.places.items()})
+        self._cells = [each for code in codes for each in code.cells]
         containers = [*containers, *{cls: table for code in codes for cls, table in code.namespaces.items()}.values()]
         self._arrays = [each for each in containers if isinstance(each, np.ndarray)]
         others = [each for each in containers if not isinstance(each, np.ndarray)]
@@ -35,6 +37,10 @@ class Snapshot:
     def is_current(self) -> bool:
         try:
             same = not any(self._empty) and self._live == self._copies and self._globals.are_current()
-            return same and self._read_facts() == self._facts
+            return (
+                same
+                and all(contents(cell) is value for cell, value in self._cells)
+                and self._read_facts() == self._facts
+            )
         except Exception:  # an entry was replaced, and is a tensor or something else that `==` cannot answer for
             return False

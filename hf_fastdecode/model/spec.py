@@ -25,9 +25,10 @@ class ModelSpec:
     """For calls with one kind of inputs."""
 
     fallbacks: tuple[Fallback, ...] = ()  # why no step can be replayed
-    step: Proof | None = None
+    step: Proof | None = None  # None if Python must run in each step, as hooks do
     rope_follows_length: bool = False
     cache_drop: tuple[str, int] | None = None  # the config's name for the length at which the model drops its cache
+    has_barred_modules: bool = False  # that the guards do not admit, and that the step does not use
     # The engine's own prefill is compared with the model's only when a call could use it.
     sizes: Sizes | None = None
     prefill_fallbacks: tuple[Fallback, ...] = ()

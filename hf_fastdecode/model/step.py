@@ -1,5 +1,6 @@
 """The inputs and outputs of one step of a model."""
 
+import enum
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,9 +13,11 @@ from ..cache.states import Recurrence
 from ..ops.experts import Experts
 from . import quirks
 from .attention import Query
+from .hooks import Cut, Hooked
 from .recurrence import States
 
 EMBEDS = "inputs_embeds"
+PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)  # values that a graph can fix
 Given = dict[str, torch.Tensor]  # what a decoder gets in place of ids, by keyword, with an entry for each token
 Kinds = tuple[tuple[str, torch.Size, torch.dtype], ...]  # of those entries
 
@@ -42,6 +45,30 @@ class Encoded(NamedTuple):
     dtype: torch.dtype
 
 
+class Role(enum.Enum):
+    """Of a keyword that `generate()` has prepared for a step."""
+
+    TENSOR = enum.auto()  # which is copied into the graph
+    CONSTANT = enum.auto()
+    CACHE = enum.auto()
+    PADDING = enum.auto()
+    ENCODED = enum.auto()
+    UNREAD = enum.auto()  # anything else. Only Python between the pieces may use it.
+
+
+class Keyword(NamedTuple):
+    name: str
+    role: Role
+    value: Any = None  # a constant, a tensor's shape and dtype, or the fields of the encoder's output
+
+
+class Cuts(NamedTuple):
+    """Where a step runs Python, by the names of modules."""
+
+    hooked: tuple[tuple[str, Hooked], ...] = ()
+    python: tuple[str, ...] = ()  # whose whole forward does
+
+
 class Form(NamedTuple):
     """How `generate()` calls the model for a decode step."""
 
@@ -50,6 +77,19 @@ class Form(NamedTuple):
     asks: tuple[tuple[str, Any], ...] = ()  # the keywords for hidden states and attentions, where those are returned
     recurrence: Recurrence | None = None
     own_lengths: bool = False  # whether each row is told another length of stock's cache
+    # These are for the stepwise route.
+    keywords: tuple[Keyword, ...] = ()
+    cuts: Cuts = Cuts()
+    has_own_cache: bool = False  # whether the model's cache stays in use, and the step has no pages
+
+    @property
+    def mask(self) -> str:
+        """The name of the decoder's."""
+        return "decoder_" * (self.encoded is not None) + "attention_mask"
+
+    @property
+    def has_keys(self) -> bool:
+        return self.recurrence is None or bool(self.recurrence.keyed)
 
     @property
     def has_token_rows(self) -> bool:
@@ -81,6 +121,8 @@ class Step(NamedTuple):
     stated_length: int = 1  # what the shapes of masks and cached keys say. No result may depend on it.
     is_constant: Callable[[torch.Tensor], bool] | None = None  # which only a trace can tell
     given: Given | None = None
+    tensors: Given = {}  # noqa: RUF012 (of a form's `keywords`)
+    cut: Cut | None = None
 
     @property
     def causal(self) -> bool:

@@ -23,6 +23,11 @@ def is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 
+def is_users(module: str) -> bool:
+    """Whether it is neither such a library's nor Python's own."""
+    return not is_library(module) and module.partition(".")[0] not in _PYTHON
+
+
 def foreign_author(function: Any) -> str | None:
     """The name of the first piece of `function` that is not the libraries' own, looking through decorators."""
     while isinstance(function, types.MethodType | functools.partial):
@@ -31,7 +36,7 @@ def foreign_author(function: Any) -> str | None:
         return None
     is_function = isinstance(function, types.FunctionType)
     home = home_of(function) if is_function else type(function).__module__
-    if not is_library(home) and home.partition(".")[0] not in _PYTHON:
+    if is_users(home):
         return f"{home}.{function.__code__.co_name if is_function else type(function).__qualname__}"
     return foreign_author(function.__wrapped__) if hasattr(function, "__wrapped__") else None
 

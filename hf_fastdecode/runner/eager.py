@@ -24,6 +24,7 @@ class Forward:
     cuda_graph = shared_cache = False  # whether they were used
     reasons: tuple[str, ...] = ()  # and if not, why
     replay_gap: ReplayGap = None
+    python_modules: tuple[str, ...] = ()  # for which Python runs between the pieces of a step
     runs_guidance = False  # whether `guidance_scale` calls the model's own forward beside it
     prefill_tokens = cached_tokens = decode_tokens = 0
     kind = Kind.EAGER
@@ -61,7 +62,13 @@ class Forward:
     def step(self, ids: torch.Tensor) -> torch.Tensor:
         """`ids` are the whole sequences, the newest token included."""
         self.decode_tokens += len(ids) if self.inputs.get("use_cache") else ids.numel()
-        return self._logits(self._call(**loops.next_inputs(self.model, ids, self.inputs), return_dict=True), ids)
+        return self._logits(self._decode(ids), ids)
+
+    def _decode(self, ids: torch.Tensor) -> Any:
+        return self._call(**loops.next_inputs(self.model, ids, self.inputs), return_dict=True)
+
+    def look_ahead(self, ids: torch.Tensor) -> None:
+        """While the device draws the last of these ids. The next step may be theirs, unless the call has ended."""
 
     def start(self, ids: torch.Tensor) -> torch.Tensor | None:
         """The first logits, unless it leaves the prefill to the engine."""

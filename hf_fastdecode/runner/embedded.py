@@ -17,7 +17,7 @@ from ..cache.prefixes import Prompt
 from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import loops
 from ..model import images, quirks
-from ..model.patched.variants import with_changes
+from ..model.copies import with_changes
 from ..model.step import EMBEDS, Given, Kinds
 from ..ops.devices import upload
 from .inputs import Names

@@ -43,6 +43,8 @@ class ModelState:
     proofs_by_inputs: dict[Hashable, Proof | Unsupported] = field(default_factory=dict)
     prefills: dict[Hashable, Sizes | Unsupported] = field(default_factory=dict)
     comparisons: dict[Hashable, bool | Unsupported] = field(default_factory=dict)  # with the model's own forward
+    cut_proofs: dict[Hashable, Any] = field(default_factory=dict)  # these two for the stepwise route
+    blueprints: dict[Shape, Any] = field(default_factory=dict)
     steps: dict[Shape, StepGraph] = field(default_factory=dict)
     requested: set[Shape] = field(default_factory=set)  # whose kernels the compiler has been asked for
     rope_owner: object = None  # whose frequencies the pinned RoPE buffers hold
@@ -74,12 +76,17 @@ class GraphCache:
         self._may_be_full = False
         self._last_look: tuple[Callable[[], Guards | None], int] = (lambda: None, 0)  # and when it began
 
-    def guards_for(self, model: Any, device: torch.device, began: int, *, watch: bool) -> Guards:
+    def guards_for(self, model: Any, device: torch.device, began: int, *, watch: bool, trust: bool) -> Guards:
         """If another thread has looked the model over since this call `began`, that serves both."""
-        if not watch and (last := self._last_look)[1] > began and (known := last[0]()) and known.serve(model, device):
+        if (
+            not watch
+            and (last := self._last_look)[1] > began
+            and (known := last[0]())
+            and known.serve(model, device, trust=trust)
+        ):
             return known
         now = next(self.clock)
-        guards = Guards(model, device, watch=watch)
+        guards = Guards(model, device, watch=watch, trust=trust)
         self._last_look = weakref.ref(guards), now
         return guards
 
@@ -104,11 +111,16 @@ class GraphCache:
         beside = None if step.large_bytes else next(small, None)
         self._may_be_full = True
         with contextlib.suppress(torch.OutOfMemoryError):
-            step.graph = graphs.Graph(compute, step.device, beside)
+            step.graph = graphs.Graph(lambda split: compute(), step.device, beside)
             return
         prefix_cache.give_way(step.device)
         torch.cuda.empty_cache()  # which the allocator cannot do for itself during a capture
-        step.graph = graphs.Graph(compute, step.device, beside)
+        step.graph = graphs.Graph(lambda split: compute(), step.device, beside)
+
+    def put(self, state: ModelState, step: StepGraph) -> None:
+        with graphs.lock:
+            step.last_used, self._may_be_full = next(self.clock), True
+            state.add(step)
 
     def trim(self, since: int) -> None:
         """Large graphs that have been used `since` this time of the `clock` stay."""

@@ -15,8 +15,9 @@ from ..kernels.ahead import Urgency, request_kernels, run_compiled
 from ..model import quirks, reasons, rope
 from ..model.guards import Guards
 from ..model.patched import PatchedCopy
+from ..model.patched.cutting import CutCopy
 from ..model.proof import Proof, Prover
-from ..model.step import Form
+from ..model.step import Cuts, Form
 from ..ops.backend import KernelUnavailable
 from . import graphs
 from .graph_cache import ModelState
@@ -29,17 +30,24 @@ Found = TypeVar("Found")
 _SPARE_ROWS = (1, 16, 32, 64, 128)  # each of which has GEMM kernels of its own
 NO_MEMORY = Fallback(Code.MEMORY, "there was no memory for the graph and its buffers")
 _NO_KERNEL = Fallback(Code.KERNEL, "a kernel of the step could not be compiled or loaded")
-CHANGED = Fallback(Code.MODEL_CHANGED, "a processor, stopping criterion or streamer changed the model during the call")
+CHANGED = Fallback(
+    Code.MODEL_CHANGED, "a hook, processor, stopping criterion or streamer changed the model during the call"
+)
+_HOOKED = Fallback(Code.MODEL_CHANGED, "the model got a hook during the call")
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     """The driver has no class of its own for that, as when it finds no room for a graph."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
-def _describe(error: Exception, doing: str) -> str:
+def describe(error: Exception, doing: str) -> str:
     reason = str(error).strip().partition("\n")[0]
     return reason if isinstance(error, Unsupported) else f"{doing} failed ({type(error).__name__}: {reason})"
+
+
+def failure_of(error: Exception, doing: str) -> Fallback:
+    return NO_MEMORY if is_out_of_memory(error) else Fallback(Code.STEP, describe(error, doing))
 
 
 class GraphRunner:
@@ -47,12 +55,16 @@ class GraphRunner:
 
     def __init__(self, model: Any, cache_key: str, device: torch.device, setup: Setup) -> None:
         self.model, self.cache_key, self.device = model, cache_key, device
-        self._cache, self._backend, self.captures = setup.graph_cache, setup.backend.name, setup.captures
+        self._cache, self.backend, self.captures = setup.graph_cache, setup.backend.name, setup.captures
         self._watch, self._opened_at = setup.visibility.runs_code, next(self._cache.clock)
         (state, guess), self._may_guess = self._cache.last_paged, setup.may_guess
         self._held = guess.hold(model, device) if guess is not None and setup.may_guess else None
         self._state: ModelState | None = state if self._held else None
-        self._began, self._looked = setup.began, list[Guards]()  # A fork shares the list.
+        self._trust, self._began, self._looked = (
+            setup.trusts_code,
+            setup.began,
+            list[Guards](),
+        )  # A fork shares the list.
         self.failure: Fallback | None = None  # why it captures no more
         self.frequencies: list[dict[str, torch.Tensor]] = []  # that this call's prefill chose, for each RoPE module
         self.upcoming: Shape | None = None  # of the decode step that is known to follow
@@ -67,8 +79,8 @@ class GraphRunner:
     def guards(self) -> Guards:
         """Raises `WrongGuess` if the model is not in the state that was guessed."""
         if not self._looked:
-            guards = self._cache.guards_for(self.model, self.device, self._began, watch=self._watch)
-            if self._held and (guards.fallbacks or (self._backend, guards.state) != self.state.key):
+            guards = self._cache.guards_for(self.model, self.device, self._began, watch=self._watch, trust=self._trust)
+            if self._held and (not guards.is_plain or (self.backend, guards.state) != self.state.key):
                 self._cache.last_paged = (None, None)
                 raise WrongGuess
             self._looked.append(guards)
@@ -85,7 +97,7 @@ class GraphRunner:
     @property
     def state(self) -> ModelState:
         if self._state is None:
-            self._state = self._cache.state_for((self._backend, self.guards.state))
+            self._state = self._cache.state_for((self.backend, self.guards.state))
         return self._state
 
     def fork(self) -> "GraphRunner":
@@ -113,12 +125,21 @@ class GraphRunner:
 
     def settle(self) -> None:
         """After the model's own code has run, which may change it."""
-        guards = Guards(self.model, self.device, watch=self._watch)
-        if guards.fallbacks:  # The state that the call began with had none, so they must not be remembered for it.
-            raise Unsupported(*(each._replace(code=Code.MODEL_CHANGED) for each in guards.fallbacks))
+        guards = self.guards.anew(watch=self._watch)
+        if not guards.is_plain:  # The state that the call began with was, so this must not be remembered for it.
+            raise Unsupported(*(each._replace(code=Code.MODEL_CHANGED) for each in guards.fallbacks or [_HOOKED]))
         if guards.state != self.guards.state:
-            self.close()
-            self._looked, self._state, self._held = [guards], None, None
+            self._move_to(guards)
+
+    def _move_to(self, guards: Guards) -> None:
+        self.close()
+        self._looked, self._state, self._held = [guards], None, None
+
+    def look_among_hooks(self) -> None:
+        """The same for the stepwise route, whose guards watch the model from now on."""
+        self._move_to(guards := self.guards.anew(watch=True, among_hooks=bool(self.guards.hooked)))
+        if fallbacks := guards.fallbacks or list(filter(None, [self.state.failure_for_next_call()])):
+            raise Unsupported(*fallbacks)
 
     def _analysed(self, analyse: Callable[[], Found]) -> Found | Unsupported:
         try:
@@ -128,10 +149,10 @@ class GraphRunner:
                 raise
             found = Unsupported(*error.args)  # without the traceback, which holds the model
         except Exception as error:
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 self._cache.clear()
                 raise Unsupported(NO_MEMORY) from None
-            found = UnsupportedStep(_describe(error, "the step"))
+            found = UnsupportedStep(describe(error, "the step"))
         if self.failure:
             raise Unsupported(self.failure)
         return found
@@ -157,6 +178,37 @@ class GraphRunner:
         with self.autocast():
             yield self._copy
 
+    def cut_copy(self, cuts: Cuts) -> contextlib.closing[CutCopy]:
+        return contextlib.closing(CutCopy(self.model, self.guards, self.cache_key, self.state.observations, cuts))
+
+    def check_out(self, shape: Shape) -> Any:
+        """The graph of this shape, if there is one. No other call can use it until it is checked in."""
+        with graphs.lock:
+            graphs.follow_last_user(self.device)
+            return self.state.steps.pop(shape, None)
+
+    def check_in(self, step: StepGraph) -> None:
+        step.unbind()
+        if step.graph is not None:
+            self._cache.put(self.state, step)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        """For a call that can fall back to the eager forward at any time. Whatever fails, it raises `Unsupported`."""
+        try:
+            yield
+        except Exception as error:
+            self._note_failure(error)
+            raise Unsupported(self.failure) from None
+
+    def _note_failure(self, error: Exception) -> None:
+        if is_out_of_memory(error):
+            self._cache.clear()
+            self.failure = NO_MEMORY
+        else:
+            self.failure = Fallback(Code.CAPTURE, describe(error, "capturing the step"))
+            self.state.fail(self.failure, for_good=False)
+
     def autocast(self) -> torch.autocast:
         """As the model's forward has it, but with no cache. A cached cast of a weight would go stale in a graph."""
         dtype = self.guards.autocast
@@ -166,7 +218,7 @@ class GraphRunner:
         """Of the values of all that a step may read. It waits for the device."""
         early = self.state.checksum.start() if self.is_guessing else None
         tensors = self.guards.tensors
-        return self.state.checksum(tensors, self._backend, early)
+        return self.state.checksum(tensors, self.backend, early)
 
     @contextlib.contextmanager
     def prover(self) -> Iterator[Prover]:
@@ -219,22 +271,17 @@ class GraphRunner:
                 self.state.requested.add(each)
                 with contextlib.suppress(Exception):  # such as no memory for more rows than the call has
                     request_kernels(
-                        functools.partial(self._compute, StepGraph(each, self._backend, self.device)), urgency
+                        functools.partial(self._compute, StepGraph(each, self.backend, self.device)), urgency
                     )
 
     def _capture(self, step: StepGraph, logits: torch.Tensor) -> None:
-        if Guards(self.model, self.device).state != self.guards.state:
+        if (now := self.guards.anew()).state != self.guards.state or not now.is_plain:
             self.failure = Fallback(Code.MODEL_CHANGED, "another thread changed the model during the call")
             return
         try:
             self._cache.capture(step, functools.partial(self._compute, step), logits)
         except Exception as error:
-            if _is_out_of_memory(error):
-                self._cache.clear()
-                self.failure = NO_MEMORY
-            else:
-                self.failure = Fallback(Code.CAPTURE, _describe(error, "capturing the step"))
-                self.state.fail(self.failure, for_good=False)
+            self._note_failure(error)
         else:
             self.state.add(step)
             self._cache.trim(self._opened_at)
@@ -243,7 +290,7 @@ class GraphRunner:
         """Under the graphs' lock, which must be held until it has run. It prefers the `last` one of this shape."""
         graphs.follow_last_user(self.device)
         step = last if last is not None and last.graph is not None else self.state.steps.get(shape, last)
-        step = step or StepGraph(shape, self._backend, self.device)
+        step = step or StepGraph(shape, self.backend, self.device)
         step.last_used = next(self._cache.clock)
         if step.user is not self._token:
             step.user, step.layout = self._token, None

@@ -23,7 +23,7 @@ import torch
 
 from ..kernels import driver
 
-Work = Callable[[], torch.Tensor]
+Work = Callable[[Callable[[], None]], torch.Tensor]
 Pool = tuple[int, int]
 
 lock = threading.RLock()  # held while a graph's inputs and result are in use, and while graphs come or go
@@ -39,7 +39,7 @@ class _Device:
 
     def stream_for(self, graph: "Graph") -> torch.cuda.Stream:
         """No other code uses it. Where there are no pools, no living graph was captured on it either."""
-        stream = next((each for each, owner in self._streams.items() if _has_pools() or owner() is None), None)
+        stream = next((each for each, owner in self._streams.items() if has_pools() or owner() is None), None)
         if stream is None:
             driver.call("cuStreamCreate", ctypes.byref(handle := ctypes.c_void_p()), _NON_BLOCKING)
             stream = torch.cuda.ExternalStream(handle.value, self.device)
@@ -54,7 +54,7 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _has_pools() -> bool:
+def has_pools() -> bool:
     return torch.cuda.get_allocator_backend() == "native"
 
 
@@ -77,33 +77,53 @@ def releasing() -> Iterator[None]:
         torch.cuda.empty_cache()
 
 
-def _release(executable: ctypes.c_void_p, device: torch.device, pool: Pool) -> None:
-    if executable:
-        driver.call("cuGraphExecDestroy", executable)
+def _release(executables: list[ctypes.c_void_p], device: torch.device, pool: Pool) -> None:
+    for each in filter(None, executables):
+        driver.call("cuGraphExecDestroy", each)
     torch._C._cuda_releasePool(device.index, pool)
 
 
-def _capture(work: Work, pool: Pool, stream: torch.cuda.Stream, executable: ctypes.c_void_p | None) -> torch.Tensor:
-    """It takes a reference to the pool, even if it fails. With no `executable` to fill in, it only allocates."""
-    handle, graph, index = ctypes.c_void_p(stream.cuda_stream), ctypes.c_void_p(), stream.device.index
+def _capture(
+    work: Work, pool: Pool, stream: torch.cuda.Stream, executables: list[ctypes.c_void_p] | None
+) -> torch.Tensor:
+    """It takes a reference to the pool, even if it fails. With no list of `executables` to fill, it only allocates."""
+    handle, graphs, index = ctypes.c_void_p(stream.cuda_stream), list[ctypes.c_void_p](), stream.device.index
     result, flags = None, ctypes.c_ulonglong(_AUTO_FREE_ON_LAUNCH)
+
+    def end() -> None:
+        graphs.append(ctypes.c_void_p())
+        driver.call("cuStreamEndCapture", handle, ctypes.byref(graphs[-1]))
+
+    def split() -> None:
+        end()
+        driver.call("cuStreamBeginCapture_v2", handle, _RELAXED)
+
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: driver.call("cuGraphDestroy", graph) if graph else None)
+        stack.callback(lambda: [driver.call("cuGraphDestroy", each) for each in graphs if each])
         stack.enter_context(torch.cuda.stream(stream))
         torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
         try:
             driver.call("cuStreamBeginCapture_v2", handle, _RELAXED)
-            result = work()
-            driver.call("cuStreamEndCapture", handle, ctypes.byref(graph))
+            result = work(split)
+            end()
         except BaseException:
             with contextlib.suppress(RuntimeError):
-                driver.call("cuStreamEndCapture", handle, ctypes.byref(graph))
+                end()
             raise
         finally:
             torch._C._cuda_endAllocateToPool(index, pool)
-            if executable is not None and graph and (result is not None or not _has_pools()):
-                driver.call("cuGraphInstantiateWithFlags", ctypes.byref(executable), graph, flags)
+            if executables is not None and (result is not None or not has_pools()):
+                executables += (_instantiated(each, flags) for each in graphs if each)
     return result
+
+
+def _instantiated(graph: ctypes.c_void_p, flags: ctypes.c_ulonglong) -> ctypes.c_void_p:
+    """Null for an empty graph, as between two hooks."""
+    executable, nodes = ctypes.c_void_p(), ctypes.c_size_t()
+    driver.call("cuGraphGetNodes", graph, None, ctypes.byref(nodes))
+    if nodes.value:
+        driver.call("cuGraphInstantiateWithFlags", ctypes.byref(executable), graph, flags)
+    return executable
 
 
 def _multiply(matrix: torch.Tensor) -> torch.Tensor:
@@ -119,28 +139,31 @@ def _unowned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Graph:
-    """`work` must have run before, so that its kernels are loaded. Use it under the `lock`."""
+    """`work` must have run before, so that its kernels are loaded. Use it under the `lock`.
+
+    `work` is given a function that ends one piece of the graph and begins the next. That needs `has_pools`.
+    """
 
     def __init__(self, work: Work, device: torch.device, beside: "Graph | None" = None) -> None:
         """It shares the memory of the graph that it stands `beside`. A `result` is valid until either is replayed."""
-        self._device, self._executable = device, ctypes.c_void_p()
+        self._device, self._pieces = device, list[ctypes.c_void_p]()
         self._pool: Pool = torch.cuda.graph_pool_handle() if beside is None else beside._pool
         with torch.cuda.device(device):
             shared = _devices[device]
             stream, multiply = shared.stream_for(self), functools.partial(_multiply, torch.zeros(16, 16, device=device))
             multiply()
-            if _has_pools():
-                _capture(multiply, shared.permanent_pool, stream, None)
+            if has_pools():
+                _capture(lambda split: multiply(), shared.permanent_pool, stream, None)
             try:
-                result = _capture(lambda: work().contiguous(), self._pool, stream, self._executable)
+                result = _capture(lambda split: work(split).contiguous(), self._pool, stream, self._pieces)
             finally:
-                weakref.finalize(self, _release, self._executable, device, self._pool).atexit = False
-                if self._executable and not _has_pools():
+                weakref.finalize(self, _release, self._pieces, device, self._pool).atexit = False
+                if self._pieces and not has_pools():
                     self.replay()
-            self.result = _unowned(result) if _has_pools() else result
+            self.result = _unowned(result) if has_pools() else result
 
-    def replay(self) -> None:
-        with torch.cuda.device(self._device):
-            driver.call(
-                "cuGraphLaunch", self._executable, ctypes.c_void_p(_devices[self._device].last_stream.cuda_stream)
-            )
+    def replay(self, piece: int = 0) -> None:
+        if self._pieces[piece]:
+            with torch.cuda.device(self._device):
+                stream = ctypes.c_void_p(_devices[self._device].last_stream.cuda_stream)
+                driver.call("cuGraphLaunch", self._pieces[piece], stream)

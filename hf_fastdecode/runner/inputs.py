@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from transformers import DynamicCache
 
 from ..cache import stock_caches
 from ..fallbacks import Code, Fallback, Unsupported
@@ -17,6 +18,7 @@ _NO_INPUTS = (
     *("tokenizer", "assistant_tokenizer", "use_cache", "logits_to_keep", "labels", "shift_labels"),
     *("num_items_in_batch", "output_attentions", "output_hidden_states"),
 )
+NO_ORDINARY_CACHE = Fallback(Code.OWN_CACHE, "the model takes none of transformers' ordinary caches")
 
 
 class Names(NamedTuple):
@@ -44,13 +46,27 @@ def _cache_fallback(model: Any, cache: Any, use_cache: bool) -> Fallback | None:
     if not use_cache:
         return Fallback(Code.CACHE, "`use_cache` is off, in the call or in a config", "pass `use_cache=True`")
     if cache is None:
-        return Fallback(Code.CACHE, "the model takes none of transformers' ordinary caches")
+        return NO_ORDINARY_CACHE
     if bool(model.config.is_encoder_decoder) != hasattr(cache, "cross_attention_cache"):
         return Fallback(Code.CACHE, f"the cache is a {type(cache).__name__}, which is not this model's kind")
     if fallback := stock_caches.fallback_for(cache):
         return fallback
+    return _replaced(cache)
+
+
+def _replaced(cache: Any) -> Fallback | None:
     method = stock_caches.replaced_method(cache)
     return None if method is None else Fallback(Code.CACHE, f"the cache's `{method}` has been replaced")
+
+
+def own_cache_fallback(cache: Any) -> Fallback | None:
+    """For the cache that a prefill has left: why not even modules that run as Python could serve it between pieces."""
+    parts = stock_caches.parts_of(cache)
+    if not all(isinstance(each, DynamicCache) and not each.offloading for each in parts) or not stock_caches.rows_in(
+        cache
+    ):
+        return NO_ORDINARY_CACHE
+    return _replaced(cache)
 
 
 def input_fallbacks(model: Any, inputs: dict[str, Any], rows: int) -> Iterator[Fallback]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from .paged import PagedForward, is_repeated, with_prefill
 from .probing import Probe
 from .route import CallShape, Kind, choose_route, slower_prefill
 from .setup import Setup
+from .stepwise import StepwiseForward
 
 
 def device_fallback(model: Any, device: torch.device) -> Fallback | None:
@@ -49,13 +51,16 @@ def _needs_kernels(cause: str | None) -> Fallback:
 
 def _spec_of(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torch.Tensor, call: CallShape) -> ModelSpec:
     """It analyses the step only if nothing else rules a replay out."""
-    if (fallbacks := [] if graphs.is_guessing else graphs.guards.fallbacks) or call.fallbacks:
-        return ModelSpec(tuple(fallbacks))
+    guards = None if graphs.is_guessing else graphs.guards
+    if call.fallbacks or (guards and not guards.is_plain):
+        return ModelSpec(tuple(guards.fallbacks if guards else ()))
     try:
         if failure := graphs.state.failure_for_next_call():
             raise Unsupported(failure)
         recurrence = None
         if stock_caches.is_recurrent(cache := inputs[graphs.cache_key]):
+            if guards and guards.barred:  # Only its own prefill would show its states.
+                return ModelSpec()
             layout = (*map(type, cache.layers), *stock_caches.states_of(cache))
             recurrence = graphs.remembered(
                 lambda state: state.recurrences, layout, Probe(graphs, config, inputs).recurrence
@@ -65,7 +70,7 @@ def _spec_of(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torc
             raise UnsupportedStep("the step reads the length of a cache that holds no keys")
     except Unsupported as error:
         return ModelSpec(error.args)
-    follows_length = not graphs.is_guessing and bool(graphs.guards.rope_modules)  # Such a state is never paged.
+    follows_length = bool(guards and guards.rope_modules)  # Such a state is never paged.
     return ModelSpec((), proof, follows_length, quirks.cache_drop(graphs.model.config))
 
 
@@ -74,7 +79,7 @@ def _replayed(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: tor
     spec = _spec_of(graphs, config, inputs, ids, call)
     if spec.step is not None and not setup.visibility.cache_was_passed and not spec.step.form.asks:
         rows = unpadded(graphs.model, inputs, ids, spec.step.form)
-    if rows is not None and (rows.texts is not None or config.prefill_chunk_size is None):
+    if rows is not None and (rows.texts is not None or not (config.prefill_chunk_size or graphs.guards.barred)):
         length = rows.is_real.shape[1]
         can_be_unpadded = rows.is_real.all() or length + setup.steps < quirks.first_length_read(graphs.model.config)
         call = CallShape((), length, rows.longest, bool(can_be_unpadded), profile_of(ids.device).has_tensor_cores)
@@ -83,12 +88,14 @@ def _replayed(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: tor
         if choose_route(call, spec).kind is Kind.PAGED:
             spec, prompts = with_prefill(spec, graphs, config, inputs, ids, setup, rows)
             call = call if prompts or spec.prefill_fallbacks else call._replace(longest=None)
-    kind, fallbacks = choose_route(call, spec)
-    if rows and prompts and kind is Kind.PAGED:
+    if rows and prompts and choose_route(call, spec).kind is Kind.PAGED:
         return PagedForward(graphs, config, inputs, rows, setup, spec, prompts)
-    _ = graphs.guards  # Only that route can take back a wrong guess later.
+    # This ends any guess, since only that route can take a wrong one back later.
+    kind, fallbacks = choose_route(call, replace(spec, has_barred_modules=bool(graphs.guards.barred)))
     if kind is Kind.EAGER:
         raise Unsupported(*fallbacks)
+    if kind is Kind.STEPWISE:
+        return StepwiseForward(graphs, config, inputs, setup, fallbacks)
     return ImportingForward(graphs, config, inputs, ids, setup, spec, fallbacks)
 
 

@@ -16,7 +16,7 @@ from ..cache.states import Recurrence
 from ..fallbacks import Code, Fallback, Unsupported, UnsupportedStep
 from ..hf import loops
 from ..model import quirks
-from ..model.patched.variants import with_changes
+from ..model.copies import with_changes
 from ..model.proof import Proof
 from ..model.spec import Sizes
 from ..model.step import Form, call_with, keywords_of

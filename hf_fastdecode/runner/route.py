@@ -4,6 +4,7 @@ import enum
 from typing import NamedTuple
 
 from ..fallbacks import Code, Fallback
+from ..model import quirks
 from ..model.spec import ModelSpec
 
 LONGEST_MLA_PROMPT = 2048  # Attention on MLA's latents takes over three times the arithmetic.
@@ -13,6 +14,7 @@ LONGEST_WITHOUT_TENSOR_CORES = 1024  # where attention then takes about half as 
 class Kind(enum.Enum):
     PAGED = enum.auto()  # the engine prefills the prompts into pages, and replays the steps
     IMPORTED = enum.auto()  # the model prefills them, and the replayed steps read its KV cache
+    STEPWISE = enum.auto()  # stock also prepares each step's inputs, and Python may run between a step's pieces
     EAGER = enum.auto()
 
 
@@ -48,7 +50,7 @@ def _prefill_fallback(call: CallShape, spec: ModelSpec, longest: int) -> Fallbac
     if not call.is_repeated and (fallback := slower_prefill(call, spec)):
         return fallback
     if spec.rope_follows_length:
-        return Fallback(Code.LENGTH, "the rotary embedding follows the length")
+        return quirks.ROPE_FOLLOWS_LENGTH
     if longest >= spec.step.limits[0]:
         return Fallback(Code.LENGTH, "they reach its last position")
     steps, limit = spec.steps_until_limit(longest, call.padded_length)
@@ -57,9 +59,13 @@ def _prefill_fallback(call: CallShape, spec: ModelSpec, longest: int) -> Fallbac
 
 def choose_route(call: CallShape, spec: ModelSpec) -> Route:
     if fallbacks := (*spec.fallbacks, *call.fallbacks):
-        return Route(Kind.EAGER, fallbacks)
-    if call.longest is None:
-        return Route(Kind.IMPORTED)
-    if fallback := _prefill_fallback(call, spec, call.longest):
-        return Route(Kind.IMPORTED, (fallback,))
-    return Route(Kind.IMPORTED, spec.prefill_fallbacks) if spec.prefill_fallbacks else Route(Kind.PAGED)
+        can_be_cut = all(each.code in (Code.STEP, Code.OWN_CACHE) for each in fallbacks)
+        return Route(Kind.STEPWISE if can_be_cut else Kind.EAGER, fallbacks)
+    if spec.step is None:
+        return Route(Kind.STEPWISE)
+    own = None if call.longest is None else _prefill_fallback(call, spec, call.longest)
+    if call.longest is not None and not own and not spec.prefill_fallbacks:
+        return Route(Kind.PAGED)
+    if spec.has_barred_modules:  # which its own prefill may call, and must then give stock's rows
+        return Route(Kind.STEPWISE)
+    return Route(Kind.IMPORTED, (own,) if own else spec.prefill_fallbacks)

@@ -23,3 +23,6 @@ class Setup(NamedTuple):
     is_dry_run: bool = False  # whether the report is to say what a GPU would do
     prefix_cache: PrefixCache | None = None  # if the call may use it
     salt: str | None = None
+    trusts_code: bool = False
+    runs_hooks: bool = True  # False for a call that only explains or warms up
+    has_own_loop: bool = False

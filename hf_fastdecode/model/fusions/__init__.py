@@ -70,6 +70,14 @@ class Fuser(TorchFunctionMode):
         narrowed = functools.partial(Fuser._narrowed, weakref.proxy(self))
         self._products = Products(observations, step, maker, narrowed, projections)
         self._doubled: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # angles, by their `id`
+        self.writes = 0  # ops that may have changed a tensor in place
+
+    def settle(self) -> None:
+        """Computes all that is pending, before other code may write into what that reads."""
+        with torch._C.DisableTorchFunction():
+            forced(self._pending())
+        self._products.last_cast = None
+        self._doubled.clear()
 
     def _readers_of(self, target: Any) -> list[Lazy]:
         """The lazy tensors that must be computed before `target` is written to.
@@ -93,7 +101,7 @@ class Fuser(TorchFunctionMode):
             return args[0]
         elif _may_write(function, kwargs):
             forced(self._readers_of(args[0] if args and "out" not in kwargs else None))
-            self._products.last_cast = None
+            self._products.last_cast, self.writes = None, self.writes + 1
         return function(*forced(args), **forced(kwargs))
 
     def _linear(self, _: Any, *args: Any, **kwargs: Any) -> Any:

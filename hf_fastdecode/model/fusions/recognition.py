@@ -8,7 +8,8 @@ import torch
 
 from ...ops.norms import Norm
 from ..attention.reference import rotate
-from ..patched.variants import SCALES, agree, noise, shallow_copy, spread_noise
+from ..copies import shallow_copy
+from ..patched.variants import SCALES, agree, noise, spread_noise
 
 ACTIVATIONS: dict[bool, Callable[[torch.Tensor], torch.Tensor]] = {  # by whether it is GELU
     False: torch._C._nn.silu,  # Users replace the ones in `torch.nn.functional`.

@@ -25,24 +25,23 @@ from ...hf.as_shipped import parameters_of
 from .. import quirks, rope
 from ..attention import Vectors
 from ..code import code_of
+from ..copies import shallow_copy
 from ..details import fields_of
 from ..guards import Guards
 from ..observations import Observations
+from ..shadow import LEFT_ALONE, TABLES, Barred, refusing_changes
 from ..step import Outputs, Step, call_with, keywords_of
 from ..wrappers import is_own_method, liger_forward
 from . import adapters, masks, mla, moe, rebinding
 from .attending import AllStored, Attending, by_token
 from .recurring import Recurring
 from .stand_ins import AlwaysUpdated, Opaque, StepCache, meaning_of
-from .variants import shallow_copy, unobserved
+from .variants import unobserved
 
 if TYPE_CHECKING:
     from ..fusions import Fuser
 
 _NEVER_FUSED = (nn.Linear, nn.Embedding, nn.Dropout, nn.Identity)
-_TABLES = (dict, list, set, OrderedDict)
-# Hooks that no step runs. Every call copies every module, so these are not looked at.
-_LEFT_ALONE = frozenset(name for name in vars(nn.Module()) if "backward" in name or "state_dict" in name)
 
 
 def _refuse_tower(name: str, *args: Any, **kwargs: Any) -> None:
@@ -73,33 +72,18 @@ class PatchedCopy:
         for each in (*self._copies.values(), self):
             vars(each).clear()
 
-    @contextlib.contextmanager
-    def refusing_changes(self) -> Iterator[None]:
-        """A replay would not repeat what a step does to the modules' attributes."""
-
-        def entries(copy: Any) -> dict[str, Any]:
-            own = {name: each for name, each in vars(copy).items() if name not in modeling_api.CAPTURE_OF_OUTPUTS}
-            tables = {name: each for name, each in own.items() if type(each) in _TABLES and each}
-            inner = {
-                name: list(each.values() if isinstance(each, dict) else each) if name != "_buffers" else []
-                for name, each in tables.items()
-            }
-            return {name: [each, *inner.get(name, ())] for name, each in (own | copy._buffers).items()}
-
-        before = [entries(copy) for copy in self._copies.values()]
-        yield
-        for copy, old in zip(self._copies.values(), before, strict=True):
-            for name, values in entries(copy).items():
-                if list(map(id, values)) != list(map(id, old.get(name, ()))):
-                    raise UnsupportedStep(f"the step changes `{name}` of a {type(copy).__name__}")
+    def refusing_changes(self) -> contextlib.AbstractContextManager[None]:
+        return refusing_changes(self._copies.values())
 
     def _copy(self, module: nn.Module) -> Any:
         if module in self._copies:
             return self._copies[module]
+        if module in self._guards.barred:
+            return Barred(module, self._guards)
         copy = self._copies[module] = shallow_copy(module)
         attributes = vars(copy)
-        for name in attributes.keys() - _LEFT_ALONE:
-            if type(value := attributes[name]) in _TABLES:
+        for name in attributes.keys() - LEFT_ALONE:
+            if type(value := attributes[name]) in TABLES:
                 attributes[name] = value.copy()
             elif is_own_method(module, name, value):
                 del attributes[name]
@@ -144,13 +128,17 @@ class PatchedCopy:
         if hasattr(type(module), quirks.ADD_DEEPSTACK):
             attributes[quirks.ADD_DEEPSTACK] = adapters.add_deepstack
         if quirks.grows_its_table(module):
-            attributes["forward"] = functools.partial(adapters.without_growing, copy.forward)
+            attributes["forward"] = functools.partial(adapters.without_growing, self._like.device, copy.forward)
         if quirks.has_bias_by_distance(module):
             attributes["compute_bias"] = functools.partial(self._bias, copy)
         if type(module).__name__ in quirks.WRITTEN_OUT_ATTENTION:
             attributes["forward"] = functools.partial(adapters.through_the_interface, self._attend, copy)
 
     def _stand_in(self, name: str, value: Any) -> Any:
+        if name == modeling_api.IS_COMPILING:  # so that it skips the checks that only warn, and read on the host
+            return lambda: True
+        if name == rebinding.SUPER:
+            return functools.partial(rebinding.Super, self._stand_in)
         if name == attention_api.ATTENTION_TABLE:
             return attention_api.attention_table(self._attend)
         if (own := modeling_api.pytorch_version(value)) is not None:
@@ -175,6 +163,8 @@ class PatchedCopy:
         return self._attending(*args, **kwargs)
 
     def _mask(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if create.__name__ == modeling_api.RECURRENT_MASK:
+            return create(*args, **kwargs)
         with unobserved():
             return masks.stand_in(create, args, kwargs, self._step, self._observations, next(self._masks))
 
@@ -199,26 +189,43 @@ class PatchedCopy:
         fused = self._fuser.apply(function, module, index, args) if self._fuser and not kwargs else None
         return function(module, *args, **kwargs) if fused is None else fused
 
-    def _inputs(self, step: Step, cache: StepCache) -> dict[str, Any]:
-        def padding(name: str, length: int) -> Opaque:
-            return Opaque(f"`{name}`", masks.Padding(name), (len(step.tokens), length), step.tokens)
+    def _padding(self, step: Step, name: str) -> Opaque:
+        is_encoder_s = step.encoded is not None and not name.startswith("decoder_")
+        shape = (len(step.tokens), 1 if is_encoder_s else step.stated_length)
+        return Opaque(f"`{name}`", masks.Padding(name), shape, step.tokens, step.encoded if is_encoder_s else None)
 
+    def _new_cache(self, step: Step) -> StepCache:
+        return StepCache(step, self._like)
+
+    def _with_cross_attention(self, step: Step, cache: StepCache) -> Any:
+        if step.form.encoded is None:
+            return cache
+        both = EncoderDecoderCache(cache, StepCache(step, self._like, across=True))
+        both.is_updated = AlwaysUpdated()
+        return both
+
+    def _inputs(self, step: Step, cache: StepCache) -> dict[str, Any]:
         prefix = "decoder_" * (step.form.encoded is not None)
-        inputs: dict[str, Any] = {f"{prefix}input_ids": step.tokens, self._cache_key: cache, **dict(step.form.asks)}
-        if step.form.recurrence is None or step.form.recurrence.keyed:
-            inputs[f"{prefix}attention_mask"] = padding(f"{prefix}attention_mask", step.stated_length)
+        inputs = {f"{prefix}input_ids": step.tokens, self._cache_key: self._with_cross_attention(step, cache)}
+        inputs |= {"use_cache": True, "return_dict": True, **dict(step.form.asks)}
+        if step.form.has_keys:
+            inputs[step.form.mask] = self._padding(step, step.form.mask)
         if step.positions is not None:
             inputs[f"{prefix}position_ids"] = step.positions
         if step.picks is not None and self._picks_itself(step):
             inputs["logits_to_keep"] = step.picks
+        elif not step.causal and type(self._model).__name__ in quirks.DROPS_ITS_FIRST_LOGITS:
+            inputs["logits_to_keep"] = 1
         if step.form.encoded is not None:
-            both = inputs[self._cache_key] = EncoderDecoderCache(cache, StepCache(step, self._like, across=True))
-            both.is_updated = AlwaysUpdated()
             fields = {"last_hidden_state": step.encoded}
             if any(field.name == "attention_mask" for field in dataclasses.fields(step.form.encoded.cls)):
-                fields["attention_mask"] = padding("encoder_outputs", 1)
-            inputs.update(attention_mask=padding("attention_mask", 1), encoder_outputs=step.form.encoded.cls(**fields))
+                fields["attention_mask"] = self._padding(step, "encoder_outputs")
+            inputs["attention_mask"] = self._padding(step, "attention_mask")
+            inputs["encoder_outputs"] = step.form.encoded.cls(**fields)
         return inputs
+
+    def _end(self, outputs: Any) -> None:
+        """Is shown the model's output."""
 
     def _new_fuser(self, step: Step, backend: str) -> "Fuser":
         from ..fusions import Fuser  # which imports this package
@@ -227,11 +234,10 @@ class PatchedCopy:
 
     def __call__(self, step: Step, *, backend: str | None = None, others: dict[str, Any] | None = None) -> Outputs:
         """The fusions run on `backend`, and with None there are none. `others` are further inputs of the model."""
-        cache = StepCache(step, self._like)
-        inputs, padding = self._inputs(step, cache), "decoder_" * (step.form.encoded is not None) + "attention_mask"
+        inputs = self._inputs(step, cache := self._new_cache(step))
         fuser = self._fuser = None if backend is None else self._new_fuser(step, backend)
         vectors = fuser.vectors if fuser else lambda tensor: Vectors(by_token(tensor))
-        self._step, self._attending = step, Attending(step, self._observations, vectors, padding)
+        self._step, self._attending = step, Attending(step, self._observations, vectors, step.form.mask)
         self._masks, recurring = itertools.count(), None
         if step.form.recurrence is not None and step.states is not None:
             recurring = Recurring(step.form.recurrence, fuser.recurrent if fuser else step.states)
@@ -241,13 +247,14 @@ class PatchedCopy:
                 adapters.Capturable(step.tokens, checks=step.layers is None),
                 fuser or contextlib.nullcontext(),
             ):
-                outputs = self._model(**inputs, **others or {}, use_cache=True, return_dict=True)
+                outputs = self._model(**inputs, **others or {})
                 logits = outputs.logits.flatten(0, 1)
                 if step.picks is not None and len(logits) != len(step.picks):
                     raise UnsupportedStep("the model does not give the logits of just the tokens that it is asked for")
                 details = {name: self._detail(outputs.get(name)) for name in fields_of(step.form)}
                 if recurring is not None:
                     recurring.finish()
+                self._end(outputs)
             return Outputs(logits, details, self._attending.finish(cache.updated), self._attending.is_latent)
         except AllStored:
             return Outputs(self._like.new_empty(0, 1), {}, None, self._attending.is_latent)

@@ -51,12 +51,18 @@ class Capturable(TorchFunctionMode):
 
 
 class _NeverTrue(TorchFunctionMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.arange:  # MusicGen counts its positions on the host.
+            kwargs = {"device": self._device} | (kwargs or {})
         return False if function is torch.Tensor.__bool__ else function(*args, **kwargs or {})
 
 
-def without_growing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _NeverTrue():
+def without_growing(device: torch.device, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _NeverTrue(device):
         return forward(*args, **kwargs)
 
 

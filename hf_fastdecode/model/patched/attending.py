@@ -47,7 +47,9 @@ class _Call(NamedTuple):
 
 
 class Attending:
-    def __init__(self, step: Step, observations: Observations, vectors: Callable[[Any], Vectors], padding: str) -> None:
+    def __init__(
+        self, step: Step, observations: Observations, vectors: Callable[[Any], Vectors], padding: str
+    ) -> None:
         """`padding` names the decoder's mask."""
         self._step, self._observations, self._vectors, self._padding = step, observations, vectors, padding
         self._own_layers = sum(layer.grows for layer in step.layers or ())
@@ -148,6 +150,8 @@ class Attending:
         stored, step = meaning_of(keys), self._step
         if not isinstance(stored, Stored) or stored is not meaning_of(values):
             raise UnsupportedStep(f"{caller()} attends to other keys and values than those of the cache")
+        if step.form.has_own_cache:
+            raise UnsupportedStep(f"{caller()} attends to a cache that other layers use in a way of their own")
         layer = stored.layer + self._own_layers * (stored.new is None)
         operands = self._operands(layer, queries, stored)
         heads = keys.shape[1] if stored.new else queries.shape[1] // getattr(module, "num_key_value_groups", 1)
@@ -198,6 +202,8 @@ class Attending:
 
     def finish(self, updated: list[int]) -> str | None:
         """Checks that the step has used the cache as it is laid out. Returns the name of the encoder's mask."""
+        if self._step.form.has_own_cache:
+            return None
         own, cross = ({each.layer for each in self._calls if each.is_cross == kind} for kind in (False, True))
         counts = (len(own), len(cross))
         if self._step.layers is not None:

@@ -13,9 +13,10 @@ from torch import nn
 from ...fallbacks import UnsupportedStep
 from ...hf import attention_api
 from .. import quirks
+from ..copies import shallow_copy
 from ..observations import Observations
 from .stand_ins import Opaque, Stored, meaning_of
-from .variants import agree, noise, recall, shallow_copy
+from .variants import agree, noise, recall
 
 
 def _expands_as_usual(module: Any, rank: int, turned: int) -> tuple[int, int] | None:

@@ -22,11 +22,20 @@ class Opaque(torch.Tensor):
 
     what: str
     meaning: Any
+    masked: torch.Tensor | None
 
     @staticmethod
-    def __new__(cls: type, what: str, meaning: Any, shape: tuple[int, ...], like: torch.Tensor) -> "Opaque":
+    def __new__(
+        cls: type,
+        what: str,
+        meaning: Any,
+        shape: tuple[int, ...],
+        like: torch.Tensor,
+        masked: torch.Tensor | None = None,
+    ) -> "Opaque":
+        """An encoder's mask knows the dummy output that it has `masked`."""
         self: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
-        self.what, self.meaning = what, meaning
+        self.what, self.meaning, self.masked = what, meaning, masked
         return self
 
     @classmethod
@@ -38,6 +47,12 @@ class Opaque(torch.Tensor):
             return args[0]
         if function is torch.Tensor.view and args[1:] == (args[0].shape[0], -1) and args[0].ndim == 2:
             return args[0]
+        if (
+            function is torch.Tensor.__getitem__
+            and getattr(args[0], "masked", None) is not None
+            and args[1] == (..., None)
+        ):
+            return args[0].masked[..., :1]  # to multiply with that dummy, which the proof lets no result depend on
         if function is torch.nn.functional.pad and isinstance(meaning_of(args[0]), Stored):
             padding = (*args[1:], kwargs.get("pad"))[0]
             if len(padding) == 2 and padding[0] == 0 and not kwargs.get("value"):  # zeros add nothing to a score
@@ -73,6 +88,11 @@ def _keys_and_values(stored: Stored, shape: tuple[int, ...], like: torch.Tensor)
     return Opaque("the cached keys", stored, shape, like), Opaque("the cached values", stored, shape, like)
 
 
+class _CrossLayer(types.SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise UnsupportedStep(f"{caller()} reads `{name}` of a layer of the cache")
+
+
 class _Layers(dict):
     """Makes a cross-attention layer for any index that is asked for."""
 
@@ -81,7 +101,7 @@ class _Layers(dict):
 
     def __missing__(self, layer: int) -> Any:
         keys, values = _keys_and_values(Stored(layer=layer, new=None), (1, 1, 1, 1), self._like)
-        return self.setdefault(layer, types.SimpleNamespace(keys=keys, values=values))
+        return self.setdefault(layer, _CrossLayer(keys=keys, values=values))
 
     def __len__(self) -> int:
         return 1

@@ -6,6 +6,7 @@ effects in Python. Those are left to the guards, which admit only known librarie
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +15,15 @@ from ...fallbacks import Unsupported, UnsupportedStep
 from ..details import Layout, layout_of
 from ..patched import PatchedCopy
 from ..reasons import mixes_rows
-from ..step import Form, Kinds, Outputs, Step, blank
+from ..step import Form, Given, Kinds, Outputs, Step, blank
 from .kernels import Kernels
 from .row_mixing import TOKENS, PerTokenKernels, code_that_mixes_rows
 from .tracing import Node, Trace
 
 _CAUSAL_TOKENS, _PICKS = 3, 2
 _INPUTS = ("tokens", "live", "positions", "length", "picks", "encoded")
+_CHANGES = "the step's operations change with the length, or from call to call"
+_READS_ENCODED = "the step reads the encoder's output other than through the cache"
 
 
 class Proof(NamedTuple):
@@ -41,6 +44,14 @@ class _Moment(NamedTuple):
 
 
 _NEAR, _FAR = _Moment(5, 1, 2), _Moment(7, 3, 2**20)
+
+
+def _limits(near: Trace, far: Trace) -> tuple[float, float]:
+    positions, length = (
+        min(_NEAR.position + near.room.get(name, math.inf), _FAR.position + far.room.get(name, math.inf))
+        for name in ("positions", "length")
+    )
+    return positions, length
 
 
 class Prover:
@@ -103,7 +114,7 @@ class Prover:
     ) -> tuple[Kernels, Kernels, Node, Outputs]:
         (near, node, outputs), (far, other, _) = [self._trace(form, each, shape, {}, kinds) for each in (_NEAR, _FAR)]
         if node != other:
-            raise UnsupportedStep("the step's operations change with the length, or from call to call")
+            raise UnsupportedStep(_CHANGES)
         return near, far, node, outputs
 
     def prove(self, form: Form, *, causal: bool = False) -> Proof:
@@ -111,17 +122,43 @@ class Prover:
         shape = (1, _CAUSAL_TOKENS) if causal else (2, 1)
         near, far, node, outputs = self._trace_at_both_lengths(form, shape)
         if "encoded" in node.sources:
-            raise UnsupportedStep("the step reads the encoder's output other than through the cache")
+            raise UnsupportedStep(_READS_ENCODED)
         self._check_rows_apart(form, causal=causal)
-        positions, length = (
-            min(
-                _NEAR.position + near.trace.room.get(name, math.inf), _FAR.position + far.trace.room.get(name, math.inf)
-            )
-            for name in ("positions", "length")
-        )
         layout, reads_length = layout_of(outputs, shape[0]), "length" in node.sources
         found = (outputs.encoder_mask, layout, outputs.is_latent, near.expert_bytes)
-        return Proof(form, node.digest, reads_length, (positions, length), *found)
+        return Proof(form, node.digest, reads_length, _limits(near.trace, far.trace), *found)
+
+    def prove_cut(self, form: Form, rows: int, tensors: Given, positions: str, plan: Callable[[], Any]) -> Proof:
+        """Of a step that is given these `tensors`. `plan` makes the cut that describes one run of it."""
+
+        def trace_at(moment: _Moment) -> tuple[Trace, int, Outputs]:
+            trace, cut = Trace(self._weights), plan()
+            own = tensors | {
+                name: torch.full_like(tensors[name], moment.position) for name in {positions} & tensors.keys()
+            }
+
+            def note(handover: Any) -> None:
+                trace.escaped.append(trace.node_of(handover.place, *(buffer for _, buffer in handover.sent)))
+                for slot, buffer in handover.made:
+                    trace.note([buffer], Node(slot, frozenset({"a cut"})))
+
+            cut.on_handover = note
+            kernels = Kernels(trace, form.recurrence, rows, self._device)
+            step = self._step(form, moment, (rows, 1), kernels)._replace(tensors=own, cut=cut)
+            step = step._replace(is_constant=lambda tensor: not trace.node_of(tensor).sources)
+            for name, value in (*((name, getattr(step, name)) for name in _INPUTS), *own.items()):
+                trace.take("positions" if name == positions else name, value)
+            with self._copy.refusing_changes(), trace.watching():
+                outputs = self._copy(step)
+            kernels.check_stored()
+            return trace, hash(tuple(each.digest for each in trace.escaped)), outputs
+
+        (near, digest, outputs), (far, other, _) = map(trace_at, (_NEAR, _FAR))
+        if digest != other:
+            raise UnsupportedStep(_CHANGES)
+        if any("encoded" in each.sources for each in near.escaped):
+            raise UnsupportedStep(_READS_ENCODED)
+        return Proof(form, digest, True, _limits(near, far), outputs.encoder_mask, {}, outputs.is_latent, 0)
 
     def check_given(self, form: Form, kinds: Kinds) -> None:
         """That a prefill can be replayed if the decoder is given such inputs in place of ids."""

@@ -37,7 +37,7 @@ class _Facts(NamedTuple):
 
 
 @functools.cache
-def _facts(op: Any) -> _Facts:
+def facts_of(op: Any) -> _Facts:
     sized_by_values = torch.Tag.dynamic_output_shape in op.tags and op.overloadpacket not in _INDEXING
     arguments = enumerate(op._schema.arguments)
     return _Facts(
@@ -56,8 +56,12 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors(each)
 
 
-def _memory(tensor: torch.Tensor) -> int:
+def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return list(_tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in facts_of(op).written]))
 
 
 def _selects_by_mask(op: Any, args: Any) -> bool:
@@ -96,7 +100,7 @@ class _Functions(TorchFunctionMode):
 class Trace(TorchDispatchMode):
     def __init__(self, weights: list[torch.Tensor]) -> None:
         super().__init__()
-        self._nodes = {_memory(each): Node(index, frozenset({WEIGHTS})) for index, each in enumerate(weights)}
+        self._nodes = {memory_of(each): Node(index, frozenset({WEIGHTS})) for index, each in enumerate(weights)}
         self._given = set(self._nodes)
         # Weak references keep a storage's id from being reused, and still let its memory be freed.
         self._known: list[StorageWeakRef] = []
@@ -106,8 +110,8 @@ class Trace(TorchDispatchMode):
     def take(self, name: str, value: Any) -> None:
         """Notes an input."""
         for tensor in _tensors(value):
-            self._nodes[_memory(tensor)] = Node(hash(name), frozenset({name}))
-            self._given.add(_memory(tensor))
+            self._nodes[memory_of(tensor)] = Node(hash(name), frozenset({name}))
+            self._given.add(memory_of(tensor))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -116,7 +120,7 @@ class Trace(TorchDispatchMode):
 
     def _describe(self, value: Any, sources: set[str]) -> Any:
         if isinstance(value, torch.Tensor):
-            if (node := self._nodes.get(_memory(value))) is None:
+            if (node := self._nodes.get(memory_of(value))) is None:
                 raise UnsupportedStep(f"{caller()} reads a tensor that is neither a weight nor an input")
             sources.update(node.sources)
             return node.digest, value.dtype, value.shape, value.stride(), value.storage_offset()
@@ -132,7 +136,7 @@ class Trace(TorchDispatchMode):
 
     def note(self, results: Iterable[torch.Tensor], node: Node) -> None:
         for index, tensor in enumerate(results):
-            self._nodes[_memory(tensor)] = node._replace(digest=hash((node.digest, index)))
+            self._nodes[memory_of(tensor)] = node._replace(digest=hash((node.digest, index)))
             self._known.append(StorageWeakRef(tensor.untyped_storage()))
 
     def read_on_host(self, node: Node) -> None:
@@ -155,7 +159,7 @@ class Trace(TorchDispatchMode):
         return tensor
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, facts = kwargs or {}, _facts(op)
+        kwargs, facts = kwargs or {}, facts_of(op)
         if any(hasattr(each, "__tensor_flatten__") for each in types):  # its ops on the tensors inside come back here
             return NotImplemented
         if op is _aten.lift_fresh.default:
@@ -170,14 +174,12 @@ class Trace(TorchDispatchMode):
         node = self.node_of(op, args, tuple(kwargs.items()))
         if facts.reads or _selects_by_mask(op, args):
             self.read_on_host(node)
-        written = list(
-            _tensors([args[place] if place < len(args) else kwargs.get(name) for place, name in facts.written])
-        )
-        if any(_memory(each) in self._given for each in written):
+        written = written_by(op, args, kwargs)
+        if any(memory_of(each) in self._given for each in written):
             raise UnsupportedStep(f"{caller()} writes into a weight, a buffer or an input")
         for indices, size in _look_ups(op, args):
             if indices is not None and indices.numel():
                 self._note_room(indices, size)
         result = op(*args, **kwargs)
-        self.note([*written, *(each for each in _tensors(result) if _memory(each) not in self._nodes)], node)
+        self.note([*written, *(each for each in _tensors(result) if memory_of(each) not in self._nodes)], node)
         return result

@@ -1,0 +1,282 @@
+"""Stands in for a model in the decode steps of one call: it takes the same keywords, and gives the same output."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map
+
+from ..cache import stock_caches
+from ..cache.lending import Loan
+from ..fallbacks import Code, Fallback, Unsupported
+from ..hf import loops
+from ..model import hooks, reasons
+from ..model.attention import Geometry
+from ..model.hooks import Place, When
+from ..model.patched.cutting import END, Outside
+from ..model.shadow import Shadow
+from ..model.snapshot import Snapshot
+from ..model.spec import ModelSpec
+from ..model.step import Cuts
+from . import cut_analysis
+from .checks import check_imported
+from .cut_graph import CutGraph
+from .graph_runner import CHANGED, GraphRunner
+from .handovers import Derailed, Handover, Player
+from .inputs import check_encoder_mask, encoder_mask, names_of, own_cache_fallback
+from .rerun import Rerun
+from .setup import Setup
+from .step_graph import Shape
+
+_TOUCHED = Fallback(Code.CALLBACK, "a hook or a callback used the cache")
+_OTHER_INPUTS = Fallback(Code.INPUTS, "a step was given another cache, mask or kind of inputs than the one before")
+_HOOKS = Fallback(Code.USER_CODE, "they have hooks")
+
+
+class Replayer:
+    """It raises `Unsupported` only before a step has begun, and must be closed."""
+
+    def __init__(self, graphs: GraphRunner, setup: Setup, inputs: dict[str, Any]) -> None:
+        """`inputs` are those of the first step."""
+        self._graphs, self._setup, self._model = graphs, setup, graphs.model
+        self._names = names = names_of(graphs.model, inputs)
+        if fallback := own_cache_fallback(cache := inputs.get(names.cache)):
+            raise Unsupported(fallback)
+        graphs.cache_key, self._cache, self._loan = names.cache, cache, None
+        graphs.look_among_hooks()
+        self._rows, form = stock_caches.rows_in(cache), cut_analysis.form_of(inputs, names)
+        key = (form, *map(type, stock_caches.objects_of(cache)))
+        search = cut_analysis.Search(graphs, inputs, names, self._rows)
+        self._proof, causes = graphs.remembered(lambda state: state.cut_proofs, key, lambda: search.run(form))
+        self._form = self._proof.form._replace(cuts=Cuts(self._hooked(inputs), self._proof.form.cuts.python))
+        self.modules = tuple(dict.fromkeys([*self._form.cuts.python, *dict(self._form.cuts.hooked)]))
+        self.has_own_steps = (
+            setup.has_own_loop or graphs.guards.has_own_steps or loops.overrides(self._model, loops.CARRY_OVER)
+        )
+        self.causes = (*causes, *[_HOOKS] * bool(self._form.cuts.hooked))
+        self._stack, self._player, self._pristine = contextlib.ExitStack(), None, None
+        self._patched = functools.cache(lambda: self._stack.enter_context(graphs.cut_copy(self._form.cuts)))
+        self.shows_cache = False  # whether a hook has been given it, and may have kept it
+        self.stop: Fallback | None = None  # why no further step can be replayed
+        try:
+            self._open(inputs)
+        except BaseException:
+            self.close(gives_back=False)
+            raise
+
+    def _hooked(self, inputs: dict[str, Any]) -> tuple[tuple[str, hooks.Hooked], ...]:
+        hooked = self._graphs.guards.hooked
+        if hooked and self._proof.form.has_own_cache:
+            raise Unsupported(Fallback(Code.USER_CODE, "the model has hooks, and uses its cache in a way of its own"))
+        if self._model in hooked and "forward" in vars(self._model):
+            raise Unsupported(Fallback(Code.USER_CODE, "the model itself has a hook, around a wrapped `forward`"))
+        if any(each.is_recorded_first is None for each in hooked.values()) and inputs.get("output_hidden_states"):
+            raise Unsupported(Fallback(Code.USER_CODE, "transformers records a hidden state between two hooks"))
+        return tuple((name, hooked[each]) for name, each in self._model.named_modules() if each in hooked)
+
+    def _open(self, inputs: dict[str, Any]) -> None:
+        graphs, form, proof, beams = self._graphs, self._form, self._proof, self._setup.beams or 1
+        mask, positions = inputs.get(self._names.mask), inputs.get(self._names.positions)
+        if not form.has_own_cache:
+            if not stock_caches.has_equal_rows(self._cache, beams):
+                raise Unsupported(
+                    Fallback(Code.CACHE, "the beams of a prompt have different keys after the first token")
+                )
+            masks = [None if mask is None else mask[:, :-1], encoder_mask(inputs, proof.encoder_mask)]
+            check_encoder_mask(masks[1], self._rows)
+            new_kv = functools.partial(form.new_cache, device=graphs.device, beams=beams)
+            self._loan = Loan.of(self._cache, new_kv, masks, beams, latent=proof.is_latent)
+            check_imported(self._loan.kv, self._loan.length)
+        length = self._length
+        furthest = length if positions is None else int(positions.max())
+        self.most_steps, self.limit = ModelSpec((), proof).steps_until_limit(furthest, length)
+        self._mask, self._steps = mask if self.has_own_steps and self._loan else None, 0
+        layers = self._loan.kv.layers if self._loan else ()
+        self._check_step(inputs)
+        self._check_out(
+            Shape(Geometry(layers, self._rows // beams, beams, causal=False, imported=True), self._rows, form), inputs
+        )
+        self._modules = {name: self._model.get_submodule(name) for name in self.modules}
+        self._watch_scopes()
+        if form.cuts.hooked:
+            self._shadow = self._stack.enter_context(contextlib.closing(Shadow(self._model, graphs.guards, bars=False)))
+        if self._loan is not None:
+            self._loan.watch(
+                self._on_touch, lambda: self._player.at.updated if self._player and self._player.at else frozenset()
+            )
+
+    @property
+    def _length(self) -> int:
+        return self._loan.length if self._loan else int(self._cache.get_seq_length())
+
+    @property
+    def has_pages(self) -> bool:
+        return not self._form.has_own_cache
+
+    def _check_out(self, shape: Shape, inputs: dict[str, Any]) -> None:
+        graphs = self._graphs
+        step = self._step = graphs.check_out(shape) or CutGraph(shape, graphs.backend, graphs.device)
+        self._stack.callback(graphs.check_in, step)
+        self._is_bound = False
+
+        def compare() -> Any:
+            self._feed(inputs)
+            return step.compare(graphs, self._patched(), inputs)
+
+        step.blueprint = graphs.remembered(lambda state: state.blueprints, shape, compare)
+        if step.graph is None and graphs.captures:
+            self._feed(inputs)
+            with graphs.capturing():
+                step.capture(graphs, self._patched(), inputs)
+
+    def _watch_scopes(self) -> None:
+        """A hook may change the model. Each piece is checked just before it runs, for what it has fixed."""
+        guards, self._scopes = self._graphs.guards, list[Snapshot]()
+        if self._form.cuts.hooked:
+            modules = dict(self._model.named_modules())
+            self._scopes = [guards.snapshot_of(map(modules.get, each)) for each in self._step.blueprint.scopes]
+            self._code = guards.snapshot_of(None)
+
+    def _feed(self, inputs: dict[str, Any]) -> None:
+        step, kv = self._step, self._loan and self._loan.kv
+        if kv is None:
+            return step.take(inputs, self._length)
+        kv.make_room()
+        if kv.has_changed or not self._is_bound:
+            step.bind(kv, kv.segments(kv.beams), kv.lengths, np.array([self._length]))
+            self._is_bound, self._bound_at, kv.has_changed = True, self._steps, False
+        if kv.states is not None:
+            kv.states.make_room(rows := np.arange(self._rows))
+            step.bind_states(*kv.states.blocks(rows))
+        step.take(inputs, self._steps - self._bound_at)
+
+    def _check_step(self, inputs: dict[str, Any]) -> None:
+        mask = inputs.get(self._names.mask)
+        if (
+            inputs.get(self._names.cache) is not self._cache
+            or cut_analysis.keywords_of(inputs, self._names) != self._form.keywords
+        ):
+            raise Unsupported(_OTHER_INPUTS)
+        if self._steps >= self.most_steps:
+            raise Unsupported(self.limit)
+        if self._loan is None:
+            return
+        if not self._loan.is_intact() or (
+            mask is not None and self._loan.kv.layers and mask.shape[1] != self._length + 1
+        ):
+            raise Unsupported(_OTHER_INPUTS)
+        if (first := self._mask) is not None and not (
+            mask[:, : first.shape[1]].equal(first) and mask[:, first.shape[1] - 1 :].all()
+        ):
+            raise Unsupported(_OTHER_INPUTS)
+
+    def prepare(self, inputs: dict[str, Any]) -> None:
+        """All of a step that leaves no trace. Once a callback has run, it must be repeated."""
+        if self.stop is not None:
+            raise Unsupported(self.stop)
+        is_exposed = self._form.cuts.hooked or self._setup.visibility.runs_code or self.has_own_steps
+        if is_exposed and not self._graphs.guards.still_hold():
+            raise Unsupported(CHANGED)
+        self._check_step(inputs)
+        self._feed(inputs)
+
+    def _python(self, place: Place, values: tuple[Any, ...]) -> Any:
+        if not self._setup.runs_hooks and place.when is not When.INSTEAD:
+            return hooks.unchanged(place, values)
+        return hooks.run(self._modules[place.module], place.when, values)
+
+    def _play(self, handover: Handover) -> None:
+        player, guards = self._player, self._graphs.guards
+        assert player is not None
+        self.shows_cache |= handover.shows_cache
+        player.play(handover)
+        if self.stop is not None:
+            raise Derailed("used the cache")
+        if self._scopes and handover.place != END:
+            if not (
+                self._scopes[len(player.journal)].is_current()
+                and self._code.is_current()
+                and guards.has_same_settings()
+            ):
+                if not guards.still_hold():
+                    raise Derailed("changed the model or its hooks")
+                self._watch_scopes()
+
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        """After `prepare`."""
+        player = self._player = Player(inputs, self._python)
+        self._inputs = inputs
+        try:
+            with contextlib.nullcontext() if "forward" not in vars(self._model) else self._graphs.autocast():
+                self._step.run(self._graphs, self._patched, self._play)
+        except Derailed as error:
+            last = player.journal[-1].place
+            who = f"`{last.module}`" if last.when is When.INSTEAD else f"a hook on {reasons.named(last.module)}"
+            self._player, self.stop = None, Fallback(Code.USER_CODE, f"{who} {error}")
+            with self._graphs.autocast():
+                return self._rerun(inputs, player) if self.has_pages else self._finish_in_python(player)
+        finally:
+            self._player = self._inputs = None
+            self._step.unbind_states()
+        self._steps += 1
+        if self._loan is not None:
+            self._loan.advance()
+        return player.output
+
+    def _give_back(self) -> None:
+        if (loan := self._loan) is not None:
+            self._loan = None
+            loan.give_back()
+
+    def _on_touch(self) -> None:
+        """In a hook, the cache must also get the keys that this step has made so far."""
+        self.stop = _TOUCHED
+        with torch.no_grad(), self._graphs.autocast():
+            self._give_back()
+            if self._player is not None and self._player.at is not None:
+                self._pristine = stock_caches.first_rows(self._cache, 1)
+                Rerun(self._shadow, self._form.cuts, self._player.journal).up_to_the_next_cut(self._inputs)
+
+    def _rerun(self, inputs: dict[str, Any], player: Player) -> Any:
+        self._give_back()
+        if not self._form.cuts.hooked:  # Its modules have no effects.
+            return self._model(**inputs)
+        cache = self._cache if self._pristine is None else self._pristine
+
+        def catch_up() -> None:
+            for ours, real in zip(stock_caches.holders_of(cache), stock_caches.holders_of(self._cache), strict=True):
+                ours.__dict__ = vars(real)
+
+        output = Rerun(self._shadow, self._form.cuts, player.journal).finish(
+            inputs | {self._names.cache: cache}, catch_up
+        )
+        return tree_map(lambda each: self._cache if each is cache else each, output)
+
+    def _finish_in_python(self, player: Player) -> Any:
+        """The modules that have run have added to the model's cache, so they cannot run again."""
+        done, outputs = iter(player.journal), []
+
+        def cut(place: Place, values: tuple[Any, ...]) -> Any:
+            values = tree_map(lambda each: player.find(each) if type(each) is Outside else each, values)
+            if place == END:
+                return outputs.append(values[0])
+            return entry.result if (entry := next(done, None)) is not None else self._python(place, values)
+
+        self._step.run_with(self._graphs, self._patched(), cut, fuses=False)
+        return outputs[0]
+
+    def reorder(self, parents: torch.Tensor) -> bool:
+        """Returns whether the keys are in its pages."""
+        if self._loan is not None:
+            self._loan.kv.reorder(parents)
+        return self._loan is not None
+
+    def close(self, *, gives_back: bool) -> None:
+        with self._stack:
+            if gives_back:
+                self._give_back()
+            elif self._loan is not None:
+                self._loan.unwatch()
+        vars(self).clear()  # whose callbacks refer to it
