@@ -27,6 +27,7 @@ from .generation.alignment import warp
 from .generation.call import Call, Options, unknown_loop
 from .generation.head_start import start_compiling
 from .generation.keywords import NEW
+from .generation.own_loop import OwnLoop
 from .generation.report import Run, logger
 from .generation.stop_strings import with_built_criterion
 from .hf import loops, shortcuts
@@ -226,6 +227,21 @@ def _wrap_encode_media(stock: Method) -> Method:
     return encode
 
 
+def _own_loop_of(model: Any) -> OwnLoop | None:
+    return call.own_loop if (call := _current.get()) is not None and call.model is model else None
+
+
+def _wrap_may_compile(stock: Method) -> Method:
+    return lambda self, *args, **kwargs: _own_loop_of(self) is not None or stock(self, *args, **kwargs)
+
+
+def _wrap_compiled_call(stock: Method) -> Method:
+    def compiled_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return stock(self, *args, **kwargs) if (loop := _own_loop_of(self)) is None else loop.replay
+
+    return compiled_call
+
+
 def _wrap_train(stock: Method) -> Method:
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = stock(self, *args, **kwargs)
@@ -254,6 +270,8 @@ _WRAPPERS: dict[str, Callable[[Method], Method]] = {
     loops.MISPLACED_SETTINGS: _wrap_misplaced_settings,
     loops.ENCODE_MEDIA: _wrap_encode_media,
     loops.TRAIN: _wrap_train,
+    loops.MAY_COMPILE: _wrap_may_compile,
+    loops.COMPILED_CALL: _wrap_compiled_call,
 }
 
 

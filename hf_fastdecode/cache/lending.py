@@ -1,4 +1,4 @@
-"""Lends transformers' cache to the paged KV cache, for a loop whose other code still holds it and asks for its length."""
+"""Lends transformers' cache to the paged KV cache, while other code still holds it and asks for its length."""
 
 from collections.abc import Callable
 from typing import Any

@@ -50,6 +50,7 @@ class BeamCall(ActiveCall):
 
     def result(self) -> Result:
         if self.group is not None:
+            self.forward.wait_for_other_ranks(self.group.ids)
             self.group.close()
         self.forward.finish(self.fed)
         return self.found.result()

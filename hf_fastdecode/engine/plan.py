@@ -22,6 +22,7 @@ from ..processors.fast import FastProcessor
 from ..processors.fused import StageProcessor
 from ..processors.twins import can_change_in_place, label_of, stage_of, watched
 from .edits import LentIds
+from .guidance import Guidance
 from .rows import stage_for
 
 _BIASES = ("logit_bias", "sequence_bias", "bad_words")
@@ -98,8 +99,16 @@ def _first_step_only(processors: list[Any], length: int | None) -> int | None:
 class Plan:
     """The processors of one call. Those that are not known keep their place, and see what they would see in stock."""
 
-    def __init__(self, processors: Any, rows: int, backend: Backend, length: int | None = None) -> None:
-        """`length` is that of the prompts, if all rows are to take their first step together."""
+    def __init__(
+        self, processors: Any, rows: int, backend: Backend, length: int | None = None, guidance: Guidance | None = None
+    ) -> None:
+        """`length` is that of the prompts, if all rows are to take their first step together.
+
+        `guidance` stands for the first of the processors.
+        """
+        self.guidance = guidance
+        if guidance is not None:
+            processors = processors[1:]
         self.backend, self._rows, self._length = backend, rows, length
         self._opening: list[Any] = []  # are shown a copy of the first step's scores, for the last one's sake
         if type(processors) is list or is_as_shipped(processors, LogitsProcessorList):
@@ -168,7 +177,8 @@ class Plan:
             for each in link.processors
             if (link.stage is not None or isinstance(each, StageProcessor | FastProcessor)) == fused
         ]
-        return tuple(dict.fromkeys([*map(label_of, self._opening[-1:] * fused), *inside]))
+        first = [*self._opening[-1:], *([self.guidance.processor] if self.guidance else ())]
+        return tuple(dict.fromkeys([*map(label_of, first * fused), *inside]))
 
     @property
     def _last(self) -> Link:
@@ -177,7 +187,7 @@ class Plan:
     @property
     def only_stage(self) -> Stage | None:
         """The whole of the next step's work, if that is one pass."""
-        return None if len(self.links) > 1 or self._is_opening else self._last.stage
+        return None if len(self.links) > 1 or self._is_opening or self.guidance else self._last.stage
 
     def last_pass(self, logits: torch.Tensor, ids: torch.Tensor) -> Any:
         return self._last.bind(self.backend, logits, ids)

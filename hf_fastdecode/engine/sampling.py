@@ -180,6 +180,7 @@ class SamplingCall(ActiveCall):
         sequences = ids[:, : self.start + steps].clone(memory_format=torch.contiguous_format)
         request.stopping.warn_of_length(sequences)
         self.forward.keep_replies(self.fed, np.minimum(self.rows["steps"], self.rows["stop"]))
+        self.forward.wait_for_other_ranks(sequences)
         self.forward.finish(self.fed)
         if request.streamer is not None:
             request.streamer.end()

@@ -61,7 +61,8 @@ class Engine:
             engine = _engines.get(key)
             if engine is None or (engine._loop.runner and engine._loop.runner.graphs.failure):
                 is_new = forward.kind is Kind.PAGED and forward.runner is None and not forward.is_eager
-                engine = cls(forward.new_runner(is_shared=key is not None) if is_new else forward.runner, key)
+                own = None if forward.kind is Kind.GUIDED else forward.runner
+                engine = cls(forward.new_runner(is_shared=key is not None) if is_new else own, key)
             if key is not None:
                 _engines[key] = engine
             member.engine, engine._members = engine, [*engine._members, member]

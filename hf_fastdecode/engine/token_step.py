@@ -110,12 +110,14 @@ class TokenStep:
         before = torch.full_like(self.ids, -1) if lent.overlay is None else lent.overlay
         lent.overlay = torch.cat([before, scores.argmax(1).where(is_cut, -1)[:, None]], 1)
 
-    def _scores(self, logits: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """The scores so far, and the bound stage that the draw is to finish."""
+    def _scores(self, logits: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        """The scores so far, and the bound stage that the draw is to finish. `rows` include unconditional ones."""
         scores, record = logits, self.record
         if record.logits is not None:
             scores = logits.to(torch.float32, copy=True)
             record.logits += (scores,)
+        if self.plan.guidance is not None:
+            scores = self.plan.guidance(self.ids, rows, self.plan.backend)
         scores, scoring = self.plan.run(scores, self.ids, self._takes, owned=scores is not logits)
         if record.scores is not None:
             record.scores += (logits.to(torch.float32, copy=True) if scores is logits else scores,)
@@ -130,7 +132,9 @@ class TokenStep:
             self.plan.fit(logits, self.ids)
         self.plan.keep_edits(self.ids)
         before = self.ids.clone() if prompts is not None and self.plan.unfused else None
-        scores, scoring = self._scores(logits)
+        rows, guidance = logits, self.plan.guidance
+        logits = logits if guidance is None else guidance.own_logits(self.ids, logits)
+        scores, scoring = self._scores(logits, rows)
         if prompts is not None and before is not None:  # which in stock are the ids that a processor may write into
             self.ids.copy_(self.ids.where(prompts == before, prompts))
             self.plan.forget()

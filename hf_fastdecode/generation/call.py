@@ -2,16 +2,18 @@
 
 import contextlib
 import os
+import sys
 import warnings
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
-from transformers import Cache, UnbatchedClassifierFreeGuidanceLogitsProcessor
+from transformers import Cache, StaticCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from ..cache.prefix_cache import PrefixCache
 from ..engine import arrivals, memory
+from ..engine.guidance import Guidance
 from ..engine.plan import Plan
 from ..engine.request import Request
 from ..engine.speculation import Speculation, SpeculationStats
@@ -26,13 +28,16 @@ from ..runner.eager import Forward
 from ..runner.graph_cache import GraphCache
 from ..runner.guessing import WrongGuess
 from ..runner.opening import device_fallback, open_forward
-from ..runner.replay import ReplayedForward
+from ..runner.route import Kind
 from ..runner.setup import Setup
+from ..runner.synced import SyncedForward
+from ..runner.visibility import Visibility
 from . import assisted, report
 from .checkpoint import UNUSABLE, CheckpointKeys
 from .decoding import Decoding
 from .keywords import NEW, Keywords, take_keywords
 from .outputs import without_cache
+from .own_loop import OwnLoop
 from .processor_list import Layout, build_processors
 from .refusals import check_fit, check_mode, check_plan
 from .report import Run
@@ -93,6 +98,9 @@ class Call:
         self._wrapper = loops.generate_wrapper(model)
         self._assistant: Any = None
         self._cache_was_passed, self._is_watched = True, False
+        self._is_synced = self._is_inside = False  # the second, of a `generate` of ours
+        self._is_replayed = False  # whether a loop of the model's own gets a replayed forward
+        self.own_loop: OwnLoop | None = None
         self._given: dict[str, Any] = {}
         self._passed: list[Any] | None = None  # the caller's own processors and criteria, if they are known
         self._speculator: Speculator | None = None
@@ -163,13 +171,20 @@ class Call:
     def _can_start_again(self) -> bool:
         """After other calls have taken its memory. Nobody must be able to tell."""
         is_stock_s = self.run is not None and self.run.loop == "stock"
-        return not (is_stock_s or self._is_watched or self._cache_was_passed or has_hooks(self.model))
+        return not (
+            is_stock_s or self._is_synced or self._is_watched or self._cache_was_passed or has_hooks(self.model)
+        )
 
     def _enter(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (speculation := self.keywords.speculate) is not None:
             self._speculator = Speculator(speculation, stock, kwargs | main_input(self.model, args, kwargs))
+        self._is_inside = True
         with memory.using(self.model.device), arrivals.in_turn():
-            output = memory.patiently(lambda: stock(self.model, *args, **kwargs), self._can_start_again)
+            try:
+                output = memory.patiently(lambda: stock(self.model, *args, **kwargs), self._can_start_again)
+            finally:
+                if (loop := self.own_loop) is not None and self.run is not None:
+                    self.own_loop, self.run = None, loop.close(self.run)
         return output if self.keywords.return_cache else without_cache(output)
 
     def _as_speculation(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -234,7 +249,8 @@ class Call:
                 f"The model was patched with strict=True, and the fused loop cannot run because {cause}."
             )
         reason = f"The stock loop ran, because {cause}."
-        self._is_slow(cause, reason, device)
+        if not self._is_replayed:
+            self._is_slow(cause, reason, device)
         plainly = [self._decodes_plainly("the stock loop ran")] if self.keywords.speculate else []
         self.run = Run("stock", self._backend(device).name, reasons=(reason, *plainly))
 
@@ -262,13 +278,43 @@ class Call:
             remedy = "use `speculate=`, or plain decoding, which are replayed" if mode.startswith("assisted") else None
             self.fall_back([Fallback(Code.OWN_LOOP, f"{mode} has a loop of its own", remedy)], device)
         elif self.run is None and loop is not None and loops.overrides(self.model, loop):
-            self.fall_back([Fallback(Code.OWN_LOOP, f"{type(self.model).__name__} has a loop of its own")], device)
+            self._enter_own_loop(loop, config, given.get("model_kwargs") or {}, device)
         return built
 
-    def _fallbacks(self, loop: str, ids: torch.Tensor, config: Any, synced_gpus: bool) -> Iterator[Fallback]:
+    def _enter_own_loop(self, loop: str, config: Any, inputs: dict[str, Any], device: torch.device) -> None:
+        can_replay = self._is_inside and self.options.fast_forward and loops.takes_a_compiled_call(self.model, loop)
+        is_ruled_out = (
+            loops.too_old_to_replay()
+            or self._device_fallback(device)
+            or config.cache_implementation
+            or config.prefill_chunk_size
+        )
+        self._is_replayed = (
+            can_replay and not is_ruled_out and not any(isinstance(each, StaticCache) for each in inputs.values())
+        )
+        self.fall_back([Fallback(Code.OWN_LOOP, f"{type(self.model).__name__} has a loop of its own")], device)
+        if self._is_replayed:
+            setup = self._setup(device, self._backend(device), Visibility(cache_is_returned=True), None, sys.maxsize)
+            self.own_loop = OwnLoop(self.model, config, setup._replace(has_own_loop=True))
+
+    def _setup(
+        self, device: torch.device, chosen: backend.Backend, visibility: Visibility, beams: int | None, steps: int
+    ) -> Setup:
+        return Setup(
+            self.graph_cache,
+            self._began,
+            chosen,
+            graphs.can_capture(device),
+            beams,
+            steps,
+            visibility,
+            self._given,
+            on_eager=lambda cause, reason: self._is_slow(cause, reason, device),
+            trusts_code=self.options.trust_code,
+        )
+
+    def _fallbacks(self, loop: str, ids: torch.Tensor, config: Any) -> Iterator[Fallback]:
         """Why the fused loop cannot serve this call."""
-        if synced_gpus:
-            yield Fallback(Code.OWN_LOOP, "`synced_gpus` is on, as transformers sets it under ZeRO-3 and FSDP")
         if loop == loops.BEAM_SEARCH and config.low_memory:
             yield Fallback(Code.OWN_LOOP, "`low_memory` is on")
         if ids.ndim != 2 or ids.is_floating_point() or not len(ids):
@@ -289,10 +335,12 @@ class Call:
         """Takes the arguments of stock's loops."""
         ids, config = input_ids, generation_config
         interceptions = list(_interceptions())
-        fallbacks = [*self._fallbacks(loop, ids, config, inputs.get("synced_gpus", False)), *interceptions]
+        fallbacks = [*self._fallbacks(loop, ids, config), *interceptions]
         length = ids.shape[1] if self.model.config.is_encoder_decoder and not fallbacks else None
-        plan = Plan(logits_processor, len(ids), self._backend(ids.device), length)
         passed = [*logits_processor, *stopping_criteria] if self._passed is None else self._passed
+        searching = loop == loops.BEAM_SEARCH or self.keywords.beam_scorer is not None
+        guidance = None if fallbacks or searching else Guidance.of(logits_processor, passed)
+        plan = Plan(logits_processor, len(ids), self._backend(ids.device), length, guidance)
         if fallbacks:
             plan.expose(passed)
             processors = plan.for_stock_loop(fuses=not interceptions)
@@ -305,29 +353,21 @@ class Call:
                         self._report(plan, replace(self.run, reasons=(*self.run.reasons, *failures)))
 
         check_plan(plan, self.model, ids.shape[1])
-        inputs.pop("synced_gpus", None)
-        searching = loop == loops.BEAM_SEARCH or self.keywords.beam_scorer is not None
+        self._is_synced = bool(inputs.pop("synced_gpus", False))
         streamer = inputs.pop("streamer", None) if loop == loops.SAMPLE else None
         if searching and streamer is not None:
             raise ValueError("`streamer` cannot be used with `beam_scorer`.")
 
         decoding = Decoding(config, self.keywords, searches=searching, cache_was_passed=self._cache_was_passed)
         request = decoding.request(self.model, plan, ids, stopping_criteria, streamer, passed)
-        setup = Setup(
-            self.graph_cache,
-            self._began,
-            plan.backend,
-            captures=graphs.can_capture(ids.device),
-            beams=loops.rows_per_prompt(config) if searching else None,
-            steps=int(request.most_tokens().max()) - 1,
-            visibility=request.visibility,
-            given=self._given,
-            on_eager=lambda cause, reason: self._is_slow(cause, reason, ids.device),
+        beams, steps = loops.rows_per_prompt(config) if searching else None, int(request.most_tokens().max()) - 1
+        setup = self._setup(ids.device, plan.backend, request.visibility, beams, steps)._replace(
             prefix_cache=self._prefix_cache(ids.device),
             salt=self.salt,
-            trusts_code=self.options.trust_code,
+            guidance=guidance.processor if guidance and guidance.needs_rows else None,
+            is_synced=self._is_synced,
         )
-        is_plain = not (request.visibility.runs_code or request.progress_bar or self.keywords.speculate)
+        is_plain = not (request.visibility.runs_code or request.progress_bar or self.keywords.speculate or guidance)
         if is_plain and memory.is_alone():
             with contextlib.suppress(WrongGuess):
                 return self._run_fused(decoding, request, inputs, setup._replace(may_guess=True))
@@ -363,14 +403,18 @@ class Call:
 
     def _note_guidance(self, forward: Forward, request: Request) -> None:
         """For a call whose other forwards are replayed."""
-        if any(isinstance(each, UnbatchedClassifierFreeGuidanceLogitsProcessor) for each in request.plan.unfused):
-            forward.runs_guidance = True
-            request.note(reason := ran_without_graph(_GUIDANCE))
-            self._is_slow(str(_GUIDANCE), reason, request.prompts.device)
+        processors = [*request.plan.unfused, request.plan.guidance and request.plan.guidance.processor]
+        if forward.kind is not Kind.GUIDED and any(
+            isinstance(each, UnbatchedClassifierFreeGuidanceLogitsProcessor) for each in processors
+        ):
+            forward.runs_guidance, forward.can_share = True, False
+            cause = Unsupported(_GUIDANCE, *forward.why_no_guidance)
+            request.note(reason := ran_without_graph(cause))
+            self._is_slow(str(cause), reason, request.prompts.device)
 
     def _open_forward(self, config: Any, inputs: dict[str, Any], ids: torch.Tensor, setup: Setup) -> Forward:
         if not self.options.fast_forward:
-            return Forward(self.model, config, inputs, sampling=not setup.beams)
+            return (SyncedForward if setup.is_synced else Forward)(self.model, config, inputs, sampling=not setup.beams)
         return open_forward(self.model, config, inputs, ids, setup, self._device_fallback(ids.device))
 
     def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
@@ -379,7 +423,7 @@ class Call:
             forward = self._open_forward(decoding.config, inputs, request.prompts, setup)
             stack.callback(forward.close)
             try:
-                if isinstance(forward, ReplayedForward):
+                if forward.kind is not Kind.EAGER:
                     self._note_guidance(forward, request)
                 speculation = self._speculation(forward, request, setup, stack)
                 return decoding.run(forward, request, speculation)

@@ -63,6 +63,7 @@ class Decoding:
         processors = ", ".join(plan.names(fused=False)) or "a processor"
         causes = {
             Fallback(Code.CALLBACK, f"{processors} sees their scores"): plan.unfused,
+            Fallback(Code.CALLBACK, "`guidance_scale` gives each an unconditional row"): plan.guidance,
             Fallback(Code.OUTPUTS, "`output_scores` returns their scores"): record.scores is not None,
             Fallback(Code.OUTPUTS, "`output_logits` returns their logits"): record.logits is not None,
             Fallback(Code.OUTPUTS, "their hidden states or attentions are returned"): bool(asks_of(self.config, {})),

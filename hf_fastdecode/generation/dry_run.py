@@ -17,6 +17,7 @@ from ..ops import backend
 from ..ops.beams import backend_for_search
 from ..runner.eager import Forward
 from ..runner.graph_cache import GraphCache
+from ..runner.guided import GuidedForward
 from ..runner.opening import open_forward
 from ..runner.replay import ReplayedForward
 from ..runner.setup import Setup
@@ -50,7 +51,7 @@ def _stop_before_eager(cause: str, reason: str) -> None:
 
 
 def _take_a_step(forward: ReplayedForward | StepwiseForward, ids: torch.Tensor) -> None:
-    if isinstance(forward, StepwiseForward):
+    if isinstance(forward, StepwiseForward | GuidedForward):
         forward.step(ids)
         return None
     try:

@@ -39,6 +39,8 @@ def _fallbacks(forward: Forward, request: Request) -> Iterator[Fallback]:
     plan, stopping, rows = request.plan, request.stopping, len(request.prompts)
     if plan.unfused:
         yield Fallback(Code.CALLBACK, f"{', '.join(plan.names(fused=False)) or 'a processor'} must see every step")
+    if plan.guidance:
+        yield Fallback(Code.CALLBACK, "`guidance_scale` must see every step")
     if stopping.calls_back:
         yield Fallback(Code.CALLBACK, "a stopping criterion must see every step")
     elif request.visibility.each_step:

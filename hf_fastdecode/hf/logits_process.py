@@ -49,3 +49,16 @@ def decay_spares_infinity() -> bool:
 def phrase_min_length(processor: Any, ids: tuple[int, ...]) -> int:
     """How long a row must be for a sequence bias to apply. Older releases want one id more than the prefix."""
     return len(ids) - hasattr(processor, "multi_token_biases")
+
+
+def negative_prompts(guidance: Any, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """With their mask. By default each is its prompt's last token."""
+    context = guidance.unconditional_context
+    negative = ids[:, -1:] if context["input_ids"] is None else context["input_ids"]
+    return negative, torch.ones_like(negative) if context["attention_mask"] is None else context["attention_mask"]
+
+
+def resume_guidance(guidance: Any, cache: Any, mask: torch.Tensor) -> None:
+    """Makes the processor go on as if it had filled this cache itself."""
+    context = guidance.unconditional_context
+    context.update({"cache" if "cache" in context else "past_key_values": cache}, attention_mask=mask, first_pass=False)

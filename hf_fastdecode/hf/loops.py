@@ -17,7 +17,7 @@ from transformers.generation import utils as generation
 
 from ..fallbacks import Code, Fallback
 from . import probes
-from .as_shipped import parameters_of
+from .as_shipped import is_transformers_own, parameters_of
 
 GENERATE = "generate"
 PREPARE_CONFIG = "_prepare_generation_config"
@@ -28,6 +28,7 @@ BEAM_SEARCH = "_beam_search"
 ALIGN, WARP = "_extract_token_timestamps", "_dynamic_time_warping"  # Whisper's method, and a function that it calls
 MISPLACED_SETTINGS = "_get_generation_parameters"  # a method of a model's config
 TRAIN = "train"
+MAY_COMPILE, COMPILED_CALL = "_valid_auto_compile_criteria", "get_compiled_call"  # by which a loop picks its forward
 ENCODE_MEDIA = "_prepare_multimodal_encoder_kwargs_for_generation"  # Older releases do that in the prefill.
 
 _SHARED = ("self", "input_ids", "logits_processor", "stopping_criteria", "generation_config", "synced_gpus")
@@ -153,6 +154,12 @@ def enters_loop_directly(model: Any) -> bool:
     return (generate_wrapper(model) or "").startswith("Musicgen")
 
 
+def takes_a_compiled_call(model: Any, loop: str) -> bool:
+    """Whether the model's own loop is one of transformers' that asks for its forward, as CSM's does."""
+    own = inspect.unwrap(getattr(type(model), loop))
+    return loop not in vars(model) and is_transformers_own(own) and COMPILED_CALL in own.__code__.co_names
+
+
 def loop_for(config: Any, assistant: Any) -> str | None:
     """The name of the method that will decode, or None if it is not one of the two ordinary loops."""
     method = generation.GENERATION_MODES_MAPPING.get(config.get_generation_mode(assistant))
@@ -223,6 +230,15 @@ def sampling_mode(model: Any) -> Iterator[None]:
         yield
 
 
+def any_rank_goes_on(model: Any, has_ended: bool, device: torch.device) -> bool:
+    """A collective call."""
+    return model._has_unfinished_sequences(has_ended, True, device=device)
+
+
+def prefills_in_the_loop() -> bool:
+    return _era() == "4.57"
+
+
 def streams_before_stopping() -> bool:
     """Whether a streamer gets a token before the stopping criteria see it, as in older releases."""
     return probes.streams_before_stopping()
@@ -237,9 +253,9 @@ def owner_of(name: str) -> Any:
     """The class or module that has something which this package wraps."""
     if name == ALIGN:
         return importlib.import_module("transformers.models.whisper.generation_whisper").WhisperGenerationMixin
-    return {MISPLACED_SETTINGS: transformers.PretrainedConfig, TRAIN: transformers.PreTrainedModel}.get(
-        name, GenerationMixin
-    )
+    if name in (TRAIN, COMPILED_CALL):
+        return transformers.PreTrainedModel
+    return transformers.PretrainedConfig if name == MISPLACED_SETTINGS else GenerationMixin
 
 
 def sorts_drawn_beams() -> bool:

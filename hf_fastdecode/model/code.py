@@ -100,6 +100,7 @@ class Code:
         self.fallbacks: list[Fallback] = []
         self.cells: list[tuple[types.CellType, Any]] = []  # of the user's closures, with their contents
         self.users_data: dict[str, Any] = {}  # that the user's functions read from globals, closures and defaults
+        self.calls_other_modules = False  # than the model's, as where the `kernels` package has wrapped a function
         self._followed: set[Any] = set()
         self.places: Places = {}
         self._classes = {each: vars(each) for each in root.__mro__[:-1]} if isinstance(root, type) else {}
@@ -229,6 +230,7 @@ class Code:
         self.places[id(table), name], file = table, str(table.get("__name__"))
         if is_users(file):
             return self._users_value(name, table[name])
+        self.calls_other_modules |= isinstance(table[name], nn.Module)
         if (function := _function_of(table[name])) is None:
             return
         if (culprit := foreign_author(function)) is None:

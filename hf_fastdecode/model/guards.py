@@ -94,7 +94,7 @@ class Guards:
 
         Hooks often leave their results on modules. So `among_hooks`, only the attributes that some code names count.
         """
-        self._among_hooks, self._read = among_hooks, dict[Hashable, tuple[str, ...]]()
+        self._among_hooks, self._read = among_hooks, dict[Any, tuple[str, ...]]()
         self._of_code = _Watched([], [], {})
         self._model, self._device, self._watch, self._trust = model, device, watch, trust
         self._state: list[Any] = []
@@ -325,6 +325,10 @@ class Guards:
 
     def _visit_code(self, code: Code) -> None:
         self._refuse(*code.fallbacks)
+        if self._has_global_hooks and code.calls_other_modules:
+            self._refuse(
+                Fallback(Cause.USER_CODE, "a hook for all modules would also see those of the `kernels` package")
+            )
         self._codes.append(code)
         if self._admits(code):
             containers, tensors = len(self._containers), len(self.tensors)

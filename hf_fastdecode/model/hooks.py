@@ -119,9 +119,10 @@ def enter(name: str, hooked: Hooked, cut: Cut, args: tuple[Any, ...], kwargs: di
 
 def leave(copy: nn.Module, name: str, hooked: Hooked, cut: Cut, args: Any, kwargs: Any, output: Any) -> Any:
     """The output that its caller gets. The only hooks on the `copy` are transformers' own, which record outputs."""
+    recorders = list(copy._forward_hooks.values())
 
     def record(output: Any) -> None:
-        for hook in copy._forward_hooks.values():
+        for hook in recorders:
             hook(copy, args, output)
 
     if hooked.is_recorded_first:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-
 from transformers.utils import ModelOutput
 
 from ..fallbacks import UnsupportedStep

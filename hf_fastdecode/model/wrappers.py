@@ -13,7 +13,7 @@ from ..hf import modeling_api
 from ..hf.as_shipped import home_of
 from . import quirks
 
-_LIBRARIES = {"torch", "transformers", "peft", "kernels", "liger_kernel", "huggingface_hub", "numpy"}
+_LIBRARIES = {"torch", "transformers", "peft", "kernels", "liger_kernel", "huggingface_hub", "numpy", "hf_fastdecode"}
 _LIBRARIES |= quirks.QUANTISING_LIBRARIES
 _PYTHON = sys.stdlib_module_names - {"unittest"}
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from .drafts import Drafts
+from .guidance import Mix
 from .scoring import BaseScoring
 from .state import BeamGroups, Candidates, Draw, Pool, Progress
 
@@ -62,5 +63,7 @@ class Ops(Protocol):
 
     @property
     def drafts(self) -> Drafts: ...
+
+    def guide(self, logits: torch.Tensor, mix: Mix) -> torch.Tensor: ...
 
     def trace_back(self, trail: Candidates, endings: torch.Tensor, steps: int) -> torch.Tensor: ...

@@ -3,7 +3,8 @@
 from .beams.reference import Selector, Updater, trace_back
 from .counts.reference import History
 from .drafts import reference as drafts
+from .guidance.reference import guide
 from .sampling.reference import Sampler
 from .scoring.reference import Scoring
 
-__all__ = ["History", "Sampler", "Scoring", "Selector", "Updater", "drafts", "trace_back"]
+__all__ = ["History", "Sampler", "Scoring", "Selector", "Updater", "drafts", "guide", "trace_back"]

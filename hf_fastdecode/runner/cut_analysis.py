@@ -129,8 +129,8 @@ class Search:
 
     def _python(self) -> tuple[str, ...]:
         """The outermost modules of those kinds."""
-        names = _names(self._graphs, lambda module: type(module) in self._kinds)
-        names = [each for each in names if each in self._recording.called]
+        of_those_kinds = _names(self._graphs, lambda module: type(module) in self._kinds)
+        names = [each for each in of_those_kinds if each in self._recording.called]
         return tuple(each for each in names if not any(each.startswith(f"{other}.") for other in names))
 
     def _blame(self, error: Exception, patched: CutCopy) -> None:

@@ -79,9 +79,7 @@ class CutGraph(StepGraph):
                 or (expected := calls.popleft())[0] != place
                 or outline(values) != expected_at(*expected, cuts)
             ):
-                raise UnsupportedStep(
-                    f"between the pieces of a replayed step, {named(place.module)} would have other values than in stock"
-                )
+                raise UnsupportedStep(f"{named(place.module)} has values in stock that a replayed step does not make")
             return expected[1].output if place.when is When.INSTEAD else hooks.unchanged(place, values)
 
         def on_handover(handover: Handover) -> None:

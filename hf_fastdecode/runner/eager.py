@@ -26,6 +26,7 @@ class Forward:
     replay_gap: ReplayGap = None
     python_modules: tuple[str, ...] = ()  # for which Python runs between the pieces of a step
     runs_guidance = False  # whether `guidance_scale` calls the model's own forward beside it
+    why_no_guidance: tuple[Fallback, ...] = ()  # and why its own steps do not have those rows
     prefill_tokens = cached_tokens = decode_tokens = 0
     kind = Kind.EAGER
     can_run_ahead = False  # whether a step past the end of the call is harmless, and rows may leave
@@ -97,6 +98,9 @@ class Forward:
 
     def keep_replies(self, fed: Fed, steps: np.ndarray) -> None:
         """For the prefix cache, once each row is known to have ended after so many `steps`."""
+
+    def wait_for_other_ranks(self, ids: torch.Tensor) -> None:
+        """Under `synced_gpus`, once the call has ended with these ids."""
 
     def finish(self, fed: Fed) -> None:
         """Brings `cache` up to date with the last `commit`. A step that ran ahead of that leaves no trace."""

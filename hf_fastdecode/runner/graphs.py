@@ -83,6 +83,11 @@ def _release(executables: list[ctypes.c_void_p], device: torch.device, pool: Poo
     torch._C._cuda_releasePool(device.index, pool)
 
 
+def _destroy(graphs: list[ctypes.c_void_p]) -> None:
+    for each in filter(None, graphs):
+        driver.call("cuGraphDestroy", each)
+
+
 def _capture(
     work: Work, pool: Pool, stream: torch.cuda.Stream, executables: list[ctypes.c_void_p] | None
 ) -> torch.Tensor:
@@ -99,7 +104,7 @@ def _capture(
         driver.call("cuStreamBeginCapture_v2", handle, _RELAXED)
 
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: [driver.call("cuGraphDestroy", each) for each in graphs if each])
+        stack.callback(_destroy, graphs)
         stack.enter_context(torch.cuda.stream(stream))
         torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
         try:

@@ -111,7 +111,8 @@ class Planner:
         if kind is False:
             like = torch.empty(0, device=self._device)
             return Opaque("a result of Python", own := Slot(slot), (), like), own
-        tensor = torch.empty(kind[0], dtype=kind[1], device=self._device)
+        make = torch.empty if kind[1].is_floating_point else torch.zeros  # Integers may index a table.
+        tensor = make(kind[0], dtype=kind[1], device=self._device)
         made.append((slot, tensor.detach()))
         self._known[tensor.untyped_storage()._cdata] = _Known(*made[-1], weakref.ref(tensor))
         return tensor, Slot(slot, tensor)
@@ -170,7 +171,7 @@ class Player:
     """Python's side of one step."""
 
     def __init__(self, inputs: dict[str, Any], python: Python) -> None:
-        self._inputs, self._python = inputs, python
+        self.inputs, self._python = inputs, python
         self._live: dict[int, Any] = {}
         self._outside: dict[Outside, Any] = {}
         self._masks: dict[Outside, torch.Tensor] = {}  # as they were before any hook
@@ -180,7 +181,7 @@ class Player:
 
     def find(self, outside: Outside) -> Any:
         if outside not in self._outside:
-            self._outside[outside] = outside.find(self._inputs)
+            self._outside[outside] = outside.find(self.inputs)
         return self._outside[outside]
 
     def _value(self, leaf: Any) -> Any:

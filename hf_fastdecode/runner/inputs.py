@@ -75,12 +75,20 @@ def input_fallbacks(model: Any, inputs: dict[str, Any], rows: int) -> Iterator[F
         yield fallback
     for name, ranks in ((names.mask, (2,)), (names.positions, (2, 3))):
         if (value := inputs.get(name)) is not None and (value.ndim not in ranks or value.shape[-2] != rows):
-            yield Fallback(Code.INPUTS, f"`{name}` has the shape {tuple(value.shape)}")
+            yield Fallback(Code.STEP, f"`{name}` has the shape {tuple(value.shape)}")
 
 
 def encoder_mask(inputs: dict[str, Any], name: str | None) -> torch.Tensor | None:
     """The mask that the proof has seen reach the cross-attention."""
     return inputs["encoder_outputs"].get("attention_mask") if name == "encoder_outputs" else inputs.get(name or "")
+
+
+def with_blank_rows_shown(mask: torch.Tensor | None, cache: Any) -> torch.Tensor | None:
+    """MusicGen's unconditional rows hide their whole input. Their values are zeros, so any attention gives zeros."""
+    if mask is None or mask.ndim != 2 or not (is_hidden := ~mask.any(1, keepdim=True)).any():
+        return mask
+    values = [each for _, each in stock_caches.tensors_of(cache.cross_attention_cache)]
+    return mask if not values or torch.stack(values)[:, is_hidden[:, 0]].any() else (mask != 0) | is_hidden
 
 
 def check_encoder_mask(mask: torch.Tensor | None, rows: int) -> None:

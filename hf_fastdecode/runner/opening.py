@@ -1,6 +1,7 @@
 """Analyses a model as far as a call needs, and opens the forward of the call's route."""
 
 import contextlib
+import functools
 import os
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from ..ops import backend
 from ..ops.device_profile import profile_of
 from .eager import Forward
 from .graph_runner import GraphRunner
+from .guided import GuidedForward, negatives_of
 from .importing import ImportingForward
 from .inputs import input_fallbacks, unpadded
 from .paged import PagedForward, is_repeated, with_prefill
@@ -24,6 +26,9 @@ from .probing import Probe
 from .route import CallShape, Kind, choose_route, slower_prefill
 from .setup import Setup
 from .stepwise import StepwiseForward
+from .synced import SyncedForward
+
+_SYNCED = Fallback(Code.WEIGHTS, "`synced_gpus` is on, as transformers sets it for weights that ZeRO-3 or FSDP shard")
 
 
 def device_fallback(model: Any, device: torch.device) -> Fallback | None:
@@ -89,7 +94,16 @@ def _replayed(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: tor
             spec, prompts = with_prefill(spec, graphs, config, inputs, ids, setup, rows)
             call = call if prompts or spec.prefill_fallbacks else call._replace(longest=None)
     if rows and prompts and choose_route(call, spec).kind is Kind.PAGED:
-        return PagedForward(graphs, config, inputs, rows, setup, spec, prompts)
+        paged = (graphs, config, inputs, rows, setup, spec, prompts)
+        if setup.guidance is None:
+            return PagedForward(*paged)
+        probe = Probe(graphs, config, inputs).default_positions
+        try:
+            counts_padding = functools.partial(graphs.remembered, lambda state: state.comparisons, "guidance", probe)
+            return GuidedForward(negatives_of(setup.guidance, ids, spec, counts_padding), *paged)
+        except Unsupported as error:
+            (forward := PagedForward(*paged)).why_no_guidance = error.args
+            return forward
     # This ends any guess, since only that route can take a wrong one back later.
     kind, fallbacks = choose_route(call, replace(spec, has_barred_modules=bool(graphs.guards.barred)))
     if kind is Kind.EAGER:
@@ -105,7 +119,7 @@ def open_forward(
     """`fallback` is the device's. The result must be closed."""
     with contextlib.ExitStack() as stack:
         try:
-            if fallbacks := list(filter(None, (loops.too_old_to_replay(), fallback))):
+            if fallbacks := list(filter(None, (loops.too_old_to_replay(), fallback, setup.is_synced and _SYNCED))):
                 raise Unsupported(*fallbacks)
             graphs = GraphRunner(model, cache_api.cache_key(inputs) or "", ids.device, setup)
             stack.callback(graphs.close)
@@ -114,7 +128,7 @@ def open_forward(
             return forward
         except Unsupported as error:
             cause = str(error)
-    forward = Forward(model, config, inputs, sampling=setup.beams is None)
+    forward = (SyncedForward if setup.is_synced else Forward)(model, config, inputs, sampling=setup.beams is None)
     forward.reasons = (reasons.ran_eagerly(cause),)
     setup.on_eager(cause, forward.reasons[0])
     return forward

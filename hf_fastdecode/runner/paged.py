@@ -21,6 +21,7 @@ from ..cache.reuse import Reuse
 from ..cache.states import offsets_of
 from ..fallbacks import Unsupported
 from ..hf import loops
+from ..model.proof import Proof
 from ..model.spec import ModelSpec
 from ..model.step import EMBEDS
 from ..ops.backend import KernelUnavailable
@@ -38,10 +39,14 @@ from .setup import Setup
 from .step_graph import Shape, decode_shape
 
 _MOST_PROBED_ROWS = 256
-_ANY_TEXT = np.arange(1, 9).tobytes()
 
 
-def _rows_that_share(prompts: Sequence[Hashable], setup: Setup) -> int:
+def _any_text(proof: Proof) -> bytes:
+    """A step can follow it."""
+    return np.arange(1, int(min(9, *proof.limits))).tobytes()
+
+
+def rows_that_share(prompts: Sequence[Hashable], setup: Setup) -> int:
     """Equal rows in a row, as beams and samples of one prompt are, read their prompt together."""
     if setup.beams is not None and setup.beams > 1:
         return setup.beams
@@ -108,14 +113,14 @@ def with_prefill(
     count = min(len(ids), _MOST_PROBED_ROWS)
 
     def step_for(layers: tuple[Layer, ...]) -> Shape:
-        share = _rows_that_share(rows.texts or (np.arange(count) // loops.rows_per_prompt(config)).tolist(), setup)
+        share = rows_that_share(rows.texts or (np.arange(count) // loops.rows_per_prompt(config)).tolist(), setup)
         return decode_shape(layers, count, -(-count // share), share, form, imported=False)
 
     try:
         sizes = graphs.remembered(
             lambda state: state.prefills,
             (form, stock_caches.windows_of(inputs[graphs.cache_key])),
-            lambda: probe.text(proof, rows.texts[0] if rows.texts else _ANY_TEXT, step_for),
+            lambda: probe.text(proof, rows.texts[0] if rows.texts else _any_text(proof), step_for),
         )
         if form.recurrence is not None and not rows.is_real.all():  # Some models mask only batches of several rows.
             key = rows.pad, min(len(ids), 2)
@@ -159,7 +164,7 @@ class PagedForward(ReplayedForward):
         self._proof, self.sizes, self.prompts = spec.step, spec.sizes, prompts
         self.vocab, self._dtypes, self._prompt_length = spec.sizes.vocab, spec.sizes.dtypes, rows.is_real.shape[1]
         self._limit_steps(*spec.steps_until_limit(rows.longest, self._prompt_length))
-        self.share, self.can_queue_rows = _rows_that_share(prompts, setup), self.most_steps == sys.maxsize
+        self.share, self.can_queue_rows = rows_that_share(prompts, setup), self.most_steps == sys.maxsize
         self.longest_chunk = config.prefill_chunk_size * len(prompts) if config.prefill_chunk_size else math.inf
         self._kept: KVCache | None = None
         self._reuse: Reuse | None = None
@@ -220,10 +225,13 @@ class PagedForward(ReplayedForward):
     def start(self, ids: torch.Tensor) -> None:
         return None
 
+    def _admit(self, kv: KVCache, generated: Sequence[bytes]) -> None:
+        kv.admit(self.prompts, range(self._rows), generated)
+
     def prefill(self, ids: torch.Tensor, generated: Sequence[bytes] = ()) -> torch.Tensor:
         """Of all rows, outside an engine."""
         self.runner = self.new_runner(is_shared=False)
-        self.runner.kv.admit(self.prompts, range(self._rows), generated)
+        self._admit(self.runner.kv, generated)
         work = Prefill(self.runner.kv)
         while not work.is_done:
             self.runner.prefill(work, self.longest_chunk)
@@ -252,10 +260,14 @@ class PagedForward(ReplayedForward):
                 reuse.close(is_sound=is_sound)
             super().close()
 
+    def _blank(self, length: int) -> Any:
+        """For a model with recurrent layers, a cache that is ready to take their states after such a prompt."""
+        if (cache := copy.deepcopy(self.sizes.blank)) is not None:
+            stock_caches.count_tokens(cache, length)
+        return cache
+
     def _take_kv(self, generated: int, fed: Fed) -> KVCache:
-        if self.sizes.blank is not None:
-            self._prefilled = copy.deepcopy(self.sizes.blank)
-            stock_caches.count_tokens(self._prefilled, self._prompt_length)
+        self._prefilled = self._blank(self._prompt_length)
         kept, self._kept = self._kept, None
         is_lost = kept is None and (self.runner is None or not len(self.runner.kv))  # by a preemption
         if is_lost or (self.sizes.blank is not None and generated < self._resumed_at):  # States cannot be cut short.

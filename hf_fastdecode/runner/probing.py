@@ -30,6 +30,7 @@ from .graph_runner import GraphRunner
 from .inputs import names_of
 from .step_graph import Shape
 
+OTHER_POSITIONS = Fallback(Code.STEP, "the model gives those rows positions of its own")
 _PROBED_TOKENS = 64
 _PADDING, _TOKENS_AFTER_PADDING = 5, 3  # few, since a recurrent layer forgets
 
@@ -134,6 +135,17 @@ class Probe:
         except Unsupported as error:
             raise error if error.is_transient else UnsupportedStep("padding reaches its recurrent layers") from None
         return True
+
+    def default_positions(self) -> bool:
+        """Whether the model counts padding when it is given no positions, as in stock's unconditional forward."""
+        ids = torch.arange(_PADDING + _TOKENS_AFTER_PADDING, device=self._graphs.device)[None]
+        mask, own = (ids >= _PADDING).long(), self._graphs.model
+        expected = own(ids, attention_mask=mask).logits
+        for counts, positions in ((True, ids), (False, (ids - _PADDING).clamp(min=0))):
+            given = {self._names.positions: positions} if self._names.positions in self._inputs else {}
+            if torch.equal(own(ids, attention_mask=mask, **given).logits[:, -1], expected[:, -1]):
+                return counts
+        raise Unsupported(OTHER_POSITIONS)
 
     def embedded(self, form: Form, sizes: Sizes, prompt: Prompt, settings: dict[str, Any]) -> bool:
         """Two chunks, from the first token that is more than its id. `settings` are the decoder's other keywords."""

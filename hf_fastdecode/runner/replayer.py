@@ -25,7 +25,7 @@ from .checks import check_imported
 from .cut_graph import CutGraph
 from .graph_runner import CHANGED, GraphRunner
 from .handovers import Derailed, Handover, Player
-from .inputs import check_encoder_mask, encoder_mask, names_of, own_cache_fallback
+from .inputs import check_encoder_mask, encoder_mask, names_of, own_cache_fallback, with_blank_rows_shown
 from .rerun import Rerun
 from .setup import Setup
 from .step_graph import Shape
@@ -38,13 +38,20 @@ _HOOKS = Fallback(Code.USER_CODE, "they have hooks")
 class Replayer:
     """It raises `Unsupported` only before a step has begun, and must be closed."""
 
+    stop: Fallback | None = None  # why no further step can be replayed
+    shows_cache = False  # whether a hook has been given it, and may have kept it
+    _loan: Loan | None = None  # while the newest keys are in pages
+    _player: Player | None = None  # while a step is under way
+    _pristine: Any = None  # the cache as it was before that step, once a hook has used the real one
+
     def __init__(self, graphs: GraphRunner, setup: Setup, inputs: dict[str, Any]) -> None:
         """`inputs` are those of the first step."""
         self._graphs, self._setup, self._model = graphs, setup, graphs.model
         self._names = names = names_of(graphs.model, inputs)
-        if fallback := own_cache_fallback(cache := inputs.get(names.cache)):
+        cache: Any = inputs.get(names.cache)
+        if fallback := own_cache_fallback(cache):
             raise Unsupported(fallback)
-        graphs.cache_key, self._cache, self._loan = names.cache, cache, None
+        graphs.cache_key, self._cache = names.cache, cache
         graphs.look_among_hooks()
         self._rows, form = stock_caches.rows_in(cache), cut_analysis.form_of(inputs, names)
         key = (form, *map(type, stock_caches.objects_of(cache)))
@@ -56,10 +63,8 @@ class Replayer:
             setup.has_own_loop or graphs.guards.has_own_steps or loops.overrides(self._model, loops.CARRY_OVER)
         )
         self.causes = (*causes, *[_HOOKS] * bool(self._form.cuts.hooked))
-        self._stack, self._player, self._pristine = contextlib.ExitStack(), None, None
+        self._stack = contextlib.ExitStack()
         self._patched = functools.cache(lambda: self._stack.enter_context(graphs.cut_copy(self._form.cuts)))
-        self.shows_cache = False  # whether a hook has been given it, and may have kept it
-        self.stop: Fallback | None = None  # why no further step can be replayed
         try:
             self._open(inputs)
         except BaseException:
@@ -84,8 +89,9 @@ class Replayer:
                 raise Unsupported(
                     Fallback(Code.CACHE, "the beams of a prompt have different keys after the first token")
                 )
-            masks = [None if mask is None else mask[:, :-1], encoder_mask(inputs, proof.encoder_mask)]
-            check_encoder_mask(masks[1], self._rows)
+            across = with_blank_rows_shown(encoder_mask(inputs, proof.encoder_mask), self._cache)
+            check_encoder_mask(across, self._rows)
+            masks = [None if mask is None else mask[:, :-1], across]
             new_kv = functools.partial(form.new_cache, device=graphs.device, beams=beams)
             self._loan = Loan.of(self._cache, new_kv, masks, beams, latent=proof.is_latent)
             check_imported(self._loan.kv, self._loan.length)
@@ -136,13 +142,14 @@ class Replayer:
         guards, self._scopes = self._graphs.guards, list[Snapshot]()
         if self._form.cuts.hooked:
             modules = dict(self._model.named_modules())
-            self._scopes = [guards.snapshot_of(map(modules.get, each)) for each in self._step.blueprint.scopes]
+            self._scopes = [guards.snapshot_of(modules[name] for name in each) for each in self._step.blueprint.scopes]
             self._code = guards.snapshot_of(None)
 
     def _feed(self, inputs: dict[str, Any]) -> None:
-        step, kv = self._step, self._loan and self._loan.kv
+        step, kv = self._step, self._loan.kv if self._loan else None
         if kv is None:
-            return step.take(inputs, self._length)
+            step.take(inputs, self._length)
+            return
         kv.make_room()
         if kv.has_changed or not self._is_bound:
             step.bind(kv, kv.segments(kv.beams), kv.lengths, np.array([self._length]))
@@ -153,7 +160,7 @@ class Replayer:
         step.take(inputs, self._steps - self._bound_at)
 
     def _check_step(self, inputs: dict[str, Any]) -> None:
-        mask = inputs.get(self._names.mask)
+        mask: Any = inputs.get(self._names.mask)
         if (
             inputs.get(self._names.cache) is not self._cache
             or cut_analysis.keywords_of(inputs, self._names) != self._form.keywords
@@ -188,26 +195,23 @@ class Replayer:
         return hooks.run(self._modules[place.module], place.when, values)
 
     def _play(self, handover: Handover) -> None:
-        player, guards = self._player, self._graphs.guards
+        player = self._player
         assert player is not None
         self.shows_cache |= handover.shows_cache
         player.play(handover)
         if self.stop is not None:
             raise Derailed("used the cache")
-        if self._scopes and handover.place != END:
-            if not (
-                self._scopes[len(player.journal)].is_current()
-                and self._code.is_current()
-                and guards.has_same_settings()
-            ):
-                if not guards.still_hold():
-                    raise Derailed("changed the model or its hooks")
-                self._watch_scopes()
+        if self._scopes and handover.place != END and not self._is_current(len(player.journal)):
+            if not self._graphs.guards.still_hold():
+                raise Derailed("changed the model or its hooks")
+            self._watch_scopes()
+
+    def _is_current(self, piece: int) -> bool:
+        return self._scopes[piece].is_current() and self._code.is_current() and self._graphs.guards.has_same_settings()
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         """After `prepare`."""
         player = self._player = Player(inputs, self._python)
-        self._inputs = inputs
         try:
             with contextlib.nullcontext() if "forward" not in vars(self._model) else self._graphs.autocast():
                 self._step.run(self._graphs, self._patched, self._play)
@@ -218,7 +222,7 @@ class Replayer:
             with self._graphs.autocast():
                 return self._rerun(inputs, player) if self.has_pages else self._finish_in_python(player)
         finally:
-            self._player = self._inputs = None
+            self._player = None
             self._step.unbind_states()
         self._steps += 1
         if self._loan is not None:
@@ -237,7 +241,7 @@ class Replayer:
             self._give_back()
             if self._player is not None and self._player.at is not None:
                 self._pristine = stock_caches.first_rows(self._cache, 1)
-                Rerun(self._shadow, self._form.cuts, self._player.journal).up_to_the_next_cut(self._inputs)
+                Rerun(self._shadow, self._form.cuts, self._player.journal).up_to_the_next_cut(self._player.inputs)
 
     def _rerun(self, inputs: dict[str, Any], player: Player) -> Any:
         self._give_back()

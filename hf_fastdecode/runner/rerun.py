@@ -23,16 +23,20 @@ class _Reached(Exception):
     pass
 
 
+def _can_take(value: Any, seen: Any) -> bool:
+    """An expanded tensor cannot be written to, so no hook can have changed it."""
+    are_alike = isinstance(seen, torch.Tensor) and isinstance(value, torch.Tensor) and seen.shape == value.shape
+    return are_alike and all(stride or size == 1 for size, stride in zip(value.shape, value.stride(), strict=True))
+
+
 def _repeat(entry: Entry, values: tuple[Any, ...]) -> Any:
     """Makes the same changes in place, and gives the same result."""
     ours = {}
     for seen, value in zip(entry.given, tree_leaves(values), strict=False):
         if not isinstance(seen, PLAIN):
             ours[id(seen)] = value
-        if isinstance(seen, torch.Tensor) and isinstance(value, torch.Tensor) and seen.shape == value.shape:
-            # An expanded tensor cannot have been written to, and cannot be.
-            if all(value.stride(dim) or size == 1 for dim, size in enumerate(value.shape)) and value is not seen:
-                value.copy_(seen)
+        if value is not seen and _can_take(value, seen):
+            value.copy_(seen)
     return tree_map(lambda each: ours.get(id(each), each), entry.result)
 
 

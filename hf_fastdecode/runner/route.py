@@ -14,6 +14,7 @@ LONGEST_WITHOUT_TENSOR_CORES = 1024  # where attention then takes about half as 
 class Kind(enum.Enum):
     PAGED = enum.auto()  # the engine prefills the prompts into pages, and replays the steps
     IMPORTED = enum.auto()  # the model prefills them, and the replayed steps read its KV cache
+    GUIDED = enum.auto()  # paged, with the unconditional rows of `guidance_scale`
     STEPWISE = enum.auto()  # stock also prepares each step's inputs, and Python may run between a step's pieces
     EAGER = enum.auto()
 

@@ -26,3 +26,5 @@ class Setup(NamedTuple):
     trusts_code: bool = False
     runs_hooks: bool = True  # False for a call that only explains or warms up
     has_own_loop: bool = False
+    guidance: Any = None  # stock's processor, if it would run an unconditional forward that nobody else can see
+    is_synced: bool = False  # `synced_gpus`

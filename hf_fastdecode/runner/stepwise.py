@@ -4,7 +4,7 @@ All rows stay, in stock's order, and no step runs ahead. So hooks see what they 
 """
 
 import contextlib
-import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from .setup import Setup
 class StepwiseForward(Forward):
     """A model with a loop of its own calls `replay` in the model's place, and nothing else."""
 
-    kind, most_steps = Kind.STEPWISE, math.inf
+    kind, most_steps = Kind.STEPWISE, sys.maxsize
 
     def __init__(
         self, graphs: GraphRunner, config: Any, inputs: dict[str, Any], setup: Setup, causes: tuple[Fallback, ...] = ()
@@ -58,7 +58,7 @@ class StepwiseForward(Forward):
         except Exception as error:  # The model and its cache are still as they were.
             raise Unsupported(*self._causes or [failure_of(error, "preparing the step")]) from None
         self.shared_cache, self.python_modules, self.replay_gap = replayer.has_pages, replayer.modules, None
-        self.most_steps, self.limit = replayer.most_steps, replayer.limit
+        self.most_steps, self.limit = int(min(replayer.most_steps, sys.maxsize)), replayer.limit
         self.cuda_graph = self._setup.captures or self._setup.is_dry_run
         self.reasons = () if self.cuda_graph else (reasons.ON_CPU,)
         if replayer.modules:

@@ -24,6 +24,7 @@ from hf_fastdecode.ops.checksum import Checksum
 from hf_fastdecode.ops.drafts import Drawn, Running, Span, Window
 from hf_fastdecode.ops.experts import Bank, Gate
 from hf_fastdecode.ops.experts import launcher as experts
+from hf_fastdecode.ops.guidance import Mix
 from hf_fastdecode.ops.linear import Adapter, Format, Layer, Nested, Quantisation
 from hf_fastdecode.ops.norms import Norm
 from hf_fastdecode.ops.penalties import no_ids
@@ -36,6 +37,8 @@ TORCH_NOISE = Noise(None, None, None, launch.Long(1), launch.Long(2), launch.Ali
 
 
 def exercise_the_rarer_steps(kernels, logits, ids):
+    for mix in (Mix(1.5, normalises=True, rounds=True), Mix(3.0, normalises=False)):
+        kernels.ops.guide(logits[:2], mix)
     rules = Stage(
         sequence_bias=(Phrase((1, 2), 1.0, 1),),
         encoder_repetition_penalty=1.5,

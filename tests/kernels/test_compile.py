@@ -16,9 +16,10 @@ SELECTING = {"sample", "sample_wide", "sample_band", "cut_by_shortlist", "cut_wi
 ON_LOGITS = {"scan", "write_scores", "select_candidates", *SELECTING}
 BOOKKEEPING = {"record_ids", "inherit", "follow", "update_beams", "trace_back", "look_up", "lay_out", "accept"}
 SCANS = {"convolve_blocks", "solve_blocks", "delta_rule_runs", "scan_runs"}
+GUIDING = {"summarise_blocks", "guide"}
 KERNELS = {
     "forward": {*LAYERS, "copy_state", "store_tokens", "route", "convolve", "checksum", "attend_causally", *SCANS},
-    "sampling": {*ON_LOGITS, *BOOKKEEPING, "probe", "cut_band", "write_noise", "judge", "merge_candidates"},
+    "sampling": {*ON_LOGITS, *BOOKKEEPING, "probe", "cut_band", "write_noise", "judge", "merge_candidates", *GUIDING},
 }
 STREAMING = {*LAYERS, *ON_LOGITS, "copy_state", "checksum", "attend_causally"} - {"sample_band"}
 OVERLAPPING = {*LAYERS, *ON_LOGITS, "route", "convolve", "cut_band", "merge_candidates", "update_beams"}

@@ -47,9 +47,7 @@ class _Call(NamedTuple):
 
 
 class Attending:
-    def __init__(
-        self, step: Step, observations: Observations, vectors: Callable[[Any], Vectors], padding: str
-    ) -> None:
+    def __init__(self, step: Step, observations: Observations, vectors: Callable[[Any], Vectors], padding: str) -> None:
         """`padding` names the decoder's mask."""
         self._step, self._observations, self._vectors, self._padding = step, observations, vectors, padding
         self._own_layers = sum(layer.grows for layer in step.layers or ())

@@ -39,6 +39,14 @@ def _entry(*path: Any) -> Callable[[Any], Any]:
     return lambda inputs: functools.reduce(lambda value, key: value[key], path, inputs)
 
 
+def _empty(kind: type, inputs: dict[str, Any]) -> Any:
+    return kind()
+
+
+def _part(key: str, name: str, inputs: dict[str, Any]) -> Any:
+    return getattr(inputs[key], name)
+
+
 def _real_mask(create: Callable[..., Any], given: dict[str, Any], kind: str | None, inputs: dict[str, Any]) -> Any:
     mask = create(**{name: each.find(inputs) if type(each) is Outside else each for name, each in given.items()})
     return mask if kind is None else mask[kind]
@@ -116,7 +124,7 @@ class CutCopy(PatchedCopy):
     def _for_a_cut(self, value: Any) -> Any:
         """Attention layers may share their keys through a table, which only they read if they run as Python."""
         if self.has_own_cache and isinstance(value, Mapping) and not value and id(value) not in self._outside:
-            self._note(value, lambda inputs, kind=type(value): kind())
+            self._note(value, functools.partial(_empty, type(value)))
         return self._outside[id(value)][1] if id(value) in self._outside else value
 
     def _note(self, stand_in: Any, find: Callable[[dict[str, Any]], Any], **flags: bool) -> Any:
@@ -173,7 +181,7 @@ class CutCopy(PatchedCopy):
         key, whole = self._cache_key, self._with_cross_attention(step, cache)
         self._note(step.length, lambda inputs: inputs[key].get_seq_length())
         for name in ("self_attention_cache", "cross_attention_cache") if whole is not cache else ():
-            self._note(getattr(whole, name), lambda inputs, name=name: getattr(inputs[key], name), is_of_the_cache=True)
+            self._note(getattr(whole, name), functools.partial(_part, key, name), is_of_the_cache=True)
         return self._note(whole, _entry(key), is_of_the_cache=True)
 
     def _inputs(self, step: Step, cache: StepCache) -> dict[str, Any]:

@@ -149,6 +149,8 @@ class Trace(TorchDispatchMode):
         for name in sources & {"length", "positions"} if WEIGHTS not in sources else ():
             with _disable_current_modes():
                 room = size - int(indices.max())
+            if room <= 0:  # which on a GPU would end the process
+                raise UnsupportedStep(f"{caller()} has a table that is too short to be traced")
             self.room[name] = min(room, self.room.get(name, room))
 
     def _lift(self, tensor: torch.Tensor) -> torch.Tensor:
