@@ -16,7 +16,9 @@ from .forward.helpers import NEEDS_5_17
 from .models import build, tiny, tokenizer
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = sorted(each for each in ROOT.glob("examples/*.py") if each.stem != "chat_server")  # which has its own tests
+EXAMPLES = sorted(
+    each for each in ROOT.glob("examples/*.py") if each.stem not in ("chat_server", "ray_data")
+)  # which have their own tests
 
 
 @pytest.mark.hub

@@ -101,6 +101,7 @@ class Guards:
         self._states_of_code: list[Any] = []
         self.hooked: dict[nn.Module, hooks.Hooked] = {}  # which is no part of the state, so that it needs no new proof
         self.barred: set[nn.Module] = set()  # modules that rule a replay out if the step uses them
+        self.has_untrusted_functions = False  # for attention, masks or experts. They may not run for an analysis.
         self._has_global_hooks = any(hooks.GLOBAL_HOOKS)
         self._watched: dict[nn.Module, _Watched] = {}
         self._places: Places = {}
@@ -307,6 +308,7 @@ class Guards:
         self._seen[id(value)] = len(self._seen)
         if isinstance(value, PretrainedConfig):
             self._state.append(functions := attention_api.registered_functions(value))
+            self.has_untrusted_functions |= not self._trust and any(map(foreign_author, filter(None, functions)))
             for root in (cls, *filter(None, functions)):
                 self._visit_root(root)
         elif self._trust:

@@ -58,7 +58,8 @@ def _takes_keywords(key: int, module: nn.Module) -> bool:
 
 
 def runs_after_errors(module: nn.Module) -> bool:
-    return bool(module._forward_hooks_always_called or torch_module._global_forward_hooks_always_called)
+    keys = (module._forward_hooks_always_called, torch_module._global_forward_hooks_always_called)
+    return any(key in each for key, _ in _active(_AFTER_ALL, module._forward_hooks, module) for each in keys)
 
 
 def hooks_on(module: nn.Module) -> Hooked | None:

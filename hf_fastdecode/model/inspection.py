@@ -114,7 +114,7 @@ def in_module(module: nn.Module) -> Iterator[Fallback]:
         )
     for name in map(author, (*module._forward_hooks.values(), *module._forward_pre_hooks.values())):
         yield from (each for start, each in quirks.HOOKS_OF_FEATURES.items() if name.startswith(start))
-    if runs_after_errors(module):
+    if (module._forward_hooks or any(GLOBAL_HOOKS)) and runs_after_errors(module):
         yield Fallback(Code.USER_CODE, "{} has a hook with `always_call=True`", "register it without that")
     if attributes["training"]:
         yield from _in_training(module)

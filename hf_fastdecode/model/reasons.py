@@ -42,6 +42,10 @@ def ran_in_python(modules: tuple[str, ...], cause: str) -> str:
     )
 
 
+def ran_on_the_whole_batch(cause: str) -> str:
+    return f"Each step was replayed on stock's whole batch, because {cause}."
+
+
 def named(module: str) -> str:
     return f"`{module}`" if module else "the model"
 

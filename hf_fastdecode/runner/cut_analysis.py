@@ -139,6 +139,8 @@ class Search:
             raise error
         cause = error.args[0] if isinstance(error, Unsupported) else Fallback(Code.STEP, describe(error, "the step"))
         self._first, model = self._first or cause, self._graphs.model
+        if self._graphs.guards.has_untrusted_functions:
+            raise Unsupported(self._first)
         name = next((each for each in _culprits(error, patched) if each in self._recording.called), "")
         module = model.get_submodule(name)
         holds_the_layers = any(each is model.get_decoder() for each in module.modules()) or hasattr(

@@ -23,7 +23,7 @@ from .importing import ImportingForward
 from .inputs import input_fallbacks, unpadded
 from .paged import PagedForward, is_repeated, with_prefill
 from .probing import Probe
-from .route import CallShape, Kind, choose_route, slower_prefill
+from .route import CallShape, Kind, can_be_cut, choose_route, slower_prefill
 from .setup import Setup
 from .stepwise import StepwiseForward
 from .synced import SyncedForward
@@ -58,7 +58,9 @@ def _spec_of(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torc
     """It analyses the step only if nothing else rules a replay out."""
     guards = None if graphs.is_guessing else graphs.guards
     if call.fallbacks or (guards and not guards.is_plain):
-        return ModelSpec(tuple(guards.fallbacks if guards else ()))
+        return ModelSpec(
+            tuple(guards.findings if guards and (guards.fallbacks or not can_be_cut(call.fallbacks)) else ())
+        )
     try:
         if failure := graphs.state.failure_for_next_call():
             raise Unsupported(failure)

@@ -32,7 +32,7 @@ from .step_graph import Shape
 
 _TOUCHED = Fallback(Code.CALLBACK, "a hook or a callback used the cache")
 _OTHER_INPUTS = Fallback(Code.INPUTS, "a step was given another cache, mask or kind of inputs than the one before")
-_HOOKS = Fallback(Code.USER_CODE, "they have hooks")
+_HOOKS = Fallback(Code.USER_CODE, "of their hooks")
 
 
 class Replayer:

@@ -58,10 +58,14 @@ def _prefill_fallback(call: CallShape, spec: ModelSpec, longest: int) -> Fallbac
     return None if steps > 0 else limit
 
 
+def can_be_cut(fallbacks: tuple[Fallback, ...]) -> bool:
+    """Whether the stepwise route may get round all of these."""
+    return all(each.code in (Code.STEP, Code.OWN_CACHE) for each in fallbacks)
+
+
 def choose_route(call: CallShape, spec: ModelSpec) -> Route:
     if fallbacks := (*spec.fallbacks, *call.fallbacks):
-        can_be_cut = all(each.code in (Code.STEP, Code.OWN_CACHE) for each in fallbacks)
-        return Route(Kind.STEPWISE if can_be_cut else Kind.EAGER, fallbacks)
+        return Route(Kind.STEPWISE if can_be_cut(fallbacks) else Kind.EAGER, fallbacks)
     if spec.step is None:
         return Route(Kind.STEPWISE)
     own = None if call.longest is None else _prefill_fallback(call, spec, call.longest)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..fallbacks import Fallback, Unsupported, because
+from ..fallbacks import Code, Fallback, Unsupported, because
 from ..hf import loops
 from ..model import reasons
 from ..model.shadow import Shadow
@@ -63,6 +63,8 @@ class StepwiseForward(Forward):
         self.reasons = () if self.cuda_graph else (reasons.ON_CPU,)
         if replayer.modules:
             self.reasons += (reasons.ran_in_python(replayer.modules, because(replayer.causes)),)
+        elif causes := [each for each in self._causes if each.code is Code.STEP]:
+            self.reasons += (reasons.ran_on_the_whole_batch(because(causes)),)
         return replayer
 
     def _prepare(self, inputs: dict[str, Any]) -> None:

@@ -83,7 +83,7 @@ def test_neftune_s_hook_is_idle_outside_training():
     model = fresh("llama")
     hf.integrations.activate_neftune(model, 5.0)
     compare(model, **prompts(), **CALL)
-    compare(model.train(), "neftune_post_forward_hook", **prompts(), **CALL)
+    compare(model.train(), None, "`model.embed_tokens`", **prompts(), **CALL)
 
 
 def test_the_hooks_of_trl_s_activation_offloading_are_idle(monkeypatch):

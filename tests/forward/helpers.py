@@ -104,6 +104,12 @@ def assert_eager(model, because):
     assert any("eagerly" in reason and because in reason for reason in used.reasons), used
 
 
+def assert_stepwise(model, because):
+    used = fd.last_run(model)
+    assert (used.loop, used.cuda_graph) == ("fused", True) and "eagerly" not in str(used), used
+    assert any("was replayed" in reason and because in reason for reason in used.reasons), used
+
+
 def run_stock(model, **kwargs):
     """Leaves the model patched, with its graphs."""
     options, patching.options_of = patching.options_of, lambda model: None
@@ -113,14 +119,16 @@ def run_stock(model, **kwargs):
         patching.options_of = options
 
 
-def compare(model, eager_because=None, **kwargs):
+def compare(model, eager_because=None, stepwise_because=None, **kwargs):
     """The patched call goes first, so that it meets the model as the test has left it."""
     fd.patch(model, strict=True)
     actual, state = run(model, **kwargs), random_state()
     mask = kwargs.get("attention_mask")
     assert_alike(actual, run_stock(model, **kwargs), 0 if mask is None else int((mask == 0).sum(-1).max()))
     assert torch.equal(random_state(), state)
-    if eager_because is None:
+    if stepwise_because is not None:
+        assert_stepwise(model, stepwise_because)
+    elif eager_because is None:
         assert_fast(model)
     elif eager_because:
         assert_eager(model, eager_because)

@@ -68,7 +68,7 @@ def assert_change_is_followed(kind, keyword, make, change, **call):
         keywords = with_callback(kind, model, action, **{keyword: [passed]})
         outputs.append(generate(model, **prompts(), **keywords, **{"max_new_tokens": 8} | call))
     assert outputs[0].tolist() == outputs[1].tolist() != outputs[2].tolist()
-    assert fd.last_run(model).cuda_graph == (kind != "hook")
+    assert fd.last_run(model).cuda_graph
 
 
 @pytest.mark.parametrize(("kind", "beams"), [*((kind, 1) for kind in KINDS), ("processor", 2), ("criterion", 2)])

@@ -130,10 +130,10 @@ def test_a_hook_is_called_as_in_stock(register, captures):
     compare(model := fresh("llama"), **prompts(), **CALL, num_beams=2)
     seen = []
     with getattr(model.model.layers[1].mlp, register)(lambda module, inputs, *_: seen.append(inputs[0].shape)):
-        compare(model, "`model.layers.1.mlp` has a hook", **prompts(), **CALL, num_beams=2)
+        compare(model, None, "`model.layers.1.mlp`", **prompts(), **CALL, num_beams=2)
     assert len(seen) == 12 and seen[:6] == seen[6:]
     compare(model, **prompts(), **CALL, num_beams=2)
-    assert len(captures) == SHAPES
+    assert len(captures) == SHAPES + 1
 
 
 def test_hooks_that_transformers_leaves_behind_do_not_count():

@@ -17,7 +17,6 @@ from hf_fastdecode.runner import checks
 from hf_fastdecode.runner.checks import check_imported
 from hf_fastdecode.runner.step_graph import StepGraph
 
-from .. import architectures
 from ..helpers import DEVICE, ON_GPU, assert_same_bits
 from ..models import VOCAB, build, prompts, run
 from .helpers import (
@@ -58,31 +57,13 @@ def test_a_gpu_without_triton(monkeypatch):
     compare(small("llama"), "needs compiled Triton kernels", **prompts(), **CALL, num_beams=2)
 
 
-def test_a_cache_with_an_index_of_its_keys():
-    compare(architectures.build("deepseek_v32")[0], "holds more than keys, values and states", **prompts(), **steps(4))
-
-
-@pytest.mark.parametrize(
-    ("name", "changes", "because"),
-    [
-        ("llama", {"head_dim": 520}, "up to 512"),
-        ("llama", {"is_causal": False}, "not causal"),
-        ("gpt2", {"reorder_and_upcast_attn": True, "attn_implementation": "eager"}, "reads the cached keys itself"),
-    ],
-    ids=["wide heads", "bidirectional", "upcast"],
-)
-def test_a_config(name, changes, because):
-    compare(fresh(name, **changes), because, **prompts(), **CALL, num_beams=2)
-
-
 @pytest.mark.parametrize(
     ("keywords", "because"),
     [
         ({"use_cache": False}, "`use_cache` is off"),
         ({"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
-        ({"token_type_ids": prompts()["attention_mask"]}, "`token_type_ids` was given"),
     ],
-    ids=["no cache", "static cache", "token types"],
+    ids=["no cache", "static cache"],
 )
 def test_a_keyword(keywords, because):
     compare(small("gpt2"), because, **prompts(), **steps(4), **keywords)
@@ -172,11 +153,6 @@ def test_other_code_in_the_model(name, monkeypatch):
 def test_an_attention_function_of_one_s_own(monkeypatch):
     monkeypatch.setitem(hf.AttentionInterface._global_mapping, "mine", wrapped(hf.AttentionInterface()["sdpa"]))
     compare(fresh("llama", attn_implementation="mine"), "'mine'", **prompts(1), **CALL)
-
-
-def test_a_global_hook():
-    with torch.nn.modules.module.register_module_forward_hook(lambda *args: None):
-        compare(small("llama"), "for all modules", **prompts(), **CALL)
 
 
 def test_offloading():

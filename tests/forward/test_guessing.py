@@ -61,7 +61,7 @@ def test_a_wrong_guess_draws_nothing_and_captures_nothing(call, rows, events):
 
 def test_a_new_hook_runs(events):
     negate_the_logits(model := settled(fresh("llama"), events))
-    compare(model, "has a hook", **prompts(), **CALL)
+    compare(model, None, "hooks", **prompts(), **CALL)
     assert events.count("wrong") == 1
 
 

@@ -32,11 +32,9 @@ def assert_fell_back(model, because, **call):
 
 
 @SEVERAL
-@pytest.mark.parametrize("name", ["recurrent_gemma", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["recurrent_gemma", "bloom"])
 def test_when_the_proof_fails_after_the_prefill(name, mode):
     model, inputs = built(name)
-    if name == "qwen3_5_text":
-        model.config.is_causal = False
     assert_fell_back(model, "", **inputs, **MODES[mode], **steps(6), **DETAILS)
 
 

@@ -91,7 +91,7 @@ def test_another_mla_expansion_is_refused(monkeypatch):
     attention = hf.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention
     own = attention.expand_kv
     plant(monkeypatch, attention, "expand_kv", lambda self, latents, keys: own(self, latents, 1.01 * keys))
-    compare(model_of("deepseek_v3"), "`DeepseekV3Attention.expand_kv` computes something", **prompts(), **DETAILS)
+    compare(model_of("deepseek_v3"), None, "`DeepseekV3Attention.expand_kv` computes something", **prompts(), **DETAILS)
 
 
 def test_ended_rows_read_their_experts_where_their_logits_are_returned():

@@ -17,6 +17,7 @@ from .helpers import (
     DETAILS,
     assert_eager,
     assert_fast,
+    assert_stepwise,
     compare,
     fresh,
     logits_along_a_path,
@@ -89,6 +90,7 @@ FAULTS = {
     counts: "changes `calls` of a LlamaDecoderLayer",
     reads_a_stray_tensor: "neither a weight nor an input",
 }
+HAVE_EFFECTS = (branches_on_the_mask_s_shape, draws, writes_a_buffer, replaces_a_buffer, counts)  # or name no module
 
 
 def with_state(dtype):
@@ -109,7 +111,7 @@ def test_a_fault_is_refused_before_it_has_any_effect(fault, dtype, monkeypatch):
     call, ours, stock = prompts() | steps(24) | {"do_sample": True}, with_state(dtype), with_state(dtype)
     expected, state = run(stock, **call), random_state()
     assert torch.equal(run(fd.patch(ours), **call), expected) and torch.equal(random_state(), state)
-    assert_eager(ours, FAULTS[fault])
+    (assert_eager if fault in HAVE_EFFECTS else assert_stepwise)(ours, FAULTS[fault])
     for first, second in zip(ours.model.layers, stock.model.layers, strict=True):
         assert first.calls == second.calls and first.factor == second.factor
 
@@ -165,7 +167,7 @@ def test_a_window_that_is_really_chunks_is_refused_while_a_call_is_still_inside_
 
     plant(monkeypatch, masking_utils, "sliding_window_overlay", overlay)
     model = fresh("mistral", sliding_window=4096).to(dtype)
-    compare(model, "neither full, sliding nor chunked", **prompts(), **steps(4))
+    compare(model, None, "neither full, sliding nor chunked", **prompts(), **steps(4))
 
 
 @DTYPES
@@ -176,7 +178,7 @@ def test_an_attention_function_that_computes_something_else_is_refused(dtype, mo
         return own(module, queries.clamp(-8, 8), *args, **keywords)
 
     plant(monkeypatch, modeling_llama, "eager_attention_forward", clipped)
-    compare(fresh("llama", attn_implementation="eager").to(dtype), "computes something", **prompts(), **steps(4))
+    compare(fresh("llama", attn_implementation="eager").to(dtype), None, "computes something", **prompts(), **steps(4))
 
 
 def test_a_step_that_calls_the_encoder_is_refused(monkeypatch):

@@ -187,22 +187,22 @@ def test_mla_with_a_quantised_expansion(format):
     compare(quantised(model, IN_PLACE[format]()), **inputs, **steps(3), **DETAILS)
 
 
-def test_quantised_experts_run_eagerly_and_say_so():
+def test_quantised_experts_run_as_python_and_say_so():
     model, _, inputs = architectures.build("qwen3_moe")
     fp8 = IN_PLACE["fp8"]().quant_type
     names = {name: fp8 for name, _ in model.named_parameters() if ".experts." in name}
     torchao.quantize_(model, torchao.FqnToConfig(names), filter_fn=None)
     model.set_experts_implementation("eager")
-    compare(model, "the experts' weights are quantised", **inputs, **steps(3))
+    compare(model, None, "the experts' weights are quantised", **inputs, **steps(3))
 
 
 def test_eight_bit_outliers_run_eagerly_and_say_so():
     compare(load(hf.BitsAndBytesConfig(load_in_8bit=True)), "`llm_int8_threshold=0`", **prompts(), **steps(3))
 
 
-def test_one_scale_for_a_whole_batch_runs_eagerly_and_says_so():
+def test_one_scale_for_a_whole_batch_keeps_stock_s_batch_and_says_so():
     config = of_torchao("Int8DynamicActivationInt8Weight", granularity=torchao.PerTensor())
-    compare(load(config), "`granularity=PerRow()`", **prompts(), **steps(3))
+    compare(load(config), None, "`granularity=PerRow()`", **prompts(), **steps(3))
 
 
 def scales_of(weight):

@@ -15,6 +15,7 @@ import transformers as hf
 import hf_fastdecode as fd
 from hf_fastdecode.runner import graphs
 
+from .. import architectures
 from ..helpers import DEVICE, ON_GPU, random_state
 from ..models import FAMILIES, Spy, in_the_stock_loop, prompts, run, tokenizer
 from .helpers import CACHE, DETAILS, assert_alike, assert_fast, compare, fresh, inputs_for, small, steps, with_lora
@@ -40,7 +41,7 @@ def watch(*args):
 
 def hooked(model):
     for layer in model.model.layers:
-        layer.mlp.register_forward_hook(watch)
+        layer.mlp.register_forward_hook(watch, always_call=True)
     return model
 
 
@@ -103,7 +104,7 @@ def test_a_reason_names_every_cause_with_its_author_and_remedy():
     model.lm_head.forward = lambda inputs: torch.nn.Linear.forward(model.lm_head, inputs)
     run(model, **prompts(), use_cache=False)
     for part in (
-        f"`model.layers.0.mlp` (like 1 more) has a hook, `{__name__}.watch` (remove it",
+        "`model.layers.0.mlp` (like 1 more) has a hook with `always_call=True` (register it",
         "`model.layers.0.self_attn` (like 1 more) is in training mode",
         "`model.eval()`",
         f"the `forward` of `lm_head` has been replaced with `{__name__}.<lambda>`",
@@ -135,7 +136,7 @@ def test_require_graph_lets_a_fast_call_run(name, count, line, warned):
             lambda model: {"prompt_lookup_num_tokens": 2, "max_matching_ngram_size": 1},
             "assisted generation",
         ),
-        (lambda: fresh("llama", head_dim=520), lambda model: {}, "up to 512"),
+        (lambda: architectures.build("bloom")[0], lambda model: {}, "reads `attention_mask` itself"),
         (lambda: fresh("llama"), lambda model: hooking_at(7, model), "changed the model during the call"),
     ],
     ids=["at once", "stock loop", "assisted", "in the proof", "in mid-call"],
@@ -272,8 +273,8 @@ def test_each_thread_reads_its_own_report():
         assert pool.submit(fd.last_run, model).result().prefill_tokens == 7
 
 
-def test_guidance_is_reported_as_partly_eager(warned, monkeypatch):
-    model, call = small("llama"), steps(3) | {"guidance_scale": 1.5}
+def test_guidance_of_beams_is_reported_as_partly_eager(warned, monkeypatch):
+    model, call = small("llama"), steps(3) | {"guidance_scale": 1.5, "num_beams": 2}
     assert "`guidance_scale`" in assert_explained(model, prompts(1), monkeypatch, **call).reasons[0]
     assert summary(model).startswith("in part") and "`guidance_scale`" in warned()[0]
     with pytest.raises(RuntimeError, match=r"require_graph=True.*`guidance_scale`"):

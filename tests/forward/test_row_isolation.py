@@ -100,11 +100,11 @@ def test_an_adapter_that_mixes_rows_is_found_before_it_is_trained(mode):
         pytest.skip("needs a newer PEFT")
     model = peft.get_peft_model(fresh("llama"), peft.LilyConfig(r=4, target_modules=["q_proj", "down_proj"])).eval()
     call = prompts(3, 9) | steps(6) | MODES[mode] | DETAILS
-    untrained = compare(model, MIXES, **call)
+    untrained = compare(model, None, MIXES, **call)
     with torch.no_grad():
         for seed, weight in enumerate(each for each in model.parameters() if each.requires_grad):
             weight += randn(*weight.shape, scale=0.5, seed=seed)
-    assert not torch.equal(compare(model, MIXES, **call).scores[0], untrained.scores[0])
+    assert not torch.equal(compare(model, None, MIXES, **call).scores[0], untrained.scores[0])
 
 
 def test_nvfp4_with_one_scale_for_the_batch(monkeypatch):
@@ -138,7 +138,7 @@ def test_a_layer_that_mixes_rows_is_named(mix, layer, monkeypatch):
     model = fresh("llama")
     for index, each in enumerate(model.model.layers):
         each.mlp.register_buffer("share", torch.zeros((), device=DEVICE) if index == layer else None)
-    compare(model, MIXES, **prompts(), **steps(3))
+    compare(model, None, MIXES, **prompts(), **steps(3))
 
 
 def test_a_layer_that_mixes_a_row_s_tokens_leaves_the_prefill_to_the_model(monkeypatch):

@@ -100,7 +100,7 @@ def test_flash_attention_from_the_hub(hub_attention):
     model.config._attn_implementation = hub_attention
     compare(model, **CALL | steps(12))
     model.config.sliding_window *= 2  # which the mask follows, and the layers do not
-    compare(model, "disagree about the sliding window", **CALL)
+    compare(model, None, "disagree about the sliding window", **CALL)
 
 
 LONG = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
