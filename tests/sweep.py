@@ -82,9 +82,9 @@ def assert_same(model, actual, expected, mode):
 
 
 def compare(model, results):
-    """Returns the reasons why the forward was not replayed."""
+    """Returns the reasons why the forward was not replayed, and the classes of the modules that ran as Python."""
     fd.patch(model)
-    reasons, outputs = [], {}
+    reasons, outputs, in_python = [], {}, set()
     for mode, (call, expected, state) in results.items():
         outputs[mode] = run(model, **call)
         assert_same(model, outputs[mode], expected, mode)
@@ -95,13 +95,14 @@ def compare(model, results):
         slow = [
             each.partition("because ")[2].rstrip(".") for each in used.reasons if re.search("eagerly|stock loop", each)
         ]
-        assert slow or (used.shared_cache and (used.cuda_graph or not ON_GPU)), used
+        assert slow or ((used.shared_cache or used.python_modules) and (used.cuda_graph or not ON_GPU)), used
         reasons += slow
+        in_python |= {type(model.get_submodule(name)).__name__ for name in used.python_modules}
     fd.unpatch(model)
     call, expected, _ = results["greedy"]
     if not reasons and (theirs := continued(model, call, expected)) is not None:
         assert_close(continued(model, call, outputs["greedy"]), theirs, "continued")
-    return list(dict.fromkeys(reasons))
+    return list(dict.fromkeys(reasons)), sorted(in_python)
 
 
 def why_no_drafts(model, results):
@@ -177,6 +178,20 @@ def compare_across_a_fallback(model, results):
     assert "After 3 tokens" in str(fd.last_run(model)), fd.last_run(model)
 
 
+def compare_with_hooks(model, results):
+    """One steers the first layer. Whether the step is then replayed or not, the tokens must be stock's."""
+    call = results["greedy"][0] | {"min_new_tokens": 4, "max_new_tokens": 4}
+    stacks = (each for each in model.get_decoder().modules() if isinstance(each, torch.nn.ModuleList) and len(each))
+
+    def steer(module, args, output):
+        (output[0] if isinstance(output, tuple) else output).mul_(0.7)
+
+    with next(stacks, [model.get_input_embeddings()])[0].register_forward_hook(steer):
+        expected = run(model, **call)
+        with fd.patched(model):
+            assert_same(model, run(model, **call), expected, "a hook")
+
+
 def outcome(model_type, tokens=PAGE + 4):
     try:
         model, kind, inputs = build(model_type)
@@ -186,9 +201,10 @@ def outcome(model_type, tokens=PAGE + 4):
     except Exception as error:
         return {"type": model_type, "forward": "not built", "reasons": [f"{type(error).__name__}: {error}"[:200]]}
     try:
-        reasons = compare(model, results)
-        own, plain = None, None if reasons else why_no_drafts(model, results)
-        if not reasons:
+        reasons, in_python = compare(model, results)
+        own, plain = None, None if reasons or in_python else why_no_drafts(model, results)
+        if not reasons and not in_python:
+            compare_with_hooks(model, results)
             compare_across_a_fallback(model, results)
             own = why_its_own_prefill(model, results)
             if "input_ids" in inputs and kind == "images":
@@ -199,12 +215,13 @@ def outcome(model_type, tokens=PAGE + 4):
         return {"type": model_type, "kind": kind, "forward": "wrong", "reasons": [traceback.format_exc(limit=-3)]}
     finally:
         fd.unpatch(model)
-    forward = "eager" if reasons else "replayed"
+    forward = "eager" if reasons else "in pieces" if in_python else "replayed"
     return {
         "type": model_type,
         "kind": kind,
         "forward": forward,
         "reasons": reasons,
+        "in Python": in_python,
         "no drafts": plain,
         "own prefill": own,
     }
@@ -227,6 +244,9 @@ def tables(outcomes):
             )
     lines = ["| Replayed, given | Types | `config.model_type` |", "|---|--:|---|"]
     lines += [f"| {kind} | {len(replayed[kind])} | {_listed(replayed[kind])} |" for kind in ("text", "images", "sound")]
+    lines += ["", "| Replayed in pieces: `config.model_type` | Runs as Python |", "|---|---|"]
+    pieces = sorted((each["type"], each["in Python"]) for each in outcomes if each["forward"] == "in pieces")
+    lines += [f"| `{name}` | {_listed(classes)} |" for name, classes in pieces]
     lines += ["", "| Eager, because | `config.model_type` |", "|---|---|"]
     lines += [f"| {reason} | {_listed(types)} |" for reason, types in sorted(eager.items())]
     for field, what in (("own prefill", "the model runs its own prefill"), ("no drafts", "`speculate` drafts nothing")):

@@ -21,16 +21,18 @@ REPLAYED = {
     "vision-encoder-decoder",
     "sound": "moonshine qwen2_audio",
 }
-EAGER = "bloom xlnet"
+IN_PIECES, EAGER = "deepseek_v32 deepseek_v4 gpt_neo switch_transformers", "bloom xlnet"
 EXPECTED = {name: (kind, "replayed") for kind, names in REPLAYED.items() for name in names.split()}
-EXPECTED |= dict.fromkeys(EAGER.split(), ("text", "eager"))
+EXPECTED |= dict.fromkeys(IN_PIECES.split(), ("text", "in pieces")) | dict.fromkeys(EAGER.split(), ("text", "eager"))
 
 
 MANUAL = PAGE_OF_MODELS.read_text()
 
 
 def path_in_the_manual(model_type):
-    replayed, eager, *_ = re.split(r"\| Eager, because|\| Replayed, but", MANUAL)
+    replayed, pieces, eager, *_ = re.split(r"\| Replayed in pieces|\| Eager, because|\| Replayed, but", MANUAL)
+    if f"| `{model_type}` |" in pieces:
+        return ANY, "in pieces"
     if row := re.search(rf"^\| (\w+) \| \d+ \|.*`{model_type}`", replayed, re.MULTILINE):
         return row[1], "replayed"
     return (ANY, "eager") if re.search(rf"\| [^|]*`{model_type}`[^|]* \|$", eager, re.MULTILINE) else None

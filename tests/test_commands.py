@@ -184,6 +184,11 @@ def test_the_jobs_with_real_tokenizers(tiny_jobs):
     assert [row["forward"] for row in rows] == ["replayed"] * 2
 
 
+def test_the_jobs_with_hooks_and_guidance_are_replayed(tiny_jobs):
+    rows = tiny_jobs("llama-1b/steering", "llama-1b/recording", "llama-1b/guidance")
+    assert [row["forward"] for row in rows] == ["replayed"] * 3
+
+
 def test_a_job_that_does_not_exist_gets_one_line(capsys):
     assert bench.main(["jobs", "llama-2b"]) == 2
     assert capsys.readouterr().err == "error: no job's name starts with 'llama-2b'; --help lists them\n"
@@ -218,6 +223,8 @@ def test_a_bad_path_gets_one_line(capsys, options):
 @pytest.mark.hub
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs_on_the_fast_path(graphs, capsys, caplog, monkeypatch, tmp_path, path):
+    if path.stem == "steering":
+        pytest.importorskip("pyvene")
     arguments = [str(tmp_path)] * ("[MODEL]" in path.read_text())  # whose default would train for minutes on a CPU
     for each in (build("qwen3"), tokenizer()) if arguments else ():
         each.save_pretrained(tmp_path)

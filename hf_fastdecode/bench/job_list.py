@@ -1,5 +1,6 @@
 """The jobs: calls as people make them, on real architectures with random weights."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -200,6 +201,27 @@ def _lora(name: str, rows: int, *, autocast: bool = False) -> Job:
     return Job(name, 128, prepare, changes_model=True)
 
 
+def _steering(props: Props) -> Keywords:
+    """A hook adds a vector to the third layer's output."""
+    model = props.model
+    vector = torch.randn(model.config.hidden_size, device=model.device).to(model.dtype)
+    model.model.layers[:3][-1].register_forward_hook(lambda module, args, output: output + vector)
+    return props.prompts(1, 128) | CHAT
+
+
+def _recording(props: Props) -> Keywords:
+    """Hooks keep every layer's output, for as many steps as a call has."""
+    kept: collections.deque[torch.Tensor] = collections.deque(maxlen=128 * len(props.model.model.layers))
+    for layer in props.model.model.layers:
+        layer.register_forward_hook(lambda module, args, output: kept.append(output[:, -1]))
+    return props.prompts(8, 128) | CHAT
+
+
+def _music(props: Props) -> Keywords:
+    props.model.float().generation_config.update(decoder_start_token_id=2048, pad_token_id=2048, bos_token_id=2048)
+    return props.prompts(1, 16) | {"do_sample": True, "guidance_scale": 3.0}
+
+
 def _image(props: Props) -> Keywords:
     """32 x 32 patches, which become 256 tokens."""
     model, inputs = props.model, props.prompts(1, 256 + 32)
@@ -251,6 +273,9 @@ JOBS: dict[str, Job] = {
     "llama-1b/ragged-outputs-8192": _ragged_outputs(_1B, 8192)._replace(cap=8 * 2**30),
     "llama-1b/lora-1": _lora(_1B, 1),
     "llama-1b/lora-autocast-32": _lora(_1B, 32, autocast=True),
+    "llama-1b/steering-hook": Job(_1B, 128, _generating(_steering), changes_model=True),
+    "llama-1b/recording-hooks": Job(_1B, 128, _generating(_recording), changes_model=True),
+    "llama-1b/guidance": _plain(_1B, 1, 128, 64, **CHAT, guidance_scale=1.5),
     "llama-8b/chat-1": _chat(_8B, 1),
     "llama-8b/chat-32": _chat(_8B, 32),
     "llama-8b/first-token": _plain(_8B, 1, 128, 1),
@@ -278,6 +303,8 @@ JOBS: dict[str, Job] = {
     "qwen3-vl-2b/image": Job("qwen3-vl-2b", 128, _generating(_image)),
     "nllb-600m/beams": _plain("nllb-600m", 32, 48, 48, num_beams=4),
     "bart/summary": _plain("bart-large", 32, 1024, 64, num_beams=4, no_repeat_ngram_size=3),
+    "musicgen/two-seconds": Job("musicgen-small", 100, _generating(_music), changes_model=True),
+    "csm/two-seconds": _plain("csm-1b", 1, 16, 25, do_sample=True, depth_decoder_do_sample=True),
     "whisper-small/pipeline": Job("whisper-small", 128, _transcription, changes_model=True),
     "whisper-small/word-timestamps": Job(
         "whisper-small", 128, functools.partial(_transcription, return_timestamps="word"), changes_model=True

@@ -107,7 +107,7 @@ def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
         "speedup": stock and stock / ours,
         "our_mib": mib,
         "experts_read": _experts_read(model, output, job.new_tokens),
-        "forward": "stock loop" if used.loop == "stock" else "replayed" if used.shared_cache else "eager",
+        "forward": "replayed" if used.shared_cache else "stock loop" if used.loop == "stock" else "eager",
     }
 
 

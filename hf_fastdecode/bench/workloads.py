@@ -53,6 +53,14 @@ def _gemma4_e2b() -> Any:
     return hf.Gemma4TextConfig(**sizes, num_kv_shared_layers=20, use_double_wide_mlp=True, layer_types=kinds)
 
 
+def _musicgen_small() -> Any:
+    text = hf.T5Config(d_model=768, d_ff=3072, num_layers=12, num_heads=12)
+    sizes = {"codebook_size": 2048, "sampling_rate": 32000, "num_filters": 64, "upsampling_ratios": [8, 5, 4, 4]}
+    codec = hf.EncodecConfig(**sizes, target_bandwidths=[2.2], use_causal_conv=False)
+    parts = {"text_encoder": text, "audio_encoder": codec, "decoder": hf.MusicgenDecoderConfig()}
+    return hf.MusicgenConfig(**{name: each.to_dict() for name, each in parts.items()})
+
+
 ARCHITECTURES: dict[str, Callable[[], Any]] = {
     "gpt2": hf.GPT2Config,
     "qwen2.5-0.5b": lambda: hf.Qwen2Config(**_shape(151936, 896, 4864, 24, 14, 2), tie_word_embeddings=True),
@@ -74,6 +82,8 @@ ARCHITECTURES: dict[str, Callable[[], Any]] = {
     "nllb-600m": lambda: hf.M2M100Config(vocab_size=256206),
     "bart-large": hf.BartConfig,
     "whisper-small": _whisper_small,
+    "musicgen-small": _musicgen_small,
+    "csm-1b": lambda: hf.CsmConfig(),
 }
 CHAT = {"do_sample": True, "repetition_penalty": 1.1, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
 MODES: dict[str, dict[str, Any]] = {
@@ -132,6 +142,7 @@ def build_model(name: str, device: torch.device, format: str | None = None) -> A
     auto: Any = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
     auto = hf.AutoModelForSpeechSeq2Seq if config.model_type == "whisper" else auto
     auto = hf.AutoModelForImageTextToText if hasattr(config, "vision_config") else auto
+    auto = hf.AutoModelForTextToWaveform if config.model_type in ("musicgen", "csm") else auto
     torch.manual_seed(0)
     with device:
         model = auto.from_config(config, dtype=dtype).eval()

@@ -5,6 +5,7 @@ a graph is valid exactly while the state equals the one that it was captured in.
 after an optimiser step, need no new graph. A state refers to no module and no tensor.
 """
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -195,6 +196,20 @@ class Guards:
     def anew(self, *, watch: bool = False, among_hooks: bool = False) -> "Guards":
         among_hooks |= self._among_hooks
         return Guards(self._model, self._device, watch=watch, trust=self._trust, among_hooks=among_hooks)
+
+    @property
+    def has_own_autocast(self) -> bool:
+        """Whether a wrapper of the model's forward sets another than the caller has."""
+        return self.autocast != (self._settings[0] or None)
+
+    def callers_autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """To look the model over from inside its forward."""
+        dtype = self._settings[0] or None
+        return (
+            torch.autocast(self._device.type, dtype, dtype is not None)
+            if self.has_own_autocast
+            else contextlib.nullcontext()
+        )
 
     def has_same_settings(self) -> bool:
         return process_settings(self._device) == self._settings

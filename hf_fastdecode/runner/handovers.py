@@ -53,7 +53,6 @@ class Handover(NamedTuple):
     copied_back: tuple[list[int], list[torch.Tensor]]  # all that it can reach, and that the step may still read
     updated: frozenset[int]  # the layers of the cache that have this step's keys by then
     early: tuple[Outside, ...]  # that later cuts need, and that must be found before the cache grows
-    shows_cache: bool  # to a hook
 
 
 class Template(NamedTuple):
@@ -67,6 +66,12 @@ class _Known(NamedTuple):
     slot: int
     buffer: torch.Tensor
     holder: weakref.ref[Any]  # the model's own tensor
+
+
+def _alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a tensor that fills its storage. A later call can write into it, whether or not that is in inference mode."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage(), 0, tensor.shape)
 
 
 class Planner:
@@ -100,7 +105,7 @@ class Planner:
         is_whole = tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
         if (known := self._known.get(storage._cdata)) is None:
             whole = tensor if is_whole else tensor.as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
-            known = _Known(self._new_slot(), whole.detach(), weakref.ref(value))
+            known = _Known(self._new_slot(), _alias(whole), weakref.ref(value))
             sent.append(known[:2])
         self._known[storage._cdata] = known if known.holder() is not None else known._replace(holder=weakref.ref(value))
         is_same = is_whole and tensor.shape == known.buffer.shape
@@ -113,7 +118,7 @@ class Planner:
             return Opaque("a result of Python", own := Slot(slot), (), like), own
         make = torch.empty if kind[1].is_floating_point else torch.zeros  # Integers may index a table.
         tensor = make(kind[0], dtype=kind[1], device=self._device)
-        made.append((slot, tensor.detach()))
+        made.append((slot, _alias(tensor)))
         self._known[tensor.untyped_storage()._cdata] = _Known(*made[-1], weakref.ref(tensor))
         return tensor, Slot(slot, tensor)
 
@@ -150,7 +155,7 @@ class Planner:
         if self.uses_cache and not self._copy.has_own_cache:
             raise UnsupportedStep(f"{named(place.module)} runs as Python, and needs the model's own cache")
         self.on_handover(
-            Handover(place, given, taken, sent, made, copied_back, self._copy.updated, self._copy.outsides, has_cache)
+            Handover(place, given, taken, sent, made, copied_back, self._copy.updated, self._copy.outsides)
         )
         return tree_unflatten([each for each, _ in results], spec)
 

@@ -39,7 +39,7 @@ class Replayer:
     """It raises `Unsupported` only before a step has begun, and must be closed."""
 
     stop: Fallback | None = None  # why no further step can be replayed
-    shows_cache = False  # whether a hook has been given it, and may have kept it
+    _steps = 0
     _loan: Loan | None = None  # while the newest keys are in pages
     _player: Player | None = None  # while a step is under way
     _pristine: Any = None  # the cache as it was before that step, once a hook has used the real one
@@ -81,37 +81,37 @@ class Replayer:
             raise Unsupported(Fallback(Code.USER_CODE, "transformers records a hidden state between two hooks"))
         return tuple((name, hooked[each]) for name, each in self._model.named_modules() if each in hooked)
 
+    def _borrow_cache(self, inputs: dict[str, Any], beams: int) -> Loan:
+        if not stock_caches.has_equal_rows(self._cache, beams):
+            raise Unsupported(Fallback(Code.CACHE, "the beams of a prompt have different keys after the first token"))
+        mask = inputs.get(self._names.mask)
+        across = with_blank_rows_shown(encoder_mask(inputs, self._proof.encoder_mask), self._cache)
+        check_encoder_mask(across, self._rows)
+        new_kv = functools.partial(self._form.new_cache, device=self._graphs.device, beams=beams)
+        masks = [None if mask is None else mask[:, :-1], across]
+        loan = Loan.of(self._cache, new_kv, masks, beams, latent=self._proof.is_latent)
+        check_imported(loan.kv, loan.length)
+        self._first_mask = mask.clone() if mask is not None and self.has_own_steps else None
+        return loan
+
     def _open(self, inputs: dict[str, Any]) -> None:
-        graphs, form, proof, beams = self._graphs, self._form, self._proof, self._setup.beams or 1
-        mask, positions = inputs.get(self._names.mask), inputs.get(self._names.positions)
-        if not form.has_own_cache:
-            if not stock_caches.has_equal_rows(self._cache, beams):
-                raise Unsupported(
-                    Fallback(Code.CACHE, "the beams of a prompt have different keys after the first token")
-                )
-            across = with_blank_rows_shown(encoder_mask(inputs, proof.encoder_mask), self._cache)
-            check_encoder_mask(across, self._rows)
-            masks = [None if mask is None else mask[:, :-1], across]
-            new_kv = functools.partial(form.new_cache, device=graphs.device, beams=beams)
-            self._loan = Loan.of(self._cache, new_kv, masks, beams, latent=proof.is_latent)
-            check_imported(self._loan.kv, self._loan.length)
-        length = self._length
-        furthest = length if positions is None else int(positions.max())
-        self.most_steps, self.limit = ModelSpec((), proof).steps_until_limit(furthest, length)
-        self._mask, self._steps = mask if self.has_own_steps and self._loan else None, 0
-        layers = self._loan.kv.layers if self._loan else ()
+        form, beams, positions = self._form, self._setup.beams or 1, inputs.get(self._names.positions)
+        self._loan = loan = self._borrow_cache(inputs, beams) if self.has_pages else None
+        furthest = self._length if positions is None else int(positions.max())
+        self.most_steps, self.limit = ModelSpec((), self._proof).steps_until_limit(furthest, self._length)
         self._check_step(inputs)
-        self._check_out(
-            Shape(Geometry(layers, self._rows // beams, beams, causal=False, imported=True), self._rows, form), inputs
-        )
+        geometry = Geometry(loan.kv.layers if loan else (), self._rows // beams, beams, causal=False, imported=True)
+        self._check_out(Shape(geometry, self._rows, form), inputs)
         self._modules = {name: self._model.get_submodule(name) for name in self.modules}
         self._watch_scopes()
         if form.cuts.hooked:
-            self._shadow = self._stack.enter_context(contextlib.closing(Shadow(self._model, graphs.guards, bars=False)))
-        if self._loan is not None:
-            self._loan.watch(
-                self._on_touch, lambda: self._player.at.updated if self._player and self._player.at else frozenset()
-            )
+            self._shadow = Shadow(self._model, self._graphs.guards, bars=False)
+            self._stack.callback(self._shadow.close)
+        if loan is not None:
+            loan.watch(self._on_touch, self._updated_layers)
+
+    def _updated_layers(self) -> frozenset[int]:
+        return self._player.at.updated if self._player and self._player.at else frozenset()
 
     @property
     def _length(self) -> int:
@@ -159,25 +159,22 @@ class Replayer:
             step.bind_states(*kv.states.blocks(rows))
         step.take(inputs, self._steps - self._bound_at)
 
+    def _has_grown_by_ones(self, mask: torch.Tensor) -> bool:
+        """The pages stand for such a mask. Stock's own code is known to make one, so then its length will do."""
+        if mask.shape[1] != self._length + 1:
+            return False
+        first = self._first_mask
+        return first is None or (mask[:, : first.shape[1]].equal(first) and bool(mask[:, first.shape[1] - 1 :].all()))
+
     def _check_step(self, inputs: dict[str, Any]) -> None:
-        mask: Any = inputs.get(self._names.mask)
-        if (
-            inputs.get(self._names.cache) is not self._cache
-            or cut_analysis.keywords_of(inputs, self._names) != self._form.keywords
-        ):
+        mask, loan = inputs.get(self._names.mask), self._loan
+        is_same = inputs.get(self._names.cache) is self._cache and (loan is None or loan.is_intact())
+        if not is_same or cut_analysis.keywords_of(inputs, self._names) != self._form.keywords:
+            raise Unsupported(_OTHER_INPUTS)
+        if mask is not None and loan is not None and loan.kv.layers and not self._has_grown_by_ones(mask):
             raise Unsupported(_OTHER_INPUTS)
         if self._steps >= self.most_steps:
             raise Unsupported(self.limit)
-        if self._loan is None:
-            return
-        if not self._loan.is_intact() or (
-            mask is not None and self._loan.kv.layers and mask.shape[1] != self._length + 1
-        ):
-            raise Unsupported(_OTHER_INPUTS)
-        if (first := self._mask) is not None and not (
-            mask[:, : first.shape[1]].equal(first) and mask[:, first.shape[1] - 1 :].all()
-        ):
-            raise Unsupported(_OTHER_INPUTS)
 
     def prepare(self, inputs: dict[str, Any]) -> None:
         """All of a step that leaves no trace. Once a callback has run, it must be repeated."""
@@ -190,30 +187,35 @@ class Replayer:
         self._feed(inputs)
 
     def _python(self, place: Place, values: tuple[Any, ...]) -> Any:
-        if not self._setup.runs_hooks and place.when is not When.INSTEAD:
-            return hooks.unchanged(place, values)
-        return hooks.run(self._modules[place.module], place.when, values)
+        module = self._modules[place.module]
+        if self._setup.runs_hooks or not self._form.cuts.hooked:
+            return hooks.run(module, place.when, values)
+        if place.when is When.INSTEAD:
+            return hooks.run(self._shadow.copies[module], place.when, values)
+        return hooks.unchanged(place, values)
 
     def _play(self, handover: Handover) -> None:
         player = self._player
         assert player is not None
-        self.shows_cache |= handover.shows_cache
         player.play(handover)
         if self.stop is not None:
             raise Derailed("used the cache")
-        if self._scopes and handover.place != END and not self._is_current(len(player.journal)):
-            if not self._graphs.guards.still_hold():
+        if self._scopes and handover.place != END:
+            with self._graphs.guards.callers_autocast():
+                self._check_piece(len(player.journal))
+
+    def _check_piece(self, piece: int) -> None:
+        guards = self._graphs.guards
+        if not (self._scopes[piece].is_current() and self._code.is_current() and guards.has_same_settings()):
+            if not guards.still_hold():
                 raise Derailed("changed the model or its hooks")
             self._watch_scopes()
-
-    def _is_current(self, piece: int) -> bool:
-        return self._scopes[piece].is_current() and self._code.is_current() and self._graphs.guards.has_same_settings()
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         """After `prepare`."""
         player = self._player = Player(inputs, self._python)
         try:
-            with contextlib.nullcontext() if "forward" not in vars(self._model) else self._graphs.autocast():
+            with self._graphs.autocast() if self._graphs.guards.has_own_autocast else contextlib.nullcontext():
                 self._step.run(self._graphs, self._patched, self._play)
         except Derailed as error:
             last = player.journal[-1].place

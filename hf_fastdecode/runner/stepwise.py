@@ -35,6 +35,7 @@ class StepwiseForward(Forward):
         self._replayer: Replayer | None = None
         self._next: tuple[torch.Tensor, dict[str, Any]] | None = None  # ids, with inputs that have been prepared
         self._steps, self.is_eager = 0, False
+        self._is_cache_seen = setup.visibility.cache or bool(graphs.guards.hooked)  # A hook may have kept it.
         self.reasons, self.replay_gap, self.shared_cache = (reasons.ONE_TOKEN,), "no step", True
         if not setup.runs_hooks:
             self.model = self._stack.enter_context(
@@ -114,9 +115,7 @@ class StepwiseForward(Forward):
             replayer.close(gives_back=gives_back)
 
     def finish(self, fed: Fed) -> None:
-        self._close_replayer(
-            gives_back=self._setup.visibility.cache or bool(self._replayer and self._replayer.shows_cache)
-        )
+        self._close_replayer(gives_back=self._is_cache_seen)
 
     def close(self) -> None:
         with self._stack, contextlib.closing(self._graphs):

@@ -9,16 +9,18 @@ import weakref
 import pytest
 import torch
 import transformers as hf
+from accelerate import Accelerator
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._pytree import tree_map, tree_map_only
 
 import hf_fastdecode as fd
+from hf_fastdecode.model.proof import Prover
 from hf_fastdecode.runner import cut_graph
 
 from .. import architectures
-from ..helpers import randn, random_state
+from ..helpers import DEVICE, randn, random_state
 from ..models import VOCAB, prompts, run
 from .helpers import CACHE, DETAILS, MODES, assert_alike, assert_fast, fresh, small, steps, with_lora
 
@@ -216,8 +218,6 @@ def test_a_hook_that_leaves_its_results_on_its_module_keeps_the_graph(captures):
 
 
 def test_other_hooks_in_the_same_place_keep_the_graph_and_another_place_needs_no_new_proof(captures, monkeypatch):
-    from hf_fastdecode.model.proof import Prover
-
     model, proofs, prove = fd.patch(fresh("llama")), [], Prover.prove_cut
     monkeypatch.setattr(Prover, "prove_cut", lambda *args: proofs.append(None) or prove(*args))
     for layer, scale in ((0, 2), (0, 3), (1, 2)):
@@ -374,6 +374,25 @@ def test_a_waiting_hook_does_not_hold_up_other_threads():
     assert_fast(model)
 
 
+def test_a_graph_from_inference_mode_serves_a_call_outside_it(captures):
+    model = fresh("llama")
+    layers_of(model)[0].register_forward_hook(steer)
+    expected = run(model, **prompts())
+    for is_inference in (True, False):
+        with torch.inference_mode(is_inference):
+            assert torch.equal(run(fd.patch(model), **prompts()), expected)
+        assert_fast(model)
+    assert len(captures) == 1
+
+
+def test_a_hook_runs_under_the_autocast_that_accelerate_has_put_around_the_forward():
+    model, seen = Accelerator(mixed_precision="bf16", cpu=DEVICE.type == "cpu").prepare(fresh("llama")), []
+    layers_of(model)[0].register_forward_hook(lambda *_: seen.append(torch.is_autocast_enabled(DEVICE.type)))
+    run(fd.patch(model), **prompts(), **steps(4))
+    assert_fast(model)
+    assert seen == [True] * 4
+
+
 def test_with_an_adapter():
     compare_with_hooks(with_lora(fresh("llama")), steering_and_recording, **DETAILS)
 
@@ -409,3 +428,24 @@ def test_the_graphs_keep_no_hooked_model_alive():
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("component", ["block_output", "block_input", "mlp_activation", "attention_output"])
+def test_steering_with_pyvene(component, mode):
+    pyvene, model, seen = pytest.importorskip("pyvene"), fresh("llama"), []
+
+    def add(state, source):
+        seen.append(state.clone())
+        return state + randn(state.shape[-1], seed=2)
+
+    steered = pyvene.IntervenableModel({"layer": 1, "component": component, "intervention": add}, model)
+    outputs = []
+    for context in (contextlib.nullcontext(), fd.patched(model)):
+        torch.manual_seed(0)
+        with context:
+            outputs.append(steered.generate(prompts(1), **steps(6), **MODES[mode])[1].tolist())
+    assert outputs[0] == outputs[1] != run(model, **prompts(1), **steps(6), **MODES[mode]).tolist()
+    assert_same_values(seen[len(seen) // 2 :], seen[: len(seen) // 2])
+    assert_fast(model)
