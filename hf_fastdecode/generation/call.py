@@ -19,6 +19,7 @@ from ..engine.request import Request
 from ..engine.speculation import Speculation, SpeculationStats
 from ..fallbacks import Code, Fallback, Unsupported, because
 from ..hf import loops
+from ..model.guards import Guards
 from ..model.inspection import dispatch_modes, function_modes, has_hooks
 from ..model.reasons import ran_without_graph
 from ..model.wrappers import author, foreign_author
@@ -100,6 +101,7 @@ class Call:
         self._cache_was_passed, self._is_watched = True, False
         self._is_synced = self._is_inside = False  # the second, of a `generate` of ours
         self._is_replayed = False  # whether a loop of the model's own gets a replayed forward
+        self._inner_guards: dict[Any, Guards] = {}
         self.own_loop: OwnLoop | None = None
         self._given: dict[str, Any] = {}
         self._passed: list[Any] | None = None  # the caller's own processors and criteria, if they are known
@@ -311,6 +313,7 @@ class Call:
             self._given,
             on_eager=lambda cause, reason: self._is_slow(cause, reason, device),
             trusts_code=self.options.trust_code,
+            kept_guards=self._outer._inner_guards if self._outer else None,
         )
 
     def _fallbacks(self, loop: str, ids: torch.Tensor, config: Any) -> Iterator[Fallback]:

@@ -78,7 +78,7 @@ def weakly(value: Any) -> Any:
     return weakref.ref(value) if isinstance(value, types.FunctionType) and is_users(home_of(value)) else value
 
 
-class GlobalNames:
+class _GlobalNames:
     """Names in modules' namespaces, and what each stood for when this was made."""
 
     def __init__(self, places: Places) -> None:
@@ -113,7 +113,7 @@ class Code:
 
         self.namespaces: dict[type, Mapping[str, Any]] = self._classes | {torch.Tensor: vars(torch.Tensor)}
         self._copies = {cls: dict(table) for cls, table in self.namespaces.items()}
-        self._globals = GlobalNames(self.places)
+        self._globals = _GlobalNames(self.places)
         users = set(map(id, self.users_data.values()))
         values = [each for each in (*self._found, *self._globals.values) if id(each) not in users]
         attributes = dict(self._class_attributes())
@@ -172,6 +172,7 @@ class Code:
     def _on_tensors(self, names: Iterable[str]) -> None:
         for name in sorted(vars(torch.Tensor).keys() & set(names) - self._tensor_methods):
             self._tensor_methods.add(name)
+            self.words.add(name)
             if (function := _function_of(vars(torch.Tensor)[name])) is not None:
                 self._found.append(function)
                 if (culprit := foreign_author(function)) is not None:

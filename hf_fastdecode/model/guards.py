@@ -176,6 +176,11 @@ class Guards:
         is_same = (model, device, trust) == (self._model, self._device, self._trust) and not self.towers
         return is_same and not (self._found or self.hooked) and self.has_same_settings()
 
+    def is_untouched(self, device: torch.device, *, trust: bool) -> bool:
+        """Whether new guards would be the same as these. It needs `watch`."""
+        is_alike = (device, trust) == (self._device, self._trust) and self.is_plain and not self.barred
+        return is_alike and self._snapshot is not None and self._snapshot.is_current() and self.has_same_settings()
+
     def still_hold(self) -> bool:
         """Quick while nothing was touched. Otherwise the model is looked over again."""
         assert self._snapshot is not None
@@ -215,7 +220,7 @@ class Guards:
         return process_settings(self._device) == self._settings
 
     def snapshot_of(self, modules: Iterable[nn.Module] | None) -> Snapshot:
-        """Of what these modules read, apart from their children. With None, of their code. It needs `watch`."""
+        """Of what these modules read, apart from their children. With None, of all their code. It needs `watch`."""
         own = [self._of_code] if modules is None else [self._watched[each] for each in modules if each in self._watched]
         return Snapshot(
             [each for part in own for each in part.containers],

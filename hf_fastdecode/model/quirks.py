@@ -40,6 +40,7 @@ HOOKS_OF_FEATURES = {
     ),
 }
 ROPE_FOLLOWS_LENGTH = Fallback(Code.LENGTH, "the rotary embedding follows the length")
+_BACKBONE = "backbone_model"  # CSM's decoder, which its `get_decoder` does not find
 OWNER = "module"  # by which a weight of bitsandbytes points back at its layer
 
 
@@ -106,5 +107,5 @@ def _beside(module: Any, decoder: Any) -> list[nn.Module] | None:
 
 def towers(model: Any) -> set[nn.Module]:
     """The models beside the decoder, such as encoders. They are not guarded, so a step that calls one is refused."""
-    decoder = model.get_decoder()
+    decoder = model._modules.get(_BACKBONE) or model.get_decoder()
     return set() if isinstance(decoder, nn.Linear) else set(_beside(model, decoder) or ())

@@ -21,7 +21,7 @@ from .graph_runner import GraphRunner
 from .handovers import Handover, Planner, Player, Template
 from .step_graph import Shape, StepGraph
 
-FEWEST_OPS = 5  # that a graph must spare the host for each cut, which costs about as much as so many
+FEWEST_OPS = 12  # that a graph must spare the host for each cut, which costs about as much as so many
 _POOL_BYTES = 2**23  # that a graph's own pool counts for at least
 
 
@@ -134,19 +134,28 @@ class CutGraph(StepGraph):
         with cuda_graphs.lock:
             cuda_graphs.follow_last_user(self.device)
             self.graph = cuda_graphs.Graph(work, self.device, None)
-        used = [leaf for each in handovers for leaf in each.given.leaves if type(leaf) is Outside]
+        used = [leaf for each in handovers for leaf in each.given if type(leaf) is Outside]
         self.handovers = [
             each._replace(early=() if index else tuple(dict.fromkeys(used))) for index, each in enumerate(handovers)
         ]
         self.large_bytes = max(self.graph.result.nbytes, _POOL_BYTES)
 
-    def run(self, graphs: GraphRunner, patched: Callable[[], CutCopy], play: Callable[[Handover], None]) -> None:
-        """On a CPU there is no graph, and the step's Python runs."""
+    def _replay(self, piece: int) -> None:
+        assert self.graph is not None
+        with cuda_graphs.lock:
+            cuda_graphs.follow_last_user(self.device)
+            self.graph.replay(piece)
+
+    def begin(self) -> None:
+        """The first piece. Until a cut has run, nobody can tell, and it can be repeated."""
+        if self.graph is not None:
+            self._replay(0)
+
+    def go_on(self, graphs: GraphRunner, patched: Callable[[], CutCopy], play: Callable[[Handover], None]) -> None:
+        """On a CPU there is no graph, and the whole step's Python runs."""
         if self.graph is None:
             self._run(graphs, patched(), play)
-            return
         for piece, handover in enumerate(self.handovers):
-            with cuda_graphs.lock:
-                cuda_graphs.follow_last_user(self.device)
-                self.graph.replay(piece)
+            if piece:
+                self._replay(piece)
             play(handover)

@@ -65,6 +65,7 @@ class GraphRunner:
             setup.began,
             list[Guards](),
         )  # A fork shares the list.
+        self._kept_guards = setup.kept_guards
         self.failure: Fallback | None = None  # why it captures no more
         self.frequencies: list[dict[str, torch.Tensor]] = []  # that this call's prefill chose, for each RoPE module
         self.upcoming: Shape | None = None  # of the decode step that is known to follow
@@ -79,12 +80,20 @@ class GraphRunner:
     def guards(self) -> Guards:
         """Raises `WrongGuess` if the model is not in the state that was guessed."""
         if not self._looked:
-            guards = self._cache.guards_for(self.model, self.device, self._began, watch=self._watch, trust=self._trust)
+            guards = self._look()
             if self._held and (not guards.is_plain or (self.backend, guards.state) != self.state.key):
                 self._cache.last_paged = (None, None)
                 raise WrongGuess
             self._looked.append(guards)
         return self._looked[0]
+
+    def _look(self) -> Guards:
+        kept = self._kept_guards
+        if kept is None:
+            return self._cache.guards_for(self.model, self.device, self._began, watch=self._watch, trust=self._trust)
+        if (known := kept.get(self.model)) is None or not known.is_untouched(self.device, trust=self._trust):
+            known = kept[self.model] = Guards(self.model, self.device, watch=True, trust=self._trust)
+        return known
 
     def confirm(self) -> None:
         """After the first chunk of a paged call has been queued."""

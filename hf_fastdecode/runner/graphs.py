@@ -62,7 +62,8 @@ def follow_last_user(device: torch.device) -> None:
     """Under the `lock`. Makes the current stream wait for the one that last used a graph of this device."""
     if device.type == "cuda":
         shared = _devices.get(device) or _devices.setdefault(device, _Device(device))
-        if (stream := torch.cuda.current_stream(device)) != shared.last_stream:
+        if torch._C._cuda_getCurrentRawStream(device.index) != shared.last_stream.cuda_stream:
+            stream = torch.cuda.current_stream(device)
             stream.wait_stream(shared.last_stream)
             shared.last_stream = stream
 
@@ -169,6 +170,6 @@ class Graph:
 
     def replay(self, piece: int = 0) -> None:
         if self._pieces[piece]:
-            with torch.cuda.device(self._device):
+            with torch.cuda._DeviceGuard(self._device.index):
                 stream = ctypes.c_void_p(_devices[self._device].last_stream.cuda_stream)
                 driver.call("cuGraphLaunch", self._pieces[piece], stream)

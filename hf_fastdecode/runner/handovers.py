@@ -4,6 +4,7 @@ Python gets copies of a graph's tensors, so it may keep them. Afterwards they ar
 them in place. What it returns is copied into tensors of their own, which the next piece reads.
 """
 
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -42,11 +43,26 @@ class Tree(NamedTuple):
     spec: TreeSpec
 
 
+def _builder(form: Any) -> Callable[[list[Any]], Any]:
+    """For a tree whose leaves are their own indices. It is several times as quick as `tree_unflatten`."""
+    if type(form) is int:
+        return operator.itemgetter(form)
+    if type(form) is tuple:
+        parts = list(map(_builder, form))
+        return lambda leaves: tuple([part(leaves) for part in parts])
+    if type(form) is dict:
+        entries = {name: _builder(each) for name, each in form.items()}
+        return lambda leaves: {name: part(leaves) for name, part in entries.items()}
+    indices, spec = tree_flatten(form)
+    return lambda leaves: tree_unflatten([leaves[each] for each in indices], spec)
+
+
 class Handover(NamedTuple):
-    """One cut. The leaves of its trees are slots, constants and `Outside`s."""
+    """One cut. Its leaves are slots, constants and `Outside`s."""
 
     place: Place
-    given: Tree
+    given: list[Any]
+    build: Callable[[list[Any]], Any]  # Python's values from those leaves
     taken: Tree
     sent: Buffers  # which Python has not seen before
     made: Buffers  # for its result
@@ -71,7 +87,9 @@ class _Known(NamedTuple):
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
     """Of a tensor that fills its storage. A later call can write into it, whether or not that is in inference mode."""
     with torch.inference_mode(False):
-        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage(), 0, tensor.shape)
+        return (
+            torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage()).view(tensor.shape)
+        )
 
 
 class Planner:
@@ -145,17 +163,18 @@ class Planner:
             if self._copy.writes != self._writes:  # Python's copies may be out of date.
                 self._known, self._writes = {}, self._copy.writes
             leaves, spec = tree_flatten(values)
-            given = Tree([self._given(place, each, sent) for each in leaves], spec)
+            given = [self._given(place, each, sent) for each in leaves]
+            build = _builder(tree_unflatten(range(len(leaves)), spec))
             results, spec = self._results(place, values, made)
         back = [each for each in self._known.values() if each.holder() is not None and place != END]
         copied_back = [each.slot for each in back], [each.buffer for each in back]
         taken = Tree([each for _, each in results], spec)
-        has_cache = place != END and any(type(each) is Outside and each.is_of_the_cache for each in given.leaves)
+        has_cache = place != END and any(type(each) is Outside and each.is_of_the_cache for each in given)
         self.uses_cache |= has_cache and place.when is When.INSTEAD
         if self.uses_cache and not self._copy.has_own_cache:
             raise UnsupportedStep(f"{named(place.module)} runs as Python, and needs the model's own cache")
         self.on_handover(
-            Handover(place, given, taken, sent, made, copied_back, self._copy.updated, self._copy.outsides)
+            Handover(place, given, build, taken, sent, made, copied_back, self._copy.updated, self._copy.outsides)
         )
         return tree_unflatten([each for each, _ in results], spec)
 
@@ -196,8 +215,9 @@ class Player:
         return value if leaf.view is None else value.as_strided(*leaf.view[:2], leaf.view[2] + value.storage_offset())
 
     def _take(self, handover: Handover, result: Any) -> None:
-        leaves, spec = tree_flatten(result)
-        if spec != handover.taken.spec:
+        is_tensor = type(result) is torch.Tensor and handover.taken.spec.is_leaf()  # the usual case, and quicker
+        leaves, spec = ([result], handover.taken.spec) if is_tensor else tree_flatten(result)
+        if not is_tensor and spec != handover.taken.spec:
             raise Derailed("returned other kinds of values")
         for leaf, value in zip(handover.taken.leaves, leaves, strict=True):
             if type(leaf) is not Slot:
@@ -218,12 +238,12 @@ class Player:
             self.find(each)
         for slot, buffer in handover.sent:
             live[slot] = buffer.clone()
-        given = list(map(self._value, handover.given.leaves))
-        values = tree_unflatten(given, handover.given.spec)
+        given = list(map(self._value, handover.given))
+        values = handover.build(given)
         if place == END:
             self.output = values[0]
             return
-        for leaf, value in zip(handover.given.leaves, given, strict=True) if place.when is not When.INSTEAD else ():
+        for leaf, value in zip(handover.given, given, strict=True) if place.when is not When.INSTEAD else ():
             if type(leaf) is Outside and leaf.is_mask and isinstance(value, torch.Tensor) and leaf not in self._masks:
                 self._masks[leaf] = value.clone()
         self.at = handover
@@ -233,7 +253,7 @@ class Player:
             self.at = None
         self.journal.append(Entry(place, given, result))
         self._take(handover, result)
-        if not all(torch.equal(self._outside[leaf], each) for leaf, each in self._masks.items()):
+        if self._masks and not all(torch.equal(self._outside[leaf], each) for leaf, each in self._masks.items()):
             raise Derailed("changed a mask")
         if (back := handover.copied_back)[0]:
             torch._foreach_copy_(back[1], [live[slot] for slot in back[0]])

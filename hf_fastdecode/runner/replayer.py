@@ -185,6 +185,7 @@ class Replayer:
             raise Unsupported(CHANGED)
         self._check_step(inputs)
         self._feed(inputs)
+        self._step.begin()
 
     def _python(self, place: Place, values: tuple[Any, ...]) -> Any:
         module = self._modules[place.module]
@@ -216,7 +217,7 @@ class Replayer:
         player = self._player = Player(inputs, self._python)
         try:
             with self._graphs.autocast() if self._graphs.guards.has_own_autocast else contextlib.nullcontext():
-                self._step.run(self._graphs, self._patched, self._play)
+                self._step.go_on(self._graphs, self._patched, self._play)
         except Derailed as error:
             last = player.journal[-1].place
             who = f"`{last.module}`" if last.when is When.INSTEAD else f"a hook on {reasons.named(last.module)}"

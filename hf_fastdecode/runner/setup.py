@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..cache.prefix_cache import PrefixCache
+from ..model.guards import Guards
 from ..ops.backend import Backend
 from .graph_cache import GraphCache
 from .visibility import Visibility
@@ -26,5 +27,6 @@ class Setup(NamedTuple):
     trusts_code: bool = False
     runs_hooks: bool = True  # False for a call that only explains or warms up
     has_own_loop: bool = False
+    kept_guards: dict[Any, Guards] | None = None  # by model, of the calls that one outer call makes, as for each frame
     guidance: Any = None  # stock's processor, if it would run an unconditional forward that nobody else can see
     is_synced: bool = False  # `synced_gpus`

@@ -1,6 +1,6 @@
 """The forward of the stepwise route: stock's own prefill and inputs, with each later call of the model replayed.
 
-All rows stay, in stock's order, and no step runs ahead. So hooks see what they see in stock.
+All rows stay, in stock's order, and no Python runs past the end of the call. So hooks see what they see in stock.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from ..model.shadow import Shadow
 from .eager import Fed, Forward
 from .graph_runner import NO_MEMORY, GraphRunner, failure_of
 from .replayer import Replayer
-from .route import Kind
+from .route import Kind, can_be_cut
 from .setup import Setup
 
 
@@ -55,7 +55,8 @@ class StepwiseForward(Forward):
         try:
             replayer = Replayer(self._graphs, self._setup, inputs)
         except Unsupported as error:
-            raise Unsupported(*dict.fromkeys([*self._causes, *error.args])) from None
+            news = [each for each in error.args if not (self._causes and can_be_cut((each,)))]
+            raise Unsupported(*self._causes, *news) from None
         except Exception as error:  # The model and its cache are still as they were.
             raise Unsupported(*self._causes or [failure_of(error, "preparing the step")]) from None
         self.shared_cache, self.python_modules, self.replay_gap = replayer.has_pages, replayer.modules, None

@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
+from hf_fastdecode.model.guards import Guards
 
 from ..forward.helpers import assert_alike, assert_fast
 from ..helpers import DEVICE, randint, randn, random_state
@@ -89,6 +90,24 @@ def test_csm_s_own_loop_and_its_inner_calls_are_replayed(csm, samples, captures)
     assert (used.loop, used.cuda_graph, used.shared_cache) == ("stock", True, True) and "eagerly" not in str(used)
     assert "stock loop ran on a replayed forward" in str(used)
     assert fd.last_run(csm.depth_decoder).cuda_graph and len(captures) <= 3
+
+
+def test_csm_s_inner_calls_look_the_model_over_once_but_follow_a_change(csm, monkeypatch):
+    looks, look, attention = [], Guards.__init__, csm.depth_decoder.model.layers[0].self_attn
+    monkeypatch.setattr(
+        Guards, "__init__", lambda self, model, *args, **kw: looks.append(model) or look(self, model, *args, **kw)
+    )
+    for _ in range(2):
+        looks.clear()
+        run(fd.patch(csm), **prompts(), do_sample=False, depth_decoder_do_sample=False)
+    assert looks.count(csm.depth_decoder) == 1
+
+    def change(ids, scores):
+        monkeypatch.setattr(attention, "scaling", -9.0 if ids.ndim == 3 and ids.shape[1] % 3 == 1 else 0.25)
+        return scores
+
+    fd.unpatch(csm)
+    assert_stock_s(csm, **prompts(), logits_processor=[change])
 
 
 def test_require_graph_accepts_csm_and_strict_does_not(csm):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hf_fastdecode as fd
 from hf_fastdecode import patching
@@ -84,7 +85,8 @@ def test_every_call_gives_stock_s_tokens(name):
             if call["changes"]:
                 weight[[0, 1]] = weight[[1, 0]]
             theirs = {key: each for key, each in ours.items() if key != "speculate"}
-            expected, state = run_stock(model, global_seed=index, **theirs), random_state()
+            with sdpa_kernel(SDPBackend.MATH):  # The memory-efficient one is wrong for one head of keys and 65 tokens.
+                expected, state = run_stock(model, global_seed=index, **theirs), random_state()
             with contextlib.suppress(KeyboardInterrupt), interrupted(call["interrupt"]), scheduled(chunk, pages):
                 assert run(model, index, **ours, cache_salt=call["salt"]).tolist() == expected.tolist()
                 assert torch.equal(random_state(), state) and fd.last_run(model).shared_cache

@@ -16,6 +16,12 @@ def captures(graphs):
     return graphs
 
 
+@pytest.fixture(autouse=True)
+def any_number_of_cuts(monkeypatch):
+    """Tiny models have few ops between them."""
+    monkeypatch.setattr("hf_fastdecode.runner.cut_graph.FEWEST_OPS", 0)
+
+
 @pytest.fixture(params=["triton"] if ON_GPU else ["torch", "triton"])
 def backend_of_replay(request, graphs, monkeypatch, launches):
     """On a GPU only the kernels replay the forward."""

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 import hf_fastdecode as fd
 from hf_fastdecode.model.proof import Prover
 from hf_fastdecode.runner import cut_graph
+from hf_fastdecode.runner.cut_graph import FEWEST_OPS
 
 from .. import architectures
 from ..helpers import DEVICE, randn, random_state
@@ -188,9 +189,8 @@ def test_a_global_hook(monkeypatch):
 
         return register_module_forward_hook(hook)
 
-    monkeypatch.setattr(cut_graph, "FEWEST_OPS", 1)
     assert "" in compare_with_hooks(small("gpt2"), register, **DETAILS).python_modules
-    monkeypatch.setattr(cut_graph, "FEWEST_OPS", 50)
+    monkeypatch.setattr(cut_graph, "FEWEST_OPS", FEWEST_OPS)
     compare_with_hooks(small("gpt2"), register, "too little to replay")
     compare_with_hooks(small("llama"), register, "")  # where the `kernels` package may have added modules
 

@@ -18,7 +18,7 @@ CALL = steps(6) | DETAILS
 def test_attention_on_a_cache_with_an_index_of_its_keys(mode):
     model = architectures.build("deepseek_v32")[0]
     run(fd.patch(model, require_graph=True), **prompts())
-    compare(model, None, "uses the cache in a way of its own", **prompts(), **CALL, **MODES[mode])
+    compare(model, None, "`model.layers.0.self_attn` and 1 more", **prompts(), **CALL, **MODES[mode])
     used = fd.last_run(model)
     assert (
         used.python_modules
@@ -32,7 +32,7 @@ def test_attention_on_a_cache_with_an_index_of_its_keys(mode):
 def test_experts_that_count_on_the_host_leave_the_attention_on_pages(mode):
     model, _, inputs = architectures.build("switch_transformers")
     compare(model, None, "on the host", **inputs, **CALL, **MODES[mode])
-    assert fd.last_run(model).shared_cache and all(each.endswith("mlp") for each in fd.last_run(model).python_modules)
+    assert fd.last_run(model).shared_cache and all(".mlp" in each for each in fd.last_run(model).python_modules)
 
 
 @pytest.mark.parametrize(
