@@ -192,6 +192,17 @@ def compare_with_hooks(model, results):
             assert_same(model, run(model, **call), expected, "a hook")
 
 
+def compare_with_guidance(model, results):
+    call = results["greedy"][0] | {"min_new_tokens": 3, "max_new_tokens": 3, "guidance_scale": 2.0}
+    try:
+        expected = run(model, **call)
+    except Exception:  # as for encoder-decoders
+        return
+    with fd.patched(model):
+        assert_same(model, actual := run(model, **call), expected, "guidance")
+    assert_close(actual.scores, expected.scores, "guidance")
+
+
 def outcome(model_type, tokens=PAGE + 4):
     try:
         model, kind, inputs = build(model_type)
@@ -205,6 +216,7 @@ def outcome(model_type, tokens=PAGE + 4):
         own, plain = None, None if reasons or in_python else why_no_drafts(model, results)
         if not reasons and not in_python:
             compare_with_hooks(model, results)
+            compare_with_guidance(model, results)
             compare_across_a_fallback(model, results)
             own = why_its_own_prefill(model, results)
             if "input_ids" in inputs and kind == "images":

@@ -8,6 +8,8 @@ import inspect
 import logging
 import numbers
 import operator
+import os
+import sys
 import types
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -44,10 +46,10 @@ def names_in(code: types.CodeType) -> Iterator[str]:
     return (name for block in _blocks(code) for name in block.co_names)
 
 
-def _globals_in(code: types.CodeType) -> set[str]:
-    """`names_in` also has attributes. In a script, `self.model` must not be taken for its global `model`."""
-    loads = (each for block in _blocks(code) for each in dis.get_instructions(block))
-    return {each.argval for each in loads if each.opname == "LOAD_GLOBAL"}
+def _operands(code: types.CodeType, instruction: str) -> list[str]:
+    """`names_in` has attributes too. In a script, `self.model` must not be taken for its global `model`."""
+    found = (each for block in _blocks(code) for each in dis.get_instructions(block))
+    return [each.argval for each in found if each.opname == instruction]
 
 
 def contents(cell: types.CellType) -> Any:
@@ -100,6 +102,8 @@ class Code:
         self.fallbacks: list[Fallback] = []
         self.cells: list[tuple[types.CellType, Any]] = []  # of the user's closures, with their contents
         self.users_data: dict[str, Any] = {}  # that the user's functions read from globals, closures and defaults
+        self.users_classes: list[type] = []  # that they name
+        self.has_users_code = False
         self.calls_other_modules = False  # than the model's, as where the `kernels` package has wrapped a function
         self._followed: set[Any] = set()
         self.places: Places = {}
@@ -188,41 +192,63 @@ class Code:
             return
         self._followed.add((function, is_method))
         names = list(dict.fromkeys(names_in(function.__code__)))
-        self.words.update(names, (x for each in _blocks(function.__code__) for x in each.co_consts if type(x) is str))
+        strings = [x for each in _blocks(function.__code__) for x in each.co_consts if type(x) is str]
+        self.words.update(names, strings)
         for name in names if is_method or is_own else ():
             self._method(name)
         self._on_tensors(names)
-        if is_own:
-            self._closure(function, is_method=is_method)
-        tables, loaded = [function.__globals__], _globals_in(function.__code__) if is_own else names
+        tables, loaded = [function.__globals__], names
+        if is_own:  # which may look a name up by a string
+            tables += self._surroundings(function, is_method=is_method)
+            names, loaded = (
+                [*names, *strings],
+                [*_operands(function.__code__, "LOAD_GLOBAL"), *strings * ("globals" in names)],
+            )
         for table in tables:  # which grow by the modules that the function names, as in `nn.functional.silu`
-            for name in filter(table.__contains__, sorted(loaded) if table is tables[0] else names):
-                if isinstance(module := table[name], types.ModuleType) and all(vars(module) is not x for x in tables):
-                    is_followed = module.__name__.partition(".")[0] == "torch" or _is_shared_code(module.__name__)
-                    tables += [vars(module)] * (is_followed or (is_own and is_users(module.__name__)))
-                self._global(table, name, function.__module__, is_own=table is tables[0])
+            for name in loaded if table is tables[0] else names:
+                if name not in table and is_users(table.get("__name__", "")):  # It may be defined later.
+                    self.places[id(table), name] = table
+                elif name in table:
+                    if isinstance(module := table[name], types.ModuleType) and all(
+                        vars(module) is not x for x in tables
+                    ):
+                        is_followed = module.__name__.partition(".")[0] == "torch" or _is_shared_code(module.__name__)
+                        tables += [vars(module)] * (is_followed or (is_own and is_users(module.__name__)))
+                    self._global(table, name, function.__module__, is_own=table is tables[0])
 
     def _users_value(self, name: str, value: Any, *, is_method: bool = False) -> None:
         """Something that a function of the user's reads."""
         is_code = inspect.isroutine(value) and not isinstance(value, types.MethodType)
         if is_code or hasattr(value, "__wrapped__"):
             self._found.append(value)
-            return (
+            if foreign_author(value) or is_method:
                 self._follow(value, is_method=is_method)
-                if foreign_author(value) or is_method
-                else self._into(value, "")
-            )
-        is_module_class = isinstance(value, type) and issubclass(value, nn.Module)
-        if not is_module_class and not isinstance(value, types.ModuleType | logging.Logger):
+            else:
+                self._into(value, "")
+        elif isinstance(value, type):
+            self._found.append(value)
+            self.users_classes.append(value)
+        elif not isinstance(value, types.ModuleType | logging.Logger):
             self.users_data[f"{name} {len(self.users_data)}"] = value
 
-    def _closure(self, function: types.FunctionType, *, is_method: bool) -> None:
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self.cells.append((cell, contents(cell)))
-            self._users_value(name, contents(cell), is_method=is_method)
+    def _surroundings(self, function: types.FunctionType, *, is_method: bool) -> list[dict[str, Any]]:
+        """Notes what else than globals a function of the user's can read. Returns the Python modules among that."""
+        self.has_users_code, code = True, function.__code__
+        cells = [(cell, contents(cell)) for cell in function.__closure__ or ()]
+        self.cells += cells
+        for name, (_, value) in zip(code.co_freevars, cells, strict=True):
+            self._users_value(name, value, is_method=is_method)
         for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             if not isinstance(value, _SCALARS):
                 self._users_value("a default", value)
+        if any(not name.startswith("__") for name in vars(function)):
+            self._users_value("its attributes", vars(function))
+        if not {"environ", "getenv"}.isdisjoint(names_in(code)):
+            self._users_value("the environment", os.environ._data)  # type: ignore[attr-defined]
+        imported = _operands(code, "IMPORT_NAME")
+        self.places |= {(id(sys.modules), name): sys.modules for name in imported}
+        modules = (*map(sys.modules.get, imported), *(value for _, value in cells))
+        return [vars(each) for each in modules if isinstance(each, types.ModuleType) and is_users(each.__name__)]
 
     def _global(self, table: dict[str, Any], name: str, home: str, *, is_own: bool) -> None:
         """`home` is the file of the function that names it, and `is_own` says that `table` is that file's."""
@@ -262,6 +288,19 @@ def reached_from(root: Any, methods: tuple[str, ...] = ()) -> Code:
         if is_harmless and (isinstance(root, type) or foreign_author(root) is None):
             _kept.append(code)
     return code
+
+
+def named_by(words: set[str], cls: type) -> tuple[str, ...]:
+    """The methods and attributes of one of the user's classes that code with these `words` may use."""
+    own = dict.fromkeys(name for each in cls.__mro__ if is_users(each.__module__) for name in vars(each))
+    is_module, may_compute_names = issubclass(cls, nn.Module), "getattr" in words and not hasattr(cls, "generate")
+
+    def is_used(name: str) -> bool:
+        if not name.startswith("__"):
+            return name in words or may_compute_names or not is_module
+        return inspect.isfunction(inspect.getattr_static(cls, name)) and not (is_module and name == "__init__")
+
+    return tuple(filter(is_used, own))
 
 
 def code_of(cls: type, more: tuple[str, ...] = ()) -> Code:

@@ -1,152 +1,31 @@
-"""Looks a model over before a call: for anything that a replay would skip, and for all that a graph would freeze.
-
-A graph holds the addresses of the weights and the outcome of every Python decision. The guards' *state* lists both, so
-a graph is valid exactly while the state equals the one that it was captured in. New values in the same tensors, as
-after an optimiser step, need no new graph. A state refers to no module and no tensor.
-"""
+"""What a survey of a model means for a call, and whether it still holds later in that call."""
 
 import contextlib
-import dataclasses
-import enum
-import functools
-import inspect
-import itertools
-import numbers
-import os
-import types
-from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
-from transformers import PretrainedConfig
 
-from ..fallbacks import Code as Cause
 from ..fallbacks import Fallback
-from ..hf import attention_api, loops, modeling_api
-from . import hooks, inspection, quirks, rope
-from .code import Code, Places, code_of, reached_from, weakly
-from .reasons import TRUST
+from .hooks import Hooked
 from .snapshot import Snapshot
-from .wrappers import foreign_author, is_hub_kernel, is_library, is_own_method, is_users, liger_forward, unwrap_forward
-
-_PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
-_FIXED = (tuple, frozenset)
-_COLLECTIONS = (dict, list, set, *_FIXED)
-_IMMUTABLE = (numbers.Number, str, bytes, enum.Enum, range, os.PathLike, type)
-_NOT_STATE = frozenset(vars(nn.Module())) - {"training"} | {
-    "forward",
-    "extra_repr",
-    *modeling_api.OUTSIDE_A_REPLAY,
-    *quirks.UNREAD_ATTRIBUTES,
-}
-_UNUSUAL = frozenset({"forward", modeling_api.KERNEL_FUNCTIONS, *inspection.TELLING_ATTRIBUTES})
-_NEVER_CALLED = frozenset({nn.ModuleList, nn.ModuleDict, nn.ParameterDict})
-_OF_CALLS = (Cause.USER_CODE, Cause.UNTRUSTED, Cause.TRAINING)  # which matter only in a module that is called
+from .survey import OF_CALLS, Survey, process_settings
 
 
-def uses_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
-
-
-def process_settings(device: torch.device) -> tuple[Any, ...]:
-    """What the process has set that a step follows."""
-    matmul = torch.backends.cuda.matmul
-    return (
-        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
-        uses_tf32(),
-        matmul.allow_bf16_reduced_precision_reduction,
-        matmul.allow_fp16_reduced_precision_reduction,
-        matmul.allow_fp16_accumulation,
-        torch._C._get_blas_preferred_backend(),
-        torch._C._get_cudnn_enabled(),
-        torch._C._get_fp32_precision_getter("cuda", "conv"),
-        torch.get_default_dtype(),
-        torch.are_deterministic_algorithms_enabled(),
-        torch._C._len_torch_dispatch_stack(),
-        len(inspection.function_modes()),
-    )
-
-
-class _State(tuple[Any, ...]):
-    """It is hashed by its length alone: a model has few states, and comparing two is quicker than hashing one."""
-
-    __hash__ = tuple.__len__
-
-
-class _Watched(NamedTuple):
-    """What one module's own code reads."""
-
-    containers: list[Any]
-    tensors: list[torch.Tensor]
-    places: Places
-
-
-class Guards:
-    """The model as it is now. It keeps the weights where a graph reads them, should a callback move the model."""
-
-    def __init__(
-        self, model: Any, device: torch.device, *, watch: bool = False, trust: bool = False, among_hooks: bool = False
-    ) -> None:
-        """With `watch`, it can later tell whether they `still_hold`. With `trust`, it admits the user's model code.
-
-        Hooks often leave their results on modules. So `among_hooks`, only the attributes that some code names count.
-        """
-        self._among_hooks, self._read = among_hooks, dict[Any, tuple[str, ...]]()
-        self._of_code = _Watched([], [], {})
-        self._model, self._device, self._watch, self._trust = model, device, watch, trust
-        self._state: list[Any] = []
-        self._states_of_code: list[Any] = []
-        self.hooked: dict[nn.Module, hooks.Hooked] = {}  # which is no part of the state, so that it needs no new proof
-        self.barred: set[nn.Module] = set()  # modules that rule a replay out if the step uses them
-        self.has_untrusted_functions = False  # for attention, masks or experts. They may not run for an analysis.
-        self._has_global_hooks = any(hooks.GLOBAL_HOOKS)
-        self._watched: dict[nn.Module, _Watched] = {}
-        self._places: Places = {}
-        self._found: dict[Fallback, list[nn.Module]] = {}
-        self._seen: dict[int, int] = {}  # an object that is met again is noted by its place in the order of meeting
-        self._classes: set[type] = set()
-        self._codes: list[Code] = []
-        self._is_quantised = False
-        self._module: nn.Module = model  # that is being visited
-        self._containers: list[Any] = [*hooks.GLOBAL_HOOKS, *attention_api.function_tables()]
-        self.tensors: list[torch.Tensor] = []  # all that a step may read
-        self.towers = quirks.towers(model)
-        self.rope_modules: list[nn.Module] = []  # that follow the length
-        self._model_s_code = code_of(type(model), loops.STEP_METHODS)
-        # Whether trusted code prepares each step's inputs.
-        self.has_own_steps = trust and any(
-            foreign_author(getattr(type(model), name, len)) for name in loops.STEP_METHODS
-        )
-        self._settings = process_settings(device)
-        self.autocast: torch.dtype | None = self._settings[0] or None  # that the step runs under
-
-        self._refuse(*inspection.in_process(), *inspection.in_model(model))
-        for name in loops.STEP_METHODS:
-            if name in vars(model):
-                self._code(vars(model)[name], name)
-        with torch._C.DisableTorchFunctionSubclass():  # through which a quantised weight is slow to tell its shape
-            self._visit(model)
-            self.storages = list(map(torch.Tensor.untyped_storage, self.tensors))
-        self.state: Hashable = _State((self._settings, self.autocast, *self._states_of_code, *self._state))
-        self._snapshot = Snapshot(self._containers, self.tensors, self._places, self._codes) if watch else None
-
+class Guards(Survey):
     @property
     def fallbacks(self) -> list[Fallback]:
         """Why the model must run its own forward, whichever modules its step uses."""
-        return (
-            []
-            if all(self.barred.issuperset(each) and key.code in _OF_CALLS for key, each in self._found.items())
-            else self.findings
+        may_not_matter = (
+            each.code in OF_CALLS and self.barred.issuperset(where) for each, where in self._found.items()
         )
+        return [] if all(may_not_matter) else self.findings
 
     @property
     def is_plain(self) -> bool:
-        """Whether a step needs no Python at all."""
-        return not (self.hooked or self.has_own_steps or self.fallbacks)
+        """Whether the engine may prefill and step in its own way: no code of the user's would notice."""
+        return not (self.hooked or self.has_trusted_code or self.fallbacks)
 
     @property
     def findings(self) -> list[Fallback]:
@@ -187,15 +66,10 @@ class Guards:
         if self._snapshot.is_current() and self.has_same_settings():
             return True
         now = self.anew(watch=True)
-        is_cut = all(self.hooked.get(module, hooks.Hooked()).covers(each) for module, each in now.hooked.items())
+        is_cut = all(self.hooked.get(module, Hooked()).covers(each) for module, each in now.hooked.items())
         if now.state != self.state or now.fallbacks or not is_cut:
             return False
-        self._snapshot, self._watched, self._codes, self._of_code = (
-            now._snapshot,
-            now._watched,
-            now._codes,
-            now._of_code,
-        )
+        self._snapshot, self._watched, self._codes = now._snapshot, now._watched, now._codes
         return True
 
     def anew(self, *, watch: bool = False, among_hooks: bool = False) -> "Guards":
@@ -209,267 +83,20 @@ class Guards:
 
     def callers_autocast(self) -> contextlib.AbstractContextManager[Any]:
         """To look the model over from inside its forward."""
-        dtype = self._settings[0] or None
-        return (
-            torch.autocast(self._device.type, dtype, dtype is not None)
-            if self.has_own_autocast
-            else contextlib.nullcontext()
-        )
+        if not self.has_own_autocast:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device.type, self._settings[0] or None, bool(self._settings[0]))
 
     def has_same_settings(self) -> bool:
         return process_settings(self._device) == self._settings
 
-    def snapshot_of(self, modules: Iterable[nn.Module] | None) -> Snapshot:
-        """Of what these modules read, apart from their children. With None, of all their code. It needs `watch`."""
-        own = [self._of_code] if modules is None else [self._watched[each] for each in modules if each in self._watched]
-        return Snapshot(
-            [each for part in own for each in part.containers],
-            [each for part in own for each in part.tensors],
-            {place: table for part in own for place, table in part.places.items()},
-            self._codes if modules is None else [],
-        )
+    def snapshot_of(self, modules: Iterable[nn.Module]) -> Snapshot:
+        """Of what these modules read, apart from their children and their code. It needs `watch`."""
+        own = [self._watched[each] for each in modules if each in self._watched]
+        containers, tensors = [each for x in own for each in x.containers], [each for x in own for each in x.tensors]
+        return Snapshot(containers, tensors, {place: table for x in own for place, table in x.places.items()}, [])
 
-    def _refuse(self, *found: Fallback) -> None:
-        """Notes fallbacks for the module that is being visited."""
-        for each in found:
-            if not (self._trust and each.code is Cause.UNTRUSTED):
-                self._found.setdefault(each, []).append(self._module)
-                if each.code in _OF_CALLS and self._module is not self._model:
-                    self.barred.add(self._module)
-
-    def _code(self, function: Any, name: str) -> Hashable:
-        if isinstance(function, functools.partial):
-            return self._code(function.func, name), self._freeze((function.args, function.keywords), name)
-        function = getattr(function, "__func__", function)
-        if (culprit := foreign_author(function)) is not None:
-            text = f"`{name}` has been replaced with `{culprit}`"
-            is_model_code = inspect.isfunction(function) and name not in loops.STEP_METHODS
-            self._refuse(Fallback(Cause.UNTRUSTED, text, TRUST) if is_model_code else Fallback(Cause.USER_CODE, text))
-            if self._trust and is_model_code:
-                self._visit_root(function)
-        return weakly(function)
-
-    def _tensor(self, tensor: torch.Tensor) -> Hashable:
-        cls = type(tensor)
-        if tensor.device != self._device:
-            self._refuse(
-                Fallback(
-                    Cause.WEIGHTS,
-                    f"{{}} has weights on {tensor.device}, and the inputs are on {self._device}",
-                    "use one device",
-                )
-            )
-        elif cls is nn.Parameter or cls is torch.Tensor:
-            self.tensors.append(tensor)
-            return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        elif cls.__module__.partition(".")[0] in quirks.QUANTISING_LIBRARIES:
-            return self._quantised(tensor)
-        else:
-            self._refuse(Fallback(Cause.WEIGHTS, f"{{}} has weights of type {cls.__module__}.{cls.__name__}"))
-        return None
-
-    def _quantised(self, tensor: torch.Tensor) -> Hashable:
-        """Its scales and settings are attributes. So are its values, if it only wraps other tensors."""
-        cls, attributes = type(tensor), vars(tensor)
-        self._is_quantised = True
-        self._containers.append(attributes)
-        state = [(name, self._freeze(each, name)) for name, each in attributes.items() if name != quirks.OWNER]
-        if hasattr(cls, "__tensor_flatten__"):
-            return cls, tensor.dtype, tensor.shape, *state
-        self.tensors.append(tensor)
-        return cls, tensor.data_ptr(), tensor.dtype, tensor.shape, *state
-
-    def _freeze(self, value: Any, name: str) -> Any:
-        """Something that is equal exactly when the value is, or else it notes a fallback."""
-        if type(value) in _PLAIN:
-            return value
-        if id(value) in self._seen:  # as the config is, in most layers
-            return self._seen[id(value)], None
-        if isinstance(value, PretrainedConfig):  # for which each `isinstance` that fails is slow
-            return self._object(value, name)
-        if isinstance(value, _COLLECTIONS):
-            if not isinstance(value, _FIXED):
-                self._containers.append(value)
-            if not value:
-                return ()
-            entries = (*value, *value.values()) if isinstance(value, dict) else value
-            return tuple([each if type(each) in _PLAIN else self._freeze(each, name) for each in entries])
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value)
-        if isinstance(value, np.generic | np.ndarray) and value.dtype != object:
-            self._containers += [value] if isinstance(value, np.ndarray) else []
-            return value.dtype, value.shape, value.tobytes()
-        if isinstance(value, _IMMUTABLE):
-            if self._trust and isinstance(value, type) and not issubclass(value, nn.Module):
-                self._visit_helper_class(value)
-            return type(value), value
-        if isinstance(value, RemovableHandle):
-            return None
-        if isinstance(value, nn.Module):
-            return self._visit(value)
-        if isinstance(value, types.MethodType):
-            return self._code(value, name), self._freeze(value.__self__, name)
-        if inspect.isroutine(value) or isinstance(value, functools.partial):
-            return self._code(value, name)
-        return self._object(value, name)
-
-    def _object(self, value: Any, name: str) -> Any:
-        cls = type(value)
-        is_data = isinstance(value, PretrainedConfig | types.SimpleNamespace) or dataclasses.is_dataclass(cls)
-        can_be_trusted = is_users(cls.__module__) and hasattr(value, "__dict__") and not hasattr(value, "__slots__")
-        if not hasattr(value, "__dict__") or not (
-            is_data or is_library(cls.__module__) or (can_be_trusted and self._trust)
-        ):
-            text = f"{{}} holds a {cls.__module__}.{cls.__qualname__} in `{name}`, whose changes could not be seen"
-            remedy = "keep it on the model itself, or elsewhere"
-            return self._refuse(
-                Fallback(Cause.UNTRUSTED, text, TRUST) if can_be_trusted else Fallback(Cause.USER_CODE, text, remedy)
-            )
-        self._seen[id(value)] = len(self._seen)
-        if isinstance(value, PretrainedConfig):
-            self._state.append(functions := attention_api.registered_functions(value))
-            self.has_untrusted_functions |= not self._trust and any(map(foreign_author, filter(None, functions)))
-            for root in (cls, *filter(None, functions)):
-                self._visit_root(root)
-        elif self._trust:
-            self._visit_helper_class(cls)
-        return cls, self._freeze(vars(value), name)
-
-    def _visit_root(self, root: Any, methods: tuple[str, ...] = ()) -> None:
-        if (code := reached_from(root, methods)) not in self._codes:
-            self._visit_code(code)
-
-    def _visit_helper_class(self, cls: type) -> None:
-        """Any method of one of the user's may be called."""
-        names = (name for each in cls.__mro__ if is_users(each.__module__) for name in vars(each))
-        if methods := tuple(name for name in names if name == "__call__" or not name.startswith("__")):
-            self._visit_root(cls, methods)
-
-    def _visit_code(self, code: Code) -> None:
-        self._refuse(*code.fallbacks)
-        if self._has_global_hooks and code.calls_other_modules:
-            self._refuse(
-                Fallback(Cause.USER_CODE, "a hook for all modules would also see those of the `kernels` package")
-            )
-        self._codes.append(code)
-        if self._admits(code):
-            containers, tensors = len(self._containers), len(self.tensors)
-            self._states_of_code += (code.state, *(self._freeze(value, name) for name, value in code.data.items()))
-            self._of_code.containers.extend(self._containers[containers:])
-            self._of_code.tensors.extend(self.tensors[tensors:])
-
-    def _admits(self, code: Code) -> bool:
-        return all(self._trust and each.code is Cause.UNTRUSTED for each in code.fallbacks)
-
-    def _visit_class(self, cls: type[nn.Module]) -> None:
-        self._visit_code(code := self._model_s_code if cls is type(self._model) else code_of(cls))
-        if self._module not in self.barred and self._admits(
-            code
-        ):  # Otherwise its fallbacks are noted for each module of the class.
-            self._classes.add(cls)
-
-    def _visit_forward(self, module: nn.Module) -> None:
-        """A replay runs the forward of the module's class, so one on the instance must do the same."""
-        forward = vars(module).get("forward")
-        if forward is None or "_hf_hook" in vars(module) or is_own_method(module, "forward", forward):
-            return
-        if is_hub_kernel(module):
-            return self._state.append(forward.__func__)
-        if (liger := liger_forward(module)) is not None:
-            return self._state.append(liger)
-        if module is self._model:
-            forward, autocasts = unwrap_forward(module)
-            for each in autocasts:
-                if each.device == self._device.type:
-                    self.autocast = each.fast_dtype if each._enabled else None
-        if forward is not None:
-            self._refuse(inspection.of_forward(forward, module))
-
-    def _visit_behaviour(self, module: nn.Module, attributes: dict[str, Any]) -> None:
-        """It runs for every module in every call, so a usual one passes through as few lines as can be."""
-        cls, tables = type(module), (attributes["_forward_hooks"], attributes["_forward_pre_hooks"])
-        mentioned = frozenset(self._model_s_code.names) if module is self._model else None
-        names, is_unusual = _layout(tuple(attributes), mentioned)
-        self._containers += tables
-        if cls not in self._classes:
-            self._visit_class(cls)
-        if is_unusual or tables[0] or tables[1] or attributes["training"] or self._has_global_hooks:
-            self._visit_unusual(module, attributes)
-            if (hooked := hooks.hooks_on(module)) is not None:
-                self.hooked[module] = hooked
-        if self._among_hooks:
-            names = self._read_attributes(module, names)
-        state = self._state
-        state.append(names)
-        for name in names:
-            value = attributes[name]
-            state.append(value if type(value) in _PLAIN else self._freeze(value, name))
-
-    def _read_attributes(self, module: nn.Module, names: tuple[str, ...]) -> tuple[str, ...]:
-        if (key := (type(module), names)) not in self._read:
-            self._read[key] = tuple(name for name in names if any(code.mentions(name) for code in self._codes))
-        names = self._read[key]
-        if module in self.hooked:  # whose table of attributes may change in every step
-            watched = {*names, *_UNUSUAL, *code_of(type(module)).names}
-            self._places |= {(id(module), name): vars(module) for name in watched}
-        return names
-
-    def _visit_unusual(self, module: nn.Module, attributes: dict[str, Any]) -> None:
-        self._refuse(*inspection.in_module(module))
-        if "forward" in attributes:
-            self._visit_forward(module)
-        for function in (
-            attributes[modeling_api.KERNEL_FUNCTIONS].values() if modeling_api.KERNEL_FUNCTIONS in attributes else ()
-        ):
-            self._containers.append(vars(function))
-            self._visit_forward(function)
-
-    def _visit(self, module: nn.Module) -> None:
-        seen, state = self._seen, self._state
-        if id(module) in seen:
-            state.append(seen[id(module)])
-            return
-        seen[id(module)] = known = len(seen)
-        outer, self._module, start = self._module, module, len(state)
-        marks = len(self._containers), len(self.tensors), len(self._places)
-        cls, attributes = type(module), vars(module)
-        parameters, buffers, children = attributes["_parameters"], attributes["_buffers"], attributes["_modules"]
-        state.append(cls)
-        if "rope_type" in attributes and rope.follows_the_length(module):
-            self.rope_modules.append(module)
-            attributes, buffers = rope.without_choices(attributes), rope.without_choices(buffers)
-        if cls in _NEVER_CALLED:
-            self._containers.append(parameters if cls is nn.ParameterDict else children)
-        else:
-            self._visit_behaviour(module, attributes)
-            if self._watch:  # A first parameter, buffer or child is only read if it replaces an attribute.
-                whole = None if self._among_hooks and module in self.hooked else attributes
-                self._containers += filter(None, (whole, parameters, buffers, children))
-        for name, tensor in (*parameters.items(), *buffers.items()) if buffers else parameters.items():
-            state.append(name)
-            state.append(None if tensor is None else self._tensor(tensor))
-        if self._watch:
-            self._note_watched(module, *((0, 0, 0) if module is self._model else marks))
-        for name, child in children.items():
-            if child is not None and child not in self.towers:
-                state.append(name)
-                self._visit(child)
-        self._module = outer
-        if module in self.barred:  # A step cannot read it, so however it changes, the model keeps its state.
-            state[start:] = [tuple(each for each, modules in self._found.items() if module in modules)]
-            while len(seen) > known + 1:
-                seen.popitem()
-
-    def _note_watched(self, module: nn.Module, containers: int, tensors: int, places: int) -> None:
-        """All that has been found since there were so many of each."""
-        own = dict(itertools.islice(self._places.items(), places, None)) if places < len(self._places) else {}
-        self._watched[module] = _Watched(self._containers[containers:], self.tensors[tensors:], own)
-
-
-@functools.lru_cache(maxsize=1024)
-def _layout(attributes: tuple[str, ...], mentioned: frozenset[str] | None) -> tuple[tuple[str, ...], bool]:
-    """Which of a module's attributes are state, and whether any needs a closer look."""
-    names = set(attributes) - _NOT_STATE
-    if mentioned is not None:  # Other code leaves all sorts of things on the model, of which it reads few.
-        names &= {"training", "config", *mentioned} - set(loops.STEP_METHODS)
-    return tuple(sorted(names)), not _UNUSUAL.isdisjoint(attributes)
+    def snapshot_for_every_piece(self) -> Snapshot:
+        """Of the code. Trusted code may read any module, so then it is of the whole model."""
+        assert self._snapshot is not None
+        return self._snapshot if self.has_trusted_code else Snapshot([], [], {}, self._codes)

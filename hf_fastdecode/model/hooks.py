@@ -4,13 +4,14 @@ A step is *cut* at each hook. A cut is given a module's values, and returns thos
 """
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.modules import module as torch_module
 
 from ..hf import modeling_api
+from .wrappers import author
 
 _BEFORE_ALL, _AFTER_ALL = GLOBAL_HOOKS = (torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks)
 
@@ -74,6 +75,12 @@ def hooks_on(module: nn.Module) -> Hooked | None:
         Sight(bool(after) + any(_takes_keywords(key, module) for key in after)),
         False if orders <= {len(after)} else True if orders == {0} else None,
     )
+
+
+def authors(model: nn.Module, hooked: Container[nn.Module]) -> tuple[tuple[str, ...], ...]:
+    """The name of each of these modules, with those of its hooks."""
+    own = ((name, each) for name, each in model.named_modules() if each in hooked)
+    return tuple((name, *map(author, (*x._forward_pre_hooks.values(), *x._forward_hooks.values()))) for name, x in own)
 
 
 def run_before(module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, Any]:

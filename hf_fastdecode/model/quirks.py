@@ -35,6 +35,12 @@ HOOKS_OF_FEATURES = {
     "peft.tuners.lora.model._alora": Fallback(
         Code.USER_CODE, "PEFT switches an aLoRA adapter on with hooks, at its invocation tokens"
     ),
+    **dict.fromkeys(
+        (f"torch.nn.utils.{each}." for each in ("prune", "weight_norm", "spectral_norm")),
+        Fallback(
+            Code.WEIGHTS, "{} computes its weight anew in each forward", "make that permanent, as `prune.remove` does"
+        ),
+    ),
     "torch.distributed.fsdp.": Fallback(
         Code.WEIGHTS, "FSDP gathers the weights in each forward", "generate with an unsharded model"
     ),

@@ -46,7 +46,8 @@ def author(function: Any) -> str:
         function = function.__func__ if isinstance(function, types.MethodType) else function.func
     if isinstance(function, types.FunctionType):
         return foreign_author(function) or f"{home_of(function)}.{function.__code__.co_name}"
-    return foreign_author(function) or function.__qualname__
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return foreign_author(function) or f"{named.__module__}.{named.__qualname__}"
 
 
 def _is_the_class_s(function: Any, module: nn.Module, name: str) -> bool:

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..cache.kv_cache import KVCache
 from ..fallbacks import Code, Fallback, Unsupported
-from ..model.guards import uses_tf32
+from ..model.survey import uses_tf32
 
 # How far a step's logits may lie from the model's own, as a share of their spread. On small pretrained models
 # rounding alone gives up to 0.01 in float16 and 0.08 in bfloat16.

@@ -74,6 +74,8 @@ class CutGraph(StepGraph):
 
         def python(place: Place, values: tuple[Any, ...]) -> Any:
             assert calls is not None
+            if calls and calls[0][0] != place:
+                raise UnsupportedStep(f"a replayed step does not call {named(calls[0][0].module)}")
             if (
                 not calls
                 or (expected := calls.popleft())[0] != place
@@ -102,7 +104,8 @@ class CutGraph(StepGraph):
         own_step = functools.partial(record, graphs, inputs, is_ordinary=not self.shape.form.has_own_cache)
         own = own_step()
         form, names = self.shape.form, [name for name, _ in graphs.model.named_modules()]
-        if (count := len(own.calls_at(form.cuts))) * FEWEST_OPS > own.ops_in_pieces(form.cuts):
+        cost = FEWEST_OPS * (3 if form.cuts.hooked and graphs.guards.has_trusted_code else 1)  # for the longer checks
+        if (count := len(own.calls_at(form.cuts))) * cost > own.ops_in_pieces(form.cuts):
             text = f"Python would run {count} times in each step, which leaves too little to replay"
             raise Unsupported(Fallback(Code.USER_CODE, text, "hook fewer modules" if form.cuts.hooked else None))
         self.blueprint = Blueprint(

@@ -30,6 +30,25 @@ LARGE_BYTES = 2**25  # of logits. Such a graph has a memory pool of its own, whi
 MOST_BYTES = 2**28  # of the logits of large graphs, unless the last call needed more
 
 
+class Backoff:
+    """After a failure the next call tries again. Further tries come ever more rarely."""
+
+    def __init__(self) -> None:
+        self._failure: Fallback | None = None
+        self._failures, self._calls_to_skip = 0, 0.0
+
+    def fail(self, failure: Fallback, *, for_good: bool = False) -> None:
+        self._failure, self._calls_to_skip = failure, math.inf if for_good else 4**self._failures - 1
+        self._failures += 1
+
+    def succeed(self) -> None:
+        self._failures = 0
+
+    def failure_for_next_call(self) -> Fallback | None:
+        self._calls_to_skip -= 1
+        return self._failure if self._calls_to_skip >= 0 else None
+
+
 @dataclass(eq=False)
 class ModelState:
     """All that holds for as long as a model's guards do. An `Unsupported` stands for an analysis that has failed."""
@@ -48,21 +67,11 @@ class ModelState:
     steps: dict[Shape, StepGraph] = field(default_factory=dict)
     requested: set[Shape] = field(default_factory=set)  # whose kernels the compiler has been asked for
     rope_owner: object = None  # whose frequencies the pinned RoPE buffers hold
-    _failure: Fallback | None = None
-    _failures: int = 0
-    _calls_to_skip: float = 0
-
-    def fail(self, failure: Fallback, *, for_good: bool) -> None:
-        """Another thread can spoil a capture, so the next call tries again. Further tries come ever more rarely."""
-        self._failure, self._calls_to_skip = failure, math.inf if for_good else 4**self._failures - 1
-        self._failures += 1
-
-    def failure_for_next_call(self) -> Fallback | None:
-        self._calls_to_skip -= 1
-        return self._failure if self._calls_to_skip >= 0 else None
+    captures: Backoff = field(default_factory=Backoff)  # Another thread can spoil one.
 
     def add(self, step: StepGraph) -> None:
-        self.steps[step.shape], self._failures = step, 0
+        self.steps[step.shape] = step
+        self.captures.succeed()
 
 
 class GraphCache:
@@ -73,6 +82,7 @@ class GraphCache:
         self.clock, self.prefixes = itertools.count(), prefix_cache.PrefixCache()
         self.states: list[ModelState] = []  # the most recently used first
         self.last_paged: tuple[ModelState | None, Guess | None] = (None, None)  # the state of the last paged call
+        self.derailing: dict[Hashable, Backoff] = {}  # for hooks that a call's first step could not follow
         self._may_be_full = False
         self._last_look: tuple[Callable[[], Guards | None], int] = (lambda: None, 0)  # and when it began
 

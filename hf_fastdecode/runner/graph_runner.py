@@ -146,8 +146,9 @@ class GraphRunner:
 
     def look_among_hooks(self) -> None:
         """The same for the stepwise route, whose guards watch the model from now on."""
-        self._move_to(guards := self.guards.anew(watch=True, among_hooks=bool(self.guards.hooked)))
-        if fallbacks := guards.fallbacks or list(filter(None, [self.state.failure_for_next_call()])):
+        may_skip_attributes = bool(self.guards.hooked) and not self.guards.has_trusted_code
+        self._move_to(guards := self.guards.anew(watch=True, among_hooks=may_skip_attributes))
+        if fallbacks := guards.fallbacks or list(filter(None, [self.state.captures.failure_for_next_call()])):
             raise Unsupported(*fallbacks)
 
     def _analysed(self, analyse: Callable[[], Found]) -> Found | Unsupported:
@@ -216,7 +217,7 @@ class GraphRunner:
             self.failure = NO_MEMORY
         else:
             self.failure = Fallback(Code.CAPTURE, describe(error, "capturing the step"))
-            self.state.fail(self.failure, for_good=False)
+            self.state.captures.fail(self.failure)
 
     def autocast(self) -> torch.autocast:
         """As the model's forward has it, but with no cache. A cached cast of a weight would go stale in a graph."""
@@ -318,7 +319,7 @@ class GraphRunner:
                 logits = run_compiled(functools.partial(self._compute, step), lambda: self._request_others(step.shape))
             except KernelUnavailable:  # Rows may have left or be queued, so this call cannot fall back to eager.
                 self.failure = _NO_KERNEL
-                self.state.fail(_NO_KERNEL, for_good=True)
+                self.state.captures.fail(_NO_KERNEL, for_good=True)
                 step.turn_to_references()
                 logits = self._compute(step)
             if capture and self.captures and not self.failure:

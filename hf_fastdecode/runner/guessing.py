@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from ..model.guards import Guards, process_settings
+from ..model.guards import Guards
+from ..model.survey import process_settings
 
 
 class WrongGuess(Exception):

@@ -15,7 +15,7 @@ from ..hf import logits_process
 from ..model.spec import ModelSpec
 from .eager import Fed, Forward
 from .paged import PagedForward, rows_that_share
-from .probing import OTHER_POSITIONS
+from .probing import UNLIKE_A_PROMPT
 from .route import Kind
 
 _ODD_PROMPTS = Fallback(Code.INPUTS, "the negative prompts are not one for each row, and padded on the left")
@@ -37,7 +37,7 @@ def negatives_of(processor: Any, ids: torch.Tensor, spec: ModelSpec, counts_padd
     if is_real.sum() != is_real.size - paddings.sum() or ((tokens < 0) | (tokens >= spec.sizes.vocab)).any():
         raise Unsupported(_ODD_PROMPTS)
     if form.axes or (paddings.any() and form.has_token_rows) or negative.shape[1] >= spec.step.limits[0]:
-        raise Unsupported(OTHER_POSITIONS)
+        raise Unsupported(UNLIKE_A_PROMPT)
     shifts = paddings * counts_padding()
     keys = [(row[each:].tobytes(), shift) for row, each, shift in zip(tokens, paddings, shifts.tolist(), strict=True)]
     distinct = {key: Prompt(key[0], shift=key[1]) for key in keys}

@@ -62,7 +62,7 @@ def _spec_of(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torc
             tuple(guards.findings if guards and (guards.fallbacks or not can_be_cut(call.fallbacks)) else ())
         )
     try:
-        if failure := graphs.state.failure_for_next_call():
+        if failure := graphs.state.captures.failure_for_next_call():
             raise Unsupported(failure)
         recurrence = None
         if stock_caches.is_recurrent(cache := inputs[graphs.cache_key]):

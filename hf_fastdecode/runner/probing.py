@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
@@ -30,8 +31,8 @@ from .graph_runner import GraphRunner
 from .inputs import names_of
 from .step_graph import Shape
 
-OTHER_POSITIONS = Fallback(Code.STEP, "the model gives those rows positions of its own")
-_PROBED_TOKENS = 64
+UNLIKE_A_PROMPT = Fallback(Code.STEP, "the model computes those rows otherwise than a prompt's")
+_PROBED_TOKENS, _FIRST_PLAIN_ID = 64, 7
 _PADDING, _TOKENS_AFTER_PADDING = 5, 3  # few, since a recurrent layer forgets
 
 
@@ -137,15 +138,17 @@ class Probe:
         return True
 
     def default_positions(self) -> bool:
-        """Whether the model counts padding when it is given no positions, as in stock's unconditional forward."""
-        ids = torch.arange(_PADDING + _TOKENS_AFTER_PADDING, device=self._graphs.device)[None]
-        mask, own = (ids >= _PADDING).long(), self._graphs.model
-        expected = own(ids, attention_mask=mask).logits
-        for counts, positions in ((True, ids), (False, (ids - _PADDING).clamp(min=0))):
-            given = {self._names.positions: positions} if self._names.positions in self._inputs else {}
-            if torch.equal(own(ids, attention_mask=mask, **given).logits[:, -1], expected[:, -1]):
+        """Stock's unconditional forward passes no positions. Says whether the model then counts the padding."""
+        places = torch.arange(_PADDING + _TOKENS_AFTER_PADDING, device=self._graphs.device)[None]
+        ids, mask = places + _FIRST_PLAIN_ID, (places[:, :-1] >= _PADDING).long()
+        stock = UnbatchedClassifierFreeGuidanceLogitsProcessor(2, self._graphs.model, ids[:, :-1], mask)
+        expected = [stock.get_unconditional_logits(each)[:, -1] for each in (ids[:, :-1], ids)]
+        for counts, positions in ((True, places[:, :-1]), (False, None)):
+            own = self._own(mask, positions)
+            own.inputs.pop("logits_to_keep", None)  # so that the same kernels run, and the bits can be compared
+            if all(map(torch.equal, (own.prefill(ids[:, :-1]), own.step(ids)), expected)):
                 return counts
-        raise Unsupported(OTHER_POSITIONS)
+        raise Unsupported(UNLIKE_A_PROMPT)
 
     def embedded(self, form: Form, sizes: Sizes, prompt: Prompt, settings: dict[str, Any]) -> bool:
         """Two chunks, from the first token that is more than its id. `settings` are the decoder's other keywords."""

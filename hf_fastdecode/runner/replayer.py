@@ -23,6 +23,7 @@ from ..model.step import Cuts
 from . import cut_analysis
 from .checks import check_imported
 from .cut_graph import CutGraph
+from .graph_cache import Backoff
 from .graph_runner import CHANGED, GraphRunner
 from .handovers import Derailed, Handover, Player
 from .inputs import check_encoder_mask, encoder_mask, names_of, own_cache_fallback, with_blank_rows_shown
@@ -53,6 +54,9 @@ class Replayer:
             raise Unsupported(fallback)
         graphs.cache_key, self._cache = names.cache, cache
         graphs.look_among_hooks()
+        self._hooks = hooks.authors(graphs.model, graphs.guards.hooked)
+        if (backoff := setup.graph_cache.derailing.get(self._hooks)) and (failure := backoff.failure_for_next_call()):
+            raise Unsupported(failure)
         self._rows, form = stock_caches.rows_in(cache), cut_analysis.form_of(inputs, names)
         key = (form, *map(type, stock_caches.objects_of(cache)))
         search = cut_analysis.Search(graphs, inputs, names, self._rows)
@@ -143,7 +147,7 @@ class Replayer:
         if self._form.cuts.hooked:
             modules = dict(self._model.named_modules())
             self._scopes = [guards.snapshot_of(modules[name] for name in each) for each in self._step.blueprint.scopes]
-            self._code = guards.snapshot_of(None)
+            self._code = guards.snapshot_for_every_piece()
 
     def _feed(self, inputs: dict[str, Any]) -> None:
         step, kv = self._step, self._loan.kv if self._loan else None
@@ -222,11 +226,15 @@ class Replayer:
             last = player.journal[-1].place
             who = f"`{last.module}`" if last.when is When.INSTEAD else f"a hook on {reasons.named(last.module)}"
             self._player, self.stop = None, Fallback(Code.USER_CODE, f"{who} {error}")
+            if not self._steps and self._hooks:  # Such hooks may well do that in every call, which wastes its analysis.
+                self._setup.graph_cache.derailing.setdefault(self._hooks, Backoff()).fail(self.stop)
             with self._graphs.autocast():
                 return self._rerun(inputs, player) if self.has_pages else self._finish_in_python(player)
         finally:
             self._player = None
             self._step.unbind_states()
+        if not self._steps:
+            self._setup.graph_cache.derailing.pop(self._hooks, None)
         self._steps += 1
         if self._loan is not None:
             self._loan.advance()

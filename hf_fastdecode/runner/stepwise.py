@@ -92,6 +92,10 @@ class StepwiseForward(Forward):
         self._steps += 1
         return output
 
+    def allow_drafts(self, ids: torch.Tensor) -> None:
+        text = "hooks or other Python must see every step"
+        raise Unsupported(*self._causes or [Fallback(Code.USER_CODE, text)])
+
     def look_ahead(self, ids: torch.Tensor) -> None:
         """Should anything be amiss, the step itself finds that out, since the call may turn out to have ended."""
         if self._replayer is not None and not self._setup.visibility.runs_code and not self._replayer.has_own_steps:

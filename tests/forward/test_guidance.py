@@ -85,6 +85,11 @@ def test_otherwise_the_unconditional_rows_run_eagerly_and_say_so(call):
         run(fd.patch(model, require_graph=True), **prompts(), **GUIDED, **call)
 
 
+@pytest.mark.parametrize("name", ["roberta", "bamba", "mamba"])
+def test_models_whose_unconditional_forward_is_unlike_a_prompt_s(name):
+    compare(architectures.build(name)[0], "", **prompts(1), **GUIDED, **DETAILS)
+
+
 def test_explain_and_require_graph():
     model, call = small("llama"), prompts() | GUIDED | {"negative_prompt_ids": randint(VOCAB, 2, 3, low=3)}
     run(fd.patch(model, require_graph=True), **call)

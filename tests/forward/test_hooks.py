@@ -13,6 +13,7 @@ from accelerate import Accelerator
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.utils import prune
 from torch.utils._pytree import tree_map, tree_map_only
 
 import hf_fastdecode as fd
@@ -391,6 +392,32 @@ def test_a_hook_runs_under_the_autocast_that_accelerate_has_put_around_the_forwa
     run(fd.patch(model), **prompts(), **steps(4))
     assert_fast(model)
     assert seen == [True] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize(
+    "change",
+    [lambda layer: prune.l1_unstructured(layer, "weight", 0.5), torch.nn.utils.weight_norm],
+    ids=["prune", "weight_norm"],
+)
+def test_a_weight_that_a_hook_computes(change):
+    compare_with_hooks(
+        small("llama"),
+        lambda model, seen: change(model.model.layers[0].mlp.up_proj) and None,
+        "computes its weight anew",
+    )
+
+
+def test_hooks_that_derail_every_first_step_are_tried_ever_more_rarely(monkeypatch):
+    model, opened, prove = fd.patch(fresh("llama")), [], Prover.prove_cut
+    monkeypatch.setattr(Prover, "prove_cut", lambda *args: opened.append(None) or prove(*args))
+    model.model.layers[1].self_attn.register_forward_pre_hook(
+        lambda module, args: setattr(module, "scaling", module.scaling * 1.01)
+    )
+    for _ in range(6):
+        run(model, **prompts(), **steps(3))
+        assert "changed the model" in str(fd.last_run(model))
+    assert len(opened) == 3
 
 
 def test_with_an_adapter():

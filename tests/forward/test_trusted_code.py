@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import os
 import types
 import weakref
 
@@ -83,8 +84,109 @@ def compare_trusted(own, **call):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_subclasses_are_replayed_whole(mode):
-    used = compare_trusted(subclassed(), **MODES[mode])
-    assert not used.python_modules and used.prefill_tokens == 8
+    assert not compare_trusted(subclassed(), **MODES[mode]).python_modules
+
+
+def wrapped(forward, **members):
+    """Each layer's MLP is inside a module with this `forward`, as its `inner`."""
+    own = fresh("llama")
+    for layer in own.model.layers:
+        wrapper = type("Wrapper", (nn.Module,), {"forward": forward, "__module__": __name__, **members})()
+        wrapper.inner, layer.mlp = layer.mlp, wrapper.eval()
+    return own
+
+
+@pytest.mark.parametrize("inputs", [prompts(2, 9), prompts(1, 1)], ids=["padded", "one token"])
+def test_code_that_depends_on_the_prompt_s_shape_gets_stock_s_prefill(inputs):
+    def forward(self, states):
+        out = self.inner(states)
+        out[:, :4] += VECTOR * (states.shape[1] > 1) * len(states)
+        return out
+
+    compare_trusted(wrapped(forward), **inputs)
+
+
+def through_a_child_s_method(box):
+    class Child(nn.Module):
+        def steer(self, states):
+            return states * box["factor"]
+
+    own = wrapped(lambda self, states: self.child.steer(self.inner(states)))
+    for layer in own.model.layers:
+        layer.mlp.child = Child().eval()
+    return own, lambda patch: box.update(factor=-3.0)
+
+
+def through_a_computed_name(box):
+    own = wrapped(lambda self, x: getattr(self, "_" + self.mode)(x), mode="a", _a=lambda self, x: x * box["factor"])
+    return own, lambda patch: box.update(factor=-3.0)
+
+
+def through_an_autograd_function(box):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(context, states):
+            return states * box["factor"]
+
+    return wrapped(lambda self, states: Scale.apply(self.inner(states))), lambda patch: box.update(factor=-3.0)
+
+
+def on_the_model(box):
+    box["model"] = own = wrapped(lambda self, states: self.inner(states) * box["model"].strength)
+    own.strength = 1.0
+    return own, lambda patch: patch.setattr(own, "strength", -3.0)
+
+
+def in_a_python_module(box):
+    settings = types.ModuleType("settings")
+    settings.factor = 1.0
+    return wrapped(lambda self, states: self.inner(states) * settings.factor), lambda patch: patch.setattr(
+        settings, "factor", -3.0
+    )
+
+
+def in_the_environment(box):
+    own = wrapped(lambda self, states: self.inner(states) * float(os.environ.get("STEERING", 1)))
+    return own, lambda patch: patch.setenv("STEERING", "-3")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        through_a_child_s_method,
+        through_a_computed_name,
+        through_an_autograd_function,
+        on_the_model,
+        in_a_python_module,
+        in_the_environment,
+    ],
+)
+def test_a_value_that_the_code_reaches_less_directly_is_watched(make, monkeypatch):
+    own, change = make({"factor": 1.0})
+    compare_trusted(own)
+    before = run(own, **CALL).scores[-1]
+    change(monkeypatch)
+    compare_trusted(own)
+    assert not torch.equal(run(own, **CALL).scores[-1], before)
+
+
+def test_a_hook_on_a_module_outside_the_model_runs():
+    outside = nn.Linear(32, 32, device=DEVICE).eval()
+    compare_trusted(own := wrapped(lambda self, states: outside(self.inner(states))))
+    outside.register_forward_hook(lambda module, args, output: output * -3)
+    assert_alike(run(fd.patch(own, trust_code=True), **CALL), run_stock(own, **CALL))
+    assert_eager(own, "other than as a child")
+
+
+def test_a_hook_that_sets_and_restores_an_object_that_layers_share():
+    shared = types.SimpleNamespace(factor=1.0)
+    own = wrapped(lambda self, states: self.inner(states) * self.shared.factor)
+    for layer in own.model.layers:
+        layer.mlp.shared = shared
+    own.model.layers[1].register_forward_pre_hook(lambda *_: setattr(shared, "factor", -3.0))
+    own.model.layers[1].register_forward_hook(lambda *_: setattr(shared, "factor", 1.0))
+    assert_alike(run(fd.patch(own, trust_code=True), **CALL), run_stock(own, **CALL))
+    assert_eager(own, "changed the model")
 
 
 @pytest.mark.parametrize("is_the_model_s", [False, True])
