@@ -97,7 +97,7 @@ PLAIN = {
     "a Collecting, must see": (lambda: small("llama"), lambda: {"streamer": Collecting(tokenizer())}),
     "every step's scores": (lambda: small("llama"), lambda: {"return_dict_in_generate": True, "output_scores": True}),
     "recurrent layers": (lambda: architectures.build("qwen3_5_text")[0], dict),
-    "the forward is not replayed": (lambda: hooked(fresh("llama")), dict),
+    "the forward is not replayed": (lambda: fresh("llama", attention_dropout=0.1).train(), dict),
     "the stock loop ran": (lambda: in_the_stock_loop(fresh("llama")), dict),
     "last position": (
         lambda: fresh("gpt2", n_positions=99),
@@ -125,6 +125,13 @@ def test_a_call_that_decodes_plainly_says_why_once_and_so_does_explain(caplog, c
     assert len([each for each in caplog.messages if re.search(said, each)]) == 1
     for used in (fd.last_run(model), fd.explain(model, **call, **ours)):
         assert any(re.search(said, each) for each in used.reasons), used
+
+
+def test_hooks_see_every_step(graphs):
+    model = fd.patch(hooked(fresh("llama")))
+    assert_alike(run(model, **prompts(), speculate=True), run_stock(model, **prompts()))
+    for used in (fd.last_run(model), fd.explain(model, speculate=True)):
+        assert used.python_modules and "because hooks or other Python must see every step" in str(used)
 
 
 def test_without_the_fast_forward():
