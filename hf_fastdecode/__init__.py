@@ -28,7 +28,9 @@ if TYPE_CHECKING:
         FastTypicalLogitsWarper,
         FusedPenaltyLogitsProcessor,
         FusedSamplingLogitsWarper,
+        GrammarLogitsProcessor,
         generate_kwargs,
+        rowwise,
     )
     from .warming import warm_up
 
@@ -48,6 +50,7 @@ __all__ = [
     "FusedBeamScorer",
     "FusedPenaltyLogitsProcessor",
     "FusedSamplingLogitsWarper",
+    "GrammarLogitsProcessor",
     "Hypothesis",
     "TokenTrie",
     "explain",
@@ -56,6 +59,7 @@ __all__ = [
     "ops",
     "patch",
     "patched",
+    "rowwise",
     "unpatch",
     "warm_up",
 ]

@@ -13,6 +13,7 @@ from hf_fastdecode.bench import job_list, start, step, workloads
 from hf_fastdecode.runner.step_graph import StepGraph
 
 from .forward.helpers import NEEDS_5_17
+from .grammars.helpers import byte_tokenizer
 from .models import build, tiny, tokenizer
 
 ROOT = Path(__file__).parents[1]
@@ -189,6 +190,14 @@ def test_the_jobs_with_hooks_and_guidance_are_replayed(tiny_jobs):
     assert [row["forward"] for row in rows] == ["replayed"] * 3
 
 
+@pytest.mark.slow
+def test_the_jobs_with_a_schema_or_a_rowwise_processor(tiny_jobs, tmp_path):
+    pytest.importorskip("llguidance"), pytest.importorskip("xgrammar")
+    byte_tokenizer().save_pretrained(tmp_path)
+    rows = tiny_jobs("llama-1b/json-1", "llama-1b/rowwise")
+    assert [row["forward"] for row in rows] == ["replayed"] * 2 and rows[0]["stock_ms"]
+
+
 def test_a_job_that_does_not_exist_gets_one_line(capsys):
     assert bench.main(["jobs", "llama-2b"]) == 2
     assert capsys.readouterr().err == "error: no job's name starts with 'llama-2b'; --help lists them\n"
@@ -223,8 +232,8 @@ def test_a_bad_path_gets_one_line(capsys, options):
 @pytest.mark.hub
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs_on_the_fast_path(graphs, capsys, caplog, monkeypatch, tmp_path, path):
-    if path.stem == "steering":
-        pytest.importorskip("pyvene")
+    if library := {"steering": "pyvene", "extract_records": "llguidance"}.get(path.stem):
+        pytest.importorskip(library)
     arguments = [str(tmp_path)] * ("[MODEL]" in path.read_text())  # whose default would train for minutes on a CPU
     for each in (build("qwen3"), tokenizer()) if arguments else ():
         each.save_pretrained(tmp_path)

@@ -8,11 +8,12 @@ import transformers as hf
 
 import hf_fastdecode as fd
 
+from .grammars.helpers import MODEL_VOCAB, byte_tokenizer
 from .models import build, prompts
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["warming", "explaining", "patching", "switches", "generation", "engine", "runner", "model", "cache"]
-LAYERS += ["processors", "hf", "beams", "ops", "kernels", "fallbacks"]
+LAYERS += ["processors", "grammars", "hf", "beams", "ops", "kernels", "fallbacks"]
 
 
 def imports_of(path):
@@ -53,7 +54,7 @@ def test_private_names_of_transformers_stand_in_one_folder():
 
 
 def test_every_public_name_is_in_the_manual():
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("usage.md", "api.md"))
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("usage.md", "api.md", "samplers.md"))
     assert [name for name in [*fd.__all__, *fd.ops.__all__] if name not in manual] == []
 
 
@@ -61,9 +62,10 @@ def test_every_public_name_is_in_the_manual():
 def test_the_code_in_the_manual_runs():
     manual = "".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
     blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    given = {"fd": fd, "torch": torch, "tokenizer": byte_tokenizer()}
     assert blocks
     for block in blocks:
-        exec(block, {"fd": fd, "torch": torch, "model": build("llama"), "inputs": prompts(1)})
+        exec(block, given | {"model": build("llama", vocab_size=MODEL_VOCAB), "inputs": prompts(1)})
 
 
 def test_ci_runs_the_readme_s_test_command_first():

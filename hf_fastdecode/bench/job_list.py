@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import transformers as hf
 
 from ..commands import CommandError, first_line
 from ..ops.trie import TokenTrie
+from ..processors import rowwise
 from .workloads import CHAT, optional
 
 PAD = 1
@@ -65,7 +67,7 @@ class Job(NamedTuple):
     prompt_tokens: int | None = None  # where the output is ragged, to count its tokens
     format: str | None = None  # of quantised weights
     caches: bool = False  # whether the prefix cache is on, which needs fresh prompts in each run
-    for_stock: Callable[[], Keywords] = dict  # in place of keywords that stock's users would not have
+    for_stock: Callable[[Props], Callable[..., Any]] | None = None  # where stock's users would go another way
 
 
 def _generating(keywords: Callable[[Props], Keywords]) -> Callable[[Props], Callable[..., Any]]:
@@ -119,7 +121,7 @@ def _trie_beams(props: Props) -> Keywords:
     return props.prompts(16, 128) | _WIDE_SEARCH | {"prefix_allowed_tokens_fn": TokenTrie(_catalogue(), start=128)}
 
 
-def _dictionary_trie() -> Keywords:
+def _dictionary_trie(props: Props) -> Keywords:
     root: dict[int, Any] = {}
     for item in _catalogue().tolist():
         functools.reduce(lambda node, token: node.setdefault(token, {}), item, root)
@@ -130,7 +132,40 @@ def _dictionary_trie() -> Keywords:
             node = node.get(token, {})
         return list(node) or generated[-1:]
 
-    return {"prefix_allowed_tokens_fn": allowed}
+    return props.prompts(16, 128) | _WIDE_SEARCH | {"prefix_allowed_tokens_fn": allowed}
+
+
+_CONTACT = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "city": {"type": "string", "maxLength": 30},
+    "born": {"type": "string", "format": "date"},
+    "role": {"enum": ["customer", "supplier", "employee"]},
+    "active": {"type": "boolean"},
+}
+_CONTACTS = {  # Random weights would never end a string with no limit. No row gets to the end of so many records.
+    "type": "array",
+    "items": {"type": "object", "properties": _CONTACT, "required": list(_CONTACT), "additionalProperties": False},
+    "minItems": 8,
+}
+
+
+def _extraction(rows: int) -> Job:
+    """Stock is given xgrammar's processor, with the schema compiled beforehand."""
+
+    def ours(props: Props) -> Keywords:
+        optional("llguidance")
+        warnings.filterwarnings("ignore", "Rows? .* stopped short of a complete match")
+        return props.prompts(rows, 128) | CHAT | {"json_schema": _CONTACTS, "tokenizer": props.tokenizer()}
+
+    def theirs(props: Props) -> Callable[..., Any]:
+        xgrammar, model, inputs = optional("xgrammar"), props.model, props.prompts(rows, 128) | CHAT
+        tokens = xgrammar.TokenizerInfo.from_huggingface(props.tokenizer(), vocab_size=model.config.vocab_size)
+        grammar = xgrammar.GrammarCompiler(tokens).compile_json_schema(_CONTACTS, any_whitespace=False)
+        processor = xgrammar.contrib.hf.LogitsProcessor  # which serves one call
+        return lambda **limit: model.generate(**inputs, **limit, logits_processor=[processor(grammar)])
+
+    return Job(_1B, 128, _generating(ours), for_stock=theirs)
 
 
 def _ragged_prompts(props: Props) -> Keywords:
@@ -176,12 +211,12 @@ def _embeddings(props: Props) -> Keywords:
     return {"inputs_embeds": props.model.get_input_embeddings()(inputs.pop("input_ids")).detach()} | inputs
 
 
-def _ragged_outputs(model: str, rows: int) -> Job:
+def _ragged_outputs(model: str, rows: int, **settings: Any) -> Job:
     """One id in 256 ends a row, so the lengths are geometric with a mean of 256."""
 
     def keywords(props: Props) -> Keywords:
         ends = list(range(40000, 40000 + props.model.config.vocab_size // 256))
-        return props.prompts(rows, 128) | {"do_sample": True, "top_k": 0, "eos_token_id": ends}
+        return props.prompts(rows, 128) | {"do_sample": True, "top_k": 0, "eos_token_id": ends} | settings
 
     return Job(model, 1024, _generating(keywords), stock=False, prompt_tokens=128)
 
@@ -264,11 +299,15 @@ JOBS: dict[str, Job] = {
     "llama-1b/long-context": _plain(_1B, 1, 16384, 64, **CHAT),
     "llama-1b/long-output": _plain(_1B, 32, 128, 2048, **CHAT)._replace(stock=False),
     "llama-1b/prompt-lookup": Job(_1B, 128, _generating(_prompt_lookup)),
-    "llama-1b/trie-beams": Job(_1B, 4, _generating(_trie_beams), for_stock=_dictionary_trie),
+    "llama-1b/trie-beams": Job(_1B, 4, _generating(_trie_beams), for_stock=_generating(_dictionary_trie)),
     "llama-1b/free-beams": _plain(_1B, 16, 128, 4, **_WIDE_SEARCH),
     "llama-1b/ragged-prompts": Job(_1B, 32, _generating(_ragged_prompts)),
     "llama-1b/embeddings": Job(_1B, 32, _generating(_embeddings)),
     "llama-1b/shared-prefix": Job(_1B, 32, _generating(_shared_prefix)),
+    "llama-1b/json-1": _extraction(1),
+    "llama-1b/json-32": _extraction(32),
+    "llama-1b/ragged-outputs-64": _ragged_outputs(_1B, 64),
+    "llama-1b/rowwise-64": _ragged_outputs(_1B, 64, logits_processor=[rowwise(lambda ids, scores: scores)]),
     "llama-1b/ragged-outputs-512": _ragged_outputs(_1B, 512),
     "llama-1b/ragged-outputs-8192": _ragged_outputs(_1B, 8192)._replace(cap=8 * 2**30),
     "llama-1b/lora-1": _lora(_1B, 1),

@@ -78,7 +78,8 @@ def _experts_read(model: Any, output: Any, steps: int) -> float | None:
 def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
     job = JOBS[name]
     model = models.get(job)
-    call, device = job.prepare(Props(model, arguments.tokenizer, arguments.whisper)), model.device
+    props = Props(model, arguments.tokenizer, arguments.whisper)
+    call, device = job.prepare(props), model.device
     on_gpu, stock = device.type == "cuda", None
     # Rows that leave pass through every size of graph. Under a cap that is a small part of the one timed call.
     warm_up = job.new_tokens if job.prompt_tokens and not job.cap else min(job.new_tokens, 2 if job.cap else _WARM_UP)
@@ -93,7 +94,7 @@ def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
             output, ours = _time(call, job.new_tokens, device, arguments.rounds)
             mib = (torch.cuda.max_memory_allocated() - before) / 2**20 if on_gpu else None
         if job.stock and not arguments.no_stock:
-            call = functools.partial(call, **job.for_stock())
+            call = job.for_stock(props) if job.for_stock else call
             call(max_new_tokens=3)
             stock = _time(call, job.new_tokens, device, arguments.rounds)[1]
     used = last_run(model)

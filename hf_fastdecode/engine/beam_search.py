@@ -7,11 +7,11 @@ import torch
 
 from ..beams.state import SearchState, is_done
 from ..ops.devices import upload
+from ..ops.readback import Readback
 from ..ops.state import CLOSED, SATISFIED
 from ..runner.eager import Forward
 from .call import ActiveCall, Group, Part, StepOutput
 from .hypotheses import Hypotheses
-from .readback import Readback
 from .request import Request, Result
 from .search_step import SearchStep
 

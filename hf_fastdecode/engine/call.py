@@ -11,9 +11,9 @@ import torch
 
 from ..fallbacks import Unsupported
 from ..ops.drafts import Window
+from ..ops.readback import Readback
 from ..runner.eager import Forward
 from ..runner.model_runner import Subset
-from .readback import Readback
 from .request import Request, Result
 from .table import NEVER, SequenceTable, new_rows
 

@@ -1,5 +1,8 @@
 """How many drafts a step checks. The rule reads counts and never a clock, so a call repeats."""
 
+import collections
+from collections.abc import Sequence
+
 MOST_TOKENS = 128  # in a step. Past them the projections are bound by arithmetic, and drafts gain nothing.
 _CHOICES = (0, 1, 3, 7, 15)  # few, since each is a graph
 
@@ -35,7 +38,8 @@ class DraftLength:
         fade = _FADE if trials else _FADE_AT_REST
         self._hits, self._trials = fade * self._hits + hits, fade * self._trials + trials
 
-    def choose(self, rows: int, tokens_left: int) -> int:
+    def choose(self, rows: int, tokens_left: int, forced: Sequence[int] = ()) -> int:
+        """Some rows have so many `forced` tokens next, which are sure to be kept."""
         if self._fixed is not None:
             return self._fixed
         while self._tour:
@@ -43,9 +47,14 @@ class DraftLength:
                 return drafts
         chance = (self._hits + _PRIOR_HITS) / (self._trials + _PRIOR_TRIALS)
 
+        rows_with = collections.Counter(forced) + collections.Counter({0: rows - len(forced)})
+
+        def tokens(most: int, sure: int) -> float:
+            return min(sure, most) + (1 - chance ** max(most - sure, 0)) / (1 - chance)
+
         def speed(drafts: int) -> float:
             time = 1 + rows * (drafts + 1) * self._token_cost + drafts * self._draft_cost
             time += (_ANY_DRAFT + _LEAVING_ONE_ROW * (rows == 1)) * (drafts > 0)
-            return (1 - chance ** min(drafts + 1, tokens_left)) / (1 - chance) / time
+            return sum(count * tokens(min(drafts + 1, tokens_left), sure) for sure, count in rows_with.items()) / time
 
         return max((each for each in self._choices if not each or rows * (each + 1) <= MOST_TOKENS), key=speed)

@@ -19,8 +19,11 @@ class Drafter(Protocol):
     cost: float  # of one draft, as a share of a plain step
     spare: int  # drafts that it writes beyond those that are checked. They show how it would do, at no cost.
 
-    def write(self, step: RaggedStep, count: int, steps: np.ndarray, in_flight: int) -> bool:
-        """Puts drafts after each row, which may be `in_flight` tokens past its `steps`. Returns whether it could."""
+    def write(self, step: RaggedStep, count: int, steps: np.ndarray, in_flight: int, force: Bound) -> bool:
+        """Puts drafts after each row, which may be `in_flight` tokens past its `steps`. Returns whether it could.
+
+        It calls `force` after writing any, which replaces those that a grammar knows better.
+        """
 
 
 def catch_up(runner: ModelRunner, step: RaggedStep, counts: np.ndarray) -> int:
@@ -45,7 +48,7 @@ class NgramDrafter:
         self._selected: torch.Tensor | None = None
         self._bound: dict[int, Bound] = {}  # by the number of drafts
 
-    def write(self, step: RaggedStep, count: int, steps: np.ndarray, in_flight: int) -> bool:
+    def write(self, step: RaggedStep, count: int, steps: np.ndarray, in_flight: int, force: Bound) -> bool:
         if step.lengths is not self._lengths:
             self._lengths, self._bound = step.lengths, {}
             if (sources := self._sources) is not None:
@@ -55,6 +58,7 @@ class NgramDrafter:
             look_up = self._request.plan.backend.ops.drafts.look_up
             self._bound[count] = look_up(step.ids, step.lengths, self._selected, count + self.spare)
         self._bound[count]()
+        force()
         return True
 
 
@@ -76,9 +80,8 @@ class ModelDrafter:
         if theirs is not self._followed:
             self._followed, self._lengths = theirs, step.lengths.clone()
             shared = {"history": theirs.history, "phrases": theirs.bias and theirs.bias.phrases}
-            scoring = ops.Scoring(
-                theirs.stage, theirs.rows, theirs.vocab, logits.device, **shared, lengths=self._lengths
-            )
+            stage = replace(theirs.stage, grammar=None)  # whose masks would need the host between two drafts
+            scoring = ops.Scoring(stage, theirs.rows, theirs.vocab, logits.device, **shared, lengths=self._lengths)
             draw = replace(step.draw_at(self._lengths), logprobs=None)
             self._sampler = ops.Sampler(scoring, draw, Progress(lengths=self._lengths))
         elif is_first:
@@ -100,7 +103,7 @@ class ModelDrafter:
             return False
         return True
 
-    def write(self, step: RaggedStep, count: int, steps: np.ndarray, in_flight: int) -> bool:
+    def write(self, step: RaggedStep, count: int, steps: np.ndarray, in_flight: int, force: Bound) -> bool:
         # A row that kept all its drafts has two tokens that this model has not seen. At first each has just one.
         back, self._has_stepped = 1 + self._has_stepped, True
         if count and not self._has_given_up and not self._make_room(step, steps, in_flight + count + 1):
@@ -110,6 +113,8 @@ class ModelDrafter:
         if self._has_given_up or not count:
             return False
         self._draw(step, self._runner.verify(step.window(step.lengths, back, back))[:, -1], is_first=True)
+        force()
         for _ in range(count - 1):
             self._draw(step, self._runner.verify(step.window(self._lengths, 1, 1))[:, 0], is_first=False)
+            force()
         return True

@@ -122,7 +122,7 @@ class Loop:
         try:
             prepared = group.prepare()
             draw = functools.partial(_draw, group, logits, prepared)
-            if call.request.visibility.runs_code:
+            if call.request.visibility.runs_code or call.request.has_rowwise:
                 call.draws, call.task = call.draws + 1, draw
             else:
                 call.context.run(draw)

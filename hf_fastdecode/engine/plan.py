@@ -11,6 +11,7 @@ import torch
 from transformers import LogitsProcessorList
 from transformers.generation.logits_process import WhisperNoSpeechDetection
 
+from ..grammars.masks import Masks
 from ..hf.as_shipped import is_as_shipped
 from ..ops.backend import Backend, reference_because
 from ..ops.checks import past_limits
@@ -20,6 +21,7 @@ from ..ops.scoring.bias import Phrases
 from ..ops.stage import NOTHING, Stage, fuse
 from ..processors.fast import FastProcessor
 from ..processors.fused import StageProcessor
+from ..processors.pure import Rowwise
 from ..processors.twins import can_change_in_place, label_of, stage_of, watched
 from .edits import LentIds
 from .guidance import Guidance
@@ -33,6 +35,7 @@ class Link:
 
     def __init__(self, processors: list[Any], stage: Stage | None) -> None:
         self.processors, self.stage = LogitsProcessorList(processors), stage
+        self.is_rowwise = len(processors) == 1 and type(processors[0]) is Rowwise
         self.scoring: Any = None
         self._selected: Stage | None = None  # the stage for some rows
         self._phrases: Phrases | None = None
@@ -156,6 +159,21 @@ class Plan:
         """The processors that run their own code."""
         return [each for link in self.links if link.stage is None for each in link.processors]
 
+    @property
+    def callbacks(self) -> list[Any]:
+        """Those of them that may depend on anything, and change anything."""
+        return [each for link in self.links if link.stage is None and not link.is_rowwise for each in link.processors]
+
+    @property
+    def masks(self) -> list[Masks]:
+        """Of the grammars that run inside the kernels."""
+        return [each for link in self.links if link.stage and isinstance(each := link.stage.grammar, Masks)]
+
+    def send(self, ids: torch.Tensor, width: int = 1) -> None:
+        """The next draw will be from these ids. Grammars can then work while the forward runs."""
+        for masks in self.masks:
+            masks.send(ids, width)
+
     @functools.cached_property
     def bytes_per_score(self) -> int:
         """Roughly what a step allocates for each row and id: tallies, tables of biases, and scores between passes."""
@@ -168,6 +186,8 @@ class Plan:
         self.has_selected = True
         for link in (*self.links, self._nothing):
             link.select(lambda stage: stage_for(stage, rows, self._rows), device, lengths)
+        for masks in self.masks:
+            masks.select(rows, lengths)
 
     def names(self, fused: bool) -> tuple[str, ...]:
         """The class names of the processors that run inside kernels, or of the others."""
@@ -208,7 +228,11 @@ class Plan:
                 link.stage = None
             scoring = link.bind(self.backend, scores, ids)
             if scoring is None:
-                scores = self.call_back(link.processors, ids, scores if owned else scores.to(torch.float32, copy=True))
+                scores = scores if owned else scores.to(torch.float32, copy=True)
+                if link.is_rowwise:
+                    scores = link.processors[0](ids.clone(memory_format=torch.contiguous_format), scores)
+                else:
+                    scores = self.call_back(link.processors, ids, scores)
             elif link is self.links[-1] and takes(scoring.stage):
                 return scores, scoring
             elif not scoring.stage.steps:
@@ -240,6 +264,8 @@ class Plan:
         for link in self.links:
             if link.scoring is not None:
                 link.scoring.forget()
+        for masks in self.masks:
+            masks.forget()
 
     def reorder(self, parents: torch.Tensor, width: int) -> None:
         for link in self.links:
@@ -250,7 +276,7 @@ class Plan:
         """The same work as stateless processors. Only a pass with a filter gains from the kernels there."""
         processors = LogitsProcessorList()
         for link in self.links:
-            if link.stage is not None and not (fuses and link.stage.filters):
+            if link.stage is not None and (link.stage.grammar or not (fuses and link.stage.filters)):
                 link.stage = None
             processors.append(_Stateless(link, self))
         return processors

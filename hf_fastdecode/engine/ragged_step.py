@@ -77,6 +77,11 @@ class RaggedStep:
         self._opened = self.window(self.lengths, 1, width, self._running)
         return self._opened
 
+    def write_drafts(self, drafts: torch.Tensor) -> None:
+        """(row, token), over those that are there. A negative one leaves its place as it is."""
+        columns = self.lengths[:, None] + torch.arange(drafts.shape[1], device=drafts.device)
+        self.ids.scatter_(1, columns, drafts.where(drafts >= 0, self.ids.gather(1, columns)))
+
     def _bind_at_once(self, stage: Stage, width: int, vocab: int) -> Callable[[torch.Tensor], None]:
         """Draws all of a step's tokens as rows of their own."""
         ops, lengths, rows = self._request.plan.backend.ops, self._opened.lengths.view(-1), self.rows.repeat(width)
@@ -121,5 +126,7 @@ class RaggedStep:
             self._draws[width] = self._bind_at_once(stage, width, vocab)
         if width in self._draws:
             return self._draws[width](logits)
-        for each in logits.unbind(1):
+        for place, each in enumerate(logits.unbind(1)):
+            for masks in self._request.plan.masks:
+                masks.place = place
             self._draw(each, step, observe)

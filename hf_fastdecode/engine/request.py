@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..fallbacks import because
+from ..grammars.masks import NO_TOKEN
 from ..ops.devices import upload
 from ..ops.noise import Placement
 from ..ops.state import Draw
@@ -37,6 +38,7 @@ class Request:
     streamer: Any = None
     progress_bar: bool = False
     top: TopFinder | None = None
+    has_rowwise: bool = False  # whether such a processor runs. It changes nothing, and takes any rows of one length.
     reasons: list[str] = field(default_factory=list)  # which the engine adds to
 
     def most_tokens(self) -> np.ndarray:
@@ -53,6 +55,12 @@ class Request:
     def is_watched(self) -> bool:
         """Whether the caller would notice if the loop started again."""
         return self.streamer is not None or self.visibility.runs_code or self.visibility.cache_was_passed
+
+    def unsampleable(self, row: int, step: int, unit: str = "row") -> RuntimeError:
+        cause = "its scores hold NaN or +inf, or are all -inf."
+        return RuntimeError(
+            f"Cannot sample {unit} {row} at step {step}: {NO_TOKEN if self.draw.needs_a_score else cause}"
+        )
 
     @property
     def writes_scores(self) -> bool:

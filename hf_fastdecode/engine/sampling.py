@@ -27,6 +27,7 @@ def _can_start_late(request: Request, forward: Forward) -> bool:
         not forward.can_queue_rows
         or seen.ended_rows
         or seen.runs_code
+        or request.has_rowwise
         or (stopping.others and not stopping.pads_finished)
     ):
         return False
@@ -132,9 +133,11 @@ class SamplingCall(ActiveCall):
 
     @property
     def can_step(self) -> bool:
-        """No step is queued that the drafts in flight may well make useless."""
-        if self.has_drafts and self.output and (self.table["limit"] - self.table["steps"]).max() < self.output.width:
-            return False
+        """No step is queued that the drafts in flight may well make useless, or whose drafts follow from them."""
+        if self.has_drafts and self.output:
+            left = (self.table["limit"] - self.table["steps"]).max()
+            if left < self.output.width or self.request.plan.masks:
+                return False
         return super().can_step
 
     def make_group(self, parts: list[Part], *, is_prefill: bool) -> Group:

@@ -14,15 +14,14 @@ import torch
 from ..hf import loops
 from ..ops.devices import upload
 from ..ops.drafts import WIDEST, Window
+from ..ops.readback import Readback
 from ..ops.scoring import last_ids
 from ..ops.state import Draw
 from . import rows as stages
 from .call import Group, Part, StepOutput
 from .plan import Plan
 from .ragged_step import RaggedStep, unpack
-from .readback import Readback
 from .request import Request
-from .stopping import unsampleable
 from .table import NEVER
 from .token_step import ROOM, Tokens, TokenStep
 
@@ -86,6 +85,7 @@ class SamplingGroup(Group):
             self.step = TokenStep(
                 request.plan, tokens, length, draw, request.record, call.ends, writes_scores=request.writes_scores
             )
+        request.plan.send(self.step.ids)
 
     @property
     def ids(self) -> torch.Tensor:  # type: ignore[override]
@@ -137,7 +137,9 @@ class SamplingGroup(Group):
             return self.inputs(width)
         if call.speculation is None:
             return step.open(1).tokens[:, 0]
-        return step.open(call.speculation.draft(call, step, width))
+        width = call.speculation.draft(call, step, width)
+        self.request.plan.send(step.ids, width)
+        return step.open(width)
 
     def ended(self) -> torch.Tensor | None:
         hidden = self.calls[0].ends.pads_finished and not self.request.visibility.ended_rows
@@ -187,6 +189,7 @@ class SamplingGroup(Group):
         width, streams = logits.shape[1], any(each.request.streamer is not None for each in self.calls)
         ends = step.lengths[:, None] + torch.arange(width, device=logits.device) if stopping.others or streams else None
         step(logits, -step.start if call.has_drafts else self._draws - 1, observe)
+        self.request.plan.send(step.ids)
         call.sampler = call.sampler or (step.sampler if call.has_drafts else None)
         if ends is not None and stopping.others:
             endings = last_ids(step.ids, ends + 1, stopping.longest_string).flatten(0, 1)
@@ -201,16 +204,14 @@ class SamplingGroup(Group):
         """It runs the callbacks in stock's order."""
         call, request, stopping, streamer = self.calls[0], self.request, self.request.stopping, self.request.streamer
         generated, each_step = step.ids.shape[1] - call.start, request.visibility.each_step
-        if (
-            request.visibility.runs_code and request.plan.unfused
-        ):  # which may raise. Stock's cache then holds this step.
+        if request.plan.unfused:  # which may raise. Stock's cache then holds this step.
             call.forward.commit(generated)
         tokens = step(logits, observe, None if generated else request.prompts)
         call.forward.commit(generated)
         streamed = None if streamer is None else Readback(tokens)
         streams_first = stopping.calls_back and streamed is not None and loops.streams_before_stopping()
         if each_step and (failed := self._rows[step.flags[1].cpu().numpy()]).size:
-            raise unsampleable(int(failed[0]), generated)
+            raise request.unsampleable(int(failed[0]), generated)
         if streamed is not None and streams_first:
             streamer.put(streamed.wait())
         if stopping.calls_back:
@@ -221,6 +222,7 @@ class SamplingGroup(Group):
         if streamed is not None and each_step and not streams_first:
             streamer.put(streamed.wait())
             request.plan.keep_edits(step.ids)
+        request.plan.send(step.ids)
         return StepOutput(self, Readback(step.flags), before, live, tokens=None if each_step else streamed)
 
     def read(self, output: StepOutput) -> None:
@@ -240,7 +242,8 @@ class SamplingGroup(Group):
         for place in np.flatnonzero(failed & live) if np.count_nonzero(failed) else ():
             row = table.rows[slots[place]]
             if not has_drafts or steps[place] < row["limit"]:
-                row["owner"].fail(unsampleable(int(row["row"]), int(steps[place] if has_drafts else before[place])))
+                step = int(steps[place] if has_drafts else before[place])
+                row["owner"].fail(self.request.unsampleable(int(row["row"]), step))
         if output.tokens is not None:
             self._stream(
                 output, output.tokens.wait().view(len(slots), -1), steps - before if self.is_ragged else live & ~failed

@@ -15,7 +15,6 @@ from ..ops.stage import Stage
 from ..ops.state import CLOSED, SATISFIED, Candidates
 from .edits import BeamEdit
 from .request import Request
-from .stopping import unsampleable
 from .top_logprobs import Top
 
 
@@ -58,7 +57,7 @@ class SearchStep:
         totals = (scores + beam_groups.running[:, None]).reshape(beam_groups.items, -1)
         columns, failed = draw_tokens(totals, self.draw, self.search.steps, beam_groups.count)
         if any(rows := failed.tolist()):
-            raise unsampleable(rows.index(True), self.search.steps, "the beams of row")
+            raise self._request.unsampleable(rows.index(True), self.search.steps, "the beams of row")
         if loops.sorts_drawn_beams():
             columns = columns.gather(1, totals.gather(1, columns).sort(descending=True).indices)
         return candidates_at(columns, totals.float(), scores.float(), beam_groups, 0)
@@ -147,4 +146,5 @@ class SearchStep:
             edit.apply(self.ids, parents, self.search.tokens)
         self.plan.reorder(parents, self.search.beam_groups.width)
         self.plan.lent.expire()
+        self.plan.send(self.ids)
         return parents

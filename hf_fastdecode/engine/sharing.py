@@ -77,7 +77,7 @@ class Engine:
             call.deliver()
             if call.task is not None:
                 call.task()
-                if call.forward.has_model_changed():
+                if call.request.visibility.runs_code and call.forward.has_model_changed():
                     call.fall_back(Unsupported(CHANGED))
                 call.task = None
                 if (driver := self._driver) is not None:

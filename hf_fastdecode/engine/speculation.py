@@ -1,10 +1,13 @@
 """Speculative decoding: each step checks some drafts of each row, and keeps them while they are what it draws."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..ops.devices import upload
 from .call import StepOutput
 from .draft_length import DraftLength
 from .drafters import Drafter, catch_up
@@ -29,12 +32,15 @@ class Speculation:
 
     def __init__(self, drafter: Drafter, length: DraftLength) -> None:
         self._drafter, self.length, self.stats = drafter, length, SpeculationStats()
+        self._forced: dict[int, list[int]] = {}  # the tokens that a grammar leaves no choice about, by row
 
     def plan_step(self, call: "SamplingCall") -> tuple[int, int]:
         kv, steps = call.forward.runner.kv, call.table["steps"]
         in_flight = call.output.width if call.output else 0
         left = int((call.table["limit"] - steps)[kv.sequences].max(initial=0)) + bool(in_flight)
-        count = self.length.choose(len(kv), left)
+        forced = [each for masks in call.request.plan.masks for each in masks.forced().items()]
+        self._forced = {row: tokens for row, tokens in forced if not call.table["idle"][row]}
+        count = self.length.choose(len(kv), left, [len(each) for each in self._forced.values()])
         kv.advance_to(steps[kv.sequences] - 1)
         return count + 1, in_flight + count + 1
 
@@ -42,7 +48,19 @@ class Speculation:
         """Returns the step's width, which is 1 if there are no drafts."""
         step.counts[2].zero_()
         in_flight = call.output.width if call.output else 0
-        return width if self._drafter.write(step, width - 1, call.table["steps"][step.rows], in_flight) else 1
+        force = self._forcing(step, width - 1)
+        has_drafted = self._drafter.write(step, width - 1, call.table["steps"][step.rows], in_flight, force)
+        return width if has_drafted else 1
+
+    def _forcing(self, step: RaggedStep, count: int) -> Callable[[], None]:
+        """A function that puts the forced tokens in the place of the first drafts."""
+        if not count or not self._forced:
+            return lambda: None
+        drafts = np.full((len(step.rows), count), -1)
+        for own, row in zip(drafts, step.rows.tolist(), strict=True):
+            forced = self._forced.get(row, [])[:count]
+            own[: len(forced)] = forced
+        return functools.partial(step.write_drafts, upload(drafts, step.ids.device))
 
     def note(
         self, call: "SamplingCall", output: StepOutput, steps: np.ndarray, drafted: np.ndarray, missed: np.ndarray
@@ -51,7 +69,7 @@ class Speculation:
         if output.width > 1:
             self.stats.accepted += int(np.maximum(gains - 1, 0).sum())
             self.stats.drafted += int(drafted[output.live].sum())
-        if gains.size and np.count_nonzero(output.before):
+        if gains.size and np.count_nonzero(output.before) and not self._forced:  # which say nothing of the drafter
             trials = np.minimum(gains, output.width - 1 + self._drafter.spare)
             hits = np.minimum(np.maximum(gains - missed[output.live], 0), trials)
             self.length.note(int(hits.sum()) / gains.size, int(trials.sum()) / gains.size)

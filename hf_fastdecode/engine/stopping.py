@@ -16,10 +16,6 @@ def whole_length(limit: Any) -> int:
     return sys.maxsize if limit >= 2**62 else math.ceil(limit)
 
 
-def unsampleable(row: int, step: int, unit: str = "row") -> RuntimeError:
-    return RuntimeError(f"Cannot sample {unit} {row} at step {step}: its scores hold NaN or +inf, or are all -inf.")
-
-
 class Stopping:
     def __init__(self, criteria: Any, *, pads_finished: bool, exposed: Sequence[Any] = ()) -> None:
         """Unless the loop `pads_finished` rows, the kernels know nothing of their ends.

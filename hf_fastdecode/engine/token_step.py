@@ -89,7 +89,7 @@ class TokenStep:
             pad=ends.pad if ends.pads_finished or ends.has_limits else None,
         )
         self.sampler: Any = None
-        self._runs_on = ends.has_limits and bool(plan.unfused)
+        self._runs_on = ends.has_limits and bool(plan.callbacks)
 
     def _takes(self, stage: Stage) -> bool:
         return not self._writes_scores and draw_takes(self.draw, stage)
@@ -131,7 +131,7 @@ class TokenStep:
         if not self.steps:
             self.plan.fit(logits, self.ids)
         self.plan.keep_edits(self.ids)
-        before = self.ids.clone() if prompts is not None and self.plan.unfused else None
+        before = self.ids.clone() if prompts is not None and self.plan.callbacks else None
         rows, guidance = logits, self.plan.guidance
         logits = logits if guidance is None else guidance.own_logits(self.ids, logits)
         scores, scoring = self._scores(logits, rows)

@@ -24,6 +24,7 @@ from ..model.inspection import dispatch_modes, function_modes, has_hooks
 from ..model.reasons import ran_without_graph
 from ..model.wrappers import author, foreign_author
 from ..ops import backend
+from ..processors.grammar import CallGrammar
 from ..runner import graphs
 from ..runner.eager import Forward
 from ..runner.graph_cache import GraphCache
@@ -39,8 +40,8 @@ from .decoding import Decoding
 from .keywords import NEW, Keywords, take_keywords
 from .outputs import without_cache
 from .own_loop import OwnLoop
-from .processor_list import Layout, build_processors
-from .refusals import check_fit, check_mode, check_plan
+from .processor_list import Layout, add_grammar, build_processors
+from .refusals import check_fit, check_mode, check_plan, compile_constraints
 from .report import Run
 from .speculating import Speculator, main_input
 
@@ -106,6 +107,7 @@ class Call:
         self._given: dict[str, Any] = {}
         self._passed: list[Any] | None = None  # the caller's own processors and criteria, if they are known
         self._speculator: Speculator | None = None
+        self._grammar: CallGrammar | None = None
         self._may_decline = False  # whether it was moved from stock's assisted decoding, and can still go back
 
     @property
@@ -163,6 +165,7 @@ class Call:
             self.keywords = Keywords()
         else:
             kwargs = self.take(kwargs, defaults)
+            compile_constraints(self.keywords, self.model)
             self._assistant, self._given = kwargs.get("assistant_model"), kwargs
             self._passed = [*(kwargs.get("logits_processor") or ()), *(kwargs.get("stopping_criteria") or ())]
             self._cache_was_passed = any(isinstance(value, Cache) for value in kwargs.values())
@@ -187,6 +190,8 @@ class Call:
             finally:
                 if (loop := self.own_loop) is not None and self.run is not None:
                     self.own_loop, self.run = None, loop.close(self.run)
+        if self._grammar is not None:
+            self._grammar.matchers.check(getattr(output, "sequences", output).long().cpu().numpy())
         return output if self.keywords.return_cache else without_cache(output)
 
     def _as_speculation(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -273,6 +278,8 @@ class Call:
             return build_processors(built, list(given.get("logits_processor") or ()), self.keywords, layout)
 
         built[:] = self._skipping_unusable_keys(complete)
+        prompts = 0 if inputs is None else len(inputs)
+        self._grammar = add_grammar(built, self.keywords, layout, prompts, loops.Generating(self.model, config))
         loop = loops.loop_for(config, self._assistant)
         device = torch.device(given.get("device") or self.model.device)
         if self.run is None and loop is None:

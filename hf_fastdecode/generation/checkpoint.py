@@ -8,10 +8,11 @@ from collections.abc import Callable, Container
 from traceback import walk_stack
 from typing import Any
 
+from ..grammars.constraints import KEYWORDS
 from .keywords import NEW
 
 UNUSABLE = (TypeError, ValueError, OverflowError)  # what a bad value raises
-_FOR_CALLS_ONLY = ("seed", "output_logprobs", "top_logprobs", "return_cache", "progress_bar")
+_FOR_CALLS_ONLY = ("seed", "output_logprobs", "top_logprobs", "return_cache", "progress_bar", *KEYWORDS)
 _KEYS = (*NEW, "num_beam_groups", "diversity_penalty")  # A sampler's switch comes before its other settings.
 
 

@@ -23,6 +23,7 @@ from ..model.inspection import has_hooks
 from ..ops.devices import to_device
 from ..ops.scoring import seed_streams
 from ..ops.state import Draw
+from ..processors.twins import label_of
 from ..runner.eager import Forward
 from ..runner.visibility import Visibility
 from .keywords import Keywords
@@ -30,13 +31,14 @@ from .outputs import build_output
 
 # They only print or queue text, so they can be fed while the next forward runs.
 _PLAIN_STREAMERS = (hf.TextStreamer, hf.TextIteratorStreamer, hf.AsyncTextIteratorStreamer)
+_ROWWISE = "`rowwise` lets them leave, if it treats each row on its own"
 
 
 def _is_plain(streamer: Any) -> bool:
     return streamer is None or as_shipped.is_as_shipped(streamer, *_PLAIN_STREAMERS)
 
 
-def _draw(keywords: Keywords, do_sample: bool, rows: int, device: torch.device) -> Draw:
+def _draw(keywords: Keywords, do_sample: bool, rows: int, device: torch.device, *, is_constrained: bool) -> Draw:
     """For `rows` draws a step, shared out evenly among the prompts."""
     greedy: bool | torch.Tensor = not do_sample
     if keywords.greedy is not None:
@@ -46,7 +48,7 @@ def _draw(keywords: Keywords, do_sample: bool, rows: int, device: torch.device) 
         seeds = to_device(seed_streams(seed, rows, device), device, torch.int64).contiguous()
     elif seed is not None:
         generator = torch.Generator(device).manual_seed(seed)
-    return Draw(greedy, generator, seeds, logprobs=keywords.output_logprobs)
+    return Draw(greedy, generator, seeds, logprobs=keywords.output_logprobs, needs_a_score=is_constrained)
 
 
 class Decoding:
@@ -60,9 +62,9 @@ class Decoding:
         self.cache_is_returned = bool(config.return_dict_in_generate) and keywords.return_cache
 
     def _who_sees_ended_rows(self, plan: Plan, record: Record) -> tuple[Fallback, ...]:
-        processors = ", ".join(plan.names(fused=False)) or "a processor"
+        processors = ", ".join(dict.fromkeys(map(label_of, plan.callbacks)))
         causes = {
-            Fallback(Code.CALLBACK, f"{processors} sees their scores"): plan.unfused,
+            Fallback(Code.CALLBACK, f"{processors} sees their scores", _ROWWISE): plan.callbacks,
             Fallback(Code.CALLBACK, "`guidance_scale` gives each an unconditional row"): plan.guidance,
             Fallback(Code.OUTPUTS, "`output_scores` returns their scores"): record.scores is not None,
             Fallback(Code.OUTPUTS, "`output_logits` returns their logits"): record.logits is not None,
@@ -79,7 +81,7 @@ class Decoding:
         config, keywords, pad = self.config, self._keywords, loops.special_tokens(self.config).pad
         has_end = pad is not None and any(hasattr(each, "eos_token_id") for each in criteria)
         stopping = Stopping(criteria, pads_finished=self.searches or has_end)
-        if passed and (plan.unfused or stopping.runs_other_code or not _is_plain(streamer) or has_hooks(model)):
+        if passed and (plan.callbacks or stopping.runs_other_code or not _is_plain(streamer) or has_hooks(model)):
             plan.expose(passed)
             stopping = Stopping(criteria, pads_finished=stopping.pads_finished, exposed=passed)
         as_dict, draws = config.return_dict_in_generate, len(ids) // int(config.num_beams)
@@ -97,7 +99,7 @@ class Decoding:
         visibility = Visibility(
             self._who_sees_ended_rows(plan, record),
             each_step,
-            runs_code=each_step or bool(plan.unfused),
+            runs_code=each_step or bool(plan.callbacks),
             holds_processors=not all(isinstance(each, hf.StoppingCriteria) for each in passed),
             cache_was_passed=self.cache_was_passed,
             cache_is_returned=self.cache_is_returned,
@@ -106,7 +108,7 @@ class Decoding:
             prompts=ids,
             plan=plan,
             stopping=stopping,
-            draw=_draw(keywords, bool(config.do_sample), draws, ids.device),
+            draw=_draw(keywords, bool(config.do_sample), draws, ids.device, is_constrained=bool(plan.masks)),
             record=record,
             pad=pad,
             limits=limits,
@@ -114,6 +116,7 @@ class Decoding:
             visibility=visibility,
             progress_bar=keywords.progress_bar,
             top=top,
+            has_rowwise=any(link.is_rowwise for link in plan.links),
         )
 
     def search_for(self, request: Request) -> tuple[SearchState, Hypotheses]:

@@ -14,6 +14,7 @@ from transformers import GenerationMixin
 
 from ..beams import FusedBeamScorer
 from ..beams.settings import stopping_modes
+from ..grammars.constraints import KEYWORDS, Constraints, read_constraints
 from ..hf import loops
 from ..ops import checks
 from ..ops.drafts import WIDEST
@@ -39,6 +40,7 @@ NEW = (
     "patience",
     "cache_salt",
     *EXTRAS,
+    *KEYWORDS,
 )
 _MOST_TOP_LOGPROBS = 20
 
@@ -102,6 +104,8 @@ class Keywords:
     top_logprobs: int | None = None
     penalty_exempt_ids: tuple[int, ...] | None = None
     cache_salt: str | None = None
+    constraints: Constraints | None = None
+    tokenizer: Any = None  # stock's keyword, which constraints need too
     extras: dict[str, Any] = field(default_factory=dict)  # those of EXTRAS
     stock: dict[str, torch.Tensor] = field(default_factory=dict)  # those of PER_PROMPT
     beams: dict[str, Any] = field(default_factory=dict)  # arguments for the scorer, beyond what the config holds
@@ -109,6 +113,8 @@ class Keywords:
     def given(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*NEW, "max_new_tokens") if hasattr(self, name)}
         changed = {name: value for name, value in own.items() if value is not getattr(Keywords, name)}
+        if (constraints := self.constraints) is not None:
+            changed[constraints.keyword] = list(constraints.by_prompt) if constraints.is_listed else constraints.keyword
         return changed | self.extras | self.stock | self.beams
 
     def per_prompt(self) -> dict[str, Any]:
@@ -342,6 +348,8 @@ def take_keywords(
         top_logprobs=top,
         penalty_exempt_ids=checks.token_ids("penalty_exempt_ids", arguments.take("penalty_exempt_ids")) or None,
         cache_salt=_take_salt(arguments),
+        constraints=read_constraints({name: arguments.take(name) for name in KEYWORDS}),
+        tokenizer=kwargs.get("tokenizer"),
         extras=_take_extras(arguments),
         stock=_take_stock(arguments),
         beams=beams,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers as hf
 
-from ..hf import logits_process
+from ..hf import logits_process, loops
 from ..ops.settings import at_least, spare_rows
 from ..ops.stage import PENALTIES, RANKS, SAMPLING, Stage, larger
 from ..processors.fused import (
@@ -21,6 +21,7 @@ from ..processors.fused import (
     PartOfFused,
     StageProcessor,
 )
+from ..processors.grammar import CallGrammar, GrammarLogitsProcessor
 from ..processors.twins import TWINS, label_of, stage_of, steps_set_by
 from .keywords import Keywords
 
@@ -200,17 +201,42 @@ def _sampling_starts(processor: Any) -> bool:
     return type(processor) in _OTHER_WARPERS + _AFTER_FILTERS or (stage_of(processor) or Stage()).has(SAMPLING)
 
 
+def _first_warper(processors: list[Any]) -> int:
+    return next((index for index, each in enumerate(processors) if _sampling_starts(each)), len(processors))
+
+
 def _add_extras(processors: list[Any], extras: dict[str, Any], layout: Layout) -> None:
     """Top-n-sigma comes before the first warper, and XTC after the last."""
     whole = Stage(**{name: layout.expand(value) for name, value in extras.items()})
     if whole.dry_multiplier is not None:
         _add_penalty(processors, replace(whole.only(["dry_multiplier"]), dry_padding=layout.padding))
     if whole.top_n_sigma is not None and layout.samples:
-        place = next((index for index, each in enumerate(processors) if _sampling_starts(each)), len(processors))
-        _split_at(processors, place, "top_n_sigma", StageProcessor(whole.only(["top_n_sigma"]), _WARPER))
+        _split_at(
+            processors, _first_warper(processors), "top_n_sigma", StageProcessor(whole.only(["top_n_sigma"]), _WARPER)
+        )
     if whole.xtc_probability is not None and layout.samples:
         place = len(processors) - _after_leading(processors[::-1], _AFTER_FILTERS)
         processors.insert(place, StageProcessor(whole.only(["xtc_probability"]), _WARPER))
+
+
+def add_grammar(
+    processors: list[Any], keywords: Keywords, layout: Layout, prompts: int, call: loops.Generating
+) -> CallGrammar | None:
+    """For the keywords, in the place that stock gives a processor of the caller's, or for such a processor."""
+    places = [place for place, each in enumerate(processors) if type(each) is GrammarLogitsProcessor]
+    if (constraints := keywords.constraints) is not None and places:
+        raise ValueError(f"`{constraints.keyword}` and a GrammarLogitsProcessor are two constraints. Give one.")
+    if constraints is None and (len(places) != 1 or call.config.is_assistant):
+        return None
+    limits = None if keywords.max_new_tokens is None else layout.expand(keywords.max_new_tokens).long().numpy()
+    shape = (prompts * layout.rows_per_prompt, layout.prompt_length)
+    if constraints is None:
+        own = processors[places[0]]
+        grammar = processors[places[0]] = CallGrammar(own._constraints, own._tokenizer, shape, call, limits)
+    else:
+        grammar = CallGrammar(constraints, keywords.tokenizer, shape, call, limits)
+        _split_at(processors, _first_warper(processors), "grammar", grammar)
+    return grammar
 
 
 def _exempt(processor: Any, ids: tuple[int, ...]) -> Any:

@@ -33,6 +33,14 @@ def check_mode(keywords: Keywords, config: Any, *, may_sample_later: bool) -> No
         raise ValueError("`temperature` must be above 0 for every prompt in beam sampling.")
 
 
+def compile_constraints(keywords: Keywords, model: Any) -> None:
+    """Now, because stock runs an encoder before it builds its processors."""
+    if keywords.constraints is not None:
+        from ..grammars.compiling import compile_all  # which imports llguidance
+
+        compile_all(keywords.constraints, keywords.tokenizer, begins_a_text=bool(model.config.is_encoder_decoder))
+
+
 def draft_misfit(draft: Any, model: Any) -> str | None:
     if vocabulary_of(draft) != vocabulary_of(model):
         return f"of the same vocabulary, but it has {vocabulary_of(draft)} ids, and the model {vocabulary_of(model)}"

@@ -2,11 +2,12 @@
 
 import copy
 import threading
-from collections.abc import Hashable
 from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedTokenizerBase, StoppingCriteriaList, StopStringCriteria
+
+from ..hf.tokenizers import vocabulary_state
 
 MOST_KEPT = 16  # sets of strings for each tokenizer, at a few MiB of host memory each
 
@@ -14,14 +15,8 @@ _lock = threading.Lock()
 _kept = WeakIdKeyDictionary()
 
 
-def _vocabulary(tokenizer: Any) -> Hashable:
-    """All that can change in a tokenizer and alter the text of an id."""
-    decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
-    return tokenizer.vocab_size, tuple(tokenizer.get_added_vocab().items()), repr(decoder)
-
-
 def _criterion(tokenizer: Any, strings: tuple[str, ...]) -> Any:
-    key = (strings, _vocabulary(tokenizer))
+    key = (strings, vocabulary_state(tokenizer))
     with _lock:
         built = _kept.setdefault(tokenizer, {})
         found = built.pop(key, None)

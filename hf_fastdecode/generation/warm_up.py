@@ -23,6 +23,7 @@ from ..kernels.ahead import Urgency, request_kernels
 from ..ops.devices import upload
 from ..ops.noise import Placement
 from ..ops.stage import Stage
+from ..processors.pure import Rowwise
 from ..runner import warming
 from ..runner.eager import Forward
 from ..runner.replay import ReplayedForward
@@ -37,6 +38,14 @@ _TOKENS, _TOKENS_WITH_DRAFTS = 4, 48
 
 def _unchanged(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     return scores
+
+
+def _stand_in(processor: Any) -> Any:
+    return Rowwise(_unchanged) if isinstance(processor, Rowwise) else _unchanged
+
+
+def _allow_all(ids: torch.Tensor, words: int) -> torch.Tensor:
+    return torch.full((len(ids), words), -1, dtype=torch.int32, device="cpu")
 
 
 class _Blank(Forward):
@@ -61,7 +70,9 @@ class ShortCall(Intercepted):
         most = ids.shape[1] + (_TOKENS_WITH_DRAFTS if self.keywords.speculate else _TOKENS)
         self._passed = []
         arguments |= {
-            "logits_processor": [_unchanged if any(each is own for own in unfused) else each for each in processors],
+            "logits_processor": [
+                _stand_in(each) if any(each is own for own in unfused) else each for each in processors
+            ],
             "stopping_criteria": StoppingCriteriaList([MaxLengthCriteria(min([most, *limits]))]),
         }
         return super().decode(*args, **arguments)
@@ -143,6 +154,7 @@ class OtherSizes(ShortCall):
             else:
                 logits = _Blank(self.model, decoding.config, inputs, sampling=False).step(ids[:1])
         if logits is not None and request.plan.backend.name == "triton" and (stage := request.plan.only_stage):
+            stage = replace(stage, grammar=stage.grammar and _allow_all)
             if setup.beams:
                 steps = list(_later_searches(request, stage, decoding.search_for(request)[0], logits))
             else:

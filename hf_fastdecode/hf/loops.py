@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -177,6 +178,21 @@ def functions_that_choose_tokens() -> dict[str, Any]:
 def rows_per_prompt(config: Any) -> int:
     """How many times `generate()` repeats each input before a loop starts."""
     return int(max(config.num_beams, config.num_return_sequences))
+
+
+class Generating(NamedTuple):
+    model: Any
+    config: Any  # the call's own copy
+
+
+def call_in_progress() -> Generating | None:
+    """The innermost `generate()` on this thread's stack, leaving out an assistant model's. It may be unpatched."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals is vars(generation) and "generation_config" in frame.f_code.co_varnames:
+            found = Generating(frame.f_locals.get("self"), frame.f_locals["generation_config"])
+            if isinstance(found.model, GenerationMixin) and not found.config.is_assistant:
+                return found
+    return None
 
 
 class SpecialTokens(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from .trie import TokenTrie
 
 Value = float | torch.Tensor  # for all rows, or one per row
+Allowed = Callable[
+    [torch.Tensor, int], torch.Tensor
+]  # from the ids, a bit plane of so many words for each row, on the host
 ABSENT = -(2**62)  # fills up the ids of a row that is shorter than the others, on the left
 
 
@@ -70,7 +73,7 @@ class Timestamps(NamedTuple):
     weighs: bool  # whether times shut text out where together they are likelier than any of it
 
 
-def _at(rank: int) -> Any:
+def _at(rank: float) -> Any:
     """A step that is off unless given. Steps run in order of rank, and those of one rank commute."""
     return field(default=None, metadata={"rank": rank})
 
@@ -96,6 +99,7 @@ class Stage:
     suppress: tuple[int, ...] | None = _at(11)
     begin_suppress: AtLength | None = _at(11)
     timestamps: Timestamps | None = _at(12)
+    grammar: Allowed | None = _at(12.5)
     top_n_sigma: Value | None = _at(13)
     temperature: Value | None = _at(14)
     top_k: Value | None = _at(15)
@@ -196,6 +200,8 @@ class Stage:
             return None  # the later filter would have to count the filled-in scores
         if step in ("suppress", "begin_suppress") and self.has(("remove_invalid", "length_decay")):
             return None  # the kernels suppress tokens where they force them, which is before those
+        if step == "grammar" and self.has(("trie", "remove_invalid", "length_decay", "timestamps")):
+            return None  # the kernels apply its mask in the trie's place, which is before the others
         shared = {name for mine in self.steps for name in _DETAILS.get(mine, ())}.intersection(_DETAILS.get(step, ()))
         if not all(_is_same(getattr(self, name), getattr(later, name)) for name in shared):
             return None
@@ -204,7 +210,7 @@ class Stage:
 
 _FIELDS = [entry.name for entry in fields(Stage)]
 _values_of = operator.attrgetter(*_FIELDS)
-RANKS: dict[str, int] = {entry.name: entry.metadata["rank"] for entry in fields(Stage) if entry.metadata}
+RANKS: dict[str, float] = {entry.name: entry.metadata["rank"] for entry in fields(Stage) if entry.metadata}
 _DETAILS = {
     "encoder_repetition_penalty": ("encoder_ids", "penalty_exempt_ids"),
     "repetition_penalty": ("prompt_ignore_length", "penalty_exempt_ids"),

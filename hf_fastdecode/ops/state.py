@@ -26,6 +26,7 @@ class Draw:
     logprobs: str | None = None  # "raw" or "processed"
     position: tuple[int, int] | None = None  # a CUDA generator's seed and offset at step 0, to capture its draws
     placement: Placement | None = None  # None where the rows are all those of the generator's draws
+    needs_a_score: bool = False  # whether a greedy row fails, as a sampled one does, if none of its scores is over -inf
 
 
 @dataclass(frozen=True, eq=False)

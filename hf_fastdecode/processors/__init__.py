@@ -12,6 +12,8 @@ from .fast import (
     FastTypicalLogitsWarper,
 )
 from .fused import FusedPenaltyLogitsProcessor, FusedSamplingLogitsWarper
+from .grammar import GrammarLogitsProcessor
+from .pure import rowwise
 from .twins import generate_kwargs
 
 __all__ = [
@@ -26,5 +28,7 @@ __all__ = [
     "FastTypicalLogitsWarper",
     "FusedPenaltyLogitsProcessor",
     "FusedSamplingLogitsWarper",
+    "GrammarLogitsProcessor",
     "generate_kwargs",
+    "rowwise",
 ]

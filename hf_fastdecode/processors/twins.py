@@ -11,6 +11,7 @@ from ..hf import as_shipped
 from ..ops.stage import Stage
 from .fast import FastProcessor
 from .fused import FusedPenaltyLogitsProcessor, FusedSamplingLogitsWarper, PartOfFused, StageProcessor
+from .grammar import CallGrammar
 from .stock import READERS, read_as
 
 # For each step: its stock classes, and the keywords that keep `generate()` from building them.
@@ -38,6 +39,8 @@ def stage_of(processor: Any) -> Stage | None:
     cls = type(processor)
     if cls in _EXACT:
         return processor._stage
+    if cls is CallGrammar:
+        return processor.stage()
     if isinstance(processor, FastProcessor) and cls.__module__ == FastProcessor.__module__:
         cls = processor.twin
     return read_as(cls, processor) if cls in READERS and not as_shipped.replaced_method(processor, cls) else None

@@ -20,7 +20,7 @@ from ..model import images, quirks
 from ..model.copies import with_changes
 from ..model.step import EMBEDS, Given, Kinds
 from ..ops.devices import upload
-from .inputs import Names
+from .inputs import TOKENIZERS, Names
 
 _HASHED = 2**23  # words at a time
 
@@ -107,7 +107,9 @@ def without_padding(
         raise _unsupported("its mask for these inputs is not causal")
     if not _is_same(given.get(names.positions), positions):
         raise _unsupported("the model makes positions of its own for these inputs")
-    tensors = {name: each for name, each in given.items() if name not in names[1:3] and not _is_setting(each)}
+    tensors = {
+        name: each for name, each in given.items() if name not in (*names[1:3], *TOKENIZERS) and not _is_setting(each)
+    }
     if quirks.DEEPSTACK in tensors and hasattr(decoder, quirks.ADD_DEEPSTACK):
         features, is_image = torch.stack(tensors[quirks.DEEPSTACK], 1), tensors[quirks.DEEPSTACK_MASK]
         tensors[quirks.DEEPSTACK] = features.new_zeros(*is_image.shape, *features.shape[1:]).index_put_(

@@ -13,9 +13,10 @@ from ..hf import cache_api, loops
 from ..model import quirks
 from ..model.step import EMBEDS, Encoded, Form
 
+TOKENIZERS = ("tokenizer", "assistant_tokenizer")  # which stock's loops pass on to the model, unread
 # Arguments of the loop, a trainer's targets, and requests for outputs. None of them changes the logits.
 _NO_INPUTS = (
-    *("tokenizer", "assistant_tokenizer", "use_cache", "logits_to_keep", "labels", "shift_labels"),
+    *(*TOKENIZERS, "use_cache", "logits_to_keep", "labels", "shift_labels"),
     *("num_items_in_batch", "output_attentions", "output_hidden_states"),
 )
 NO_ORDINARY_CACHE = Fallback(Code.OWN_CACHE, "the model takes none of transformers' ordinary caches")

@@ -29,9 +29,10 @@ def knowing(sequences, wrong_every=None):
     if wrong_every:
         known[:, ::wrong_every] = (known[:, ::wrong_every] + 1) % VOCAB
 
-    def write(self, batch, count, steps, in_flight):
+    def write(self, batch, count, steps, in_flight, force):
         columns = batch.lengths[:, None] + torch.arange(count + self.spare, device=known.device)
         batch.ids.scatter_(1, columns, known[batch.rows.tolist()].gather(1, columns.clamp(max=known.shape[1] - 1)))
+        force()
         return True
 
     with mock.patch.object(NgramDrafter, "write", write):

@@ -88,7 +88,7 @@ class Extras(NamedTuple):
     repeating: Pointer = None  # a bit plane per row: the ids that DRY penalises
     repeat_costs: Pointer = None  # per id, the bits of a float32, and undefined for other ids
     exempt: Pointer = None  # one bit plane
-    allowed: Pointer = None  # a bit plane per row, from the trie
+    allowed: Pointer = None  # a bit plane per row, from the trie or a grammar
     together: Scalar = None  # rows that are rescued if the trie leaves none of them a token
     removes_invalid: bool | None = None
     decaying: Pointer = None  # one bit plane

@@ -54,6 +54,7 @@ def sample(
     notes: tl.tensor,
     exact: tl.constexpr,
     processed: tl.constexpr,
+    needs_a_score: tl.constexpr,
     overlaps: tl.constexpr,
     bulk: tl.constexpr,
 ) -> None:
@@ -78,6 +79,8 @@ def sample(
             greedy = setting(rules.settings, row, GREEDY) != 0
         if greedy:
             token = first_with(field, top)
+            if needs_a_score:
+                token = tl.where(peak > -INF, token, -1)
         if notes is not None:
             clamped: tl.constexpr = (noise.seeds is None) & (noise.log1p is None)
             hopeless: tl.constexpr = HOPELESS_IF_CLAMPED if clamped else HOPELESS

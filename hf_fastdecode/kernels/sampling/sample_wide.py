@@ -164,6 +164,7 @@ def sample_band(
     notes: tl.tensor,
     cuts: tl.tensor,
     processed: tl.constexpr,
+    needs_a_score: tl.constexpr,
     overlaps: tl.constexpr,
     bulk: tl.constexpr,
 ) -> None:
@@ -201,6 +202,8 @@ def sample_band(
                     mass = weigh(field, cut, peak)
             elif greedy:
                 token = first_with(field, key_of(ceiling))
+                if needs_a_score:
+                    token = tl.where(peak > -INF, token, -1)
                 if processed:
                     _peak, mass = row_mass(summary.masses, row, rules.quads)
             finish(field, summary, out, progress, token, peak, mass, processed)

@@ -79,18 +79,18 @@ class Sampler:
         """The first finishes the rows that fit a shortlist, unless `cutting` has gone before, and the last the rest."""
         scoring, parts = self.scoring, cutting.parts(HEAT.value) if self._random else 1
         common = (rules, summary, cutting.scratch(parts))
-        state = (*common, _state(self._progress, scoring))
+        state, options = (*common, _state(self._progress, scoring)), (processed, self.draw.needs_a_score)
         if cutting.precedes_draw:
-            return [cutting.selector(sample_band, parts, *state, None, cutting.cuts, processed)]
+            return [cutting.selector(sample_band, parts, *state, None, cutting.cuts, *options)]
         notes, exact = cutting.notes if self._random else None, processed or cutting.needs_exact_cut
-        first = cutting.selector(sample, 1, *state, cutting.min_keep, notes, exact, processed, sweeps=False)
+        first = cutting.selector(sample, 1, *state, cutting.min_keep, notes, exact, *options, sweeps=False)
         if not self._random:
             return [first]
         if not exact:
             races = scoring.empty(scoring.rows, 2 * 4 * scoring.quads)
             return [first, cutting.selector(sample_wide, parts, *state, notes, races)]
         cut = cutting.selector(cut_wide, 1, *common, None, cutting.min_keep, notes, cutting.cuts)
-        return [first, cut, cutting.selector(sample_band, parts, *state, notes, cutting.cuts, processed)]
+        return [first, cut, cutting.selector(sample_band, parts, *state, notes, cutting.cuts, *options)]
 
     def _draw(self, current: Shared, noise: Noise | None, out: Outputs) -> None:
         """Once the first kernel has finished some rows, the references can no longer take over."""

@@ -36,12 +36,16 @@ class Sampler:
         if isinstance(draw.greedy, torch.Tensor):
             self._greedy = to_device(draw.greedy, scoring.device, torch.bool)
 
+    def _best(self, scores: torch.Tensor) -> torch.Tensor:
+        best = scores.argmax(-1)
+        return best.where(scores.amax(-1) > -torch.inf, -1) if self.draw.needs_a_score else best
+
     def _choose(self, scores: torch.Tensor, step: int, noise: torch.Tensor | None) -> torch.Tensor:
         if self.draw.greedy is True:
-            return scores.argmax(-1)
+            return self._best(scores)
         drawn, failed = draw_tokens(scores, self.draw, step, 1, noise)
         chosen = drawn[:, 0].masked_fill(failed, -1)
-        return chosen if self.draw.greedy is False else torch.where(self._greedy, scores.argmax(-1), chosen)
+        return chosen if self.draw.greedy is False else torch.where(self._greedy, self._best(scores), chosen)
 
     def __call__(
         self,
@@ -93,7 +97,7 @@ class Sampler:
             logprobs.copy_(picked.masked_fill(chosen < 0, torch.nan).masked_fill(idle, 0.0))
             if progress.logprob_sums is not None:
                 progress.logprob_sums.add_(picked.where(moved, 0.0))
-        if progress.failed is not None and self.draw.greedy is not True:
+        if progress.failed is not None and (self.draw.greedy is not True or self.draw.needs_a_score):
             progress.failed.logical_or_(~moved & ~idle)
         if progress.lengths is not None:
             progress.lengths.add_(moved)

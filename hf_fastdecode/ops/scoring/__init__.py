@@ -45,6 +45,11 @@ def last_ids(ids: torch.Tensor, ends: torch.Tensor, count: int) -> torch.Tensor:
     return ids.gather(1, columns.clamp(min=0).flatten(1)).view_as(columns).masked_fill_(columns < 0, ABSENT)
 
 
+def unpack_plane(words: torch.Tensor, vocab: int) -> torch.Tensor:
+    """(row, id) flags from int32 words, in which bit `id % 32` belongs to an id."""
+    return (words[..., None] >> torch.arange(32, dtype=torch.int32, device=words.device) & 1).flatten(1)[:, :vocab] != 0
+
+
 class BaseScoring:
     """Applies a stage to one batch, step after step.
 

@@ -38,7 +38,7 @@ def extras_of(scoring: "Scoring") -> arguments.Extras:
         }
     if stage.penalty_exempt_ids:
         found["exempt"] = scoring.plane(stage.penalty_exempt_ids)
-    if stage.trie is not None:
+    if stage.trie is not None or stage.grammar is not None:
         found |= {"allowed": scoring.empty(rows, cells), "together": scoring.rescued_together}
     if (decay := stage.length_decay) is not None:
         found |= {"decaying": scoring.plane(decay.ids), "spares_infinity": decay.spares_infinity}

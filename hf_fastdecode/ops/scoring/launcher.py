@@ -140,6 +140,10 @@ class Scoring(BaseScoring):
                 self.recorded = width
         if self._follow is not None:
             self._follow(*id_arguments(ids), length)
+        if self.stage.grammar is not None:
+            allowed = self.rules.extras.allowed
+            words = self.stage.grammar(ids, allowed.shape[1])
+            allowed.copy_(words.contiguous().pin_memory() if allowed.is_cuda else words, non_blocking=True)
         if self.stage.xtc_probability is not None:
             self.seed_coins(ids)
         if logits.dtype not in KERNEL_DTYPES:

@@ -10,7 +10,7 @@ from ..counts.reference import count_ids
 from ..devices import id_tensor, to_device, upload
 from ..noise.reference import coins
 from ..stage import FILTERS, Value
-from . import BaseScoring, filters, histories, last_ids
+from . import BaseScoring, filters, histories, last_ids, unpack_plane
 
 _NUMBERS = ("dry_base", "dry_allowed_length", "xtc_threshold")
 
@@ -148,6 +148,9 @@ class Scoring(BaseScoring):
                 scores.index_fill_(1, ends, -math.inf)
         if stage.trie is not None:
             self._constrain(scores, ids, stage.trie.trie._table(self.device))
+        if stage.grammar is not None:
+            allowed = unpack_plane(stage.grammar(ids, -(-self.vocab // 32)).to(self.device), self.vocab)
+            scores += torch.where(allowed, 0.0, -math.inf)
         phases = self.phase_at(length)
         phases = phases.cpu().numpy() if isinstance(phases, torch.Tensor) else phases
         if not isinstance(phases, np.ndarray):

@@ -1,4 +1,4 @@
-"""The deferred stop check: a step's flags travel to the host while the device runs the next forward."""
+"""A step's results, which travel to the host while the device runs the next forward."""
 
 import torch
 

@@ -1,0 +1,144 @@
+"""Reads a JSON schema, and refuses every keyword that llguidance would pass over in silence."""
+
+import difflib
+import itertools
+import json
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+MOST_CHARACTERS, MOST_VALUES, DEEPEST = 250_000, 50_000, 64
+# Past these, llguidance takes minutes or gigabytes, or overflows the stack as it follows a chain of references.
+MOST_REPEATS, MOST_FIELDS, MOST_LINKS = 5000, 1000, 1000
+OPTIONS = "x-guidance"
+
+_HOLD_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
+_NAME_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+RULES = {"type", "enum", "const", "required", "pattern", "format", "multipleOf", "exclusiveMinimum", "exclusiveMaximum"}
+RULES |= {end + size for end in ("min", "max") for size in ("imum", "Length", "Items", "Properties")}
+_ANNOTATIONS = {"title", "description", "default", "example", "examples", "deprecated", "readOnly", "writeOnly"}
+_ANNOTATIONS |= {"discriminator", "contentEncoding", "contentMediaType", "$comment", "$schema", "$id", "$anchor", "id"}
+_KNOWN = _HOLD_SCHEMAS | _NAME_SCHEMAS | RULES | _ANNOTATIONS | {"$ref"}
+_SPACING = {"item_separator", "key_separator", "whitespace_flexible", "whitespace_pattern"}
+_EXACT_INTEGERS = 2**53  # llguidance keeps numbers as doubles
+
+
+def _values(whole: Any) -> Iterator[Any]:
+    """It raises before it has gone far, also in a dict that contains itself."""
+    stack = [(whole, 1)]
+    for _ in range(MOST_VALUES):
+        value, depth = stack.pop()
+        if depth > DEEPEST:
+            raise ValueError(f"it is nested more than {DEEPEST} levels deep")
+        yield value
+        inner = (
+            [*value, *value.values()]
+            if isinstance(value, Mapping)
+            else value
+            if isinstance(value, list | tuple)
+            else ()
+        )
+        stack += [(each, depth + 1) for each in inner]
+        if not stack:
+            return
+    raise ValueError(f"it holds more than {MOST_VALUES:,} keys and values")
+
+
+def subschemas(schema: Any, path: str = "#") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each with its JSON pointer, the outermost first."""
+    if not isinstance(schema, dict):
+        if not isinstance(schema, bool):
+            raise ValueError(f"{path} must be a schema, but is {reprlib.repr(schema)}")
+        return
+    yield path, schema
+    for keyword, value in schema.items():
+        if keyword in _NAME_SCHEMAS and not isinstance(value, dict):
+            raise ValueError(f"{path}/{keyword} must map names to schemas, but is {reprlib.repr(value)}")
+        if keyword in _NAME_SCHEMAS or (keyword in _HOLD_SCHEMAS and isinstance(value, list)):
+            for name, each in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from subschemas(each, f"{path}/{keyword}/{str(name).replace('~', '~0').replace('/', '~1')}")
+        elif keyword in _HOLD_SCHEMAS:
+            yield from subschemas(value, f"{path}/{keyword}")
+
+
+def _check_keyword(keyword: str, value: Any, path: str) -> None:
+    if keyword == OPTIONS and (path != "#" or not isinstance(value, dict) or value.keys() - _SPACING):
+        raise ValueError(f"`{OPTIONS}` at {path} may only stand at the top, and set {', '.join(sorted(_SPACING))}")
+    if keyword not in _KNOWN and not keyword.startswith("x-"):
+        hint = "".join(f". Is it a slip for `{each}`?" for each in difflib.get_close_matches(keyword, _KNOWN, 1, 0.85))
+        raise ValueError(f"the keyword `{keyword}` at {path} is not supported{hint}")
+    if keyword == "$ref" and not (isinstance(value, str) and value.startswith("#")):
+        raise ValueError(f"`$ref` at {path} is {value!r}. Nothing is downloaded, so put that schema under `$defs`")
+    if keyword == "required" and not isinstance(value, list):
+        raise ValueError(f"`required` at {path} must be a list of names, beside `properties`")
+    if keyword in ("properties", "required") and len(value) > MOST_FIELDS:
+        raise ValueError(f"`{keyword}` at {path} has more than {MOST_FIELDS:,} names")
+    if keyword in ("pattern", "patternProperties"):
+        check_repeats(str(list(value) if isinstance(value, dict) else value))
+    numbers = _values(value) if keyword in ("const", "enum") else ()
+    if any(isinstance(each, int) and abs(each) > _EXACT_INTEGERS for each in numbers):
+        raise ValueError(f"`{keyword}` at {path} holds an integer past 2**53, which would be rounded")
+
+
+def check_keywords(schema: Any) -> None:
+    parts, links = dict(subschemas(schema)), set[str]()
+    for path, each in parts.items():
+        for keyword, value in each.items():
+            _check_keyword(keyword, value, path)
+        if (target := unquote(each.get("$ref", ""))).startswith("#/") and target not in parts:
+            raise ValueError(f"`$ref` at {path} is {target!r}, where there is no schema")
+        links.update(itertools.accumulate(path.split("/"), "{}/{}".format) if target else ())
+    if len(links & parts.keys()) > MOST_LINKS:
+        raise ValueError(f"more than {MOST_LINKS:,} of its subschemas are or hold a `$ref`")
+
+
+def check_repeats(pattern: str) -> None:
+    if sum(map(pattern.count, "?*{")) > MOST_REPEATS:
+        raise ValueError(f"it has more than {MOST_REPEATS:,} of the operators `?`, `*` and `{{}}`")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ValueError(f"`{name}` stands twice in one object")
+        found[name] = value
+    return found
+
+
+def check_size(characters: int) -> None:
+    if characters > MOST_CHARACTERS:
+        raise ValueError(f"it is longer than {MOST_CHARACTERS:,} characters")
+
+
+def check_extent(schema: Any) -> None:
+    check_size(sum(len(each) for each in _values(schema) if isinstance(each, str)))
+
+
+def _parse(text: str) -> Any:
+    check_size(len(text))
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise ValueError(f"it is nested more than {DEEPEST} levels deep") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON text: {error}") from None
+
+
+def schema_text(given: Any) -> str:
+    """From a dict, JSON text or a Pydantic class. The last gets no keys beside its fields, unless it asks for them."""
+    is_class = isinstance(given, type) and hasattr(given, "model_json_schema")
+    if not (is_class or isinstance(given, Mapping | str)):
+        raise TypeError(f"it must be a dict, JSON text or a Pydantic class, but is {reprlib.repr(given)}")
+    schema = given.model_json_schema() if is_class else _parse(given) if isinstance(given, str) else given
+    check_extent(schema)
+    schema = _parse(json.dumps(schema, allow_nan=False, ensure_ascii=False))
+    for _, each in subschemas(schema):
+        each.pop("$schema", None)  # An older draft would switch some keywords off.
+        if each.get("uniqueItems") is False:
+            del each["uniqueItems"]
+        if is_class and "properties" in each:
+            each.setdefault("additionalProperties", False)
+    check_keywords(schema)
+    return json.dumps({} if schema is True else schema)

@@ -1,0 +1,140 @@
+"""`GrammarLogitsProcessor` on an unpatched model, checked by means that know nothing of it."""
+
+import copy
+import gc
+import json
+import pickle
+import re
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+import regex
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hf_fastdecode as fd
+from hf_fastdecode.grammars import compiling
+
+from ..forward.helpers import fresh
+from ..helpers import DEVICE
+from ..models import EOS, prompts, run, tokenizer
+from .helpers import (
+    CODE,
+    MODEL_VOCAB,
+    byte_tokenizer,
+    constrained,
+    model_of,
+    new_byte_tokenizer,
+    sentencepiece_tokenizer,
+    texts_of,
+)
+from .schemas import SCHEMAS
+
+pytestmark = pytest.mark.every_transformers
+
+LETTERS = "[a-z]{6}"
+
+
+def generate(processor, inputs=None, **settings):
+    inputs = inputs or prompts()
+    output = run(model_of("llama"), **inputs, logits_processor=[processor], **{"max_new_tokens": 12} | settings)
+    return output, texts_of(output, inputs["input_ids"].shape[1])
+
+
+@given(st.sampled_from([CODE, "(yes|no|maybe)( (yes|no))*", r"[0-9]+(\.[0-9]{2})?"]), st.randoms(use_true_random=False))
+def test_a_token_is_allowed_only_if_a_match_can_follow(pattern, random):
+    processor, ids = fd.GrammarLogitsProcessor(byte_tokenizer(), regex=pattern), [9]
+    while ids[-1] != EOS and len(ids) < 9:
+        scores = processor(torch.tensor([ids]), torch.zeros(1, MODEL_VOCAB))
+        allowed, decode = scores[0].isfinite().nonzero()[:, 0].tolist(), byte_tokenizer().decode
+        texts = {each: decode([*ids[1:], each]) for each in range(3, len(byte_tokenizer()))}
+        possible = [each for each, text in texts.items() if regex.fullmatch(pattern, text, partial=True)]
+        possible = [EOS] * bool(re.fullmatch(pattern, decode(ids[1:]))) + possible
+        assert allowed == possible or (len(allowed) == 1 and allowed[0] in possible)  # Forced text has one spelling.
+        ids.append(random.choice(allowed))
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer, lambda: sentencepiece_tokenizer("split")])
+def test_what_a_random_model_finishes_is_valid(make):
+    settings = {"do_sample": True, "top_k": 0, "temperature": 3.0, "max_new_tokens": 120, "tokenizer": make()}
+    schemas = list(SCHEMAS.values())
+    output = constrained(model_of("llama"), **prompts(len(schemas)), json_schema=schemas, **settings, fast=False)
+    finished = [each for each in zip(texts_of(output, 5, make()), schemas, strict=True) if each[0] is not None]
+    assert len(finished) >= 50
+    for text, schema in finished:
+        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)
+
+
+def test_an_encoder_decoder_begins_with_sentencepiece_s_marker():
+    pieces = sentencepiece_tokenizer()
+    output = constrained(model_of("bart"), **prompts(), regex=" ?the cat", tokenizer=pieces, fast=False)
+    assert all(pieces.convert_ids_to_tokens(row[1].item()).startswith(("▁", "<0x20>")) for row in output)
+    assert all(re.fullmatch(" ?the cat", each) for each in texts_of(output, 1, pieces))
+
+
+def test_a_tokenizer_with_more_ids_than_the_model():
+    output = constrained(fresh("llama", vocab_size=100), **prompts(), regex="[A-Z]{4}", fast=False)
+    assert all(re.fullmatch("[A-Z]{4}", each) for each in texts_of(output, 5))
+
+
+def test_a_tokenizer_that_is_not_built_on_bytes():
+    output = constrained(fresh("llama"), **prompts(), regex="yes|no way", tokenizer=tokenizer(), fast=False)
+    assert set(texts_of(output, 5, tokenizer())) <= {"yes", "no way"}
+
+
+@pytest.mark.parametrize("kept", [0, 1, 3])
+def test_a_second_call_starts_a_new_match_even_if_its_prompt_goes_on_from_the_first(kept):
+    processor = fd.GrammarLogitsProcessor(byte_tokenizer(), regex=LETTERS)
+    first, _ = generate(processor, max_new_tokens=3)
+    _, texts = generate(processor, {"input_ids": first[:, : 5 + kept]})
+    assert all(re.fullmatch(LETTERS, each) for each in texts)
+
+
+def test_threads_share_one_processor():
+    processor = fd.GrammarLogitsProcessor(byte_tokenizer(), regex=CODE)
+    calls = [prompts(rows, length) for rows, length in [(1, 3), (2, 4), (3, 4), (2, 7)]]
+    with ThreadPoolExecutor(4) as pool:
+        texts = list(pool.map(lambda inputs: generate(processor, inputs)[1], calls))
+    assert texts == [generate(processor, inputs)[1] for inputs in calls]
+
+
+@pytest.mark.parametrize("name", ["assistant_model", "prompt_lookup_num_tokens"])
+def test_stock_s_assisted_decoding(name):
+    processor = fd.GrammarLogitsProcessor(byte_tokenizer(), regex="[ab]{9}[0-9]")
+    drafter = {name: fresh("llama", vocab_size=MODEL_VOCAB) if name == "assistant_model" else 3}
+    assert generate(processor, prompts(1), **drafter)[1] == generate(processor, prompts(1))[1] != [None]
+
+
+def test_a_loop_of_the_user_s_own():
+    processor = fd.GrammarLogitsProcessor(byte_tokenizer(), regex=["ab", "1|2"])
+    for length in (3, 3, 2):
+        ids = torch.full((2, length), 9, device=DEVICE)
+        for _ in range(3):
+            ids = torch.cat([ids, processor(ids, torch.zeros(2, MODEL_VOCAB, device=DEVICE)).argmax(1)[:, None]], 1)
+        assert texts_of(ids, length) == ["ab", "1"]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_it_can_be_copied_after_a_call(clone):
+    _, texts = generate(processor := fd.GrammarLogitsProcessor(byte_tokenizer(), regex=CODE))
+    assert generate(clone(processor))[1] == texts
+
+
+def test_tables_and_grammars_are_kept_within_bounds(monkeypatch):
+    compiled, own = [], compiling._compile
+    monkeypatch.setattr(compiling, "_compile", lambda *args: compiled.append(args[2].text) or own(*args))
+    monkeypatch.setattr(compiling, "MOST_GRAMMARS", 2)
+    pieces = new_byte_tokenizer()
+    for pattern in "abacb":
+        fd.GrammarLogitsProcessor(pieces, regex=pattern)
+    assert compiled == list("abcb")
+    pieces.add_tokens(["zebra"])
+    scores = fd.GrammarLogitsProcessor(pieces, regex="[a-z]+")(torch.tensor([[9]]), torch.zeros(1, MODEL_VOCAB))
+    assert scores[0, len(pieces) - 1] == 0
+    tables = weakref.ref(compiling.tables_of(pieces, "regex"))
+    del pieces
+    gc.collect()
+    assert tables() is None
