@@ -34,7 +34,7 @@ class Masks:
 
     def forget(self) -> None:
         self._sent: tuple[int, Readback | None, Readback | None] | None = None
-        self._planes: np.ndarray | None = None
+        self._planes: torch.Tensor | None = None
 
     def send(self, ids: torch.Tensor, width: int = 1) -> None:
         """The next draw will be from these ids, and of so many tokens a row."""
@@ -59,8 +59,12 @@ class Masks:
         if self._sent is None or (self._lengths is None and self._sent[0] != ids.shape[1]):
             self.send(ids)
         if self._planes is None:
-            self._planes = np.empty((len(self._rows), self._width, cells), np.uint32)
-            for drafts in range(self._width):
-                self._matchers.allow(self._rows, self._tokens(drafts), self._planes[:, drafts])
-        planes = self._planes[:, self.place] if len(ids) == len(self._rows) else self._planes.reshape(-1, cells)
-        return torch.from_numpy(planes.view(np.int32))
+            shape = (len(self._rows), self._width, cells)
+            planes = torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=ids.is_cuda)
+            for drafts, words in enumerate(planes.numpy().view(np.uint32).swapaxes(0, 1)):
+                self._matchers.allow(self._rows, self._tokens(drafts), words)
+            self._planes = planes
+        if self._width == 1 or len(ids) > len(self._rows):
+            return self._planes.view(-1, cells)
+        one = self._planes[:, self.place].contiguous()
+        return one.pin_memory() if ids.is_cuda else one

@@ -8,7 +8,6 @@ import functools
 import itertools
 import os
 import warnings
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,32 +86,25 @@ class Matchers:
             for row in range(setting.rows)
             if (grammar := grammars[row // self._share]) is not None
         }
-        self._text_ends = [
-            each for each in self._end_ids if each < self._vocab and not tables.table.is_special_token(each)
+        is_text = [
+            each for each in self._end_ids if 0 <= each < self._vocab and not tables.table.is_special_token(each)
         ]
+        self._never_text = [tables.end, *is_text]  # which would end a row in the middle of its match
+        self._found = np.zeros((setting.rows, -(-self._vocab // 32)), np.uint32)
         self._forced_ends = np.broadcast_to(setting.forced_end, setting.rows).tolist()
 
-    def _compute(self, rows: dict[int, int], words: np.ndarray) -> None:
-        """`rows` are by their place in `words`."""
-        found = np.empty((len(rows), -(-self._vocab // 32)), np.uint32)
-        matchers = [(self._rows[row].matcher, place) for place, row in enumerate(rows.values())]
-        address, size = found.ctypes.data, found.strides[0]
-        if len(rows) >= _FEWEST_IN_PARALLEL:
-            _executor(os.getpid()).unsafe_compute_mask_ptr(matchers, address, size, len(rows))
-        for (matcher, place), row in zip(matchers, rows.values(), strict=True):
-            if len(rows) < _FEWEST_IN_PARALLEL:
+    def _compute(self, matching: dict[int, int], found: np.ndarray) -> None:
+        """`matching` has rows by their place in `found`."""
+        matchers = [(self._rows[row].matcher, place) for place, row in matching.items()]
+        address, size, in_parallel = found.ctypes.data, found.strides[0], len(matching) >= _FEWEST_IN_PARALLEL
+        if in_parallel:
+            _executor(os.getpid()).unsafe_compute_mask_ptr(matchers, address, size, len(found))
+        for matcher, place in matchers:
+            if not in_parallel:
                 matcher.unsafe_compute_mask_ptr(address + place * size, size)
             if matcher.is_error():
-                self._meet_dead_end(row)
+                self._meet_dead_end(matching[place])
                 found[place] = 0
-        places, shared = list(rows), min(found.shape[1], words.shape[1])
-        is_complete = found[:, self._own_end // 32] >> self._own_end % 32 & 1
-        found[:, self._own_end // 32] &= ~np.uint32(1 << self._own_end % 32)
-        words[places, :shared], words[places, shared:] = found[:, :shared], 0
-        for word, bit in self._bits(self._text_ends, words):  # which would end a row in the middle of its match
-            words[places, word] &= ~np.uint32(1 << bit)
-        for word, bit in self._bits(self._end_ids, words):
-            words[places, word] |= is_complete << bit
 
     def _meet_dead_end(self, row: int) -> None:
         state = self._rows[row]
@@ -121,9 +113,15 @@ class Matchers:
             raise RuntimeError(f"`{name}` is too complex for llguidance in row {row}: {error[:1000]}")
         state.restart()
 
-    @staticmethod
-    def _bits(ids: Sequence[int], words: np.ndarray) -> list[tuple[int, int]]:
-        return [divmod(each, 32) for each in ids if 0 <= each < 32 * words.shape[1]]
+    def _write(self, found: np.ndarray, words: np.ndarray) -> None:
+        """For the model's vocabulary and the call's end ids. llguidance allows its own where a match is complete."""
+        is_complete = found[:, self._own_end // 32] >> self._own_end % 32 & 1
+        shared = min(found.shape[1], words.shape[1])
+        words[:, :shared], words[:, shared:] = found[:, :shared], 0
+        for word, bit in (divmod(each, 32) for each in self._never_text if each < 32 * shared):
+            words[:, word] &= ~np.uint32(1 << bit)
+        for word, bit in (divmod(each, 32) for each in self._end_ids if 0 <= each < 32 * words.shape[1]):
+            words[:, word] |= is_complete << bit
 
     def allow(self, rows: list[int], tokens: list[np.ndarray | None], words: np.ndarray) -> list[int]:
         """Fills a bit plane for each of these rows, which has these `tokens` from the start on. None leaves it free.
@@ -131,24 +129,22 @@ class Matchers:
         Returns the places of the rows that are in the middle of a match. One that has left its grammar is free too:
         it is padding, a beam with no chance or a wrong draft.
         """
-        setting, matching, ended, free = self.setting, {}, list[int](), list[int]()
+        setting, matching, free, found = self.setting, {}, [], self._found[: len(rows)]
         for place, (row, own) in enumerate(zip(rows, tokens, strict=True)):
             state = self._rows.get(row)
             if state is None or own is None or setting.start + len(own) == self._forced_ends[row]:
                 free.append(place)
             elif (count := state.follow(own)) == len(own) or state.matcher.is_error():
                 matching[place] = row
+            elif (setting.searches or not setting.end_ids) and own[count] in self._end_ids:  # and yet it goes on
+                found[place] = 0
+                found[place, self._own_end // 32] = 1 << self._own_end % 32
             else:
-                is_held = (setting.searches or not setting.end_ids) and own[count] in self._end_ids
-                (ended if is_held else free).append(place)
+                free.append(place)
+        self._compute(matching, found)
+        self._write(found, words)
         if free:
             words[free] = 2**32 - 1
-        if ended:
-            words[ended] = 0
-            for word, bit in self._bits(self._end_ids, words):
-                words[ended, word] |= np.uint32(1 << bit)
-        if matching:
-            self._compute(matching, words)
         return list(matching)
 
     def forced(self, row: int, tokens: np.ndarray) -> list[int]:

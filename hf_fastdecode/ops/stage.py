@@ -14,9 +14,7 @@ if TYPE_CHECKING:
     from .trie import TokenTrie
 
 Value = float | torch.Tensor  # for all rows, or one per row
-Allowed = Callable[
-    [torch.Tensor, int], torch.Tensor
-]  # from the ids, a bit plane of so many words for each row, on the host
+Allowed = Callable[[torch.Tensor, int], torch.Tensor]  # from the ids, each row's bit plane of so many words
 ABSENT = -(2**62)  # fills up the ids of a row that is shorter than the others, on the left
 
 

@@ -142,8 +142,7 @@ class Scoring(BaseScoring):
             self._follow(*id_arguments(ids), length)
         if self.stage.grammar is not None:
             allowed = self.rules.extras.allowed
-            words = self.stage.grammar(ids, allowed.shape[1])
-            allowed.copy_(words.contiguous().pin_memory() if allowed.is_cuda else words, non_blocking=True)
+            allowed.copy_(self.stage.grammar(ids, allowed.shape[1]), non_blocking=True)
         if self.stage.xtc_probability is not None:
             self.seed_coins(ids)
         if logits.dtype not in KERNEL_DTYPES:
