@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 import reprlib
 import threading
@@ -22,28 +23,42 @@ except ImportError as error:
     raise ImportError('Structured output needs llguidance: pip install "hf_fastdecode[grammars]"') from error
 
 MOST_GRAMMARS = 64  # for each tokenizer
+THREADS = min(os.cpu_count() or 1, 16)  # that compute masks
 DEAD_END = "NoExtension"  # how llguidance's error begins if no token can come next
 
-# As `json.dumps` writes. Free whitespace would let a model go on with it for ever.
-_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MOST_COPIES = 1000
+_OVERLAP = "the choices of a `oneOf` may overlap. Write `anyOf`, or require a different `const` in each"
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _lock = threading.Lock()
 _kept = WeakIdKeyDictionary()  # by the tokenizer
 
 
 class Grammar:
-    """Hands out matchers, which each follow one row."""
+    """Hands out matchers, which each follow one row.
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._first, self._has_learnt = matcher, False
+    Copies of a matcher share its lexer, which grows as it is used and serves one thread at a time. So several are kept,
+    and each is replaced after a while.
+    """
 
-    def new_matcher(self) -> llguidance.LLMatcher:
-        return self._first.deep_copy()
+    def __init__(self, table: llguidance.LLTokenizer, body: dict[str, Any], lead: str, *, forces: bool) -> None:
+        """The text opens with `lead`. If it `forces`, text that must follow has only the tokenizer's own spelling."""
+        self._table, self._body, self._lead, self.forces, parts = table, body, lead, forces, [body | {"name": "body"}]
+        if lead or not forces:
+            options = json.dumps({"no_forcing": not forces})
+            parts.insert(0, {"lark_grammar": f"%llguidance {options}\nstart: {json.dumps(lead) * bool(lead)} @body"})
+        self._text = json.dumps({"grammars": parts})
+        self._originals: dict[int, tuple[llguidance.LLMatcher | None, int]] = {}  # each with the copies made of it
 
-    def learn_from(self, used: llguidance.LLMatcher) -> None:
-        """A lexer is built as it is used. Only the first is kept, since one that kept growing would meet its limit."""
-        if not self._has_learnt and (copy := used.deep_copy()).reset():
-            self._first, self._has_learnt = copy, True
+    @functools.cached_property
+    def unforced(self) -> "Grammar":
+        return Grammar(self._table, self._body, self._lead, forces=False)
+
+    def new_matcher(self, row: int = 0, *, with_new_lexer: bool = False) -> llguidance.LLMatcher:
+        original, copies = self._originals.get(row % THREADS, (None, 0))
+        if original is None or with_new_lexer or copies == _MOST_COPIES:
+            original, copies = llguidance.LLMatcher(self._table, self._text, log_level=0, limits=_LIMITS), 0
+        self._originals[row % THREADS] = original, copies + 1
+        return original.deep_copy()
 
 
 class _Pieces:
@@ -66,12 +81,12 @@ class _Pieces:
         return []
 
 
-def _as_llguidance_takes_it(constraint: Constraint) -> dict[str, Any]:
-    if constraint.keyword == "grammar":
-        return {"lark_grammar": constraint.text}
+def _body_of(constraint: Constraint) -> dict[str, Any]:
+    if constraint.keyword == "json_schema":
+        return {"json_schema": json.loads(constraint.text)}
     if constraint.keyword == "regex":
-        return json.loads(llguidance.LLMatcher.grammar_from_regex(constraint.text))["grammars"][0]
-    return json.loads(llguidance.LLMatcher.grammar_from_json_schema(constraint.text, _SPACING))["grammars"][0]
+        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(constraint.text or '()', 'd')}/"}
+    return {"lark_grammar": constraint.text}
 
 
 def _place_of(error: str, schema: str) -> str:
@@ -102,21 +117,18 @@ class Tables:
 
 
 def _compile(table: llguidance.LLTokenizer, can_force: bool, constraint: Constraint, lead: str) -> Grammar:
-    parts = [_as_llguidance_takes_it(constraint) | {"name": "body"}]
-    if lead or not can_force:
-        options = json.dumps({"no_forcing": not can_force})
-        parts.insert(0, {"lark_grammar": f"%llguidance {options}\nstart: {json.dumps(lead) * bool(lead)} @body"})
-    matcher = llguidance.LLMatcher(table, json.dumps({"grammars": parts}), log_level=0, limits=_LIMITS)
+    grammar = Grammar(table, _body_of(constraint), lead, forces=can_force)
+    matcher = grammar.new_matcher()
     if error := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
         place = _place_of(error, constraint.text) if constraint.keyword == "json_schema" else ""
-        raise ValueError(place + error[:1000])
+        raise ValueError(_OVERLAP if "coerce_one_of" in error else place + error[:1000])
     opening = "" if can_force else matcher.compute_ff_bytes().decode(errors="ignore")
     if table.decode_str(table.greedy_tokenize(opening)) != opening:
         raise ValueError(f"the tokenizer cannot spell {opening.strip()!r}")
     matcher.compute_bitmask()
     if error := matcher.get_error():
         raise ValueError("no text of this tokenizer matches it" if error.startswith(DEAD_END) else error[:1000])
-    return Grammar(matcher)
+    return grammar
 
 
 def tables_of(tokenizer: Any, keyword: str) -> Tables:

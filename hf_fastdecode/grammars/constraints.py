@@ -7,11 +7,11 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .schema import MOST_LINKS, check_extent, check_keywords, check_repeats, check_size, schema_text
+from .schema import MOST_LINKS, check_repeats, check_size, schema_text
 
 KEYWORDS = ("json_schema", "regex", "grammar")
 
-_FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x", re.UNICODE: ""}
+_FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.UNICODE: ""}
 _LITERALS = r'"(?:\\.|[^"\\\n])*"?|//[^\n]*|#[^\n]*|/(?:\\.|[^/\\\n])+/?'
 _LARK = re.compile(rf"{_LITERALS}|(?P<schema>%json\s*)|(?P<temperature>\btemperature\s*=)|(?P<link>[:(\[])")
 
@@ -33,13 +33,14 @@ def naming(name: str) -> Iterator[None]:
 
 def _pattern_text(pattern: re.Pattern[str]) -> str:
     if pattern.flags & ~sum(_FLAGS):
-        raise ValueError("of a compiled pattern's flags, only I, M, S and X are supported")
+        raise ValueError("of a compiled pattern's flags, only I, M and S are supported")
     flags = "".join(letter for flag, letter in _FLAGS.items() if pattern.flags & flag)
     return f"(?{flags}){pattern.pattern}" if flags else pattern.pattern
 
 
-def _check_lark(text: str) -> None:
-    place = links = 0
+def _lark_text(text: str) -> str:
+    """Each `%json` in it is read as `json_schema` is."""
+    parts, copied, place, links = list[str](), 0, 0, 0
     while found := _LARK.search(text, place):
         place, links = found.end(), links + bool(found["link"])
         if found["temperature"]:
@@ -48,11 +49,13 @@ def _check_lark(text: str) -> None:
             raise ValueError(f"it has more than {MOST_LINKS:,} rules, terminals and groups")
         if found["schema"]:
             try:
-                schema, place = json.JSONDecoder().raw_decode(text, place)
+                end = json.JSONDecoder().raw_decode(text, place)[1]
             except (json.JSONDecodeError, RecursionError) as error:
                 raise ValueError(f"`%json` is not followed by a schema: {error}") from None
-            check_extent(schema)
-            check_keywords(schema)
+            lines = "\n" * text.count("\n", place, end)  # so that errors name the right line
+            parts += text[copied:place], schema_text(text[place:end])[:-1], lines, "}"
+            copied = place = end
+    return "".join([*parts, text[copied:]])
 
 
 def _read(keyword: str, value: Any) -> Constraint:
@@ -66,9 +69,7 @@ def _read(keyword: str, value: Any) -> Constraint:
         raise TypeError(f"it must be text, but is {reprlib.repr(value)}")
     check_size(len(value))
     check_repeats(value)
-    if keyword == "grammar":
-        _check_lark(value)
-    return Constraint(keyword, str(value))
+    return Constraint(keyword, _lark_text(value) if keyword == "grammar" else str(value))
 
 
 class Constraints(NamedTuple):

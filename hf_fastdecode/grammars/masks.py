@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from .matchers import Matchers
 
 NO_TOKEN = (
-    "its constraint leaves it no token. Settings such as `min_new_tokens`, `no_repeat_ngram_size` or `bad_words_ids` "
-    "ban all that it allows, the tokenizer cannot spell it, or the scores hold NaN."
+    "its constraint leaves it no token. Settings such as `min_new_tokens`, `no_repeat_ngram_size` or "
+    "`return_timestamps` ban all that it allows, the tokenizer cannot spell it, or the scores hold NaN."
 )
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ops.checks import check_length
-from .compiling import DEAD_END, Grammar, compile_all, llguidance
+from .compiling import DEAD_END, THREADS, Grammar, compile_all, llguidance
 from .constraints import Constraints
 from .masks import NO_TOKEN
 
@@ -29,6 +29,7 @@ class Setting(NamedTuple):
     start: int  # the column of the first constrained token
     end_ids: tuple[int, ...] = ()  # with none, a row repeats the tokenizer's
     forced_end: int | np.ndarray = -1  # the column at which the call forces an end id, for all rows or for each
+    pad: int | None = None
     searches: bool = False
     begins_a_text: bool = False
 
@@ -36,22 +37,29 @@ class Setting(NamedTuple):
 @functools.cache
 def _executor(process: int) -> Any:
     """A forked process has none of its parent's threads."""
-    return llguidance.LLExecutor()
+    return llguidance.LLExecutor(THREADS)
 
 
 class _Row:
-    def __init__(self, grammar: Grammar, vocab: int, end_ids: tuple[int, ...]) -> None:
-        self.grammar, self._vocab, self._end_ids = grammar, vocab, end_ids
+    def __init__(self, grammar: Grammar, index: int, vocab: int, end_ids: tuple[int, ...]) -> None:
+        self.grammar, self._index, self._vocab, self._end_ids = grammar, index, vocab, end_ids
         self.restart()
 
-    def restart(self) -> None:
-        self.matcher, self._taken = self.grammar.new_matcher(), b""
+    def restart(self, *, with_new_lexer: bool = False) -> None:
+        self.matcher, self._taken = self.grammar.new_matcher(self._index, with_new_lexer=with_new_lexer), b""
 
     def _is_text(self, token: int) -> bool:
         return 0 <= token < self._vocab and token not in self._end_ids
 
     def follow(self, tokens: np.ndarray) -> int:
         """Takes as many of them as the grammar allows, up to an end id, and returns their number."""
+        count = self._follow(tokens)
+        if self.matcher.is_error():  # Other rows and calls may have filled its lexer.
+            self.restart(with_new_lexer=True)
+            count = self._follow(tokens)
+        return count
+
+    def _follow(self, tokens: np.ndarray) -> int:
         data, count = tokens.tobytes(), len(self._taken) // _ID_BYTES
         if not data.startswith(self._taken):
             old = np.frombuffer(self._taken, np.int64)[: len(tokens)]
@@ -64,6 +72,18 @@ class _Row:
             count += self.matcher.try_consume_tokens(new)
         self._taken = data[: count * _ID_BYTES]
         return count
+
+    def mask_with_new_lexer(self) -> np.ndarray:
+        tokens = np.frombuffer(self._taken, np.int64)
+        self.restart(with_new_lexer=True)
+        self._follow(tokens)
+        return np.frombuffer(self.matcher.compute_bitmask(), np.uint32)
+
+    def mask_of_any_spelling(self) -> np.ndarray:
+        other = self.grammar.unforced.new_matcher(self._index)
+        other.consume_tokens(np.frombuffer(self._taken, np.int64).tolist())
+        mask = np.frombuffer(other.compute_bitmask(), np.uint32)
+        return mask * (not other.is_error())
 
     def is_complete(self, following: int) -> bool:
         """A grammar may itself name the end id that is `following`."""
@@ -82,7 +102,7 @@ class Matchers:
         self._vocab, self._end_ids = tables.table.vocab_size, setting.end_ids or (tables.end,)
         self._share = setting.rows // max(len(grammars), 1)
         self._rows = {
-            row: _Row(grammar, self._vocab, self._end_ids)
+            row: _Row(grammar, row, self._vocab, self._end_ids)
             for row in range(setting.rows)
             if (grammar := grammars[row // self._share]) is not None
         }
@@ -103,15 +123,31 @@ class Matchers:
             if not in_parallel:
                 matcher.unsafe_compute_mask_ptr(address + place * size, size)
             if matcher.is_error():
-                self._meet_dead_end(matching[place])
-                found[place] = 0
+                found[place] = self._mask_after_error(matching[place])
 
-    def _meet_dead_end(self, row: int) -> None:
+    def _respell(self, matching: dict[int, int], found: np.ndarray) -> None:
+        """A forced token is wrong if the tokenizer changes what it encodes, as a normaliser or an added token does."""
+        for place in np.flatnonzero((found != 0).view(np.uint8).sum(1, dtype=np.uint32) == 1).tolist():
+            if place in matching and (state := self._rows[matching[place]]).grammar.forces:
+                word = int(found[place].argmax())
+                token = 32 * word + int(found[place, word]).bit_length() - 1
+                if token != self._own_end and not state.matcher.validate_tokens([token]):
+                    found[place] = state.mask_of_any_spelling()
+
+    def _too_complex(self, row: int) -> RuntimeError:
+        name, error = self._constraints.name_of(row // self._share), self._rows[row].matcher.get_error()
+        return RuntimeError(f"`{name}` is too complex for llguidance in row {row}: {error[:1000]}")
+
+    def _mask_after_error(self, row: int) -> np.ndarray | int:
         state = self._rows[row]
-        if not (error := state.matcher.get_error()).startswith(DEAD_END):
-            name = self._constraints.name_of(row // self._share)
-            raise RuntimeError(f"`{name}` is too complex for llguidance in row {row}: {error[:1000]}")
+        if not state.matcher.get_error().startswith(DEAD_END):
+            mask = state.mask_with_new_lexer()
+            if not state.matcher.is_error():
+                return mask
+            if not state.matcher.get_error().startswith(DEAD_END):
+                raise self._too_complex(row)
         state.restart()
+        return 0
 
     def _write(self, found: np.ndarray, words: np.ndarray) -> None:
         """For the model's vocabulary and the call's end ids. llguidance allows its own where a match is complete."""
@@ -134,14 +170,17 @@ class Matchers:
             state = self._rows.get(row)
             if state is None or own is None or setting.start + len(own) == self._forced_ends[row]:
                 free.append(place)
-            elif (count := state.follow(own)) == len(own) or state.matcher.is_error():
+            elif (count := state.follow(own)) == len(own):
                 matching[place] = row
+            elif state.matcher.is_error():
+                raise self._too_complex(row)
             elif (setting.searches or not setting.end_ids) and own[count] in self._end_ids:  # and yet it goes on
                 found[place] = 0
                 found[place, self._own_end // 32] = 1 << self._own_end % 32
             else:
                 free.append(place)
         self._compute(matching, found)
+        self._respell(matching, found)
         self._write(found, words)
         if free:
             words[free] = 2**32 - 1
@@ -150,7 +189,10 @@ class Matchers:
     def forced(self, row: int, tokens: np.ndarray) -> list[int]:
         """The tokens that must follow these."""
         state = self._rows.get(row)
-        return state.matcher.compute_ff_tokens() if state and state.follow(tokens) == len(tokens) else []
+        if state is None or state.follow(tokens) < len(tokens):
+            return []
+        forced = state.matcher.compute_ff_tokens()
+        return forced[: state.matcher.validate_tokens(forced)]
 
     def check(self, sequences: np.ndarray) -> None:
         """Of the call's output, which may have fewer rows for each prompt."""
@@ -161,12 +203,16 @@ class Matchers:
             if (state := self._rows.get(row)) is None:
                 continue
             count = state.follow(tokens)
-            state.grammar.learn_from(state.matcher)
-            if state.is_complete(int(tokens[count]) if count < len(tokens) else -1):
-                continue
-            if setting.searches and not count and not index % each:  # which has found no hypothesis
+            following = int(tokens[count]) if count < len(tokens) else -1
+            has_ended = following in self._end_ids or setting.start + count == self._forced_ends[row]
+            is_best = not (setting.searches and index % each)  # Later ones may be fillers, where too few texts match.
+            if setting.searches and is_best and not count and not (has_ended and state.is_complete(following)):
                 raise RuntimeError(f"Cannot finish a beam of row {index // each}: {NO_TOKEN}")
-            short.append(index)
+            if is_best and not has_ended and following not in (-1, setting.pad):
+                cause = "Code of yours has undone a ban or rewritten the ids, or the scores hold NaN."
+                raise RuntimeError(f"Row {index} has left its constraint at step {count}. {cause}")
+            if not state.is_complete(following):
+                short.append(index)
         if short:
             named = ", ".join(map(str, short[:20])) + f" and {len(short) - 20} more" * (len(short) > 20)
             warnings.warn(

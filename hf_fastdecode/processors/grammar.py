@@ -40,13 +40,14 @@ class CallGrammar(LogitsProcessor):
         rows, length = shape
         setting = Setting(rows, 1, length)
         if call is not None:
-            model, config = call
+            (model, config), (pad, eos) = call, loops.special_tokens(call.config)
             last = config.max_length - 1 - (0 if limits is None else limits.max() - limits)
             setting = Setting(
                 rows,
                 loops.rows_per_prompt(config),
                 start=length + (length == 1 and config.forced_bos_token_id is not None),
-                end_ids=tuple(loops.special_tokens(config).eos or ()),
+                end_ids=tuple(eos or ()),
+                pad=pad,
                 forced_end=-1 if config.forced_eos_token_id is None else last,
                 searches=config.num_beams > 1,
                 begins_a_text=bool(model.config.is_encoder_decoder),

@@ -1,6 +1,7 @@
 """`GrammarLogitsProcessor` on an unpatched model, checked by means that know nothing of it."""
 
 import copy
+import datetime
 import gc
 import json
 import pickle
@@ -12,8 +13,10 @@ import jsonschema
 import pytest
 import regex
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from tokenizers.normalizers import Lowercase
+from tokenizers.pre_tokenizers import ByteLevel
 
 import hf_fastdecode as fd
 from hf_fastdecode.grammars import compiling
@@ -75,6 +78,54 @@ def test_an_encoder_decoder_begins_with_sentencepiece_s_marker():
     assert all(re.fullmatch(" ?the cat", each) for each in texts_of(output, 1, pieces))
 
 
+CHANGES = {
+    "an added token": lambda tokenizer: tokenizer.add_tokens(["<Think>"]),
+    "a prefix space": lambda tokenizer: setattr(tokenizer.backend_tokenizer, "pre_tokenizer", ByteLevel(True)),
+    "a normaliser": lambda tokenizer: setattr(tokenizer.backend_tokenizer, "normalizer", Lowercase()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("mode", [{}, {"num_beams": 2}, {"speculate": True}], ids=str)
+def test_forced_text_that_the_tokenizer_would_encode_as_other_text(graphs, change, mode):
+    CHANGES[change](pieces := new_byte_tokenizer())
+    pattern, theirs = "<Think>[a-c]<Think> The cat", {} if "speculate" in mode else mode
+    output = constrained(model_of("llama"), mode, theirs, **prompts(), regex=pattern, tokenizer=pieces)
+    assert all(re.fullmatch(pattern, each) for each in texts_of(output, 5, pieces))
+
+
+def accepts(schema, text):
+    processor, ids = fd.GrammarLogitsProcessor(byte_tokenizer(), json_schema=schema), [9]
+    for token in [*byte_tokenizer().encode(text), EOS]:
+        if not processor(torch.tensor([ids]), torch.zeros(1, MODEL_VOCAB))[0, token].isfinite():
+            return False
+        ids.append(token)
+    return True
+
+
+@given(st.sampled_from([0, 4, 1900, 2000, 2023, 2024]), st.integers(0, 13), st.integers(28, 32), st.integers(58, 61))
+@example(2023, 2, 29, 0)
+@example(2024, 2, 29, 0)
+@example(2024, 12, 31, 60)
+def test_only_real_dates_and_times(year, month, day, second):
+    try:
+        is_real = bool(datetime.datetime(year, month, day, second=second))
+    except ValueError:
+        is_real = False
+    text = f'"{year:04}-{month:02}-{day:02}T23:59:{second:02}Z"'
+    assert accepts({"type": "string", "format": "date-time"}, text) == is_real
+
+
+def test_an_escape_cannot_repeat_a_key_but_can_spell_a_control_character():
+    assert not accepts({"type": "object", "properties": {"a": {"type": "integer"}}}, r'{"a": 1, "\u0061": "x"}')
+    assert accepts({"const": "\x01"}, r'"\u0001"')
+
+
+def test_a_bound_that_a_double_cannot_hold():
+    schema = {"type": "integer", "minimum": 0, "maximum": 2**53 + 3}
+    assert accepts(schema, str(2**53)) and not accepts(schema, str(2**53 + 4))
+
+
 def test_a_tokenizer_with_more_ids_than_the_model():
     output = constrained(fresh("llama", vocab_size=100), **prompts(), regex="[A-Z]{4}", fast=False)
     assert all(re.fullmatch("[A-Z]{4}", each) for each in texts_of(output, 5))
@@ -121,6 +172,17 @@ def test_a_loop_of_the_user_s_own():
 def test_it_can_be_copied_after_a_call(clone):
     _, texts = generate(processor := fd.GrammarLogitsProcessor(byte_tokenizer(), regex=CODE))
     assert generate(clone(processor))[1] == texts
+
+
+def test_a_lexer_that_earlier_calls_have_filled_is_replaced(monkeypatch):
+    monkeypatch.setattr(compiling, "_LIMITS", compiling.llguidance.LLParserLimits(max_lexer_states=150))
+    renewals, own, pattern = [], compiling.Grammar.new_matcher, "[ab]*a[ab]{12}"
+    monkeypatch.setattr(compiling.Grammar, "new_matcher", lambda *a, **kw: renewals.append(kw) or own(*a, **kw))
+    processor = fd.GrammarLogitsProcessor(new_byte_tokenizer(), regex=pattern)
+    for seed in range(12):
+        _, texts = generate(processor, global_seed=seed, do_sample=True, temperature=9.0, max_new_tokens=20)
+        assert all(re.fullmatch(pattern, each) for each in filter(None, texts))
+    assert {"with_new_lexer": True} in renewals
 
 
 def test_tables_and_grammars_are_kept_within_bounds(monkeypatch):

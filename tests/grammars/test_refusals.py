@@ -33,14 +33,14 @@ def containing_itself():
     return schema
 
 
-AT = "#/properties/a/items"
+AT, DRAFT_4 = "#/properties/a/items", "http://json-schema.org/draft-04/schema#"
 REFUSED = {
     f"`requried` at {AT} is not supported. Is it a slip for `required`": inside({"requried": ["a"]}),
     f"`not` at {AT}": inside({"not": {}}),
     f"`uniqueItems` at {AT}": inside({"uniqueItems": True}),
     f"`nullable` at {AT}": inside({"nullable": True}),
-    "`contains` at #": {"json_schema": {"$schema": "http://json-schema.org/draft-04/schema#", "contains": {}}},
-    "`name` at #": {"json_schema": {"name": "person", "schema": PERSON}},
+    "`contains` at #": {"json_schema": {"$schema": DRAFT_4, "contains": {}}},
+    "`name` at # .* pass the one inside": {"json_schema": {"name": "person", "schema": PERSON}},
     f"`required` at {AT} must be a list": inside({"type": "string", "required": True}),
     f"{AT} must be a schema": inside("string"),
     "#/properties must map": {"json_schema": {"properties": ["a"]}},
@@ -48,7 +48,10 @@ REFUSED = {
     f"{AT}: Unknown format: colour": inside({"type": "string", "format": "colour"}),
     f"(?s){AT}: .*look-around": inside({"type": "string", "pattern": "(?=a)"}),
     "minimum .* greater than maximum": {"json_schema": {"type": "integer", "minimum": 3, "maximum": 1}},
-    "oneOf": {"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}},
+    f"`additionalItems` at {AT}": inside({"prefixItems": [{}], "additionalItems": False}),
+    f"`prefixItems` at {AT}": inside({"prefixItems": [{}], "items": [{}]}),
+    f"`minProperties` at {AT}": inside({"minProperties": 2}),
+    "`oneOf` may overlap": {"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}},
     "/nobody": {"json_schema": {"$ref": "#/nobody"}},
     "past 2\\*\\*53": inside({"enum": [2**60 + 1]}),
     "`x-guidance` at #": {"json_schema": {"x-guidance": {"lenient": True}}},
@@ -62,7 +65,7 @@ REFUSED = {
     "(?s)`regex` .*unclosed group": {"regex": "(a"},
     r"(?s)`regex\[1\]` .*backreferences": {"regex": ["a", r"(a)\1"]},
     "`regex` .* must be text": {"regex": b"a"},
-    "only I, M, S and X": {"regex": re.compile("a", re.ASCII)},
+    "only I, M and S": {"regex": re.compile("a", re.ASCII)},
     '`grammar` .* unknown name: "word"': {"grammar": "start: word"},
     "no start rule": {"grammar": 'word: "a"'},
     "`maxlength` at #": {"grammar": 'start: "%json " item\nitem: %json {"type": "string", "maxlength": 3}'},
@@ -144,7 +147,7 @@ class Cat(pydantic.BaseModel):
 
 
 class Dog(pydantic.BaseModel):
-    kind: Literal["dog"]
+    kind: Literal["dog"] = "dog"
     age: int | None = pydantic.Field(None, ge=0, le=30, description="in years")
 
 
@@ -171,7 +174,10 @@ SAVED = json.dumps(PERSON, indent=2).replace("\n", "\r\n")
         ({"grammar": SUMS}, {"grammar": "\n    " + SUMS.replace("\n", "  // temperature=1\n    ") + "\n"}),
         ({"regex": CODE}, {"regex": f"^{CODE}$"}),
         ({"regex": "(?i)yes|no"}, {"regex": re.compile("yes|no", re.IGNORECASE)}),
-        ({"regex": "a/b"}, {"regex": re.compile("a / b  # spaced out", re.VERBOSE)}),
+        ({"regex": "[0-9]{2}/[0-9.]\n"}, {"regex": r"\d{2}/[\d.]\n"}),
+        ({"json_schema": PERSON}, {"grammar": f"start: %json {SAVED}"}),
+        ({"json_schema": {"const": 1}}, {"grammar": f'start: %json {{"$schema": "{DRAFT_4}", "const": 1}}'}),
+        ({"json_schema": PERSON}, {"json_schema": PERSON | {"default": float("inf")}}),
     ],
 )
 def test_a_constraint_as_it_is_typed_or_saved(clean, typed):
@@ -189,6 +195,18 @@ def test_a_row_with_no_token_left_is_named(replayed_on_references, backend, mode
     call = prompts() | mode | {"regex": ["[a-z]+", "a"], "tokenizer": byte_tokenizer(), "min_new_tokens": 2}
     with pytest.raises(RuntimeError, match=f"row {row}.*: its constraint leaves it no token.*min_new_tokens"):
         run(fd.patch(model_of("llama")), **call, max_new_tokens=3)
+
+
+def test_beams_that_find_nothing_are_no_empty_match():
+    with pytest.raises(RuntimeError, match="Cannot finish a beam of row 0"):
+        run(fd.patch(model_of("llama")), **prompts(), regex="a?", tokenizer=byte_tokenizer(), num_beams=2, **steps(4))
+
+
+def test_a_processor_that_undoes_the_bans():
+    own = [fd.FastTemperatureLogitsWarper(0.5), lambda ids, scores: scores.nan_to_num(neginf=99.0)]
+    with pytest.raises(RuntimeError, match="Row 0 has left its constraint at step 0"):
+        call = {"regex": "yes|no", "tokenizer": byte_tokenizer(), "logits_processor": own, "do_sample": True}
+        run(fd.patch(model_of("llama")), **prompts(), **call)
 
 
 def test_the_processor_names_such_a_row_too():
