@@ -106,9 +106,8 @@ class Matchers:
             for row in range(setting.rows)
             if (grammar := grammars[row // self._share]) is not None
         }
-        is_text = [
-            each for each in self._end_ids if 0 <= each < self._vocab and not tables.table.is_special_token(each)
-        ]
+        known = (each for each in self._end_ids if 0 <= each < self._vocab)
+        is_text = itertools.filterfalse(tables.table.is_special_token, known)
         self._never_text = [tables.end, *is_text]  # which would end a row in the middle of its match
         self._found = np.zeros((setting.rows, -(-self._vocab // 32)), np.uint32)
         self._forced_ends = np.broadcast_to(setting.forced_end, setting.rows).tolist()

@@ -59,6 +59,8 @@ class CallGrammar(LogitsProcessor):
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         setting, (rows, vocab) = self.matchers.setting, scores.shape
+        if rows != setting.rows:
+            raise ValueError(f"A constraint needs scores for each of its call's {setting.rows} rows, but got {rows}.")
         generated = input_ids[:, setting.start :].long().cpu().numpy()
         tokens = [None if input_ids.shape[1] < setting.start else each for each in generated]
         words = np.empty((rows, -(-vocab // 32)), np.uint32)

@@ -14,7 +14,12 @@ class Rowwise(LogitsProcessor):
         self.processor, self._label = processor, getattr(processor, "__name__", type(processor).__name__)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return self.processor(input_ids, scores)
+        result = self.processor(input_ids, scores)
+        if getattr(result, "dtype", None) != scores.dtype or result.shape != scores.shape:
+            raise TypeError(
+                f"Under `rowwise`, {self._label} must return scores of the shape and dtype that it is given."
+            )
+        return result
 
 
 def rowwise(processor: Any) -> Any:

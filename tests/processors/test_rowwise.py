@@ -67,6 +67,12 @@ def test_warm_up_does_not_run_it(graphs):
     assert graphs
 
 
+@pytest.mark.parametrize("processor", [lambda ids, scores: scores.half(), lambda ids, scores: None])
+def test_it_must_return_such_scores(processor):
+    with pytest.raises(TypeError, match="<lambda> must return scores of the shape and dtype"):
+        run(fd.patch(small("llama")), **prompts(), logits_processor=[fd.rowwise(processor)])
+
+
 @pytest.mark.parametrize("given", [None, [follow_the_sum], fd.FastTopKLogitsWarper])
 def test_what_is_no_processor(given):
     with pytest.raises(TypeError, match="`rowwise` takes a logits processor"):
