@@ -84,7 +84,8 @@ _CHANGES = {
         "attention_head_dim": 32,
     },
     "zaya": {"num_experts_per_tok": 1, "router_hidden_size": 16},
-    "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "num_experts": 3},
+    # With three or four experts, two of its beams tie.
+    "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "num_experts": 5},
     "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"]},

@@ -23,7 +23,7 @@ except ImportError as error:
     raise ImportError('Structured output needs llguidance: pip install "hf_fastdecode[grammars]"') from error
 
 MOST_GRAMMARS = 64  # for each tokenizer
-THREADS = min(os.cpu_count() or 1, 16)  # that compute masks
+THREADS = min(max((os.cpu_count() or 1) // 2, 1), 8)  # that compute masks. They spin for a while when they are idle.
 DEAD_END = "NoExtension"  # how llguidance's error begins if no token can come next
 
 _MOST_COPIES = 1000

@@ -126,10 +126,12 @@ class Matchers:
 
     def _respell(self, matching: dict[int, int], found: np.ndarray) -> None:
         """A forced token is wrong if the tokenizer changes what it encodes, as a normaliser or an added token does."""
-        for place in np.flatnonzero((found != 0).view(np.uint8).sum(1, dtype=np.uint32) == 1).tolist():
-            if place in matching and (state := self._rows[matching[place]]).grammar.forces:
-                word = int(found[place].argmax())
-                token = 32 * word + int(found[place, word]).bit_length() - 1
+        words = found.argmax(1)
+        for place, (word, bits) in enumerate(
+            zip(words.tolist(), found[range(len(found)), words].tolist(), strict=True)
+        ):
+            if bits.bit_count() == 1 and place in matching and (state := self._rows[matching[place]]).grammar.forces:
+                token = 32 * word + bits.bit_length() - 1
                 if token != self._own_end and not state.matcher.validate_tokens([token]):
                     found[place] = state.mask_of_any_spelling()
 

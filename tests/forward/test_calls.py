@@ -231,7 +231,7 @@ def test_threads_generate_on_one_model(streams):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(work, calls * 2)) == expected * 2
     assert_fast(model)
-    assert not any(state.failure_for_next_call() for state in patching._graph_caches[model].states)
+    assert not any(state.captures.failure_for_next_call() for state in patching._graph_caches[model].states)
 
 
 @pytest.mark.gpu

@@ -115,7 +115,8 @@ def test_nvfp4_with_one_scale_for_the_batch(monkeypatch):
     layer = model.model.layers[0].mlp.up_proj
     weight = formats.NVFP4Tensor.to_nvfp4(layer.weight.detach(), act_quant_kwargs=inputs)
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)
-    compare(model, MIXES, **prompts(3), **steps(4))
+    compare(model, "", **prompts(3), **steps(4))
+    assert MIXES in str(fd.last_run(model))
 
 
 def over_rows(states):

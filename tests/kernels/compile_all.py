@@ -7,6 +7,7 @@ import collections
 import json
 import re
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -38,7 +39,7 @@ TORCH_NOISE = Noise(None, None, None, launch.Long(1), launch.Long(2), launch.Ali
 
 def exercise_the_rarer_steps(kernels, logits, ids):
     for mix in (Mix(1.5, normalises=True, rounds=True), Mix(3.0, normalises=False)):
-        kernels.ops.guide(logits[:2], mix)
+        kernels.guide(logits.expand(2, -1).contiguous(), mix)
     rules = Stage(
         sequence_bias=(Phrase((1, 2), 1.0, 1),),
         encoder_repetition_penalty=1.5,
@@ -55,9 +56,11 @@ def exercise_the_rarer_steps(kernels, logits, ids):
         renormalise=True,
     )
     kernels.Scoring(rules, 1, 1024, CPU).write(logits, ids, logits.float())
-    bands = Stage(typical_p=0.9, eta_cutoff=0.1, xtc_probability=torch.ones(1))
-    sampler = kernels.Sampler(kernels.Scoring(bands, 1, 1024, CPU), Draw(logprobs="processed"), Progress())
-    sampler(logits, ids, 0, ids[:, 0], logits[:, 0].float())
+    masked = Stage(grammar=lambda ids, words: torch.zeros(1, words, dtype=torch.int32))
+    bands = replace(masked, typical_p=0.9, eta_cutoff=0.1, xtc_probability=torch.ones(1))
+    for stage, draw in ((bands, Draw(logprobs="processed")), (masked, Draw(greedy=True, logprobs="raw"))):
+        sampler = kernels.Sampler(kernels.Scoring(stage, 1, 1024, CPU), replace(draw, needs_a_score=True), Progress())
+        sampler(logits, ids, 0, ids[:, 0], logits[:, 0].float())
 
 
 def exercise_sampling():
