@@ -47,19 +47,17 @@ OF_CALLS = (Cause.USER_CODE, Cause.UNTRUSTED, Cause.TRAINING)  # which matter on
 
 
 def uses_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def process_settings(device: torch.device) -> tuple[Any, ...]:
-    """What the process has set that a step follows."""
-    matmul = torch.backends.cuda.matmul
+    """What the process has set that a step follows. It is read after every hook, and `torch.backends` is slow."""
     return (
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
         uses_tf32(),
-        matmul.allow_bf16_reduced_precision_reduction,
-        matmul.allow_fp16_reduced_precision_reduction,
-        matmul.allow_fp16_accumulation,
+        torch._C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        torch._C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        torch._C._get_cublas_allow_fp16_accumulation(),
         torch._C._get_blas_preferred_backend(),
         torch._C._get_cudnn_enabled(),
         torch._C._get_fp32_precision_getter("cuda", "conv"),
