@@ -344,6 +344,8 @@ class Call:
     ) -> Any:
         """Takes the arguments of stock's loops."""
         ids, config = input_ids, generation_config
+        if self.keywords.constraints is not None:
+            inputs.pop("tokenizer", None)  # Stock would pass it on to a forward that may not take it.
         interceptions = list(_interceptions())
         fallbacks = [*self._fallbacks(loop, ids, config), *interceptions]
         length = ids.shape[1] if self.model.config.is_encoder_decoder and not fallbacks else None

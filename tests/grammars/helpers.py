@@ -84,7 +84,8 @@ def texts_of(output, start, tokenizer=None):
 
 def as_processor(call):
     """The same call for an unpatched model."""
-    rest = {name: value for name, value in call.items() if name not in KEYWORDS}
+    ours = KEYWORDS if "stop_strings" in call else (*KEYWORDS, "tokenizer")
+    rest = {name: value for name, value in call.items() if name not in ours}
     grammar = fd.GrammarLogitsProcessor(call["tokenizer"], **{name: call.get(name) for name in KEYWORDS})
     return rest | {"logits_processor": [*call.get("logits_processor", ()), grammar]}
 

@@ -248,3 +248,14 @@ def test_any_drafts_leave_the_text_as_it_is(graphs, seed, patterns, mode, drafts
     with knowing(plain, wrong_every=4), room_for(pages):
         constrained(model, {"speculate": True, "speculate_tokens": drafts}, seed=seed, **copy.copy(call))
     assert_speculated(model)
+
+
+@pytest.mark.every_transformers
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_the_tokenizer_does_not_reach_the_forward(is_fused):
+    model, seen = fresh("llama", vocab_size=MODEL_VOCAB), set()
+    model = fd.patch(model if is_fused else in_the_stock_loop(model), fast_forward=False)
+    model.register_forward_pre_hook(lambda module, args, kwargs: seen.update(kwargs), with_kwargs=True)
+    output = run(model, **prompts(), regex="ab", tokenizer=byte_tokenizer())
+    assert texts_of(output, 5) == ["ab", "ab"] and (fd.last_run(model).loop == "fused") == is_fused
+    assert "input_ids" in seen and "tokenizer" not in seen

@@ -104,7 +104,7 @@ def test_an_encoder_does_not_run_either():
 def test_a_keyword_beside_the_processor():
     call = as_processor(prompts() | {"regex": "a", "tokenizer": byte_tokenizer()})
     with pytest.raises(ValueError, match="two constraints"):
-        run(fd.patch(model_of("llama")), **call, regex="b")
+        run(fd.patch(model_of("llama")), **call, regex="b", tokenizer=byte_tokenizer())
     with pytest.raises(ValueError, match="needs `json_schema`, `regex` or `grammar`"):
         fd.GrammarLogitsProcessor(byte_tokenizer())
 
