@@ -39,7 +39,7 @@ class DraftLength:
         self._hits, self._trials = fade * self._hits + hits, fade * self._trials + trials
 
     def choose(self, rows: int, tokens_left: int, forced: Sequence[int] = ()) -> int:
-        """Some rows have so many `forced` tokens next, which are sure to be kept."""
+        """`forced` counts the tokens that a grammar forces next, for each row that has any. They are always kept."""
         if self._fixed is not None:
             return self._fixed
         while self._tour:

@@ -22,7 +22,7 @@ class Drafter(Protocol):
     def write(self, step: RaggedStep, count: int, steps: np.ndarray, in_flight: int, force: Bound) -> bool:
         """Puts drafts after each row, which may be `in_flight` tokens past its `steps`. Returns whether it could.
 
-        It calls `force` after writing any, which replaces those that a grammar knows better.
+        After each write it calls `force`, which overwrites drafts with the tokens that a grammar forces.
         """
 
 

@@ -38,7 +38,7 @@ class Request:
     streamer: Any = None
     progress_bar: bool = False
     top: TopFinder | None = None
-    has_rowwise: bool = False  # whether such a processor runs. It changes nothing, and takes any rows of one length.
+    has_rowwise: bool = False  # whether a `rowwise` processor runs, which needs rows of equal length
     reasons: list[str] = field(default_factory=list)  # which the engine adds to
 
     def most_tokens(self) -> np.ndarray:

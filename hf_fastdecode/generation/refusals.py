@@ -34,7 +34,7 @@ def check_mode(keywords: Keywords, config: Any, *, may_sample_later: bool) -> No
 
 
 def compile_constraints(keywords: Keywords, model: Any) -> None:
-    """Now, because stock runs an encoder before it builds its processors."""
+    """So that a bad constraint raises before any forward: stock runs an encoder before it builds its processors."""
     if keywords.constraints is not None:
         from ..grammars.compiling import compile_all  # which imports llguidance
 

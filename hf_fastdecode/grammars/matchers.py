@@ -113,7 +113,7 @@ class Matchers:
         self._forced_ends = np.broadcast_to(setting.forced_end, setting.rows).tolist()
 
     def _compute(self, matching: dict[int, int], found: np.ndarray) -> None:
-        """`matching` has rows by their place in `found`."""
+        """Writes llguidance's masks into `found`. `matching` maps each row of `found` to a row of the call."""
         matchers = [(self._rows[row].matcher, place) for place, row in matching.items()]
         address, size, in_parallel = found.ctypes.data, found.strides[0], len(matching) >= _FEWEST_IN_PARALLEL
         if in_parallel:
@@ -151,7 +151,7 @@ class Matchers:
         return 0
 
     def _write(self, found: np.ndarray, words: np.ndarray) -> None:
-        """For the model's vocabulary and the call's end ids. llguidance allows its own where a match is complete."""
+        """Copies masks to the model's vocabulary size, with the call's end ids in place of the tokenizer's."""
         is_complete = found[:, self._own_end // 32] >> self._own_end % 32 & 1
         shared = min(found.shape[1], words.shape[1])
         words[:, :shared], words[:, shared:] = found[:, :shared], 0
@@ -196,7 +196,10 @@ class Matchers:
         return forced[: state.matcher.validate_tokens(forced)]
 
     def check(self, sequences: np.ndarray) -> None:
-        """Of the call's output, which may have fewer rows for each prompt."""
+        """Raises if an output row breaks its constraint, and warns if one is cut short.
+
+        Beam search may return fewer rows for each prompt than it ran.
+        """
         setting, short = self.setting, []
         each = len(sequences) * setting.rows_per_prompt // setting.rows
         for index, tokens in enumerate(sequences[:, setting.start :]):
@@ -206,7 +209,7 @@ class Matchers:
             count = state.follow(tokens)
             following = int(tokens[count]) if count < len(tokens) else -1
             has_ended = following in self._end_ids or setting.start + count == self._forced_ends[row]
-            is_best = not (setting.searches and index % each)  # Later ones may be fillers, where too few texts match.
+            is_best = not (setting.searches and index % each)  # If few texts match, later beams may be padding.
             if setting.searches and is_best and not count and not (has_ended and state.is_complete(following)):
                 raise RuntimeError(f"Cannot finish a beam of row {index // each}: {NO_TOKEN}")
             if is_best and not has_ended and following not in (-1, setting.pad):

@@ -37,21 +37,17 @@ _FORMATS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T
 
 
 def _values(whole: Any) -> Iterator[Any]:
-    """It raises before it has gone far, also in a dict that contains itself."""
+    """Every nested key and value. The limits on depth and count also stop it in a dict that contains itself."""
     stack = [(whole, 1)]
     for _ in range(MOST_VALUES):
         value, depth = stack.pop()
         if depth > DEEPEST:
             raise ValueError(f"it is nested more than {DEEPEST} levels deep")
         yield value
-        inner = (
-            [*value, *value.values()]
-            if isinstance(value, Mapping)
-            else value
-            if isinstance(value, list | tuple)
-            else ()
-        )
-        stack += [(each, depth + 1) for each in inner]
+        if isinstance(value, Mapping):
+            stack += [(each, depth + 1) for each in (*value, *value.values())]
+        elif isinstance(value, list | tuple):
+            stack += [(each, depth + 1) for each in value]
         if not stack:
             return
     raise ValueError(f"it holds more than {MOST_VALUES:,} keys and values")

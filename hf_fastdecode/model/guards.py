@@ -20,7 +20,7 @@ class Guards(Survey):
         may_not_matter = (
             each.code in OF_CALLS and self.barred.issuperset(where) for each, where in self._found.items()
         )
-        return [] if all(may_not_matter) else self.findings
+        return [] if all(may_not_matter) else self.all_fallbacks
 
     @property
     def is_plain(self) -> bool:
@@ -28,8 +28,8 @@ class Guards(Survey):
         return not (self.hooked or self.has_trusted_code or self.fallbacks)
 
     @property
-    def findings(self) -> list[Fallback]:
-        """Those of the `barred` modules too."""
+    def all_fallbacks(self) -> list[Fallback]:
+        """Including those of `barred` modules, which matter only if the step calls them."""
         names = {module: name for name, module in self._model.named_modules()} if self._found else {}
 
         def where(modules: list[nn.Module]) -> str:

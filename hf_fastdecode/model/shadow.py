@@ -35,7 +35,7 @@ class Barred(nn.Module):
         return vars(self).get("_stands_for", Barred)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise Unsupported(*vars(self)["_guards"].findings)
+        raise Unsupported(*vars(self)["_guards"].all_fallbacks)
 
     __getattr__ = __getitem__ = __iter__ = __len__ = _call_impl = forward
 

@@ -71,7 +71,7 @@ class Timestamps(NamedTuple):
     weighs: bool  # whether times shut text out where together they are likelier than any of it
 
 
-def _at(rank: float) -> Any:
+def _at(rank: int) -> Any:
     """A step that is off unless given. Steps run in order of rank, and those of one rank commute."""
     return field(default=None, metadata={"rank": rank})
 
@@ -97,17 +97,17 @@ class Stage:
     suppress: tuple[int, ...] | None = _at(11)
     begin_suppress: AtLength | None = _at(11)
     timestamps: Timestamps | None = _at(12)
-    grammar: Allowed | None = _at(12.5)
-    top_n_sigma: Value | None = _at(13)
-    temperature: Value | None = _at(14)
-    top_k: Value | None = _at(15)
-    top_p: Value | None = _at(16)
-    min_p: Value | None = _at(17)
-    typical_p: Value | None = _at(18)
-    epsilon_cutoff: Value | None = _at(19)
-    eta_cutoff: Value | None = _at(20)
-    xtc_probability: Value | None = _at(21)
-    renormalise: bool | None = _at(22)
+    grammar: Allowed | None = _at(13)
+    top_n_sigma: Value | None = _at(14)
+    temperature: Value | None = _at(15)
+    top_k: Value | None = _at(16)
+    top_p: Value | None = _at(17)
+    min_p: Value | None = _at(18)
+    typical_p: Value | None = _at(19)
+    epsilon_cutoff: Value | None = _at(20)
+    eta_cutoff: Value | None = _at(21)
+    xtc_probability: Value | None = _at(22)
+    renormalise: bool | None = _at(23)
 
     encoder_ids: Source | None = None
     prompt_ignore_length: Value = 0.0
@@ -208,7 +208,7 @@ class Stage:
 
 _FIELDS = [entry.name for entry in fields(Stage)]
 _values_of = operator.attrgetter(*_FIELDS)
-RANKS: dict[str, float] = {entry.name: entry.metadata["rank"] for entry in fields(Stage) if entry.metadata}
+RANKS: dict[str, int] = {entry.name: entry.metadata["rank"] for entry in fields(Stage) if entry.metadata}
 _DETAILS = {
     "encoder_repetition_penalty": ("encoder_ids", "penalty_exempt_ids"),
     "repetition_penalty": ("prompt_ignore_length", "penalty_exempt_ids"),

@@ -20,9 +20,9 @@ _calls = WeakIdKeyDictionary()  # by the processor, and then by the call's confi
 
 
 class CallGrammar(LogitsProcessor):
-    """The constraints of one call, which has so many `rows` of this `length` at its start.
+    """The constraints of one call, whose ids have this `shape` at its start.
 
-    Without a model and its prepared `config`, each row is a prompt. `limits` are each row's `max_new_tokens`.
+    With no `call`, as in a user's own loop, each row is a prompt. `limits` are each row's `max_new_tokens`.
     """
 
     _label = "GrammarLogitsProcessor"

@@ -1,4 +1,4 @@
-"""`rowwise`."""
+"""`rowwise`, which marks a logits processor as safe to run on any subset of a batch's rows."""
 
 import reprlib
 from typing import Any

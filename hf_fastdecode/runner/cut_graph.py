@@ -67,7 +67,7 @@ class CutGraph(StepGraph):
         planner.on_handover = on_handover
         return self.run_with(graphs, patched, planner)
 
-    def _rehearse(self, graphs: GraphRunner, patched: CutCopy, inputs: dict[str, Any], own: Recording | None) -> Any:
+    def _dry_run(self, graphs: GraphRunner, patched: CutCopy, inputs: dict[str, Any], own: Recording | None) -> Any:
         """No hook runs. With the model's `own` step, each cut must have the values that it has there."""
         cuts = self.shape.form.cuts
         calls = None if own is None else own.calls_at(cuts)
@@ -111,7 +111,7 @@ class CutGraph(StepGraph):
         self.blueprint = Blueprint(
             templates_of(graphs, own, form.cuts, self.shape.tokens), own.scopes(form.cuts, names)
         )
-        logits = run_compiled(lambda: self._rehearse(graphs, patched, inputs, own), lambda: None)
+        logits = run_compiled(lambda: self._dry_run(graphs, patched, inputs, own), lambda: None)
         check_logits(
             logits,
             own.output.logits.flatten(0, 1),
@@ -122,7 +122,7 @@ class CutGraph(StepGraph):
 
     def capture(self, graphs: GraphRunner, patched: CutCopy, inputs: dict[str, Any]) -> None:
         if not self._is_warm:
-            run_compiled(lambda: self._rehearse(graphs, patched, inputs, None), lambda: None)
+            run_compiled(lambda: self._dry_run(graphs, patched, inputs, None), lambda: None)
         handovers: list[Handover] = []
 
         def work(split: Callable[[], None]) -> torch.Tensor:

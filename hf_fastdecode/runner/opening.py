@@ -59,7 +59,7 @@ def _spec_of(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: torc
     guards = None if graphs.is_guessing else graphs.guards
     if call.fallbacks or (guards and not guards.is_plain):
         return ModelSpec(
-            tuple(guards.findings if guards and (guards.fallbacks or not can_be_cut(call.fallbacks)) else ())
+            tuple(guards.all_fallbacks if guards and (guards.fallbacks or not can_be_cut(call.fallbacks)) else ())
         )
     try:
         if failure := graphs.state.captures.failure_for_next_call():

@@ -85,7 +85,7 @@ class Replayer:
             raise Unsupported(Fallback(Code.USER_CODE, "transformers records a hidden state between two hooks"))
         return tuple((name, hooked[each]) for name, each in self._model.named_modules() if each in hooked)
 
-    def _borrow_cache(self, inputs: dict[str, Any], beams: int) -> Loan:
+    def _import_cache(self, inputs: dict[str, Any], beams: int) -> Loan:
         if not stock_caches.has_equal_rows(self._cache, beams):
             raise Unsupported(Fallback(Code.CACHE, "the beams of a prompt have different keys after the first token"))
         mask = inputs.get(self._names.mask)
@@ -100,7 +100,7 @@ class Replayer:
 
     def _open(self, inputs: dict[str, Any]) -> None:
         form, beams, positions = self._form, self._setup.beams or 1, inputs.get(self._names.positions)
-        self._loan = loan = self._borrow_cache(inputs, beams) if self.has_pages else None
+        self._loan = loan = self._import_cache(inputs, beams) if self.has_pages else None
         furthest = self._length if positions is None else int(positions.max())
         self.most_steps, self.limit = ModelSpec((), self._proof).steps_until_limit(furthest, self._length)
         self._check_step(inputs)
