@@ -167,6 +167,21 @@ def add_bfloat16():
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
 
 
+def add_fp8():
+    """The interpreter loses the carry where a number rounds up to the next power of two."""
+    convert, codes = InterpreterBuilder.create_fp_to_fp, np.arange(127)
+    values = np.where(codes < 8, codes * 2.0**-9, (8 + codes % 8) * 2.0 ** (codes // 8 - 10))
+
+    def create_fp_to_fp(self, source, kind, rounding):
+        if kind.scalar != tl.float8e4nv:
+            return convert(self, source, kind, rounding)
+        above, below = (np.searchsorted((values[1:] + values[:-1]) / 2, abs(source.data), x) for x in ("right", "left"))
+        nearest = np.where(above % 2, below, above) + 128 * np.signbit(source.data)
+        return TensorHandle(nearest.astype(np.uint8), tl.float8e4nv)
+
+    InterpreterBuilder.create_fp_to_fp = create_fp_to_fp
+
+
 def patch_the_language_once():
     """The interpreter patches `triton.language` again for each launch and for each helper that a kernel calls."""
     interpreter._patch_attr = lambda owner, name, operation, *_: setattr(owner, name, traced(operation))
@@ -182,4 +197,5 @@ def install():
     BUILDER.options = dataclasses.replace(BUILDER.options, sanitize_overflow=False)  # it drops these checks' results
     interpreter._get_np_dtype = once_for_each_type(interpreter._get_np_dtype)
     add_bfloat16()
+    add_fp8()
     patch_the_language_once()

@@ -284,6 +284,12 @@ def _transcription(props: Props, **settings: Any) -> Callable[..., Any]:
     return lambda **limit: pipeline(sound, generate_kwargs={"num_beams": 5, **limit}, **settings)
 
 
+def _quantised(name: str, model: str, format: str) -> dict[str, Job]:
+    """Stock would expand the model for the jobs that follow."""
+    jobs = {"1": _chat(model, 1), "32": _chat(model, 32), "prompt-2k": _documents(model, 1, 2048, 1)}
+    return {f"{name}/{format}-{kind}": job._replace(format=format, stock=False) for kind, job in jobs.items()}
+
+
 _1B, _8B = "llama-3.2-1b", "llama-3.1-8b"
 JOBS: dict[str, Job] = {
     "llama-1b/chat-1": _chat(_1B, 1),
@@ -328,15 +334,21 @@ JOBS: dict[str, Job] = {
     "llama-8b/long-rows-64x4k": _documents(_8B, 64, 4096, 128, **CHAT)._replace(stock=False),
     "llama-8b/nf4-1": _chat(_8B, 1)._replace(format="nf4"),
     "llama-8b/nf4-32": _chat(_8B, 32)._replace(format="nf4"),
+    "llama-8b/nf4-prompt-2k": _documents(_8B, 1, 2048, 1)._replace(format="nf4"),
     "llama-8b/nf4-lora-1": _lora(_8B, 1)._replace(format="nf4"),
     "llama-8b/int8-1": _chat(_8B, 1)._replace(format="int8"),
     "llama-8b/fp8-1": _chat(_8B, 1)._replace(format="fp8"),
+    **_quantised("llama-8b", _8B, "fp8-dynamic"),
+    **_quantised("llama-8b", _8B, "w4a16"),
     "qwen3-0.6b/chat-1": _chat("qwen3-0.6b", 1),
     **{
         f"{model}/chat-{rows}": _chat(model, rows)
         for model in ("smollm3-3b", "qwen3.5-2b", "gemma4-e2b", "qwen3-30b-a3b", "gpt-oss-20b")
         for rows in (1, 32)
     },
+    **_quantised("qwen3-30b-a3b", "qwen3-30b-a3b", "fp8-blocks"),
+    **_quantised("qwen3-30b-a3b", "qwen3-30b-a3b", "w4a16"),
+    **_quantised("gpt-oss-20b", "gpt-oss-20b", "mxfp4"),
     "qwen3.5-2b/ragged-prompts": Job("qwen3.5-2b", 32, _generating(_ragged_prompts)),
     "qwen3.5-2b/agent": _agent("qwen3.5-2b", 4),
     "qwen3-vl-2b/image": Job("qwen3-vl-2b", 128, _generating(_image)),

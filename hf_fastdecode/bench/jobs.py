@@ -107,7 +107,8 @@ def _measure(name: str, arguments: argparse.Namespace, models: _Models) -> Row:
         "our_tokens_per_s": job.prompt_tokens and int((output[:, job.prompt_tokens :] != PAD).sum()) / ours,
         "speedup": stock and stock / ours,
         "our_mib": mib,
-        "experts_read": _experts_read(model, output, job.new_tokens),
+        "held_gib": before / 2**30 if on_gpu and job.format else None,
+        "experts_read": None if job.format else _experts_read(model, output, job.new_tokens),
         "forward": "replayed" if used.shared_cache else "stock loop" if used.loop == "stock" else "eager",
     }
 

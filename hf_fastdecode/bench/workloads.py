@@ -6,7 +6,10 @@ import copy
 import functools
 import gc
 import importlib
+import tempfile
+import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..commands import CommandError, load_model
 from ..hf import experts_api
 from ..patching import unpatch
+from . import checkpoints
 from .logits import history
 
 
@@ -132,7 +136,19 @@ def _quantised(model: Any, format: str) -> Any:
     return type(model).from_pretrained(None, **given, quantization_config=config)
 
 
+def _from_a_checkpoint(name: str, device: torch.device, format: str) -> Any:
+    """Its files last as long as the model, whose first call may read its experts from them."""
+    folder = tempfile.TemporaryDirectory()
+    checkpoints.write(ARCHITECTURES[name](), format, Path(folder.name), device)
+    options = {"quantization_config": hf.Mxfp4Config(dequantize=True)} if format == "mxfp4" else {}
+    model = hf.AutoModelForCausalLM.from_pretrained(folder.name, device_map=device, **options)
+    weakref.finalize(model, folder.cleanup)
+    return model
+
+
 def build_model(name: str, device: torch.device, format: str | None = None) -> Any:
+    if format in checkpoints.FORMATS:
+        return _from_a_checkpoint(name, device, format)
     if format is not None:
         return _quantised(build_model(name, device), format)
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16

@@ -19,6 +19,8 @@ from ..engine.request import Request
 from ..engine.speculation import Speculation, SpeculationStats
 from ..fallbacks import Code, Fallback, Unsupported, because
 from ..hf import loops
+from ..model.formats.keeping import keeping_packed
+from ..model.formats.repacking import why_expanded
 from ..model.guards import Guards
 from ..model.inspection import dispatch_modes, function_modes, has_hooks
 from ..model.reasons import ran_without_graph
@@ -91,6 +93,8 @@ def _interceptions() -> Iterator[Fallback]:
 
 
 class Call:
+    _may_repack = True
+
     def __init__(self, model: Any, options: Options, graph_cache: GraphCache, outer: "Call | None" = None) -> None:
         """It may be made inside an `outer` call, as an assistant model's is."""
         self.model, self.options, self.graph_cache, self._outer = model, options, graph_cache, outer
@@ -184,7 +188,7 @@ class Call:
         if (speculation := self.keywords.speculate) is not None:
             self._speculator = Speculator(speculation, stock, kwargs | main_input(self.model, args, kwargs))
         self._is_inside = True
-        with memory.using(self.model.device), arrivals.in_turn():
+        with memory.using(self.model.device), self._keeping_packed(), arrivals.in_turn():
             try:
                 output = memory.patiently(lambda: stock(self.model, *args, **kwargs), self._can_start_again)
             finally:
@@ -193,6 +197,17 @@ class Call:
         if self._grammar is not None:
             self._grammar.matchers.check(getattr(output, "sequences", output).long().cpu().numpy())
         return output if self.keywords.return_cache else without_cache(output)
+
+    def _keeping_packed(self) -> contextlib.ExitStack:
+        """Only where the forward may be replayed. Elsewhere stock's expanded weights are quicker."""
+        draft = self._assistant or (self.keywords.speculate and self.keywords.speculate.model)
+        with contextlib.ExitStack() as stack:
+            if self.options.fast_forward and not (
+                loops.too_old_to_replay() or self._device_fallback(self.model.device)
+            ):
+                for each in filter(None, (self.model, draft)):
+                    stack.enter_context(keeping_packed(each, may_repack=self._may_repack))
+            return stack.pop_all()
 
     def _as_speculation(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The output of a call that asks for stock's assisted decoding, or None if it does not move."""
@@ -458,7 +473,10 @@ class Call:
 
     def _report(self, plan: Plan, run: Run) -> None:
         """Adds what the plan has done."""
-        reasons, unfused = run.reasons + tuple(filter(None, [plan.backend.reason])), plan.names(fused=False)
+        reasons, unfused = (
+            run.reasons + tuple(filter(None, [plan.backend.reason, why_expanded(self.model)])),
+            plan.names(fused=False),
+        )
         if unfused and run.loop == "fused":
             reasons += (f"The scores were written out on every step for {', '.join(unfused)}, which ran unfused.",)
         elif len(plan.links) > 1 and run.loop == "fused":

@@ -101,6 +101,8 @@ class DryRun(Intercepted):
     Where no fallback shows beforehand, it runs the prefill and checks one step of the PyTorch reference against it.
     """
 
+    _may_repack = False
+
     def __init__(self, model: Any, options: Options | None) -> None:
         options = options or Options()
         super().__init__(model, Options(options.fast_forward, trust_code=options.trust_code), GraphCache())
@@ -119,9 +121,12 @@ class DryRun(Intercepted):
     def _device_fallback(self, device: torch.device) -> Fallback | None:
         if "cuda" in (device.type, self.model.device.type):
             return super()._device_fallback(device)
-        method = quantisers.expanded_for_want_of_a_gpu(self.model)
-        text = f"a GPU would keep this checkpoint in {method}, {reasons.UNCHECKED}"
-        return Fallback(Code.WEIGHTS, text, "load it with `dequantize=True`") if method else None
+        text = "on a GPU transformers may give this checkpoint's MXFP4 to the Hub's kernels"
+        return (
+            Fallback(Code.WEIGHTS, text, quantisers.MXFP4_REMEDY)
+            if quantisers.would_use_hub_kernels(self.model)
+            else None
+        )
 
     def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
         plan, ids = request.plan, request.prompts

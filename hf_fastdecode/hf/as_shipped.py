@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+ADDITIONS = "gptqmodel.utils.hf"  # which gives transformers' classes back some methods that older model code calls
+
 
 @functools.lru_cache  # each `patch` brings new wrappers
 def parameters_of(method: Callable[..., Any]) -> tuple[str, ...]:
@@ -17,7 +19,7 @@ def home_of(function: Any) -> str:
 
 
 def is_transformers_own(function: Any) -> bool:
-    return home_of(function).startswith("transformers.")
+    return (home := home_of(function)).startswith("transformers.") or home == ADDITIONS
 
 
 @functools.lru_cache

@@ -3,7 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -29,21 +29,11 @@ def experts_function(module: Any) -> Any:
     return experts_table().get(module.config._experts_implementation)
 
 
-class ExpertLayer(NamedTuple):
-    up: tuple[torch.Tensor, torch.Tensor | None]  # (expert, outputs, inputs), and the bias
-    down: tuple[torch.Tensor, torch.Tensor | None]
-    is_gated: bool
-    activate: Callable[[torch.Tensor], torch.Tensor]
-    finish: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None  # takes each pair's result and expert
+def parts_of(module: Any) -> tuple[str, str, Callable[..., torch.Tensor], Callable[..., torch.Tensor] | None]:
+    """What a module that `chooses_experts` promises to every implementation.
 
-
-def expert_layer(module: Any) -> ExpertLayer:
-    """What a module that `chooses_experts` promises to every implementation."""
-
-    def bank(name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-        weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
-        return weight.mT if module.is_transposed else weight, bias
-
+    That is the names of its two weights, its activation, and any function of each pair's result and expert.
+    """
     up, activate = ("gate_up_proj", module._apply_gate) if module.has_gate else ("up_proj", module.act_fn)
     finish = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
-    return ExpertLayer(bank(up), bank("down_proj"), module.has_gate, activate, finish)
+    return up, "down_proj", activate, finish

@@ -72,10 +72,11 @@ def checkpoints_without_gradients() -> bool:
 
 
 def is_idle_hook(hook: Any, module: torch.nn.Module) -> bool:
-    """Hooks that transformers, PEFT and TRL leave on a model, and that do nothing in a decode step."""
+    """Hooks that known libraries leave on a model, and that do nothing in a decode step."""
     home, name = str(getattr(hook, "__module__", "")), getattr(hook, "__name__", "")
     if not home.startswith(("transformers.", "peft.")):
-        return home == "trl.models.activation_offloading"  # which only decides what is saved for a backward
+        # The first only decides what is saved for a backward, and the second acts only outside a call.
+        return home in ("trl.models.activation_offloading", "hf_fastdecode.model.formats.keeping")
     if name == "neftune_post_forward_hook":
         return not module.training
     return name in ("output_capturing_hook", "make_inputs_require_grad", "make_inputs_require_grads")

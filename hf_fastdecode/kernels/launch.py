@@ -38,6 +38,7 @@ _POINTEES = {
     torch.float32: "fp32",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "fp8e4nv",
     torch.bool: "u1",
     torch.int8: "i8",
     torch.uint8: "u8",

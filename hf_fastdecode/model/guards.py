@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from ..fallbacks import Fallback
+from ..ops.device_profile import profile_of
+from .formats import keeping
 from .hooks import Hooked
 from .snapshot import Snapshot
 from .survey import OF_CALLS, Survey, process_settings
@@ -43,6 +45,8 @@ class Guards(Survey):
     def precision(self) -> torch.dtype:
         """That of a step's products. In a float32 model a quantised layer may still round its inputs."""
         dtype = self.autocast or self._model.dtype
+        if dtype != torch.float32 and keeping.asks_for_fp8_inputs(self._model) and profile_of(self._device).has_fp8:
+            return torch.float8_e4m3fn
         return torch.bfloat16 if self._is_quantised and dtype == torch.float32 else dtype
 
     def writes(self) -> int:

@@ -14,12 +14,12 @@ from torch.utils._device import DeviceContext
 from transformers import PreTrainedModel
 
 from ..fallbacks import Code, Fallback
-from ..hf import cache_api, loops, modeling_api, quantisers
+from ..hf import cache_api, loops, modeling_api
 from ..ops.checks import KERNEL_DTYPES
 from . import quirks
 from .code import code_of
+from .formats import keeping
 from .hooks import GLOBAL_HOOKS, runs_after_errors
-from .reasons import UNCHECKED
 from .wrappers import author, is_hub_kernel, liger_forward, unwrap_forward
 
 # `in_module` finds nothing in a module that has none of these, has no hook, and is not in training.
@@ -52,11 +52,8 @@ def in_process() -> Iterator[Fallback]:
 
 
 def in_model(model: Any) -> Iterator[Fallback]:
-    if (quantiser := getattr(model, "hf_quantizer", None)) is not None and not quantisers.was_dequantised(model):
-        method = getattr(getattr(quantiser, "quantization_config", None), "quant_method", None)
-        if method not in quirks.QUANTISING_LIBRARIES:
-            remedy = f"use {' or '.join(sorted(quirks.QUANTISING_LIBRARIES))}"
-            yield Fallback(Code.WEIGHTS, f"the model is quantised by {type(quantiser).__name__}, {UNCHECKED}", remedy)
+    if (fallback := keeping.fallback_for(model)) is not None:
+        yield fallback
     if model.dtype not in KERNEL_DTYPES:
         yield Fallback(Code.WEIGHTS, f"the weights are {model.dtype}", "use float32, float16 or bfloat16")
     owners = (getattr(getattr(model, name), "__self__", None) for name in loops.STEP_METHODS)
@@ -99,7 +96,12 @@ def has_hooks(model: nn.Module) -> bool:
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
         if not all(modeling_api.is_idle_hook(hook, module) for hook in hooks):
             return True
-        if "forward" not in vars(module) or is_hub_kernel(module) or liger_forward(module):
+        if (
+            "forward" not in vars(module)
+            or is_hub_kernel(module)
+            or liger_forward(module)
+            or keeping.forward_of(module)
+        ):
             return False
         return unwrap_forward(module).unknown is not None
 

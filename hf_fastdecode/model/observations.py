@@ -33,5 +33,5 @@ class Observations:
     convolution_has_silu: dict[Key, bool | None] = field(default_factory=dict)
     is_delta_rule: dict[Key, bool] = field(default_factory=dict)
     is_scan: dict[Key, bool] = field(default_factory=dict)
-    codebooks: dict[Key, torch.Tensor] = field(default_factory=dict)  # of bitsandbytes' 4-bit formats
+    codebooks: dict[Key, tuple[float, ...]] = field(default_factory=dict)  # of bitsandbytes' 4-bit formats
     pinned_rope_buffers: dict[int, dict[str, torch.Tensor]] = field(default_factory=dict)  # see `rope.pinned`

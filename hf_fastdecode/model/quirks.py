@@ -23,8 +23,6 @@ DROPS_ITS_FIRST_LOGITS = ("CsmDepthDecoderForCausalLM",)
 UNREAD_ATTRIBUTES = ("rope_deltas",)
 # Qwen3-VL's decoder takes a list of features for the tokens that a mask marks. A method adds one to a layer's output.
 DEEPSTACK, DEEPSTACK_MASK, ADD_DEEPSTACK = "deepstack_visual_embeds", "visual_pos_masks", "_deepstack_process"
-# These have been run beside stock. Others may hand tensors to kernels that neither a trace nor a lazy tensor sees.
-QUANTISING_LIBRARIES = frozenset({"bitsandbytes", "torchao"})
 # Hooks that a library sets for one of its features, so that no user could remove them. By the start of their names.
 HOOKS_OF_FEATURES = {
     "peft.tuners.lora.model._adapter_names": Fallback(

@@ -10,7 +10,7 @@ ReplayGap = Literal["eager steps", "no step"] | None
 
 ONE_TOKEN = "No graph was replayed, because the call ended with its first token."
 ON_CPU = "No graph was replayed, because the inputs are on cpu."
-UNCHECKED = "whose layers have not been checked"
+
 TRUST = "if that code has no side effects in Python, patch with `trust_code=True`"
 _PLUMBING = ("torch", "hf_fastdecode", "contextlib")
 

@@ -24,9 +24,12 @@ from transformers import PretrainedConfig
 
 from ..fallbacks import Code as Cause
 from ..fallbacks import Fallback
-from ..hf import attention_api, loops, modeling_api
+from ..hf import attention_api, loops, modeling_api, quantisers
+from ..ops.linear import Layer
 from . import hooks, inspection, quirks, rope
 from .code import Code, Places, code_of, named_by, reached_from, weakly
+from .formats import keeping
+from .formats.repacking import Repacked
 from .reasons import TRUST
 from .snapshot import Snapshot
 from .wrappers import foreign_author, is_hub_kernel, is_library, is_own_method, is_users, liger_forward, unwrap_forward
@@ -38,6 +41,7 @@ _IMMUTABLE = (numbers.Number, str, bytes, enum.Enum, range, os.PathLike, type)
 _NOT_STATE = frozenset(vars(nn.Module())) - {"training"} | {
     "forward",
     "extra_repr",
+    "hf_quantizer",
     *modeling_api.OUTSIDE_A_REPLAY,
     *quirks.UNREAD_ATTRIBUTES,
 }
@@ -113,6 +117,7 @@ class Survey:
         self._module: nn.Module = model  # that is being visited
         self._containers: list[Any] = [*hooks.GLOBAL_HOOKS, *attention_api.function_tables()]
         self.tensors: list[torch.Tensor] = []  # all that a step may read
+        self._viewed: list[torch.Tensor] = []  # of which those are only views, that would not follow a new `data`
         self.towers = quirks.towers(model)
         self.rope_modules: list[nn.Module] = []  # that follow the length
         self._model_s_code = code_of(type(model), loops.STEP_METHODS)
@@ -133,7 +138,9 @@ class Survey:
                 self._visit_what_trusted_code_names()
             self.storages = list(map(torch.Tensor.untyped_storage, self.tensors))
         self.state: Hashable = _State((self._settings, self.autocast, *self._states_of_code, *self._state))
-        self._snapshot = Snapshot(self._containers, self.tensors, self._places, self._codes) if watch else None
+        self._snapshot = (
+            Snapshot(self._containers, self.tensors + self._viewed, self._places, self._codes) if watch else None
+        )
 
     def _refuse(self, *found: Fallback) -> None:
         """Notes fallbacks for the module that is being visited."""
@@ -170,7 +177,7 @@ class Survey:
         elif cls is nn.Parameter or cls is torch.Tensor:
             self.tensors.append(tensor)
             return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        elif cls.__module__.partition(".")[0] in quirks.QUANTISING_LIBRARIES:
+        elif cls is Repacked or cls.__module__.partition(".")[0] in quantisers.REPLAYED_LIBRARIES:
             return self._quantised(tensor)
         else:
             self._refuse(Fallback(Cause.WEIGHTS, f"{{}} has weights of type {cls.__module__}.{cls.__name__}"))
@@ -234,6 +241,9 @@ class Survey:
                 return None
         self._seen[id(value)] = len(self._seen)
         if isinstance(value, PretrainedConfig):
+            self._seen.setdefault(
+                id(vars(value).get("quantization_config", value)), len(self._seen)
+            )  # for loading only
             self._state.append(functions := attention_api.registered_functions(value))
             self.has_untrusted_functions |= not self._trust and any(map(foreign_author, filter(None, functions)))
             for root in (cls, *filter(None, functions)):
@@ -291,8 +301,8 @@ class Survey:
             return
         if is_hub_kernel(module):
             return self._state.append(forward.__func__)
-        if (liger := liger_forward(module)) is not None:
-            return self._state.append(liger)
+        if (known := liger_forward(module) or keeping.forward_of(module)) is not None:
+            return self._state.append(known)
         if module is self._model:
             forward, autocasts = unwrap_forward(module)
             for each in autocasts:
@@ -340,6 +350,17 @@ class Survey:
             self._containers.append(vars(function))
             self._visit_forward(function)
 
+    def _visit_packed(self, module: nn.Module, attributes: dict[str, Any], layer: Layer) -> None:
+        """A linear layer with our forward, which reads nothing of the library's but this."""
+        self._refuse(*inspection.in_module(module))
+        if (hooked := hooks.hooks_on(module)) is not None:
+            self.hooked[module] = hooked
+        tables = [attributes[name] for name in ("_forward_hooks", "_forward_pre_hooks", "_parameters", "_buffers")]
+        self._containers += tables if self._among_hooks and hooked else [*tables, attributes]
+        format, *tensors = layer.quantisation or [None]
+        self._state += (format, *(x if x is None else self._tensor(x) for x in (layer.weight, layer.bias, *tensors)))
+        self._viewed += (each for table in tables[2:] for each in table.values() if each is not None)
+
     def _visit(self, module: nn.Module) -> None:
         seen, state = self._seen, self._state
         if id(module) in seen:
@@ -351,10 +372,16 @@ class Survey:
         cls, attributes = type(module), vars(module)
         parameters, buffers, children = attributes["_parameters"], attributes["_buffers"], attributes["_modules"]
         state.append(cls)
+        if not isinstance(parameters, dict):
+            self._refuse(Fallback(Cause.WEIGHTS, f"{{}} keeps its weights in a {type(parameters).__name__}"))
+            parameters = buffers = {}
         if "rope_type" in attributes and rope.follows_the_length(module):
             self.rope_modules.append(module)
             attributes, buffers = rope.without_choices(attributes), rope.without_choices(buffers)
-        if cls in _NEVER_CALLED and not self._trust:
+        if "forward" in attributes and (layer := keeping.layer_of(module)) is not None:
+            self._visit_packed(module, attributes, layer)
+            parameters = buffers = {}
+        elif cls in _NEVER_CALLED and not self._trust:
             self._containers.append(parameters if cls is nn.ParameterDict else children)
         else:
             self._visit_behaviour(module, attributes)

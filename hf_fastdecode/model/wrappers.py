@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..hf import modeling_api
-from ..hf.as_shipped import home_of
-from . import quirks
+from ..hf import modeling_api, quantisers
+from ..hf.as_shipped import ADDITIONS, home_of
 
 _LIBRARIES = {"torch", "transformers", "peft", "kernels", "liger_kernel", "huggingface_hub", "numpy", "hf_fastdecode"}
-_LIBRARIES |= quirks.QUANTISING_LIBRARIES
+_LIBRARIES |= quantisers.REPLAYED_LIBRARIES
 _PYTHON = sys.stdlib_module_names - {"unittest"}
 
 
 def is_library(module: str) -> bool:
     """Whether a replay trusts the code of this Python module to have no effect that a trace cannot see."""
-    return module.partition(".")[0] in _LIBRARIES
+    return module.partition(".")[0] in _LIBRARIES or module == ADDITIONS
 
 
 def is_users(module: str) -> bool:

@@ -25,6 +25,11 @@ class DeviceProfile(NamedTuple):
         """That Triton uses. It leaves those of compute capability 7.5 to cuBLAS."""
         return self.capability >= 80
 
+    @property
+    def has_fp8(self) -> bool:
+        """In its tensor cores."""
+        return self.capability >= 89
+
     def resident(self, wanted: int, warps: int, shared_bytes: int) -> int:
         """How many of the `wanted` programs fit on one multiprocessor."""
         return max(min(wanted, self.threads // (32 * warps), self.shared_bytes // shared_bytes), 1)

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
+from .dequantising import dequantised
 from .experts import Gate
-from .linear import Format, Layer
+from .linear import Layer
 from .norms import Norm
-
-_NESTED_BLOCK = 256  # scales that share one scale of their own
 
 
 def normalise(
@@ -30,20 +29,6 @@ def gate(gates: torch.Tensor, ups: torch.Tensor, *, gelu: bool) -> torch.Tensor:
     return Gate(gelu=gelu)(torch.cat([gates, ups], -1).float()).to(gates.dtype)
 
 
-def _dequantised(layer: Layer) -> torch.Tensor:
-    if layer.quantisation is None:
-        return layer.weight
-    format, scales, block, codebook, nested = layer.quantisation
-    if codebook is None:
-        values = layer.weight.view(torch.float8_e4m3fn) if format == Format.FP8 else layer.weight
-        return values.float() * scales[:, None]
-    if nested is not None:
-        outer = nested.scales.repeat_interleave(_NESTED_BLOCK)[: len(scales)]
-        scales = nested.codebook[scales.int()] * outer + nested.offset
-    values = codebook[torch.stack([layer.weight >> 4, layer.weight & 15], -1).int()].flatten()
-    return (values * scales.repeat_interleave(block)[: len(values)]).view(layer.size, -1)
-
-
 def _product(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     dtype = torch.promote_types(inputs.dtype, weight.dtype)
     return functional.linear(inputs.to(dtype), weight.to(dtype)).float()
@@ -51,7 +36,7 @@ def _product(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 def _apply(inputs: torch.Tensor, layer: Layer) -> torch.Tensor:
     with torch.autocast(inputs.device.type, enabled=False):
-        result = _product(inputs, _dequantised(layer))
+        result = _product(inputs, layer.weight if layer.quantisation is None else dequantised(layer, torch.float32))
         for down, up, scale in layer.adapters:
             result += _product(_product(inputs, down), up) * scale
         return result if layer.bias is None else result + layer.bias

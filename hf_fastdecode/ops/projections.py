@@ -1,117 +1,141 @@
-"""Launches the GEMM kernels, which take at most 128 rows."""
+"""Launches the GEMM kernels. Plain weights and adapters take at most 128 rows, and quantised weights any number."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 
-from ..kernels.language import INTERPRETED, ceil_div
+from ..kernels.language import ceil_div
 from ..kernels.launch import Launch, Long, Size, extent
 from ..kernels.model import projection as kernels
-from ..kernels.model.quantised import Scales, Storage
+from ..kernels.model.products import Tile
+from . import tiles
 from .device_profile import profile_of
-from .linear import Format, Layer
+from .linear import INDEX, Layer
+from .tiles import Blocks, constants, dequantised, format_of
+
+__all__ = ["dequantised", "project", "project_gated", "project_in_parts"]
 
 _PREFETCHED = 2**22  # bytes of weights: what arrives while the kernel before ends
 _MOST_HIDDEN = 128  # an adapter's rank times the parts of its first half, all of which every program reads
 
 
-class _Blocks(NamedTuple):
-    outputs: int
-    stride: int
-    stages: int
-    registers: int | None = None
-    resident: int = 1  # programs that a multiprocessor needs to be busy
-    parts: int = 4  # the most
+class _Rows(NamedTuple):
+    given: torch.Tensor  # (rows, depth)
+    multiplied: torch.Tensor  # the same, or in FP8
+    scales: torch.Tensor | None = None
 
 
-def _best_blocks(inputs: torch.Tensor, layer: Layer, *, wide: bool) -> _Blocks:
+def _rows(inputs: torch.Tensor, layer: Layer) -> _Rows:
+    rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+    if len(rows) > 1 and tiles.can_round(rows, layer):
+        return _Rows(rows, *tiles.rounded(rows))
+    return _Rows(rows, rows)
+
+
+def _for_one_row(layer: Layer, size: int, whole: int) -> Blocks | None:
+    """Of a quantised layer. None where tensor cores are quicker, with 15 rows of padding."""
+    how = layer.quantisation
+    assert how is not None
+    if how.format.across or how.groups is not None:
+        return None
+    if layer.is_transposed:
+        return Blocks(32, min(whole, 512 if size <= layer.depth else 1024), 1, resident=4)
+    if len(how.format.order) < 8:
+        return Blocks(8, min(whole, 2048), 1)
+    if 6144 <= size <= 8192:
+        return Blocks(16, min(whole, 2048), 1)
+    return Blocks(8, min(whole, 4096 if size > 8192 else 2048), 1, 128)
+
+
+def _for_rows(inputs: torch.Tensor, layer: Layer, size: int, *, wide: bool) -> Blocks:
+    """Of a quantised layer. Unpacking is arithmetic, so a multiprocessor needs more programs than for FP8 inputs."""
+    rows, format, is_fp8 = len(inputs), format_of(layer), inputs.itemsize == 1
+    multiprocessors = profile_of(inputs.device).multiprocessors
+    if rows <= 64:
+        rows, is_alone = max(triton.next_power_of_2(rows), 16), not wide and size <= 64 * multiprocessors
+        if not is_fp8:
+            return Blocks(64, 256 if is_alone else 128, 3, resident=4, parts=8, rows=rows)
+        if format.width < layer.depth:
+            return Blocks(64, 128, 8 if is_alone else 4, resident=2, rows=rows)
+        return Blocks(64, 256, 5 if size <= 64 * multiprocessors else 4, rows=rows)
+    if rows <= 128 or ceil_div(rows, 256) * ceil_div(size, 128) < 0.7 * multiprocessors:
+        return Blocks(128, 128, 4, rows=128, warps=8) if is_fp8 else Blocks(64, 128, 3, resident=2, rows=128)
+    if len(format.order) == 1 and format.width < layer.depth:  # Late scales take a second set of sums.
+        return Blocks(128, 128, 4 if is_fp8 else 3, rows=128, warps=8)
+    stride, stages = (128, 3) if is_fp8 or format.codes == INDEX else (64, 4)
+    return Blocks(128, stride, stages, rows=256, warps=8)
+
+
+def _best_blocks(inputs: torch.Tensor, layer: Layer, size: int, *, wide: bool) -> Blocks:
     """On an H100. `wide` tiles read the inputs less often, but there must be enough of them to fill the chip."""
     rows, whole = len(inputs), max(triton.next_power_of_2(inputs.shape[1]), 32)
-    if rows == 1 and layer.format == Format.PLAIN:
-        # The assembler would space the loads out to save registers. Allowed so many, it issues them together.
-        return _Blocks(2 if whole >= 2048 else 4, min(whole, 2048), 1, 96)
+    if inputs.dtype == torch.float32 and rows > 1:
+        return Blocks(64, 64, 3, parts=8) if rows <= 32 else Blocks(32, 64 if rows <= 64 else 32, 3, None, 2, 8)
+    if layer.quantisation is not None:
+        blocks = _for_one_row(layer, size, whole) if rows == 1 else None
+        if rows == 1 and (inputs.dtype == torch.float32 or not profile_of(inputs.device).has_tensor_cores):
+            return blocks or Blocks(32, 128, 1, resident=4)
+        return blocks or _for_rows(inputs, layer, size, wide=wide)
     if rows == 1:
-        return _Blocks(4 if layer.format == Format.FP8 else 8, min(whole, 2048), 1)
-    if inputs.dtype == torch.float32 and rows <= 32:
-        return _Blocks(64, 64, 3, parts=8)
-    if inputs.dtype == torch.float32:
-        return _Blocks(32, 64 if rows <= 64 else 32, 3, resident=2, parts=8)
-    if layer.format != Format.PLAIN:  # Dequantising is arithmetic, so a multiprocessor needs more programs.
-        return _Blocks(64, 64, 4, resident=2) if rows > 64 else _Blocks(64, 128, 3, resident=4, parts=8)
+        # The assembler would space the loads out to save registers. Allowed so many, it issues them together.
+        return Blocks(2 if whole >= 2048 else 4, min(whole, 2048), 1, 96)
     stride = 256 // layer.weight.itemsize
     if rows > 64:
-        return _Blocks(64, stride // 2, 4)
+        return Blocks(64, stride // 2, 4)
     if wide:
-        return _Blocks(64, stride, 4 if rows <= 32 else 3)
-    return _Blocks(32, stride, 6 if rows <= 32 else 4)
+        return Blocks(64, stride, 4 if rows <= 32 else 3)
+    return Blocks(32, stride, 6 if rows <= 32 else 4)
 
 
-def _blocks(inputs: torch.Tensor, layer: Layer, *, wide: bool) -> _Blocks:
+def _blocks(inputs: torch.Tensor, layers: Sequence[Layer], *, wide: bool) -> Blocks:
     """With as many stages and programs as the card's shared memory holds."""
-    blocks, card = _best_blocks(inputs, layer, wide=wide), profile_of(inputs.device)
-    if len(inputs) == 1:
-        return blocks
-    weight_bytes = blocks.outputs * layer.weight[0].nbytes / inputs.shape[1]
-    stage_bytes = int(blocks.stride * (max(triton.next_power_of_2(len(inputs)), 16) * inputs.itemsize + weight_bytes))
+    layer, card = layers[0], profile_of(inputs.device)
+    blocks = _best_blocks(inputs, layer, sum(each.size for each in layers), wide=wide)
+    rows = blocks.rows or (1 if len(inputs) == 1 else min(max(triton.next_power_of_2(len(inputs)), 16), 128))
+    if rows == 1:
+        return blocks._replace(rows=1)
+    stage_bytes = tiles.stage_bytes(inputs, layer, blocks._replace(rows=rows))
     stages = card.stages(blocks.stages, stage_bytes, min(blocks.resident, 2))
     resident = blocks.resident if stages == blocks.stages else card.resident(blocks.resident, 4, stages * stage_bytes)
-    return blocks._replace(stages=stages, resident=resident)
+    return blocks._replace(stages=stages, resident=resident, rows=rows)
 
 
-def _tile(inputs: torch.Tensor, layers: Sequence[Layer], blocks: _Blocks, parts: int, *, wide: bool) -> kernels.Tile:
-    (rows, depth), weight, size = inputs.shape, layers[0].weight, sum(each.size for each in layers)
-    span, packed = ceil_div(depth, parts * blocks.stride) * blocks.stride, depth // weight.shape[1]
-    return kernels.Tile(
-        rows=1 if rows == 1 else max(triton.next_power_of_2(rows), 16),
-        outputs=512 if INTERPRETED else blocks.outputs,  # the interpreter pays for each program
-        stride=blocks.stride,
-        stages=blocks.stages,
-        unrolled=2 if rows == 1 and span == 2 * blocks.stride else None,
-        span=span,
-        depth=depth,
-        packed=packed,
-        overlaps=profile_of(inputs.device).overlaps,
-        ahead=min(_PREFETCHED // (size * parts * weight.itemsize) // 64 * 64, span // packed),
-        admits_early=depth <= size if rows == 1 else not wide,
+def _timing(rows: _Rows, layers: Sequence[Layer], tile: Tile, blocks: Blocks, *, wide: bool) -> kernels.Timing:
+    layer, size, is_tiled = layers[0], sum(each.size for each in layers), len(rows.given) > tile.rows
+    ahead = _PREFETCHED // (size * ceil_div(tile.depth, tile.span) * layer.weight.itemsize) // 64 * 64
+    can_fetch = not (is_tiled or layer.is_transposed) and blocks.warps == 4
+    return kernels.Timing(
+        overlaps=profile_of(rows.given.device).overlaps,
+        ahead=min(ahead, tile.span // len(format_of(layer).order)) if can_fetch else 0,
+        admits_early=tile.depth <= size if tile.rows == 1 else not (wide or is_tiled),
+        tiled=is_tiled,
     )
 
 
-def _storage(layer: Layer, tile: kernels.Tile) -> Storage:
-    if layer.quantisation is None:
-        return Storage(Format.PLAIN.name, False, 0, 1, False)
-    format, scales, block, _, nested = layer.quantisation
-    group = 16 if format != Format.FOUR_BIT else math.gcd(block, tile.depth, tile.stride, 32 if tile.rows == 1 else 64)
-    return Storage(format.name, len(scales) == 1, block, group, nested is not None)
-
-
-def _linears(layers: Sequence[Layer], outs: Sequence[torch.Tensor]) -> tuple[kernels.Linear, ...]:
+def _linears(rows: _Rows, layers: Sequence[Layer], outs: Sequence[torch.Tensor]) -> tuple[kernels.Linear, ...]:
     """A pointer that is never read has the type of one that could be."""
-    unread = outs[0].view(-1)
-    any_bias = next((each.bias for each in layers if each.bias is not None), unread)
+    any_bias = next((each.bias for each in layers if each.bias is not None), outs[0].view(-1))
 
     def linear(layer: Layer, out: torch.Tensor) -> kernels.Linear:
-        values, nested = (layer.quantisation.scales, layer.quantisation.nested) if layer.quantisation else (unread, ())
         bias = (any_bias, 0) if layer.bias is None else (layer.bias, layer.size)
-        return kernels.Linear(layer.weight, Scales(values, *nested or [values] * 3), *bias, out, extent(layer.size))
+        weight = layer.weight if rows.scales is None else layer.weight.view(rows.multiplied.dtype)
+        return kernels.Linear(weight, tiles.scales_of(layer), *bias, out, extent(layer.size))
 
     return tuple(map(linear, layers, outs))
 
 
-def _updates(rows: torch.Tensor, layers: Sequence[Layer]) -> tuple[Any, kernels.Ranks]:
+def _updates(given: torch.Tensor, layers: Sequence[Layer]) -> tuple[Any, kernels.Ranks]:
     """Applies the first half of every adapter, in one launch for all the layers' first adapters, and so on."""
     most = max((len(each.down) for layer in layers for each in layer.adapters), default=0)
     updates, parts = [], 0
     for index in range(max(len(layer.adapters) for layer in layers)):
         adapters = {place: layer.adapters[index] for place, layer in enumerate(layers) if index < len(layer.adapters)}
         downs = [Layer(each.down) for each in adapters.values()]
-        blocks = _blocks(rows, downs[0], wide=False)
-        blocks = blocks if len(rows) == 1 else blocks._replace(outputs=16)
-        tile = _tile(rows, downs, blocks, max(min(_MOST_HIDDEN // most, 8), 1), wide=False)
-        hidden = _in_parts(rows, downs, tile._replace(admits_early=True), blocks)
+        blocks = _blocks(given, downs, wide=False)
+        blocks = blocks if len(given) == 1 else blocks._replace(outputs=16)
+        hidden = _in_parts(_Rows(given, given), downs, blocks, max(min(_MOST_HIDDEN // most, 8), 1), is_first_half=True)
         own = {
             place: kernels.Update(each, up, extent(len(down)), float(scale))
             for (place, (down, up, scale)), each in zip(adapters.items(), hidden, strict=True)
@@ -123,61 +147,61 @@ def _updates(rows: torch.Tensor, layers: Sequence[Layer]) -> tuple[Any, kernels.
 
 
 def _launch(
-    kernel: Any,
-    rows: torch.Tensor,
+    rows: _Rows,
     layers: Sequence[Layer],
-    linears: Any,
-    tile: kernels.Tile,
-    blocks: _Blocks,
-    *more: Any,
+    outs: Sequence[torch.Tensor],
+    blocks: Blocks,
+    tile: Tile,
+    timing: kernels.Timing,
+    *gating: Any,
 ) -> None:
-    first, (updates, ranks) = layers[0], _updates(rows, layers)
-    sizes = [2 * first.size] if kernel is kernels.project_gated else [each.size for each in layers]
-    grid = (sum(ceil_div(size, tile.outputs) for size in sizes), ceil_div(tile.depth, tile.span))
-    constants = (type(each)(*map(tl.constexpr, each)) for each in (_storage(first, tile), ranks, tile))
-    launch = Launch(kernel, rows.device, grid, size=Size(4, blocks.registers, tile.overlaps, fuses=True))
-    launch(rows, len(rows), linears, updates, first.quantisation and first.quantisation.codebook, *more, *constants)
+    first, (updates, ranks), linears = layers[0], _updates(rows.given, layers), _linears(rows, layers, outs)
+    kernel, sizes = (kernels.project_gated, [2 * first.size]) if gating else (kernels.project, [x.size for x in layers])
+    programs = sum(ceil_div(size, tile.outputs) for size in sizes) * ceil_div(len(rows.given), tile.rows)
+    size = Size(blocks.warps, blocks.registers, timing.overlaps, fuses=True)
+    Launch(kernel, rows.given.device, (programs, ceil_div(tile.depth, tile.span)), size=size)(
+        kernels.Inputs(rows.multiplied, len(rows.given), rows.scales),
+        linears if gating else (linears * 3)[:3],  # no program gets a repeat
+        updates,
+        *gating,
+        tiles.storage_of(first),
+        *map(constants, (ranks, tile, timing)),
+    )
 
 
-def _into(
-    outs: list[torch.Tensor], rows: torch.Tensor, layers: Sequence[Layer], tile: kernels.Tile, blocks: _Blocks
+def _in_parts(
+    rows: _Rows, layers: Sequence[Layer], blocks: Blocks, parts: int, *, is_first_half: bool = False
 ) -> list[torch.Tensor]:
-    linears = (_linears(layers, outs) * 3)[:3]  # no program gets a repeat
-    _launch(kernels.project, rows, layers, linears, tile, blocks)
+    tile = tiles.tile_of(layers[0], blocks, blocks.rows or 1, parts)
+    shape, timing = (ceil_div(tile.depth, tile.span), len(rows.given)), _timing(rows, layers, tile, blocks, wide=True)
+    outs = [rows.given.new_empty(*shape, each.size, dtype=torch.float32) for each in layers]
+    _launch(rows, layers, outs, blocks, tile, timing._replace(admits_early=timing.admits_early or is_first_half))
     return outs
-
-
-def _in_parts(rows: torch.Tensor, layers: Sequence[Layer], tile: kernels.Tile, blocks: _Blocks) -> list[torch.Tensor]:
-    parts = ceil_div(tile.depth, tile.span)
-    outs = [rows.new_empty(parts, len(rows), each.size, dtype=torch.float32) for each in layers]
-    return _into(outs, rows, layers, tile, blocks)
-
-
-def _rows(inputs: torch.Tensor) -> torch.Tensor:
-    return inputs.reshape(-1, inputs.shape[-1]).contiguous()
 
 
 def project(inputs: torch.Tensor, layers: Sequence[Layer], dtype: torch.dtype) -> list[torch.Tensor]:
     """Applies one to three layers that `fit_one_launch`."""
-    rows, outs = _rows(inputs), [inputs.new_empty(*inputs.shape[:-1], each.size, dtype=dtype) for each in layers]
-    blocks = _blocks(rows, layers[0], wide=False)
-    return _into(outs, rows, layers, _tile(rows, layers, blocks, 1, wide=False), blocks)
+    rows, outs = _rows(inputs, layers[0]), [inputs.new_empty(*inputs.shape[:-1], x.size, dtype=dtype) for x in layers]
+    blocks = _blocks(rows.multiplied, layers, wide=False)
+    tile = tiles.tile_of(layers[0], blocks, blocks.rows or 1)
+    _launch(rows, layers, outs, blocks, tile, _timing(rows, layers, tile, blocks, wide=False))
+    return outs
 
 
 def project_in_parts(inputs: torch.Tensor, layer: Layer) -> torch.Tensor:
     """A split-K GEMM, which gives a layer with few outputs more programs. Sum the float32 result over dim 0."""
-    rows = _rows(inputs)
-    blocks = _blocks(rows, layer, wide=True)
-    room = blocks.resident * profile_of(rows.device).multiprocessors
-    parts = max(min(round(room * blocks.outputs / layer.size), blocks.parts), 1)
-    (out,) = _in_parts(rows, [layer], _tile(rows, [layer], blocks, parts, wide=True), blocks)
+    rows = _rows(inputs, layer)
+    blocks = _blocks(rows.multiplied, [layer], wide=True)
+    room = blocks.resident * profile_of(inputs.device).multiprocessors / ceil_div(len(rows.given), blocks.rows or 1)
+    (out,) = _in_parts(rows, [layer], blocks, max(min(round(room * blocks.outputs / layer.size), blocks.parts), 1))
     return out.view(-1, *inputs.shape[:-1], layer.size)
 
 
 def project_gated(inputs: torch.Tensor, gates: Layer, ups: Layer, dtype: torch.dtype, *, gelu: bool) -> torch.Tensor:
-    rows, out, pair = _rows(inputs), inputs.new_empty(*inputs.shape[:-1], gates.size, dtype=dtype), (gates, ups)
-    blocks = _blocks(rows, gates, wide=True)
+    """The layers must `fit_one_launch`, and have their inputs in order."""
+    rows, out, pair = _rows(inputs, gates), inputs.new_empty(*inputs.shape[:-1], gates.size, dtype=dtype), (gates, ups)
+    blocks = _blocks(rows.multiplied, pair, wide=True)
+    tile = tiles.tile_of(gates, blocks, blocks.rows or 1, is_gated=True)
     apart = Long((ups.weight.data_ptr() - gates.weight.data_ptr()) // 16)
-    tile = _tile(rows, pair, blocks, 1, wide=True)
-    _launch(kernels.project_gated, rows, pair, _linears(pair, (out, out)), tile, blocks, apart, gelu)
+    _launch(rows, pair, (out, out), blocks, tile, _timing(rows, pair, tile, blocks, wide=True), apart, gelu)
     return out

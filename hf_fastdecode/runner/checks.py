@@ -12,7 +12,7 @@ from ..model.survey import uses_tf32
 
 # How far a step's logits may lie from the model's own, as a share of their spread. On small pretrained models
 # rounding alone gives up to 0.01 in float16 and 0.08 in bfloat16.
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25, torch.float8_e4m3fn: 0.25}
 
 
 def check_imported(kv: KVCache, length: int) -> None:
@@ -29,12 +29,16 @@ def check_imported(kv: KVCache, length: int) -> None:
 
 
 class _Nudged(TorchFunctionMode):
-    """Moves every other result of a linear layer by its last bit."""
+    """Moves every other result of a linear layer by its last bit, or by that of FP8 if inputs are rounded to that."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._least = torch.finfo(dtype).eps if dtype.itemsize == 1 else 0.0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if function in (torch.nn.functional.linear, torch.addmm):
-            result[..., ::2] *= 1 + torch.finfo(result.dtype).eps
+            result[..., ::2] *= 1 + max(torch.finfo(result.dtype).eps, self._least)
         return result
 
 
@@ -50,10 +54,10 @@ def check_logits(logits: torch.Tensor, expected: torch.Tensor, again: Callable[[
     tolerance = _TOLERANCE[torch.float16 if dtype == torch.float32 and uses_tf32() else dtype]
     expected = expected.float()
     spread, distance = (expected - expected.mean(1, keepdim=True)).norm(), (logits - expected).norm()
-    last_bit = torch.finfo(dtype).eps * expected.norm()  # some models' logits lie far from zero
+    last_bit = min(torch.finfo(dtype).eps, 2**-7) * expected.norm()  # some models' logits lie far from zero
     if distance <= tolerance * spread + last_bit:
         return
-    with _Nudged():
+    with _Nudged(dtype):
         nudged = again()
     if not distance <= 1.25 * (nudged - expected).norm():
         raise Unsupported(Fallback(Code.STEP, "a step on the shared cache gave other logits than the model's own"))

@@ -157,7 +157,7 @@ def test_several_rows_in_half_precision_take_the_kernels(step_of, case):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("format", ["nf4", "fp8"])
 def test_the_library_s_own_kernels_are_replayed(format, mode):
-    """On a GPU they take the prompts, which are too long for ours."""
+    """They take the prompts, which in float32 are too long for ours."""
     compare(load(IN_PLACE[format]()), **prompts(2, 70), **steps(4), **MODES[mode], **DETAILS)
 
 

@@ -23,15 +23,17 @@ from hf_fastdecode.model.recurrence import launcher as recurrence
 from hf_fastdecode.ops import backend, device_profile, layers, projections
 from hf_fastdecode.ops.checksum import Checksum
 from hf_fastdecode.ops.drafts import Drawn, Running, Span, Window
-from hf_fastdecode.ops.experts import Bank, Gate
+from hf_fastdecode.ops.experts import Gate
 from hf_fastdecode.ops.experts import launcher as experts
 from hf_fastdecode.ops.guidance import Mix
-from hf_fastdecode.ops.linear import Adapter, Format, Layer, Nested, Quantisation
+from hf_fastdecode.ops.linear import Adapter, Layer
 from hf_fastdecode.ops.norms import Norm
 from hf_fastdecode.ops.penalties import no_ids
 from hf_fastdecode.ops.sampling import launcher as sampling
 from hf_fastdecode.ops.stage import AtLength, Bias, Constraint, Decay, Phrase, Source, Stage, Timestamps
 from hf_fastdecode.ops.state import Draw, Progress
+
+from ..ops.formats import FORMATS, random_layer
 
 CPU = torch.device("cpu")
 TORCH_NOISE = Noise(None, None, None, launch.Long(1), launch.Long(2), launch.Aligned(256), torch.zeros(0).long(), 0)
@@ -120,11 +122,28 @@ def attend(query, *, share=4, segments=1, causal=False, imported=False, verifies
 
 
 def moe(tokens, bank, gate):
-    chosen, inputs = torch.zeros(tokens, 2).long(), bank.weight.new_zeros(tokens, bank.weight.shape[2])
+    chosen, inputs = (
+        torch.zeros(tokens, 2).long(),
+        torch.zeros(tokens, bank.depth, dtype=torch.bfloat16 if bank.quantisation else bank.weight.dtype),
+    )
     experts.project(inputs, experts.route(chosen, chosen[:, 0], 4), bank, gate, None if gate else chosen.float())
 
 
+def exercise_quantised_weights():
+    """The tiles with the most shared memory, and each format once."""
+    rows = torch.zeros(2048 if most_rows() > 1 else 1, 1024, dtype=torch.bfloat16)
+    counts = dict.fromkeys(FORMATS, (64,)) | dict.fromkeys(("asymmetric w4a16", "fp8", "fp8 by block"), (64, 128, 2048))
+    for name, own in (counts | {"gptq": (1,), "awq": (1,), "nf4": (2048,)}).items():
+        layer = random_layer(name, 2048, 1024, device=CPU)
+        for count in own:
+            projections.project(rows[:count], [layer], rows.dtype)
+    projections.dequantised(layer, rows.dtype, 0, 64)
+    for name, tokens in (("mxfp4", 1), ("mxfp4", 1024), ("fp8 by block", 64)):
+        moe(tokens, random_layer(name, 256, 1024, experts=(4,), device=CPU), Gate())
+
+
 def exercise_the_forward():
+    exercise_quantised_weights()
     half = torch.zeros(1, 2, 4, 64, dtype=torch.bfloat16)
     new, angles = Vectors(half[0].transpose(0, 1).float()), half[0, 0]
     wide, widest = (Vectors(half.new_zeros(4, 8, dim)) for dim in (128, 512))  # with the most shared memory
@@ -144,7 +163,9 @@ def exercise_the_forward():
     layers.normalise(half, None, Norm(1e-6, angles[0], angles[1], centred=True, around_one=True), half.dtype)
     layers.gate(half, half, gelu=True)
     layers.normalise(half, None, Norm(1e-6), half.dtype, half[0])
-    moe(64, Bank(half.new_zeros(4, 40, 24).float().mT, half.new_zeros(4, 24).float()), Gate(True, False, 1.7, 7.0, 1.0))
+    moe(
+        64, Layer(half.new_zeros(4, 40, 24).float().mT, half.new_zeros(4, 24).float()), Gate(True, False, 1.7, 7.0, 1.0)
+    )
     states = recurrence.States((State(0, "", 0, (64, 4), half.dtype),), 4, None, CPU)
     states.convolve(0, angles, half.new_zeros(64, 4), angles[0], silu=True)
     states = recurrence.States((State(0, "", 0, (64, 4), half.dtype),), 4, 4, CPU)
@@ -188,20 +209,15 @@ def stream_weights_and_caches():
         if count <= 64:
             layers.normalise(projections.project_in_parts(rows, ups), rows, Norm(1e-6, rows[0]), rows.dtype)
     layers.gate(rows, rows, gelu=False)
-    scales, data = torch.zeros(2048), torch.zeros(2048, 2048, dtype=torch.int8)
-    blocks = Quantisation(Format.FOUR_BIT, data[0].byte(), 64, scales, Nested(scales, scales, scales))
-    four_bit, int8, fp8 = (
-        Layer(data[:, :1024].byte(), None, blocks),
-        *(Layer(data, None, Quantisation(each, scales)) for each in (Format.INT8, Format.FP8)),
-    )
-    for count, layer in ((1, four_bit), (128, four_bit), (1, int8), (128, fp8), (64, Layer(data.float()))):
-        projections.project_gated(rows[:count], layer, layer, rows.dtype, gelu=False)
-    projections.project(rows[:1], [four_bit], rows.dtype)
+    projections.project_gated(rows[:64], *[Layer(gates.weight.float())] * 2, rows.dtype, gelu=False)
+    for name, count in (("nf4", 1), ("nf4", 128), ("int8", 1), ("fp8", 32), ("w4a16", 1), ("w4a16", 32)):
+        layer = random_layer(name, 2048, 2048, device=CPU)
+        projections.project_gated(rows[: min(count, most_rows())], layer, layer, rows.dtype, gelu=False)
 
     weights = half.new_zeros(4, 1440, 2880)
     for tokens in (1, 64, 512):
-        moe(tokens, Bank(weights), Gate())
-        moe(tokens, Bank(weights.mT), None)
+        moe(tokens, Layer(weights), Gate())
+        moe(tokens, Layer(weights.mT), None)
     states, heads = (
         recurrence.States((State(0, "", 0, (2, 128, 128), torch.float32),), 4, None, CPU),
         torch.zeros(4, 2, 128),

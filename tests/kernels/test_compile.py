@@ -18,7 +18,17 @@ BOOKKEEPING = {"record_ids", "inherit", "follow", "update_beams", "trace_back", 
 SCANS = {"convolve_blocks", "solve_blocks", "delta_rule_runs", "scan_runs"}
 GUIDING = {"summarise_blocks", "guide"}
 KERNELS = {
-    "forward": {*LAYERS, "copy_state", "store_tokens", "route", "convolve", "checksum", "attend_causally", *SCANS},
+    "forward": {
+        *LAYERS,
+        "copy_state",
+        "store_tokens",
+        "route",
+        "convolve",
+        "checksum",
+        "attend_causally",
+        *SCANS,
+        "expand",
+    },
     "sampling": {*ON_LOGITS, *BOOKKEEPING, "probe", "cut_band", "write_noise", "judge", "merge_candidates", *GUIDING},
 }
 STREAMING = {*LAYERS, *ON_LOGITS, "copy_state", "checksum", "attend_causally"} - {"sample_band"}
@@ -47,14 +57,15 @@ def test_every_kernel_compiles_with_no_gpu(card, half):
     if torch.cuda.is_available() and card != "H100":
         pytest.skip("the run without a GPU compiles for the other cards")
     built, profile = json.loads(python("-m", "tests.kernels.compile_all", card, half)), CARDS[card]
-    assert {kernel["name"] for kernel in built} == KERNELS[half]
+    rounding = {"round_rows"} if profile.has_fp8 and half == "forward" else set()
+    assert {kernel["name"] for kernel in built} == KERNELS[half] | rounding
     for kernel in built:
         assert kernel["bytes"] > 0 and kernel["shared"] <= profile.shared_bytes, kernel
         assert 0 <= kernel["unpassed"] <= 4, kernel  # Triton's scratch pointers, for which the launcher has zeros
         assert kernel["overlaps"] == kernel["waits"], kernel
         if kernel["name"] == "cut_by_shortlist":  # whose histogram Triton does not count
             assert kernel["shared"] + 16 * 1024 <= profile.shared_bytes, kernel
-    overlapping = OVERLAPPING & KERNELS[half] if profile.overlaps else set()
+    overlapping = OVERLAPPING & KERNELS[half] | rounding if profile.overlaps else set()
     assert {kernel["name"] for kernel in built if kernel["overlaps"]} == overlapping
     if card != "H100":
         return

@@ -8,8 +8,8 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_fastdecode.hf import experts_api
-from hf_fastdecode.ops.experts import Bank, Gate, experts_for
+from hf_fastdecode.model.formats import experts as formats
+from hf_fastdecode.ops.experts import Gate, experts_for
 
 from ..forward.helpers import NEEDS_5_17
 from ..helpers import DEVICE, assert_same_bits, randn
@@ -42,11 +42,9 @@ def choices(tokens, count, chosen, dtype):
 
 
 def moe(backend, module, gate, inputs, experts, shares, live):
-    layer, ops = experts_api.expert_layer(module), experts_for(backend)
-    routes = ops.route(experts, live, len(layer.up[0]))
-    inner = ops.project(inputs, routes, Bank(*layer.up), gate, None)
-    parts = ops.project(inner if gate else layer.activate(inner), routes, Bank(*layer.down), None, shares)
-    return parts.view(-1, *inputs.shape).sum(0)
+    return formats.results_of_pairs(
+        experts_for(backend), formats.read(module), gate, inputs, experts, shares, live
+    ).sum(0)
 
 
 def check(backend, kind, tokens, count=8, chosen=2, width=48, inner=40, dtype=torch.float32):

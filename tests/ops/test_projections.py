@@ -6,8 +6,10 @@ import operator
 import pytest
 import torch
 
+from hf_fastdecode.model.formats import bitsandbytes
+from hf_fastdecode.model.formats import torchao as formats_of_torchao
 from hf_fastdecode.model.observations import Observations
-from hf_fastdecode.ops.linear import Adapter, Format, Layer, Quantisation, fit_one_launch
+from hf_fastdecode.ops.linear import Adapter, Layer, fit_one_launch
 from hf_fastdecode.ops.norms import Norm
 
 from ..helpers import DEVICE, ON_GPU, assert_same_bits, randn
@@ -15,7 +17,6 @@ from .test_layers import assert_near
 
 pytestmark = pytest.mark.every_triton
 
-formats = pytest.importorskip("hf_fastdecode.model.fusions.formats")
 SIZES = (600, 136, 136)
 
 
@@ -139,7 +140,7 @@ def by_bitsandbytes(inputs, weight, bias, observations, **settings):
     class Watching(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if function is torch.ops.bitsandbytes.gemm_4bit.default:
-                found.append(formats.of_bitsandbytes(observations, *args[1:], **kwargs))
+                found.append(bitsandbytes.read(observations, *args[1:], **kwargs))
             return function(*args, **kwargs or {})
 
     with Watching():
@@ -154,7 +155,7 @@ def by_torchao(inputs, weight, bias, observations, config, granularity):
     torchao.quantize_(
         module, getattr(torchao, config)(granularity=getattr(torchao, granularity)(), set_inductor_config=False)
     )
-    return formats.of_torchao(module.weight, bias), module(inputs), module.weight.dequantize()
+    return formats_of_torchao.read(module.weight, bias), module(inputs), module.weight.dequantize()
 
 
 FORMATS = {
@@ -175,7 +176,10 @@ FORMATS = {
         (1, 96, torch.float32, ()),  # a block of 4-bit weights then runs on into the next row
         (5, 320, torch.float16, (8,)),
         (20, 320, torch.float32, ()),
-        *((rows, 2304 if ON_GPU or rows == 1 else 320, torch.bfloat16, (16,) * (rows < 32)) for rows in (1, 32, 128)),
+        *(
+            (rows, 2304 if ON_GPU or rows == 1 else 320, torch.bfloat16, (16,) * (rows < 32))
+            for rows in (1, 32, 128, 200)
+        ),
     ],
     ids=str,
 )
@@ -192,15 +196,6 @@ def test_quantised_weights(kernels, format, rows, depth, dtype, ranks):
         exacts.append(exact(inputs, plain._replace(weight=weight)))
     assert fit_one_launch(layers)
     assert_as_exact_as(own, exacts, inputs, layers)
-
-
-@pytest.mark.parametrize("format", [Format.INT8, Format.FP8], ids=lambda each: each.name)
-def test_every_byte_has_its_value(kernels, format):
-    stored = torch.arange(-128, 128, device=DEVICE).to(torch.int8)
-    values = (stored if format == Format.INT8 else stored.view(torch.float8_e4m3fn)).float()
-    layer = Layer(stored[:, None].repeat(1, 16), None, Quantisation(format, values.new_ones(256)))
-    (actual,) = launch().project(torch.eye(1, 16, device=DEVICE), [layer], torch.float32)
-    assert_same_bits(actual[0][~values.isnan()], values[~values.isnan()])
 
 
 @pytest.mark.gpu

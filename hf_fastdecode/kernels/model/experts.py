@@ -15,6 +15,8 @@ import triton.language as tl
 from ..language import Pointer, Scalar
 from ..overlap import admit_next, await_previous
 from .layers import gated
+from .products import Tile, Weights, halves_of, multiply, outputs_of
+from .quantised import Scales, Storage
 
 SCANNED = tl.constexpr(1024)  # pairs at a time
 
@@ -30,32 +32,25 @@ class Choices(NamedTuple):
 
 
 class Bank(NamedTuple):
-    weight: Pointer  # (expert, size, depth), or (expert, depth, size) if `transposed`
+    """One linear layer for each expert."""
+
+    weight: Pointer
+    scales: Scales
     bias: Pointer  # (expert, size)
     size: Scalar
-    depth: Scalar
-    transposed: Scalar
+    weight_stride: Scalar  # elements from one expert's to the next one's
+    scale_stride: Scalar
+    zero_stride: Scalar
 
 
 class Gate(NamedTuple):
     """`act(min(gates, limit)) * (clamp(ups, limit) + shift)`, where `act` is GELU or `x * sigmoid(slope * x)`."""
 
     exists: Scalar
-    interleaved: Scalar  # whether gates and ups alternate among the outputs, or are their two halves
     gelu: Scalar
     slope: Scalar
     limit: Scalar
     shift: Scalar
-
-
-class Tile(NamedTuple):
-    """Compile-time constants."""
-
-    pairs: Scalar
-    outputs: Scalar
-    stride: Scalar  # inputs in each turn of the loop
-    stages: Scalar  # turns that are loaded at a time
-    overlaps: Scalar
 
 
 @triton.jit
@@ -96,7 +91,7 @@ def route(choices: Choices, overlaps: tl.constexpr) -> None:
 @triton.jit
 def _opened(results: tl.tensor, gate: Gate) -> tl.tensor:
     """From (pair, gates and ups in turn), in the model's dtype."""
-    gates, ups = tl.split(tl.reshape(results, [results.shape[0], results.shape[1] // 2, 2]))
+    gates, ups = halves_of(results, 1)
     if gate.limit is None:
         opened = gated(gates, ups, gate.gelu)
     else:
@@ -110,49 +105,45 @@ def _opened(results: tl.tensor, gate: Gate) -> tl.tensor:
 @triton.jit
 def project_experts(
     inputs: tl.tensor,
+    input_scales: tl.tensor,
     rows: tl.tensor,
     choices: Choices,
     bank: Bank,
     gate: Gate,
     shares: tl.tensor,
     out: tl.tensor,
+    storage: Storage,
     tile: Tile,
+    overlaps: tl.constexpr,
 ) -> None:
     """The grid is (tile of outputs, expert or a lone token's choice). `inputs` have `rows`: tokens, or else pairs."""
-    await_previous(tile.overlaps)
+    await_previous(overlaps)
     if choices.order is None:
         first, end, expert = tl.program_id(1), tl.program_id(1) + 1, _expert_of(tl.program_id(1), choices)
     else:
         expert = tl.program_id(1)
         first, end = tl.load(choices.bounds + 2 * expert), tl.load(choices.bounds + 2 * expert + 1)
 
-    output = tl.program_id(0) * tile.outputs + tl.arange(0, tile.outputs)
-    exists = output < tl.where(expert < choices.experts, bank.size, 0)
-    if gate.exists and not gate.interleaved:
-        output = output % 2 * (bank.size // 2) + output // 2
-    weights = bank.weight + expert.to(tl.int64) * (bank.size * bank.depth)
-    weights += output if bank.transposed else output * bank.depth
     width: tl.constexpr = tile.outputs // 2 if gate.exists else tile.outputs
     size: tl.constexpr = bank.size // 2 if gate.exists else bank.size
-    written, lane = tl.program_id(0) * width + tl.arange(0, width), tl.arange(0, tile.stride)
+    index, written = expert.to(tl.int64), tl.program_id(0) * width + tl.arange(0, width)
+    plain, zeros = bank.scales.plain + index * bank.scale_stride, bank.scales.zeros + index * bank.zero_stride
+    scales = Scales(plain, zeros, plain, plain, plain, plain)
+    start = tl.program_id(0) * (width if tile.run else tile.outputs)
+    last = tl.where(expert < choices.experts, size if tile.run else bank.size, 0)
+    weights = Weights(bank.weight + index * bank.weight_stride, scales, bank.size, start, size, 0, last)
+    output, exists, _ = outputs_of(weights, tile, 1)
 
     while first < end:
-        pair = first + tl.arange(0, tile.pairs)
+        pair = first + tl.arange(0, tile.rows)
         real = pair < end
         if choices.order is not None:
             pair = tl.load(choices.order + pair, mask=real, other=0)
-        starts = inputs + (pair % rows).to(tl.int64) * bank.depth
-        sums = tl.zeros([tile.outputs, tile.pairs], tl.float32)
-        for start in tl.range(0, bank.depth, tile.stride, num_stages=tile.stages):
-            column = (start + lane)[None, :]
-            inside = column < bank.depth
-            cells = weights[:, None] + (column * bank.size if bank.transposed else column)
-            left = tl.load(cells, mask=exists[:, None] & inside, other=0.0)
-            right = tl.load(starts[:, None] + column, mask=real[:, None] & inside, other=0.0)
-            sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
+        results = multiply(inputs + (pair % rows).to(tl.int64) * tile.depth, real, weights, 0, storage, tile)
+        if input_scales is not None:
+            results *= tl.load(input_scales + pair % rows, mask=real, other=0.0)[:, None]
         if bank.bias is not None:
-            sums += tl.load(bank.bias + expert * bank.size + output, mask=exists, other=0.0).to(tl.float32)[:, None]
-        results = tl.trans(sums)
+            results += tl.load(bank.bias + expert * bank.size + output, mask=exists, other=0.0).to(tl.float32)[None, :]
         if gate.exists:
             results = _opened(results.to(out.dtype.element_ty), gate)
         if shares is not None:
@@ -160,5 +151,5 @@ def project_experts(
         results = tl.where(expert < choices.experts, results, 0.0).to(out.dtype.element_ty)
         homes = out + pair.to(tl.int64)[:, None] * size + written[None, :]
         tl.store(homes, results, mask=real[:, None] & (written < size)[None, :])
-        first += tile.pairs
-    admit_next(tile.overlaps)
+        first += tile.rows
+    admit_next(overlaps)

@@ -18,12 +18,13 @@ from torch.overrides import TorchFunctionMode
 from ...ops.checks import KERNEL_DTYPES
 from ...ops.norms import Norm
 from ..attention import Vectors
+from ..formats import bitsandbytes
 from ..observations import Observations
 from ..patched.attending import by_token
 from ..patched.stand_ins import METADATA, Opaque
 from ..patched.variants import recall
 from ..step import Step
-from . import formats, recognition
+from . import recognition
 from .backends import fused_ops_for
 from .lazy import Activated, Lazy, Maker, NormedRotated, Parts, Product, Sum, forced, form_of, is_pending
 from .linear import Products
@@ -266,7 +267,7 @@ class Fuser(TorchFunctionMode):
 _RULES: dict[Any, Callable[..., Any]] = {
     functional.linear: Fuser._linear,
     functional.dropout: Fuser._dropout,
-    formats.FOUR_BIT_OP: Fuser._four_bit,
+    bitsandbytes.OP: Fuser._four_bit,
     torch.Tensor.to: Fuser._to,
     torch.Tensor.clone: Fuser._clone,
     **dict.fromkeys((torch.Tensor.add, torch.Tensor.__add__), Fuser._add),

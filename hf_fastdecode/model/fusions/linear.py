@@ -13,14 +13,16 @@ from torch.nn import functional
 from ...ops.checks import KERNEL_DTYPES
 from ...ops.device_profile import profile_of
 from ...ops.linear import Adapter, Layer, fit_one_launch
+from ..formats import bitsandbytes, torchao
+from ..formats.weights import Packed
 from ..observations import Observations
 from ..patched.stand_ins import Opaque
 from ..step import Step
-from . import formats
 from .lazy import Cast, Lazy, Maker, Product, Update, forced, form_of
 
-# Beyond so many rows cuBLAS is quicker. Where the kernel has no tensor cores, that is so beyond one.
+# Beyond so many rows cuBLAS is quicker on plain weights. Where the kernel has no tensor cores, that is so beyond one.
 _MOST_ROWS, _MOST_ROWS_IN_PARTS = 128, 64
+_MOST_QUANTISED_ROWS_IN_PARTS = 512  # More fill the chip by themselves.
 _HIGHEST_RANK, _FEWEST_FLOAT32 = 256, 2**18
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -108,7 +110,10 @@ class Products:
         return self.last_cast[1]
 
     def _product(self, given: torch.Tensor, layer: Layer | None, dtype: torch.dtype) -> Lazy | None:
-        if layer is None or dtype not in KERNEL_DTYPES or _rows(given) > self._most_rows:
+        if layer is None or dtype not in KERNEL_DTYPES:
+            return None
+        takes_any_number = layer.quantisation is not None and dtype != torch.float32 and self._most_rows > 1
+        if _rows(given) > self._most_rows and not takes_any_number:
             return None
         if layer.bias is not None and (type(layer.bias) not in _PLAIN or not layer.bias.is_contiguous()):
             return None
@@ -128,8 +133,10 @@ class Products:
         device, dtypes = input.device.type, {each.dtype for each in (input, weight, bias) if each is not None}
         is_autocast = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if is_autocast else input.dtype
+        if type(weight) is Packed:
+            return self._product(input, weight.read()._replace(bias=bias), dtype)
         if type(weight) not in _PLAIN:
-            return self._product(input, formats.of_torchao(weight, bias), dtype) if dtypes == {dtype} else None
+            return self._product(input, torchao.read(weight, bias), dtype) if dtypes == {dtype} else None
         if input.ndim != 3 or not weight.is_contiguous() or not dtypes <= {*(KERNEL_DTYPES * is_autocast), dtype}:
             return None
         first = form_of(input)
@@ -142,8 +149,8 @@ class Products:
         return self._product(input, Layer(weight, bias), dtype)
 
     def four_bit(self, inputs: torch.Tensor, *args: Any, **kwargs: Any) -> Lazy | None:
-        layer = formats.of_bitsandbytes(self._observations, *args, **kwargs)
-        fits = layer is not None and inputs.shape[-1] == 2 * layer.weight.shape[1]
+        layer = bitsandbytes.read(self._observations, *args, **kwargs)
+        fits = layer is not None and inputs.shape[-1] == layer.depth
         return self._product(inputs, layer, inputs.dtype) if fits else None
 
     def cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> Lazy | None:
@@ -182,7 +189,12 @@ class Products:
         first, second = form_of(gates), form_of(ups)
         if type(first) is not Product or type(second) is not Product or not _share_inputs(first, second):
             return None
-        if not fit_one_launch([first.layer, second.layer]) or all(map(_is_not_worth_compiling, (first, second))):
+        is_reordered = first.layer.quantisation is not None and first.layer.quantisation.groups is not None
+        if (
+            is_reordered
+            or not fit_one_launch([first.layer, second.layer])
+            or all(map(_is_not_worth_compiling, (first, second)))
+        ):
             return None
         return self._projections.project_gated(_inputs_of(first), first.layer, second.layer, gates.dtype, gelu=gelu)
 
@@ -191,10 +203,7 @@ class Products:
         product = form_of(tensor)
         if type(product) is not Product or _is_not_worth_compiling(product) or self._siblings(product):
             return None
-        if (
-            product.layer.is_bare
-            and product.layer.weight.dtype != torch.float32
-            and _rows(tensor) > _MOST_ROWS_IN_PARTS
-        ):
+        is_half = product.layer.is_bare and product.layer.weight.dtype != torch.float32
+        if _rows(tensor) > (_MOST_ROWS_IN_PARTS if is_half else _MOST_QUANTISED_ROWS_IN_PARTS):
             return None
         return self._projections.project_in_parts(_inputs_of(product), product.layer)

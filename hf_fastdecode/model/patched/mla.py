@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from ...fallbacks import UnsupportedStep
-from ...hf import attention_api
-from .. import quirks
+from ...hf import attention_api, quantisers
 from ..copies import shallow_copy
+from ..formats import keeping
+from ..formats.weights import dequantised
 from ..observations import Observations
 from .stand_ins import Opaque, Stored, meaning_of
 from .variants import agree, noise, recall
@@ -35,10 +36,12 @@ def _matrix(projection: Any, like: torch.Tensor) -> torch.Tensor:
     """A linear layer's weight. With an adapter or quantisation, it is found by applying the layer to the identity."""
     if any("bias" in name for name, _ in projection.named_parameters()):
         raise UnsupportedStep("the latent attention's expansion has a bias")
+    if (layer := keeping.layer_of(projection)) is not None:
+        return dequantised(layer, like.dtype) if layer.quantisation else layer.weight
     if type(projection) is nn.Linear and type(projection.weight) is nn.Parameter:
         return projection.weight
     library = type(projection).__module__.partition(".")[0]
-    if type(projection) is not nn.Linear and library not in ("peft", *quirks.QUANTISING_LIBRARIES):
+    if type(projection) is not nn.Linear and library not in ("peft", *quantisers.REPLAYED_LIBRARIES):
         raise UnsupportedStep(f"the latent attention is expanded by a {type(projection).__name__}")
     return projection(torch.eye(like.shape[3], dtype=like.dtype, device=like.device)[None])[0].T
 

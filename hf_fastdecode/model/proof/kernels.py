@@ -4,7 +4,8 @@ import torch
 
 from ...cache.states import Recurrence
 from ...fallbacks import UnsupportedStep
-from ...ops.experts import Bank, Gate, reference
+from ...ops.experts import Gate, reference
+from ...ops.linear import Layer
 from ..attention import Query
 from .tracing import Node, Trace
 
@@ -27,12 +28,14 @@ class Kernels:
         return self._as(self.trace.node_of(layer, query), out)
 
     def project(
-        self, inputs: torch.Tensor, routes: torch.Tensor, bank: Bank, gate: Gate | None, shares: torch.Tensor | None
+        self, inputs: torch.Tensor, routes: torch.Tensor, layer: Layer, gate: Gate | None, shares: torch.Tensor | None
     ) -> torch.Tensor:
         if shares is None:
             choices = len(routes) // len(inputs)
-            self.expert_bytes = max(self.expert_bytes, 2 * choices * sum(bank.weight.shape[1:]) * inputs.itemsize)
-        return self._as(self.trace.node_of(inputs, routes, bank, gate, shares), reference.zeros_for(routes, bank, gate))
+            self.expert_bytes = max(self.expert_bytes, 2 * choices * (layer.size + layer.depth) * inputs.itemsize)
+        return self._as(
+            self.trace.node_of(inputs, routes, layer, gate, shares), reference.zeros_for(inputs, routes, layer, gate)
+        )
 
     def load(self, index: int, is_new: bool = False) -> torch.Tensor:
         state = self._states[index]

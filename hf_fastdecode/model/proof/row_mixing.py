@@ -12,7 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...cache.states import Recurrence
-from ...ops.experts import Bank, Gate, reference
+from ...ops.experts import Gate, reference
+from ...ops.linear import Layer
 from ..attention import Query
 from ..reasons import caller
 
@@ -32,11 +33,11 @@ class PerTokenKernels:
         return (query.queries.values[..., : query.shape[2]] + new).tanh().to(query.dtype).contiguous()
 
     def project(
-        self, inputs: torch.Tensor, routes: torch.Tensor, bank: Bank, gate: Gate | None, shares: torch.Tensor | None
+        self, inputs: torch.Tensor, routes: torch.Tensor, layer: Layer, gate: Gate | None, shares: torch.Tensor | None
     ) -> torch.Tensor:
         pairs = inputs.mean(1).repeat(len(routes) // len(inputs)) + routes
         pairs = pairs if shares is None else pairs * shares.T.flatten()
-        return reference.zeros_for(routes, bank, gate).add_(pairs.sin()[:, None])
+        return reference.zeros_for(inputs, routes, layer, gate).add_(pairs.sin()[:, None])
 
     def load(self, index: int, is_new: bool = False) -> torch.Tensor:
         state = self._states[index]

@@ -7,12 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-
-class Bank(NamedTuple):
-    """One linear layer's weights, for all the experts."""
-
-    weight: torch.Tensor  # (expert, outputs, inputs). It is contiguous, or its transpose is.
-    bias: torch.Tensor | None = None  # (expert, outputs)
+from ..linear import Layer
 
 
 class Gate(NamedTuple):
@@ -38,7 +33,7 @@ class Experts(Protocol):
         """Takes (token, choice) experts, and which tokens count. The others read no expert, and get zeros."""
 
     def project(
-        self, inputs: torch.Tensor, routes: Any, bank: Bank, gate: Gate | None, shares: torch.Tensor | None
+        self, inputs: torch.Tensor, routes: Any, layer: Layer, gate: Gate | None, shares: torch.Tensor | None
     ) -> torch.Tensor:
         """A row for each pair, from one for each token or each pair. `shares` are (token, choice) factors."""
 
