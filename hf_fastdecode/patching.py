@@ -34,6 +34,7 @@ from .hf import loops, shortcuts
 from .kernels.ahead import one_call
 from .model import images
 from .model.copies import with_changes
+from .model.formats.keeping import leave_to_stock
 from .model.patched.rebinding import with_global
 from .ops import checks
 from .runner.graph_cache import GraphCache
@@ -237,7 +238,10 @@ def _wrap_may_compile(stock: Method) -> Method:
 
 def _wrap_compiled_call(stock: Method) -> Method:
     def compiled_call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return stock(self, *args, **kwargs) if (loop := _own_loop_of(self)) is None else loop.replay
+        if (loop := _own_loop_of(self)) is not None:
+            return loop.replay
+        leave_to_stock(self)
+        return stock(self, *args, **kwargs)
 
     return compiled_call
 

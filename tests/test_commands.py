@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import save_file
 
 from hf_fastdecode import __main__ as demo
@@ -164,8 +165,24 @@ def test_only_the_jobs_with_fresh_prompts_use_the_prefix_cache(tiny_jobs, monkey
 @pytest.mark.slow
 def test_the_jobs_on_quantised_weights(tiny_jobs):
     pytest.importorskip("bitsandbytes"), pytest.importorskip("torchao")
-    rows = tiny_jobs("llama-8b/nf4-lora", "llama-8b/int8", "llama-8b/fp8", "--no-stock")
+    rows = tiny_jobs("llama-8b/nf4-lora", "llama-8b/int8", "llama-8b/fp8-1", "--no-stock")
     assert [row["forward"] for row in rows] == ["replayed"] * 3
+
+
+@pytest.mark.slow
+def test_the_jobs_on_quantised_checkpoints(tiny_jobs, monkeypatch):
+    pytest.importorskip("compressed_tensors")
+    sizes, experts = workloads._shape(51865, 128, 128, 1, 2, 2), {"num_local_experts": 4, "num_experts_per_tok": 2}
+    configs = {"llama-3.1-8b": hf.LlamaConfig(**sizes), "gpt-oss-20b": hf.GptOssConfig(**sizes, **experts)}
+    configs["qwen3-30b-a3b"] = hf.Qwen3MoeConfig(**sizes, **experts, moe_intermediate_size=128)
+    for name, config in configs.items():
+        monkeypatch.setitem(workloads.ARCHITECTURES, name, lambda config=config: config)
+    own, reasons = bench.jobs.last_run, []
+    monkeypatch.setattr(bench.jobs, "last_run", lambda model: reasons.extend(own(model).reasons) or own(model))
+    rows = tiny_jobs(
+        *(name for name, job in job_list.JOBS.items() if job.format and not job.stock and name[-2:] == "-1")
+    )
+    assert [row["forward"] for row in rows] == ["replayed"] * 5 and "expanded" not in str(reasons)
 
 
 @pytest.mark.slow

@@ -24,12 +24,6 @@ def _was_dequantised(model: Any) -> bool:
     return getattr(config, "dequantize", False) or not getattr(config, "run_compressed", True)
 
 
-def is_quantised(model: Any) -> bool:
-    """Whether it may have a library's layers that need our forward."""
-    is_marked = "hf_quantizer" in vars(model) or "quantization_config" in vars(model.config)
-    return is_marked and _method_of(model) not in REPLAYED_LIBRARIES
-
-
 def has_readable_method(model: Any) -> bool:
     """Whether every layer that its quantiser makes is one that we know or refuse."""
     return _method_of(model) in ("compressed-tensors", "fp8")

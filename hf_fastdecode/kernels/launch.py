@@ -70,6 +70,7 @@ class Size(NamedTuple):
     overlaps: bool = False  # whether it may start before the previous kernel has ended: see `overlap.py`
     # Without fused multiply-adds a score has the same bits in every kernel, and the same as in PyTorch.
     fuses: bool = False
+    shared: int = 0  # the fewest bytes of shared memory, by which only so many programs fit on a multiprocessor
 
 
 SMALL, LARGE = Size(4), Size(8)
@@ -267,6 +268,7 @@ class Launch:
         if (self._key, key) not in _failed:
             try:
                 binary = obtain(self.variant(*args))
+                binary = binary._replace(shared=max(binary.shared, self.size.shared))
                 types = [each.type for each in map(_describe, leaves) if isinstance(each, Runtime)]
                 with torch.cuda.device(self.device):
                     return self._functions.setdefault(key, Function(binary, types, self._index, self.size.overlaps))

@@ -25,10 +25,9 @@ from transformers import PretrainedConfig
 from ..fallbacks import Code as Cause
 from ..fallbacks import Fallback
 from ..hf import attention_api, loops, modeling_api, quantisers
-from ..ops.linear import Layer
 from . import hooks, inspection, quirks, rope
 from .code import Code, Places, code_of, named_by, reached_from, weakly
-from .formats import keeping
+from .formats import compressed_tensors, keeping
 from .formats.repacking import Repacked
 from .reasons import TRUST
 from .snapshot import Snapshot
@@ -117,7 +116,6 @@ class Survey:
         self._module: nn.Module = model  # that is being visited
         self._containers: list[Any] = [*hooks.GLOBAL_HOOKS, *attention_api.function_tables()]
         self.tensors: list[torch.Tensor] = []  # all that a step may read
-        self._viewed: list[torch.Tensor] = []  # of which those are only views, that would not follow a new `data`
         self.towers = quirks.towers(model)
         self.rope_modules: list[nn.Module] = []  # that follow the length
         self._model_s_code = code_of(type(model), loops.STEP_METHODS)
@@ -138,9 +136,7 @@ class Survey:
                 self._visit_what_trusted_code_names()
             self.storages = list(map(torch.Tensor.untyped_storage, self.tensors))
         self.state: Hashable = _State((self._settings, self.autocast, *self._states_of_code, *self._state))
-        self._snapshot = (
-            Snapshot(self._containers, self.tensors + self._viewed, self._places, self._codes) if watch else None
-        )
+        self._snapshot = Snapshot(self._containers, self.tensors, self._places, self._codes) if watch else None
 
     def _refuse(self, *found: Fallback) -> None:
         """Notes fallbacks for the module that is being visited."""
@@ -350,16 +346,20 @@ class Survey:
             self._containers.append(vars(function))
             self._visit_forward(function)
 
-    def _visit_packed(self, module: nn.Module, attributes: dict[str, Any], layer: Layer) -> None:
-        """A linear layer with our forward, which reads nothing of the library's but this."""
-        self._refuse(*inspection.in_module(module))
-        if (hooked := hooks.hooks_on(module)) is not None:
-            self.hooked[module] = hooked
+    def _visit_packed(self, module: nn.Module, attributes: dict[str, Any], storage: Any) -> None:
+        """A linear layer with our forward, which reads none of its library's code and attributes."""
         tables = [attributes[name] for name in ("_forward_hooks", "_forward_pre_hooks", "_parameters", "_buffers")]
-        self._containers += tables if self._among_hooks and hooked else [*tables, attributes]
-        format, *tensors = layer.quantisation or [None]
-        self._state += (format, *(x if x is None else self._tensor(x) for x in (layer.weight, layer.bias, *tensors)))
-        self._viewed += (each for table in tables[2:] for each in table.values() if each is not None)
+        if (
+            tables[0]
+            or tables[1]
+            or self._has_global_hooks
+            or not attributes.keys().isdisjoint(inspection.TELLING_ATTRIBUTES)
+        ):
+            self._refuse(*inspection.in_module(module))
+            if (hooked := hooks.hooks_on(module)) is not None:
+                self.hooked[module] = hooked
+        self._containers += tables if self._among_hooks and module in self.hooked else [*tables, attributes]
+        self._state.append(storage)
 
     def _visit(self, module: nn.Module) -> None:
         seen, state = self._seen, self._state
@@ -378,9 +378,9 @@ class Survey:
         if "rope_type" in attributes and rope.follows_the_length(module):
             self.rope_modules.append(module)
             attributes, buffers = rope.without_choices(attributes), rope.without_choices(buffers)
-        if "forward" in attributes and (layer := keeping.layer_of(module)) is not None:
-            self._visit_packed(module, attributes, layer)
-            parameters = buffers = {}
+        if "forward" in attributes and (storage := keeping.storage_of(module)) is not None:
+            self._visit_packed(module, attributes, storage)
+            parameters = {name: each for name, each in parameters.items() if name != compressed_tensors.SHAPE}
         elif cls in _NEVER_CALLED and not self._trust:
             self._containers.append(parameters if cls is nn.ParameterDict else children)
         else:

@@ -63,6 +63,13 @@ def is_own_method(module: nn.Module, name: str, value: Any) -> bool:
     return is_bound and _is_the_class_s(value.__func__, module, name)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    attributes = vars(module)
+    return attributes.get("_compiled_call_impl") is not None or hasattr(
+        attributes.get("forward"), "_torchdynamo_orig_callable"
+    )
+
+
 def is_hub_kernel(module: nn.Module) -> bool:
     """Whether the `kernels` package has bound a layer's forward to this module, to compute the same as its own.
 

@@ -12,7 +12,7 @@ from ..kernels.model import projection as kernels
 from ..kernels.model.products import Tile
 from . import tiles
 from .device_profile import profile_of
-from .linear import INDEX, Layer
+from .linear import INDEX, UNSIGNED, Layer
 from .tiles import Blocks, constants, dequantised, format_of
 
 __all__ = ["dequantised", "project", "project_gated", "project_in_parts"]
@@ -55,6 +55,9 @@ def _for_rows(inputs: torch.Tensor, layer: Layer, size: int, *, wide: bool) -> B
     multiprocessors = profile_of(inputs.device).multiprocessors
     if rows <= 64:
         rows, is_alone = max(triton.next_power_of_2(rows), 16), not wide and size <= 64 * multiprocessors
+        if format.codes == UNSIGNED and tiles.can_scale_late(layer) and not (is_alone and layer.is_transposed):
+            blocks = Blocks(64, 128, 3, resident=4, parts=8, rows=rows, late=True)
+            return blocks._replace(stages=4, unrolled=2) if is_alone else blocks
         if not is_fp8:
             return Blocks(64, 256 if is_alone else 128, 3, resident=4, parts=8, rows=rows)
         if format.width < layer.depth:
@@ -158,8 +161,12 @@ def _launch(
     first, (updates, ranks), linears = layers[0], _updates(rows.given, layers), _linears(rows, layers, outs)
     kernel, sizes = (kernels.project_gated, [2 * first.size]) if gating else (kernels.project, [x.size for x in layers])
     programs = sum(ceil_div(size, tile.outputs) for size in sizes) * ceil_div(len(rows.given), tile.rows)
-    size = Size(blocks.warps, blocks.registers, timing.overlaps, fuses=True)
-    Launch(kernel, rows.given.device, (programs, ceil_div(tile.depth, tile.span)), size=size)(
+    grid, card = (programs, ceil_div(tile.depth, tile.span)), profile_of(rows.given.device)
+    # Programs that start early take the first room that is free. Those that unpack would then wait for each other.
+    is_busy = timing.overlaps and len(format_of(first).order) > 1 and tile.rows > 1
+    shared = card.shared_bytes // (ceil_div(grid[0] * grid[1], card.multiprocessors) + 1) + 1024 if is_busy else 0
+    size = Size(blocks.warps, blocks.registers, timing.overlaps, fuses=True, shared=shared)
+    Launch(kernel, rows.given.device, grid, size=size)(
         kernels.Inputs(rows.multiplied, len(rows.given), rows.scales),
         linears if gating else (linears * 3)[:3],  # no program gets a repeat
         updates,

@@ -28,7 +28,7 @@ class Blocks(NamedTuple):
     parts: int = 4  # the most
     rows: int | None = None  # by default all
     warps: int = 4
-    late: bool = False  # whether packed codes are scaled after the product, where that can be done
+    late: bool = False  # whether packed codes are scaled after the product. See `can_scale_late`.
     unrolled: int | None = None
 
 
@@ -67,6 +67,12 @@ def scales_of(layer: Layer) -> Scales:
     return Scales(torch.atleast_2d(scales), *(scales if each is None else each for each in others))
 
 
+def can_scale_late(layer: Layer) -> bool:
+    """Whether each turn of 128 inputs has one scale for each output, and nothing else to load."""
+    how = layer.quantisation
+    return how is not None and how.zeros is None and how.groups is None and how.format.width % 128 == 0
+
+
 def tile_of(layer: Layer, blocks: Blocks, rows: int, parts: int = 1, *, is_gated: bool = False) -> kernels.Tile:
     """For so many rows in a tile. With none it only dequantises."""
     format, depth, stride = format_of(layer), layer.depth, blocks.stride
@@ -74,7 +80,7 @@ def tile_of(layer: Layer, blocks: Blocks, rows: int, parts: int = 1, *, is_gated
     is_packed, width = len(format.order) > 1, format.width if format.width < depth else ALL
     if scales is not None and scales.ndim == 1:
         width = math.gcd(format.width, depth)
-    is_late = rows > 1 and (blocks.late and zeros is None and groups is None if is_packed else width < ALL)
+    is_late = rows > 1 and (blocks.late if is_packed else width < ALL)
     stride = math.gcd(stride, width) if is_late else stride
     if scales is None or groups is not None:
         group = 1

@@ -1,13 +1,16 @@
 """Checkpoints of compressed-tensors stay packed through `generate()`, and are stock's in every other way."""
 
 import copy
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
 import torch
 import transformers as hf
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import hf_fastdecode as fd
 from hf_fastdecode.model.formats import keeping, weights
@@ -280,6 +283,32 @@ def test_a_replaced_forward_is_not_skipped():
     assert_eager(models[1], "its `forward` has been replaced")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("by_stock", [False, True], ids=["by the user", "for a static cache"])
+def test_a_compiled_forward_runs_as_in_stock(by_stock):
+    stock, model = load(compressed("w4a16")), load(compressed("w4a16"))
+    config = hf.CompileConfig(fullgraph=True, backend="eager", mode=None)
+    config._compile_all_devices = True
+    call = {"cache_implementation": "static", "compile_config": config} if by_stock else {}
+    if not by_stock:
+        model.model.layers[0].mlp.compile(backend="eager")
+    assert_as(stock, model, is_fast=False, return_dict_in_generate=False, **call)
+    assert not is_packed(model)
+
+
 def test_a_model_that_was_dequantised_on_loading():
     config = hf.CompressedTensorsConfig(dequantize=True)
     assert_as(expanded(compressed("w4a16")), load(compressed("w4a16"), quantization_config=config))
+
+
+def test_nothing_keeps_a_model_or_its_packed_weights_alive():
+    run(model := fd.patch(load(compressed("w4a16"))), **prompts())
+    memory = StorageWeakRef(model.model.layers[0].mlp.up_proj.weight_packed.untyped_storage())
+    model(**prompts())
+    gc.collect()
+    assert memory.expired() or not ON_GPU  # where the stand-in for a graph holds its tensors
+    run(model, **prompts())
+    layer = weakref.ref(model.model.layers[0].mlp.up_proj)
+    del model
+    gc.collect()
+    assert layer() is None

@@ -24,7 +24,7 @@ pytest.importorskip("optimum")
 
 REORDERED = {"desc_act": True, "act_group_aware": False}
 SETTINGS = {
-    "gptq": {},
+    "gptq": {"group_size": 128},
     "gptq, asymmetric": {"sym": False},
     "gptq, reordered": REORDERED,
     "gptq, reordered and asymmetric": REORDERED | {"sym": False},
@@ -101,3 +101,10 @@ def test_a_kernel_that_repacks_the_weights_is_named():
     assert_as(stock, model, is_fast=False)
     assert_eager(model, 'backend="triton"')
     assert not fd.explain(model).cuda_graph
+
+
+def test_another_checkpoint_in_the_same_tensors_is_read_anew():
+    model, other = (loaded(name, "torch") for name in ("gptq, reordered", "gptq, asymmetric"))
+    assert_near(loaded("gptq, reordered", "torch"), model, 0.02)
+    model.load_state_dict(other.state_dict())
+    assert_near(other, model, 0.02)

@@ -14,7 +14,8 @@ from .reading import Unreadable, group_of_each_input
 LIBRARY = "compressed-tensors"
 _EXPANDING_HOOK = "ct_decompress_hook"  # the model's attribute, which is the handle
 _OWN_FORWARD, _WRAPPED_FORWARD = "quantized_forward", "_original_forward_func"
-_TENSORS = {"weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_g_idx", "bias"}
+SHAPE = "weight_shape"  # which nothing reads but the library, and which may be on the CPU
+_TENSORS = {"weight", "weight_packed", SHAPE, "weight_scale", "weight_zero_point", "weight_g_idx", "bias"}
 
 
 def owns(module: nn.Module) -> bool:
@@ -50,7 +51,11 @@ def layer_of(format: Format, tensors: Mapping[str, Any]) -> Layer:
     if weight is None or scales is None or (format.codes == FP8 and weight.dtype != torch.float8_e4m3fn):
         raise Unreadable("its tensors are not those of its scheme")
     if format.codes == FP8:
-        return Layer(weight.view(torch.int8), tensors.get("bias"), Quantisation(format, torch.atleast_2d(scales)))
+        return Layer(
+            weight.view(torch.int8),
+            tensors.get("bias"),
+            Quantisation(format, scales if scales.ndim == 2 else scales.view(1, -1)),
+        )
     groups = group_of_each_input(tensors.get("weight_g_idx"), format.width, scales.shape[-1])
     return Layer(weight, tensors.get("bias"), Quantisation(format, scales, tensors.get("weight_zero_point"), groups))
 

@@ -7,11 +7,11 @@ has ended, it is as it was before. If any one layer cannot be read, no layer is 
 
 import contextlib
 import contextvars
-import functools
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,7 +21,8 @@ from ...fallbacks import Code, Fallback
 from ...hf import experts_api, quantisers
 from ...ops import backend
 from ...ops.experts import experts_for
-from ...ops.linear import Layer, unreadable
+from ...ops.linear import Format, Layer, unreadable
+from ..wrappers import is_compiled
 from . import compressed_tensors, experts, fine_grained, gptq, repacking
 from .reading import Reader, Unreadable
 from .weights import Packed, dequantised
@@ -33,10 +34,23 @@ _lock = threading.RLock()
 _kept: dict[nn.Module, "_Kept"] = {}  # while they have calls
 _is_inside = contextvars.ContextVar("hf_fastdecode_keeps_packed", default=False)
 _agreeing: set[Any] = set()  # ways of storing weights that were found to be read as their library reads them
+_with_layers: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()  # at a model's first call
+_known: "weakref.WeakKeyDictionary[nn.Module, _Known]" = weakref.WeakKeyDictionary()
+
+
+class _Known(NamedTuple):
+    """What reading a linear layer has shown. Reading every layer in each call would take as long as three steps."""
+
+    state: Any  # of its tensors then
+    storage: tuple[Format | None, bool, bool]  # and whether it has zero points, and reordered inputs
+    weight: Packed | None  # for the models that read a layer's weight, which stock would have expanded
 
 
 def _reader_of(module: nn.Module) -> Reader | None:
-    return next((each for each in _READERS if each.owns(module)), None)
+    for each in _READERS:
+        if each.owns(module):
+            return each
+    return None
 
 
 def _checked(layer: Layer) -> Layer:
@@ -45,7 +59,7 @@ def _checked(layer: Layer) -> Layer:
     return layer
 
 
-def _read(module: nn.Module) -> Layer:
+def _read(module: Any) -> Layer:
     reader = _reader_of(module)
     assert reader is not None
     return _checked(reader.read(module))
@@ -78,6 +92,11 @@ def layer_of(module: nn.Module) -> Layer | None:
     return None if reader is None else reader.read(module)
 
 
+def storage_of(module: nn.Module) -> Any:
+    """Of such a layer, all but its tensors that its forward depends on. None for any other module."""
+    return _known[module].storage if forward_of(module) is _linear_forward and module in _known else None
+
+
 def fallback_for(model: nn.Module) -> Fallback | None:
     """Why the model's quantised layers run their library's code, and cannot be replayed."""
     kept = _kept.get(model)
@@ -108,7 +127,7 @@ def _compare(reader: Reader, module: nn.Module, layer: Layer) -> None:
 
 
 def _has_packed_experts(module: Any) -> bool:
-    is_packed = quantisers.is_in_fp8(module) or any(type(x) is repacking.Repacked for x in module._parameters.values())
+    is_packed = "down_proj" in module._parameters and (quantisers.is_in_fp8(module) or repacking.holds_any(module))
     return is_packed and experts_api.chooses_experts(module) and "forward" not in vars(module)
 
 
@@ -117,7 +136,7 @@ class _Kept:
         self.calls, self.has_layers, self.has_fp8_inputs = 0, False, False
         self.fallback: Fallback | None = None
         self._undo: list[tuple[dict[Any, Any], Any, Any, Any]] = []  # a table, a key, our value, and the one before
-        self._dtype = model.dtype
+        self._dtype, self._device = model.dtype, model.device
         try:
             for name, module in model.named_modules():
                 self._keep(name, module)
@@ -131,21 +150,23 @@ class _Kept:
             self._set(model._forward_pre_hooks, {found[0]: self._gated(found[1])})
 
     def _set(self, table: dict[Any, Any], changes: dict[Any, Any]) -> None:
-        self._undo += ((table, key, value, table.get(key, _ABSENT)) for key, value in changes.items())
-        table.update(changes)
-
-    def _admit(self, layer: Layer) -> Layer:
-        self.has_fp8_inputs |= layer.quantisation is not None and layer.quantisation.format.fp8_inputs
-        return _checked(layer)
+        for key, value in changes.items():
+            self._undo.append((table, key, value, table.get(key, _ABSENT)))
+            table[key] = value
 
     def _keep(self, name: str, module: Any) -> None:
+        if is_compiled(module):
+            raise Unreadable(
+                f"`torch.compile` cannot follow our forward of the quantised layers in `{name or 'the model'}`"
+            )
         reader = _reader_of(module)
         is_the_library_s = reader is not None and reader.has_own_forward(module)
-        self._set(vars(module), compressed_tensors.without_offloading(module))
+        if type(module._parameters) is not dict:
+            self._set(vars(module), compressed_tensors.without_offloading(module))
         try:
             if _has_packed_experts(module):
-                for each in experts.read(module)[:2]:
-                    self._admit(each)
+                for each in map(_checked, experts.read(module)[:2]):
+                    self.has_fp8_inputs |= each.quantisation is not None and each.quantisation.format.fp8_inputs
                 self._set(vars(module), {"forward": types.MethodType(_experts_forward, module)})
             elif reader is not None:
                 self._keep_linear(reader, module, is_the_library_s)
@@ -155,35 +176,55 @@ class _Kept:
             raise Unreadable(text, *remedy) from None
         self.has_layers |= reader is not None
 
+    def _know(self, reader: Reader, module: nn.Module) -> _Known:
+        tensors = [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
+        state = [self._dtype, self._device, *((id(x), x.is_inference() or x._version) for x in tensors)]
+        if (known := _known.get(module)) is None or known.state != state:
+            layer, reference = _checked(reader.read(module)), weakref.ref(module)
+            if (how := layer.quantisation) is None:
+                known = _Known(state, (None, False, False), None)
+            else:
+                _compare(reader, module, layer)
+                weight = (
+                    Packed(layer, self._dtype, lambda: _read(reference())) if reader is compressed_tensors else None
+                )
+                known = _Known(state, (how.format, how.zeros is not None, how.groups is not None), weight)
+            _known[module] = known
+        return known
+
     def _keep_linear(self, reader: Reader, module: nn.Module, is_the_library_s: bool) -> None:
-        layer = self._admit(reader.read(module))
+        _, (format, *_), weight = self._know(reader, module)
         if not is_the_library_s:
             raise Unreadable("its `forward` has been replaced, as for offloading", "load it onto one GPU")
-        changes: dict[str, Any] = {"forward": types.MethodType(_linear_forward, module)}
-        if layer.quantisation is not None:
-            _compare(reader, module, layer)
-            if reader is compressed_tensors:  # Some models read a layer's weight, which stock would have expanded.
-                changes["weight"] = Packed(layer, self._dtype, functools.partial(_read, module))
-        self._set(vars(module), changes)
+        self.has_fp8_inputs |= format is not None and format.fp8_inputs
+        self._set(vars(module), {"forward": types.MethodType(_linear_forward, module)})
+        if weight is not None:
+            self._set(vars(module), {"weight": weight})
 
     def _gated(self, expand: Callable[..., Any]) -> Callable[..., Any]:
         def keep_packed(*args: Any) -> None:
             """A plain forward in another thread expands the model, as in stock."""
             if not _is_inside.get():
-                with _lock:
-                    self.restore()
+                self.restore()
                 expand(*args)
 
         return keep_packed
 
     def restore(self) -> None:
         """Leaves what somebody else has changed meanwhile."""
-        while self._undo:
-            table, key, ours, before = self._undo.pop()
-            if table.get(key, _ABSENT) is ours and before is _ABSENT:
-                del table[key]
-            elif table.get(key, _ABSENT) is ours:
-                table[key] = before
+        with _lock:
+            while self._undo:
+                table, key, ours, before = self._undo.pop()
+                if table.get(key, _ABSENT) is ours and before is _ABSENT:
+                    del table[key]
+                elif table.get(key, _ABSENT) is ours:
+                    table[key] = before
+
+
+def leave_to_stock(model: nn.Module) -> None:
+    """For the rest of its calls, since stock is about to compile its forward."""
+    if (kept := _kept.get(model)) is not None:
+        kept.restore()
 
 
 @contextlib.contextmanager
@@ -191,7 +232,9 @@ def keeping_packed(model: Any, *, may_repack: bool) -> Iterator[None]:
     """If it `may_repack`, experts that transformers has expanded on loading become packed again, and stay so."""
     with _lock:
         has_repacked = repacking.has_repacked(model, may_begin=may_repack and model not in _kept)
-        if has_repacked or quantisers.is_quantised(model):
+        if model not in _with_layers:
+            _with_layers[model] = any(map(_reader_of, model.modules()))
+        if has_repacked or _with_layers[model] or quantisers.has_readable_method(model):
             kept = _kept[model] = _kept.get(model) or _Kept(model)
             kept.calls += 1
         else:

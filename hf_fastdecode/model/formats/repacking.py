@@ -84,6 +84,10 @@ class Repacked(torch.Tensor):
         raise RuntimeError(f"{op} has met a packed expert weight while PyTorch's tensor subclasses were switched off.")
 
 
+def holds_any(module: nn.Module) -> bool:
+    return Repacked in map(type, module._parameters.values())
+
+
 def _each_expert(layer: Layer, dtype: torch.dtype) -> Iterator[torch.Tensor]:
     return (dequantised(layer.of_expert(index), dtype) for index in range(len(layer.weight)))
 

@@ -64,7 +64,7 @@ class Packed(torch.Tensor):
 
     @staticmethod
     def __new__(cls: type, layer: Layer, dtype: torch.dtype, read: Callable[[], Layer] | None = None) -> "Packed":
-        """`read` gives the layer as it is later."""
+        """`read` gives the layer as it is later, and then nothing else is kept."""
         shape, device = (layer.size, layer.depth), layer.weight.device
         self: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self.read = read or (lambda: layer)

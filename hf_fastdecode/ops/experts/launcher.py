@@ -23,7 +23,9 @@ def route(chosen: torch.Tensor, live: torch.Tensor, experts: int) -> kernels.Cho
     return choices
 
 
-def _quantised_blocks(inputs: torch.Tensor, pairs_each: float) -> Blocks:
+def _quantised_blocks(inputs: torch.Tensor, layer: Layer, pairs_each: float) -> Blocks:
+    if pairs_each <= 12 and inputs.itemsize > 1 and tiles.can_scale_late(layer):
+        return Blocks(64, 128, 4, rows=16, late=True)
     if pairs_each <= 12:
         return Blocks(64, 128, 3, rows=16) if inputs.itemsize == 1 else Blocks(128, 64, 4, rows=16)
     if pairs_each <= 64:
@@ -43,7 +45,7 @@ def _blocks(inputs: torch.Tensor, layer: Layer, pairs_each: float, is_alone: boo
     if not is_half or not card.has_tensor_cores:  # These products use none, so padding costs as much as a pair.
         return Blocks(64, 32, 2, rows=4 if pairs_each <= 2 and is_half else 16 if pairs_each <= 12 else 64)
     if layer.quantisation is not None:
-        blocks = _quantised_blocks(inputs, pairs_each)
+        blocks = _quantised_blocks(inputs, layer, pairs_each)
     elif pairs_each <= 12:
         blocks = Blocks(64, 128, 4, rows=16)
     else:
