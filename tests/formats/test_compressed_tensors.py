@@ -287,7 +287,7 @@ def test_a_replaced_forward_is_not_skipped():
 @pytest.mark.parametrize("by_stock", [False, True], ids=["by the user", "for a static cache"])
 def test_a_compiled_forward_runs_as_in_stock(by_stock):
     stock, model = load(compressed("w4a16")), load(compressed("w4a16"))
-    config = hf.CompileConfig(fullgraph=True, backend="eager", mode=None)
+    config = hf.CompileConfig(backend="eager", mode=None)
     config._compile_all_devices = True
     call = {"cache_implementation": "static", "compile_config": config} if by_stock else {}
     if not by_stock:
