@@ -18,7 +18,7 @@ from ..hf import cache_api, loops, modeling_api
 from ..ops.checks import KERNEL_DTYPES
 from . import quirks
 from .code import code_of
-from .formats import keeping
+from .formats import forwards, keeping
 from .hooks import GLOBAL_HOOKS, runs_after_errors
 from .wrappers import author, is_hub_kernel, liger_forward, unwrap_forward
 
@@ -100,7 +100,7 @@ def has_hooks(model: nn.Module) -> bool:
             "forward" not in vars(module)
             or is_hub_kernel(module)
             or liger_forward(module)
-            or keeping.forward_of(module)
+            or forwards.forward_of(module)
         ):
             return False
         return unwrap_forward(module).unknown is not None

@@ -26,6 +26,11 @@ class DeviceProfile(NamedTuple):
         return self.capability >= 80
 
     @property
+    def holds_large_tiles(self) -> bool:
+        """Of 128 outputs by 256 rows, in its shared memory."""
+        return self.shared_bytes > 128 * _KIB
+
+    @property
     def has_fp8(self) -> bool:
         """In its tensor cores."""
         return self.capability >= 89

@@ -80,6 +80,10 @@ class Layer(NamedTuple):
         return not self.weight.is_contiguous()
 
     @property
+    def is_reordered(self) -> bool:
+        return self.quantisation is not None and self.quantisation.groups is not None
+
+    @property
     def is_bare(self) -> bool:
         return self.quantisation is None and not self.adapters
 
@@ -105,6 +109,8 @@ def unreadable(layer: Layer) -> str | None:
         return f"its sizes, {size} by {depth}, are not multiples of 32"
     if format.width < depth and format.width % 16:
         return f"it has a scale for every {format.width} inputs, which is not a multiple of 16"
+    if (is_transposed or format.across) and not (is_transposed and packed > 1 and format.height == 1):
+        return "its tensors are not contiguous"
     blocks = (*experts, -(-size // format.height), -(-depth // format.width))
     shapes = [
         (scales, (-(-size * depth // format.width),) if scales.ndim == 1 else blocks),

@@ -52,18 +52,21 @@ def _for_one_row(layer: Layer, size: int, whole: int) -> Blocks | None:
 def _for_rows(inputs: torch.Tensor, layer: Layer, size: int, *, wide: bool) -> Blocks:
     """Of a quantised layer. Unpacking is arithmetic, so a multiprocessor needs more programs than for FP8 inputs."""
     rows, format, is_fp8 = len(inputs), format_of(layer), inputs.itemsize == 1
-    multiprocessors = profile_of(inputs.device).multiprocessors
+    card = profile_of(inputs.device)
+    multiprocessors = card.multiprocessors
     if rows <= 64:
         rows, is_alone = max(triton.next_power_of_2(rows), 16), not wide and size <= 64 * multiprocessors
         if format.codes == UNSIGNED and tiles.can_scale_late(layer) and not (is_alone and layer.is_transposed):
             blocks = Blocks(64, 128, 3, resident=4, parts=8, rows=rows, late=True)
             return blocks._replace(stages=4, unrolled=2) if is_alone else blocks
         if not is_fp8:
-            return Blocks(64, 256 if is_alone else 128, 3, resident=4, parts=8, rows=rows)
+            return Blocks(64, 256 if is_alone and not layer.is_reordered else 128, 3, resident=4, parts=8, rows=rows)
         if format.width < layer.depth:
             return Blocks(64, 128, 8 if is_alone else 4, resident=2, rows=rows)
         return Blocks(64, 256, 5 if size <= 64 * multiprocessors else 4, rows=rows)
-    if rows <= 128 or ceil_div(rows, 256) * ceil_div(size, 128) < 0.7 * multiprocessors:
+    if layer.is_reordered:
+        return Blocks(64, 64, 3, resident=2, rows=128)
+    if rows <= 128 or not card.holds_large_tiles or ceil_div(rows, 256) * ceil_div(size, 128) < 0.7 * multiprocessors:
         return Blocks(128, 128, 4, rows=128, warps=8) if is_fp8 else Blocks(64, 128, 3, resident=2, rows=128)
     if len(format.order) == 1 and format.width < layer.depth:  # Late scales take a second set of sums.
         return Blocks(128, 128, 4 if is_fp8 else 3, rows=128, warps=8)

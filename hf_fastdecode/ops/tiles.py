@@ -56,6 +56,7 @@ def storage_of(layer: Layer) -> Storage:
         has_zeros=zeros is not None,
         reordered=groups is not None,
         nested=nested is not None,
+        paired=not INTERPRETED and profile_of(layer.weight.device).has_tensor_cores,
     )
     return constants(storage)
 
@@ -110,7 +111,9 @@ def tile_of(layer: Layer, blocks: Blocks, rows: int, parts: int = 1, *, is_gated
 
 def stage_bytes(inputs: torch.Tensor, layer: Layer, blocks: Blocks) -> int:
     """Of shared memory, with a margin for scales."""
-    weight_bytes = layer.weight.itemsize / len(format_of(layer).order) + (layer.quantisation is not None) / 8
+    how, weight_bytes = layer.quantisation, layer.weight.itemsize / len(format_of(layer).order)
+    if how is not None:  # Reordered inputs have a scale and a word of zero points for every weight.
+        weight_bytes += 1 / 8 if how.groups is None else how.scales.itemsize + 4 * (how.zeros is not None)
     return int(blocks.stride * ((blocks.rows or 1) * inputs.itemsize + blocks.outputs * weight_bytes))
 
 

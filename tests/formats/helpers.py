@@ -3,7 +3,7 @@
 import torch
 
 import hf_fastdecode as fd
-from hf_fastdecode.model.formats import keeping, weights
+from hf_fastdecode.model.formats import forwards, keeping, weights
 
 from ..forward.helpers import DETAILS, assert_alike, assert_fast, logits_along_a_path, steps
 from ..helpers import random_state
@@ -30,11 +30,11 @@ def assert_near(stock, model, tolerance, inputs=None):
 def our_weights(model, dtype):
     """Of each quantised linear layer, by its name."""
     with keeping.keeping_packed(model, may_repack=False):
-        layers = {name: keeping.layer_of(each) for name, each in model.named_modules()}
+        layers = {name: forwards.layer_of(each) for name, each in model.named_modules()}
         return {name: weights.dequantised(each, dtype) for name, each in layers.items() if each is not None}
 
 
 def traces_of(model):
-    """All that a call might leave on a model."""
-    tables = ((each, vars(each), each._parameters, each._buffers, each._forward_pre_hooks) for each in model.modules())
+    """All that a call might leave on a model, but for the hook that expands it later."""
+    tables = ((each, vars(each), each._parameters, each._buffers) for each in model.modules())
     return [[(name, id(value)) for table in own for name, value in table.items()] for _, *own in tables]

@@ -175,7 +175,7 @@ def test_threads_share_a_packed_model():
     assert outputs == [stock.generate(**call).tolist() for call in calls] and traces_of(model) == before
 
 
-def test_a_forward_in_another_thread_expands_the_model_under_a_call():
+def test_a_forward_in_another_thread_leaves_the_model_packed_under_a_call():
     (stock, model), logits = both(compressed("w4a16")), []
 
     def score(ids, scores):
@@ -184,10 +184,55 @@ def test_a_forward_in_another_thread_expands_the_model_under_a_call():
             thread.join()
         return scores
 
-    assert_as(stock, model, is_fast=False, logits_processor=[score], **steps(5))
-    assert_same_bits(logits[0], stock(**prompts()).logits)
+    assert_as(stock, model, logits_processor=[score], **steps(5))
+    torch.testing.assert_close(logits[0], stock(**prompts()).logits)
+    assert is_packed(model)
+
+
+def test_later_forwards_in_two_threads_expand_it_once():
+    stock, model = both(compressed("w4a16"))
     assert_as(stock, model)
-    assert not is_packed(model)
+    with ThreadPoolExecutor(2) as pool:
+        for each in pool.map(lambda _: model(**prompts()).logits, range(2)):
+            assert_same_bits(each, stock(**prompts()).logits)
+
+
+PARTS = {
+    "its decoder": lambda model: model.model(**prompts())[0],
+    "its `forward`, as PEFT calls it": lambda model: model.forward(**prompts()).logits,
+    "a copy's decoder": lambda model: copy.deepcopy(model).model(**prompts())[0],
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_later_forward_of_a_part_is_stock_s(part):
+    stock, model = load(compressed("fp8")), load(compressed("fp8"))
+    with fd.patched(model):
+        run(model, **prompts()), run(stock, **prompts())
+    with torch.inference_mode():
+        assert_same_bits(PARTS[part](model), PARTS[part](stock))
+    assert is_packed(model) == ("copy" in part)
+    model(**prompts()).logits.sum().backward()
+    assert not any(each._forward_pre_hooks for each in model.modules())
+
+
+def test_a_copy_that_a_callback_makes():
+    (stock, model), copies = both(compressed("w4a16")), []
+    run(
+        fd.patch(model),
+        **prompts(),
+        logits_processor=[lambda ids, scores: copies.append(copy.deepcopy(model)) or scores],
+    )
+    assert_as(stock, copies[0])
+    torch.testing.assert_close(copies[1](**prompts()).logits, stock(**prompts()).logits)
+    assert is_packed(model)
+
+
+def test_a_cast_of_the_codes_between_calls_is_stock_s():
+    stock, model = both(compressed("fp8 weights"))
+    assert_as(stock, model)
+    assert_as(stock, model.to(DEVICE, torch.float32), is_fast=False)
+    assert_eager(model, "its tensors are not those of its scheme")
 
 
 def test_scales_are_read_live_and_guarded(graphs):
@@ -270,7 +315,7 @@ def test_a_release_that_packs_otherwise_is_noticed(monkeypatch):
     compressor = compressors.BaseCompressor.get_value_from_registry("pack-quantized")
     own, folder = compressor.decompress, compressed("w4a16")
     monkeypatch.setattr(compressor, "decompress", lambda *args: own(*args) | {"weight": own(*args)["weight"].flip(1)})
-    monkeypatch.setattr(keeping, "_agreeing", set())
+    monkeypatch.setattr(keeping, "_compared", set())
     assert_as(load(folder), model := load(folder), is_fast=False)
     assert_eager(model, "the library gives its weights other values")
 

@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
+from hf_fastdecode.hf import experts_api
 from hf_fastdecode.model.formats.repacking import Repacked
 
 from ..forward.helpers import MODES, steps
@@ -183,3 +184,26 @@ def test_their_memory_is_freed():
     )
     run(model, **prompts())
     assert storage.expired()
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["before a call", "after one"])
+def test_an_implementation_of_the_user_s_runs(first, monkeypatch):
+    models, table = gpt_oss(), experts_api.experts_table()
+    if not first:
+        assert_as(*models)
+    monkeypatch.setitem(table._global_mapping, "doubled", lambda *args: 2 * table["batched_mm"](*args))
+    for each in models:
+        each.config._experts_implementation = "doubled"
+    assert_as(*models, is_fast=False)
+    assert not repacked(models[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [True, False], ids=["before a call", "after one"])
+def test_torch_compile(first):
+    stock, model = gpt_oss()
+    if not first:
+        assert_as(stock, model)
+    model.forward = torch.compile(model.forward, backend="eager")
+    assert_as(stock, model, is_fast=False)
+    assert not repacked(model)

@@ -108,3 +108,11 @@ def test_another_checkpoint_in_the_same_tensors_is_read_anew():
     assert_near(loaded("gptq, reordered", "torch"), model, 0.02)
     model.load_state_dict(other.state_dict())
     assert_near(other, model, 0.02)
+
+
+def test_a_forward_that_is_replaced_on_the_class_runs(monkeypatch):
+    stock, model = loaded("awq", "torch_awq"), loaded("awq", "torch_awq")
+    own = (cls := type(model.model.layers[0].mlp.up_proj)).forward
+    monkeypatch.setattr(cls, "forward", lambda self, inputs: 2 * own(self, inputs))
+    assert_as(stock, model, is_fast=False)
+    assert_eager(model, "its `forward` has been replaced")

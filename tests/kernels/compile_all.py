@@ -132,8 +132,8 @@ def moe(tokens, bank, gate):
 def exercise_quantised_weights():
     """The tiles with the most shared memory, and each format once."""
     rows = torch.zeros(2048 if most_rows() > 1 else 1, 1024, dtype=torch.bfloat16)
-    counts = dict.fromkeys(FORMATS, (64,)) | dict.fromkeys(("asymmetric w4a16", "fp8", "fp8 by block"), (64, 128, 2048))
-    for name, own in (counts | {"gptq": (1,), "awq": (1,), "nf4": (2048,)}).items():
+    counts = dict.fromkeys(FORMATS, (64,)) | dict.fromkeys(("asymmetric w4a16", "fp8", "fp8 by block"), (64, 2048))
+    for name, own in (counts | {"gptq": (1,), "awq": (1,), "nf4": (2048,), "reordered gptq": (64, 128)}).items():
         layer = random_layer(name, 2048, 1024, device=CPU)
         for count in own:
             projections.project(rows[:count], [layer], rows.dtype)
@@ -211,7 +211,7 @@ def stream_weights_and_caches():
     layers.gate(rows, rows, gelu=False)
     projections.project_gated(rows[:64], *[Layer(gates.weight.float())] * 2, rows.dtype, gelu=False)
     for name, count in (("nf4", 1), ("nf4", 128), ("int8", 1), ("fp8", 32), ("w4a16", 1), ("w4a16", 32)):
-        layer = random_layer(name, 2048, 2048, device=CPU)
+        layer = random_layer(name, 2048, 2048, torch.float32 if count == 1 else rows.dtype, device=CPU)
         projections.project_gated(rows[: min(count, most_rows())], layer, layer, rows.dtype, gelu=False)
 
     weights = half.new_zeros(4, 1440, 2880)

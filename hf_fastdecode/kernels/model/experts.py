@@ -89,9 +89,9 @@ def route(choices: Choices, overlaps: tl.constexpr) -> None:
 
 
 @triton.jit
-def _opened(results: tl.tensor, gate: Gate) -> tl.tensor:
-    """From (pair, gates and ups in turn), in the model's dtype."""
-    gates, ups = halves_of(results, 1)
+def _opened(results: tl.tensor, gate: Gate, run: tl.constexpr) -> tl.tensor:
+    """From (pair, gates and ups), in the model's dtype."""
+    gates, ups = halves_of(results, run)
     if gate.limit is None:
         opened = gated(gates, ups, gate.gelu)
     else:
@@ -145,7 +145,7 @@ def project_experts(
         if bank.bias is not None:
             results += tl.load(bank.bias + expert * bank.size + output, mask=exists, other=0.0).to(tl.float32)[None, :]
         if gate.exists:
-            results = _opened(results.to(out.dtype.element_ty), gate)
+            results = _opened(results.to(out.dtype.element_ty), gate, tile.run)
         if shares is not None:
             results *= tl.load(shares + _place_of(pair, choices), mask=real, other=0.0).to(tl.float32)[:, None]
         results = tl.where(expert < choices.experts, results, 0.0).to(out.dtype.element_ty)

@@ -139,7 +139,11 @@ def dequantised(weights: Weights, start: tl.tensor, storage: Storage, tile: Tile
     if storage.packed == 1:
         values = quantised.unscaled(elements, storage, tl.float32)
         sizes = _factors(weights, start, storage, tile)
-    elif storage.order == 0x76543210 and tile.group > 1 and quantised.fits_halves(storage.codes, 8, dtype):
+    elif (
+        storage.order == 0x76543210
+        and tile.group > 1
+        and quantised.fits_halves(storage.paired, storage.codes, 8, dtype)
+    ):
         words, places = tl.broadcast(elements[:, :, None], _as_loaded(weights, tl.arange(0, 4))[None, None, :])
         shape: tl.constexpr = (tile.outputs, tile.stride // 2)
         values = quantised.values_of_bytes(
@@ -155,7 +159,7 @@ def dequantised(weights: Weights, start: tl.tensor, storage: Storage, tile: Tile
         values = quantised.values_of(
             tl.reshape(codes, [tile.outputs, tile.stride]), _spread(zeros, tile), storage, dtype
         )
-    return values.to(dtype) if tile.late else quantised.scaled(values, _spread(sizes, tile), dtype)
+    return values.to(dtype) if tile.late else quantised.scaled(values, _spread(sizes, tile), storage, dtype)
 
 
 @triton.jit

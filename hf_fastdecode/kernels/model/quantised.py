@@ -43,6 +43,7 @@ class Storage(NamedTuple):
     has_zeros: Scalar
     reordered: Scalar
     nested: Scalar
+    paired: Scalar  # whether the card computes on two bfloat16 at once, and this is not the interpreter
 
 
 @triton.jit
@@ -165,9 +166,9 @@ def _pair_code(bits: int, is_bfloat16: bool, gathering: str) -> str:
 
 
 @triton.constexpr_function
-def fits_halves(codes: str, packed: int, dtype: tl.dtype) -> bool:
+def fits_halves(paired: bool, codes: str, packed: int, dtype: tl.dtype) -> bool:
     """Whether two codes can be converted at once, in 16-bit floats."""
-    return bool(_HAS_PTX and codes == UNSIGNED and (dtype == tl.float16 or (dtype == tl.bfloat16 and packed == 8)))
+    return bool(paired and codes == UNSIGNED and (dtype == tl.float16 or (dtype == tl.bfloat16 and packed == 8)))
 
 
 @triton.jit
@@ -185,7 +186,7 @@ def values_of(codes: tl.tensor, zeros: tl.tensor, storage: Storage, dtype: tl.co
     bits: tl.constexpr = 32 // storage.packed
     if storage.codes == INDEX:
         values = look_up(codes, storage, 8)
-    elif fits_halves(storage.codes, storage.packed, dtype):
+    elif fits_halves(storage.paired, storage.codes, storage.packed, dtype):
         code: tl.constexpr = _pair_code(bits, dtype == tl.bfloat16, "prmt.b32 pair, $1, $2, 0x5410;")
         values = tl.inline_asm_elementwise(code, "=r,r,r,r", [codes, zeros.to(tl.int16)], tl.int16, True, 2)
         values = values.to(dtype, bitcast=True)
@@ -195,9 +196,9 @@ def values_of(codes: tl.tensor, zeros: tl.tensor, storage: Storage, dtype: tl.co
 
 
 @triton.jit
-def scaled(values: tl.tensor, sizes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def scaled(values: tl.tensor, sizes: tl.tensor, storage: Storage, dtype: tl.constexpr) -> tl.tensor:
     """Rounded once."""
-    if values.dtype != sizes.dtype or values.dtype != dtype or dtype == tl.float32:
+    if not storage.paired or values.dtype != sizes.dtype or values.dtype != dtype or dtype == tl.float32:
         weights = (values.to(tl.float32) * sizes.to(tl.float32)).to(dtype)
     else:
         code: tl.constexpr = "fma.rn.f16x2 $0, $1, $2, n;" if dtype == tl.float16 else "fma.rn.bf16x2 $0, $1, $2, n;"
@@ -261,8 +262,9 @@ def unscaled(weights: tl.tensor, storage: Storage, dtype: tl.constexpr) -> tl.te
             weights = ((weights.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True)
         elif dtype == tl.float32:
             weights = tl.inline_asm_elementwise(_fp8_code(4, False), "=r,=r,r", [weights], tl.float16, True, 4)
-        elif dtype == tl.float16:  # Tensor cores want two neighbours in a thread.
+        elif dtype == tl.float16 or not storage.paired:  # Tensor cores want two neighbours in a thread.
             weights = tl.inline_asm_elementwise(_fp8_code(2, False), "=r,h", [weights], tl.float16, True, 2)
+            weights = weights if dtype == tl.float16 else weights.to(tl.float32)
         else:
             weights = tl.inline_asm_elementwise(_fp8_code(2, True), "=r,h", [weights], tl.bfloat16, True, 2)
     return weights.to(dtype)

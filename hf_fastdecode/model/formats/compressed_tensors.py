@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ...ops.linear import ALL, FP8, LOWEST_FIRST, UNSIGNED, Format, Layer, Quantisation
-from ..wrappers import author
+from ..wrappers import author, foreign_author
 from .reading import Unreadable, group_of_each_input
 
 LIBRARY = "compressed-tensors"
@@ -78,7 +78,9 @@ def read(module: Any) -> Layer:
 
 def has_own_forward(module: nn.Module) -> bool:
     function = vars(module).get(_WRAPPED_FORWARD) or getattr(vars(module).get("forward"), "__func__", None)
-    return getattr(getattr(function, "__code__", None), "co_name", None) == _OWN_FORWARD
+    return getattr(getattr(function, "__code__", None), "co_name", None) == _OWN_FORWARD and not foreign_author(
+        type(module).forward
+    )
 
 
 def dequantise(module: Any) -> torch.Tensor:

@@ -10,7 +10,7 @@ from ...ops.experts import Experts, Gate
 from ...ops.linear import Layer
 from . import fine_grained
 from .reading import Unreadable
-from .repacking import Repacked
+from .repacking import Repacked, holds_repacked, runs_own_experts
 
 
 class ExpertLayer(NamedTuple):
@@ -41,6 +41,12 @@ def read(module: Any) -> ExpertLayer:
     """Of a module that `chooses_experts`. Raises `Unreadable`."""
     up, down, activate, finish = experts_api.parts_of(module)
     return ExpertLayer(_bank(module, up), _bank(module, down), module.has_gate, activate, finish)
+
+
+def are_packed(module: Any) -> bool:
+    """Whether it is a layer of quantised experts that runs transformers' own code."""
+    is_packed = "down_proj" in module._parameters and (quantisers.is_in_fp8(module) or holds_repacked(module))
+    return is_packed and runs_own_experts(module)
 
 
 def results_of_pairs(

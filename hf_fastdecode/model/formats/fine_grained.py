@@ -7,6 +7,7 @@ from torch import nn
 
 from ...hf import quantisers
 from ...ops.linear import ALL, FP8, Format, Layer, Quantisation
+from ..wrappers import foreign_author
 from .reading import Unreadable
 
 LIBRARY = "transformers' fine-grained FP8"
@@ -34,7 +35,7 @@ def read(module: Any) -> Layer:
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    return "forward" not in vars(module)
+    return "forward" not in vars(module) and foreign_author(type(module).forward) is None
 
 
 def dequantise(module: Any) -> None:

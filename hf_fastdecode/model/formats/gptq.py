@@ -8,11 +8,12 @@ from torch import nn
 
 from ...ops.linear import LOWEST_FIRST, UNSIGNED, Format, Layer, Quantisation
 from ..copies import shallow_copy
+from ..wrappers import author
 from .reading import Unreadable, fact_about, group_of_each_input
 
 LIBRARY = "gptqmodel"
 _LAYERS = "gptqmodel.nn_modules.qlinear."
-_GPTQ, _AWQ = ("torch", "tritonv2"), ("torch_awq", "gemm_awq", "gemm_awq_triton")  # its files
+_GPTQ, _AWQ = ("torch", "tritonv2"), ("torch_awq", "gemm_awq", "gemm_awq_triton")  # the Python modules of those layers
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 _EXTRAS = ("adapter", "online_full_had", "online_partial_had", "planar")
 _MIDDLES = {4: 0x88888888 - 2**32, 8: 0x80808080 - 2**32}  # an int32 of zero points, for symmetric weights
@@ -53,7 +54,7 @@ def read(module: Any) -> Layer:
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    return "forward" not in vars(module)
+    return "forward" not in vars(module) and author(type(module).forward).startswith(_LAYERS)
 
 
 def dequantise(module: Any) -> torch.Tensor:

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ...hf import experts_api, quantisers
 from ...hf.checkpoints import Checkpoint
 from ...ops.linear import INDEX, LOWEST_FIRST, Format, Layer, Quantisation, unreadable
+from ..wrappers import foreign_author, is_compiled
 from . import compressed_tensors, fine_grained
 from .reading import Unreadable
 from .weights import dequantised
@@ -54,7 +55,8 @@ _METADATA = frozenset(
 )
 
 _lock = threading.RLock()
-_outcomes: "weakref.WeakKeyDictionary[nn.Module, bool | str]" = weakref.WeakKeyDictionary()  # or why they stay expanded
+# For each model that was looked at: None without quantised experts, and otherwise why some stay expanded, if any do.
+_outcomes: "weakref.WeakKeyDictionary[nn.Module, list[str] | None]" = weakref.WeakKeyDictionary()
 
 
 class Repacked(torch.Tensor):
@@ -73,6 +75,7 @@ class Repacked(torch.Tensor):
         return _expanded(self).__reduce_ex__(protocol)
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             for each in () if function in _METADATA else tree_leaves((args, kwargs)):
@@ -84,7 +87,14 @@ class Repacked(torch.Tensor):
         raise RuntimeError(f"{op} has met a packed expert weight while PyTorch's tensor subclasses were switched off.")
 
 
-def holds_any(module: nn.Module) -> bool:
+def runs_own_experts(module: nn.Module) -> bool:
+    """Whether it is a layer of experts, with nobody else's implementation or forward."""
+    if not experts_api.chooses_experts(module) or "forward" in vars(module):
+        return False
+    return not any(map(foreign_author, filter(None, (experts_api.experts_function(module), type(module).forward))))
+
+
+def holds_repacked(module: nn.Module) -> bool:
     return Repacked in map(type, module._parameters.values())
 
 
@@ -139,9 +149,9 @@ def _stored(checkpoint: Checkpoint, prefix: str, name: str, experts: int, scheme
         if "weight_scale_inv" in tensors:
             return fine_grained.layer_of(tensors["weight"], tensors["weight_scale_inv"], None, checkpoint.block)
         if scheme is None:
-            raise Unreadable("the checkpoint has them unquantised")
+            raise Unreadable("the kernels do not know their format")
         layer = compressed_tensors.layer_of(compressed_tensors.format_of(scheme), tensors)
-        how: Any = layer.quantisation  # One scale for all is one for each part.
+        how: Any = layer.quantisation  # A scale for a whole weight must not reach the part that is joined to it.
         return layer._replace(
             quantisation=how._replace(format=how.format._replace(height=min(how.format.height, layer.size)))
         )
@@ -186,35 +196,40 @@ def _layer_of_model(name: str) -> tuple[str, ...]:
     return tuple(re.findall(r"(?<=\.)\d+(?=\.)", name))
 
 
-def _repack_all(model: Any) -> bool | str:
+def _repack_all(model: Any) -> list[str] | None:
     modules = {name: each for name, each in model.named_modules() if experts_api.chooses_experts(each)}
     modules = {name: each for name, each in modules.items() if not quantisers.is_in_fp8(each)}
     if not modules or (checkpoint := Checkpoint.of(model)) is None or not checkpoint.has_quantised_experts:
-        return False
+        return None
     prefixes = sorted(
         {key.partition(".experts.")[0] + ".experts" for key in checkpoint.keys if ".experts." in key}, key=len
     )
-    scheme, why = quantisers.scheme_of_experts(model), None
+    scheme, reasons = quantisers.scheme_of_experts(model), []
     for path, module in modules.items():
         own = [each for each in prefixes if _layer_of_model(each) == _layer_of_model(path)]
         prefix = path if path in own else own[-1] if own else path
         for name in experts_api.parts_of(module)[:2]:
             try:
-                if not path.endswith(".experts") or name not in module._parameters or "forward" in vars(module):
-                    raise Unreadable("another library has wrapped them")
+                if not path.endswith(".experts") or name not in module._parameters or not runs_own_experts(module):
+                    raise Unreadable("other code than transformers' runs them")
                 _repack(module, name, _stored(checkpoint, prefix, name, len(module._parameters[name]), scheme))
             except (Unreadable, OSError, torch.OutOfMemoryError) as error:
-                why = f"The experts in `{path}` stay as they were expanded on loading, because {error.args[0]}."
-    return why or True
+                reasons.append(
+                    f"The experts in `{path}` stay as they were expanded on loading, because {error.args[0]}."
+                )
+    return reasons
 
 
-def has_repacked(model: Any, *, may_begin: bool) -> bool:
-    """Whether the model may have packed experts. It is tried once, and not in training."""
-    if may_begin and model not in _outcomes and not model.training:
+def repack_once(model: Any) -> None:
+    """Not in training, which would expand them again."""
+    if model not in _outcomes and not model.training:
         with torch.inference_mode(False), torch.no_grad():
-            _outcomes[model] = _repack_all(model)
-    return bool(_outcomes.get(model))
+            _outcomes[model] = None if any(map(is_compiled, model.modules())) else _repack_all(model)
+
+
+def was_repacked(model: Any) -> bool:
+    return _outcomes.get(model) is not None
 
 
 def why_expanded(model: Any) -> str | None:
-    return outcome if isinstance(outcome := _outcomes.get(model), str) else None
+    return next(iter(_outcomes.get(model) or ()), None)

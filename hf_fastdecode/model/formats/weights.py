@@ -1,5 +1,6 @@
-"""A packed weight that passes for a plain one."""
+"""A packed weight that passes for a plain one, and stays packed."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -64,11 +65,14 @@ class Packed(torch.Tensor):
 
     @staticmethod
     def __new__(cls: type, layer: Layer, dtype: torch.dtype, read: Callable[[], Layer] | None = None) -> "Packed":
-        """`read` gives the layer as it is later, and then nothing else is kept."""
+        """With `read` it follows the layer's changes, and keeps none of its tensors alive."""
         shape, device = (layer.size, layer.depth), layer.weight.device
         self: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self.read = read or (lambda: layer)
         return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Packed":
+        return Packed(self.read(), self.dtype, copy.deepcopy(self.read, memo))
 
     def __tensor_flatten__(self) -> Any:
         """By which a trace knows to wait for the ops on the tensors inside."""

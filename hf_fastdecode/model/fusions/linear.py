@@ -189,7 +189,7 @@ class Products:
         first, second = form_of(gates), form_of(ups)
         if type(first) is not Product or type(second) is not Product or not _share_inputs(first, second):
             return None
-        is_reordered = first.layer.quantisation is not None and first.layer.quantisation.groups is not None
+        is_reordered = first.layer.is_reordered
         if (
             is_reordered
             or not fit_one_launch([first.layer, second.layer])

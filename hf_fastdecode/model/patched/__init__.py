@@ -27,7 +27,7 @@ from ..attention import Vectors
 from ..code import code_of
 from ..copies import shallow_copy
 from ..details import fields_of
-from ..formats import keeping
+from ..formats import forwards
 from ..guards import Guards
 from ..observations import Observations
 from ..shadow import LEFT_ALONE, TABLES, Barred, refusing_changes
@@ -108,14 +108,14 @@ class PatchedCopy:
             names = rebinding.methods_with_seams(code_of(cls))
             self._rebound[cls] = {name: rebinding.with_globals(getattr(cls, name), self._stand_in) for name in names}
         methods = dict(self._rebound[cls])
-        if (known := liger_forward(module) or keeping.forward_of(module)) is not None:
+        if (known := liger_forward(module) or forwards.forward_of(module)) is not None:
             methods["forward"] = known
         attributes.update({name: types.MethodType(function, copy) for name, function in methods.items()})
         if (
             not module._modules
             and not module._buffers
             and not isinstance(module, _NEVER_FUSED)
-            and not keeping.forward_of(module)
+            and not forwards.forward_of(module)
         ):
             function = methods.get("forward", cls.forward)
             attributes["forward"] = functools.partial(self._leaf, function, copy, len(self._copies))

@@ -13,7 +13,7 @@ from torch import nn
 from ...fallbacks import UnsupportedStep
 from ...hf import attention_api, quantisers
 from ..copies import shallow_copy
-from ..formats import keeping
+from ..formats import forwards
 from ..formats.weights import dequantised
 from ..observations import Observations
 from .stand_ins import Opaque, Stored, meaning_of
@@ -36,7 +36,7 @@ def _matrix(projection: Any, like: torch.Tensor) -> torch.Tensor:
     """A linear layer's weight. With an adapter or quantisation, it is found by applying the layer to the identity."""
     if any("bias" in name for name, _ in projection.named_parameters()):
         raise UnsupportedStep("the latent attention's expansion has a bias")
-    if (layer := keeping.layer_of(projection)) is not None:
+    if (layer := forwards.layer_of(projection)) is not None:
         return dequantised(layer, like.dtype) if layer.quantisation else layer.weight
     if type(projection) is nn.Linear and type(projection.weight) is nn.Parameter:
         return projection.weight

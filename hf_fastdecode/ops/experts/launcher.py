@@ -32,7 +32,9 @@ def _quantised_blocks(inputs: torch.Tensor, layer: Layer, pairs_each: float) -> 
         return Blocks(128, 128, 3, rows=64)
     if inputs.itemsize == 1:
         return Blocks(64, 128, 3, rows=128)
-    return Blocks(64, 64, 4, rows=128) if pairs_each <= 256 else Blocks(128, 64, 4, rows=256, warps=8)
+    if pairs_each <= 256 or not profile_of(inputs.device).holds_large_tiles:
+        return Blocks(64, 64, 4, rows=128)
+    return Blocks(128, 64, 4, rows=256, warps=8)
 
 
 def _blocks(inputs: torch.Tensor, layer: Layer, pairs_each: float, is_alone: bool) -> Blocks:
