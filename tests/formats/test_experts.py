@@ -2,9 +2,11 @@
 
 import copy
 import pickle
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import transformers as hf
 
@@ -207,3 +209,13 @@ def test_torch_compile(first):
     model.forward = torch.compile(model.forward, backend="eager")
     assert_as(stock, model, is_fast=False)
     assert not repacked(model)
+
+
+def test_files_that_have_changed_since_loading():
+    stock, model = MODELS["w4a16"]()
+    tensors = safetensors.torch.load_file(path := Path(model.name_or_path, "model.safetensors"))
+    tensors[name] = tensors[name := "model.layers.0.mlp.experts.1.down_proj.weight_packed"][:32]
+    safetensors.torch.save_file(tensors, other := path.with_name("other"))
+    other.replace(path)
+    assert_as(stock, model)
+    assert len(repacked(model)) == 3 and "reading them gave RuntimeError" in str(fd.last_run(model))

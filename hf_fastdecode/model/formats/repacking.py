@@ -8,6 +8,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -32,27 +33,9 @@ _PARTS = {
     "up_proj": (("up_proj",),),
     "down_proj": (("down_proj",), ("w2",)),
 }
-_METADATA = frozenset(
-    {
-        getattr(torch.Tensor, name)
-        for name in ("size", "dim", "numel", "is_floating_point", "element_size", "__hash__", "__len__")
-    }
-    | {
-        getattr(torch.Tensor, name).__get__
-        for name in (
-            "shape",
-            "ndim",
-            "dtype",
-            "device",
-            "is_cuda",
-            "is_meta",
-            "nbytes",
-            "itemsize",
-            "requires_grad",
-            "grad",
-        )
-    }
-)
+_SIZES = ("shape", "ndim", "nbytes", "itemsize", "size", "dim", "numel", "element_size", "__len__")
+_FACTS = ("dtype", "device", "is_cuda", "is_meta", "is_floating_point", "requires_grad", "grad", "__hash__")
+_METADATA = {each if callable(each) else each.__get__ for each in attrgetter(*_SIZES, *_FACTS)(torch.Tensor)}
 
 _lock = threading.RLock()
 # For each model that was looked at: None without quantised experts, and otherwise why some stay expanded, if any do.
@@ -213,10 +196,9 @@ def _repack_all(model: Any) -> list[str] | None:
                 if not path.endswith(".experts") or name not in module._parameters or not runs_own_experts(module):
                     raise Unreadable("other code than transformers' runs them")
                 _repack(module, name, _stored(checkpoint, prefix, name, len(module._parameters[name]), scheme))
-            except (Unreadable, OSError, torch.OutOfMemoryError) as error:
-                reasons.append(
-                    f"The experts in `{path}` stay as they were expanded on loading, because {error.args[0]}."
-                )
+            except (Unreadable, OSError, KeyError, RuntimeError) as error:  # as for parts that do not fit together
+                why = error.args[0] if type(error) is Unreadable else f"reading them gave {error!r}"
+                reasons.append(f"The experts in `{path}` stay as they were expanded on loading, because {why}.")
     return reasons
 
 
