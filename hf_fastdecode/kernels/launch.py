@@ -268,7 +268,8 @@ class Launch:
         if (self._key, key) not in _failed:
             try:
                 binary = obtain(self.variant(*args))
-                binary = binary._replace(shared=max(binary.shared, self.size.shared))
+                if self.size.shared:
+                    binary = binary._replace(shared=max(binary.shared, self.size.shared))
                 types = [each.type for each in map(_describe, leaves) if isinstance(each, Runtime)]
                 with torch.cuda.device(self.device):
                     return self._functions.setdefault(key, Function(binary, types, self._index, self.size.overlaps))
