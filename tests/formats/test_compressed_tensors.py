@@ -4,7 +4,7 @@ import copy
 import gc
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import safetensors.torch
@@ -192,9 +192,18 @@ def test_a_forward_in_another_thread_leaves_the_model_packed_under_a_call():
 def test_later_forwards_in_two_threads_expand_it_once():
     stock, model = both(compressed("w4a16"))
     assert_as(stock, model)
-    with ThreadPoolExecutor(2) as pool:
-        for each in pool.map(lambda _: model(**prompts()).logits, range(2)):
-            assert_same_bits(each, stock(**prompts()).logits)
+    compressor, calls = model.hf_quantizer.compressor, []
+
+    def expand(model, own=compressor.decompress_model):
+        calls.append(pool.submit(lambda: model(**prompts()).logits) if not calls else None)
+        assert not wait(calls[:1], timeout=0.2).done
+        own(model)
+
+    compressor.decompress_model = expand
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(model(**prompts()).logits, stock(**prompts()).logits)
+        assert_same_bits(calls[0].result(), stock(**prompts()).logits)
+    assert len(calls) == 1
 
 
 PARTS = {

@@ -34,6 +34,7 @@ from hf_fastdecode.ops.stage import AtLength, Bias, Constraint, Decay, Phrase, S
 from hf_fastdecode.ops.state import Draw, Progress
 
 from ..ops.formats import FORMATS, random_layer
+from .hazards import overwritten_operands
 
 CPU = torch.device("cpu")
 TORCH_NOISE = Noise(None, None, None, launch.Long(1), launch.Long(2), launch.Aligned(256), torch.zeros(0).long(), 0)
@@ -133,7 +134,9 @@ def exercise_quantised_weights():
     """The tiles with the most shared memory, and each format once."""
     rows = torch.zeros(2048 if most_rows() > 1 else 1, 1024, dtype=torch.bfloat16)
     counts = dict.fromkeys(FORMATS, (64,)) | dict.fromkeys(("asymmetric w4a16", "fp8", "fp8 by block"), (64, 2048))
-    for name, own in (counts | {"gptq": (1,), "awq": (1,), "nf4": (2048,), "reordered gptq": (64, 128)}).items():
+    for name, own in (
+        counts | {"gptq": (1,), "awq": (1,), "nf4": (2048,), "w4a16": (2048,), "reordered gptq": (64, 128)}
+    ).items():
         layer = random_layer(name, 2048, 1024, device=CPU)
         for count in own:
             projections.project(rows[:count], [layer], rows.dtype)
@@ -211,7 +214,7 @@ def stream_weights_and_caches():
     layers.gate(rows, rows, gelu=False)
     projections.project_gated(rows[:64], *[Layer(gates.weight.float())] * 2, rows.dtype, gelu=False)
     for name, count in (("nf4", 1), ("nf4", 128), ("int8", 1), ("fp8", 32), ("w4a16", 1), ("w4a16", 32)):
-        layer = random_layer(name, 2048, 2048, torch.float32 if count == 1 else rows.dtype, device=CPU)
+        layer = random_layer(name, 2048, 2048, torch.float32, device=CPU)._replace(bias=torch.zeros(2048))
         projections.project_gated(rows[: min(count, most_rows())], layer, layer, rows.dtype, gelu=False)
 
     weights = half.new_zeros(4, 1440, 2880)
@@ -228,6 +231,10 @@ def stream_weights_and_caches():
     latent, tail, queries = (Vectors(half.new_zeros(4, *size)) for size in ((1, 512), (1, 64), (16, 576)))
     attend(Query(queries, latent, tail, 1.0, latent=512), imported=True)
     attend(Query(queries, latent, tail, 1.0, latent=512), share=128, causal=True)
+
+
+def unchanged(sums):
+    return sums
 
 
 def loads(ptx):
@@ -264,6 +271,7 @@ def main(card, half):
         facts["unpassed"] = len(re.findall(r"\.param \S+ .*_param_\d+\b,?$", ptx, re.M)) - len(
             passed(args + self.fixed)
         )
+        facts["races"] = overwritten_operands(compiled.asm["cubin"]) if "wgmma" in ptx else []
         built.append({"name": compiled.name, "overlaps": self.size.overlaps} | sizes | facts)
 
     launch.Launch.__call__, launch.current_stream = compile_only, lambda device: None

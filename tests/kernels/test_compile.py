@@ -9,7 +9,7 @@ import torch
 
 from hf_fastdecode.ops.device_profile import CARDS
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 LAYERS = {"attend", "normalise", "gate", "project", "project_gated", "project_experts", "delta_rule"}
 SELECTING = {"sample", "sample_wide", "sample_band", "cut_by_shortlist", "cut_wide"}
@@ -62,7 +62,7 @@ def test_every_kernel_compiles_with_no_gpu(card, half):
     for kernel in built:
         assert kernel["bytes"] > 0 and kernel["shared"] <= profile.shared_bytes, kernel
         assert 0 <= kernel["unpassed"] <= 4, kernel  # Triton's scratch pointers, for which the launcher has zeros
-        assert kernel["overlaps"] == kernel["waits"], kernel
+        assert kernel["overlaps"] == kernel["waits"] and not kernel["races"], kernel
         if kernel["name"] == "cut_by_shortlist":  # whose histogram Triton does not count
             assert kernel["shared"] + 16 * 1024 <= profile.shared_bytes, kernel
     overlapping = OVERLAPPING & KERNELS[half] | rounding if profile.overlaps else set()
@@ -73,6 +73,25 @@ def test_every_kernel_compiles_with_no_gpu(card, half):
     assert {kernel["name"] for kernel in streaming} == STREAMING & KERNELS[half]
     for kernel in streaming:  # a bias or a chosen logit is read on its own
         assert kernel["loads"].get("16", 0) > 2 * kernel["loads"].get("2", 0), kernel
+
+
+WITHOUT_THE_WAIT = """
+import torch, triton
+from hf_fastdecode.kernels.model import products
+from tests.kernels import compile_all as every
+
+products.finished = triton.jit(every.unchanged)
+rows, layer = torch.zeros(2048, 1024, dtype=torch.bfloat16), every.random_layer("w4a16", 2048, 1024, device=every.CPU)
+every.HALVES["one"] = (lambda: every.projections.project(rows, [layer], rows.dtype), lambda: None)
+every.main("H100", "one")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.every_triton
+@pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="only this release is known to have the race")
+def test_a_product_that_is_not_waited_for_is_found():
+    assert json.loads(python("-c", WITHOUT_THE_WAIT))[0]["races"]
 
 
 IN_ORDER = """

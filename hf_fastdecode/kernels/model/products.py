@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..language import Pointer, Scalar
+from ..language import Pointer, Scalar, finished
 from ..overlap import admit_next, await_previous
 from . import quantised
 from .quantised import FP8, INDEX, PLAIN, UNSIGNED, Scales, Storage
@@ -228,6 +228,8 @@ def multiply(
                 sums = tl.dot(right, tl.trans(left), sums, input_precision=tile.precision)
             else:
                 sums = tl.dot(left, tl.trans(right), sums, input_precision=tile.precision)
+            if left.dtype == tl.float32 or weights.start.dtype.element_ty != left.dtype:
+                sums = finished(sums)
     if tile.rows == 1:
         sums = tl.sum(sums, 1)[None, :]
     elif tile.turned:

@@ -117,11 +117,10 @@ class _Expansion:
             model = self._model
             if model is None or (model in _kept and _kept[model].is_active):
                 return
+            if self._key in model._forward_pre_hooks:  # which the library removes when it has finished
+                self._expand(model, ())
             for each in model.modules():
                 each._forward_pre_hooks.pop(HOOK_KEY, None)
-            if self._key in model._forward_pre_hooks:
-                model._forward_pre_hooks[self._key] = self._expand
-                self._expand(model, ())
 
 
 def _defer_expansion(model: nn.Module) -> None:
