@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-_HAS_PTX = tl.constexpr(not INTERPRETED)
+HAS_PTX = tl.constexpr(not INTERPRETED)
 
 # A field of an argument struct: a torch tensor or a Python number on the host, a `tl.tensor` inside a kernel.
 Pointer = Any
@@ -35,7 +35,7 @@ def finished(sums: tl.tensor) -> tl.tensor:
     On Hopper, Triton would let the product run on into the next turn, which writes its own operand to those registers.
     Any use of the sums prevents that, and this one compiles to nothing.
     """
-    if _HAS_PTX:
+    if HAS_PTX:
         sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)
     return sums
 

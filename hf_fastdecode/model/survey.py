@@ -237,9 +237,8 @@ class Survey:
                 return None
         self._seen[id(value)] = len(self._seen)
         if isinstance(value, PretrainedConfig):
-            self._seen.setdefault(
-                id(vars(value).get("quantization_config", value)), len(self._seen)
-            )  # for loading only
+            # Only loading reads a config's `quantization_config`, so it is marked as seen and is not guarded.
+            self._seen.setdefault(id(vars(value).get("quantization_config", value)), len(self._seen))
             self._state.append(functions := attention_api.registered_functions(value))
             self.has_untrusted_functions |= not self._trust and any(map(foreign_author, filter(None, functions)))
             for root in (cls, *filter(None, functions)):

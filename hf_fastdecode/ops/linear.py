@@ -98,12 +98,8 @@ class Layer(NamedTuple):
 def unreadable(layer: Layer) -> str | None:
     """Why the kernels cannot read a quantised layer. They go by address, so every shape is checked."""
     assert layer.quantisation is not None
-    (format, scales, zeros, groups, nested), weight, size, depth = (
-        layer.quantisation,
-        *layer[:1],
-        layer.size,
-        layer.depth,
-    )
+    format, scales, zeros, groups, nested = layer.quantisation
+    weight, size, depth = layer.weight, layer.size, layer.depth
     packed, experts, is_transposed = len(format.order), weight.shape[:-2], layer.is_transposed
     if depth % (16 if packed == 1 else 32) or (is_transposed and size % 32):
         return f"its sizes, {size} by {depth}, are not multiples of 32"

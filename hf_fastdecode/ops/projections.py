@@ -13,9 +13,7 @@ from ..kernels.model.products import Tile
 from . import tiles
 from .device_profile import profile_of
 from .linear import INDEX, UNSIGNED, Layer
-from .tiles import Blocks, constants, dequantised, format_of
-
-__all__ = ["dequantised", "project", "project_gated", "project_in_parts"]
+from .tiles import Blocks, constants, format_of
 
 _PREFETCHED = 2**22  # bytes of weights: what arrives while the kernel before ends
 _MOST_HIDDEN = 128  # an adapter's rank times the parts of its first half, all of which every program reads

@@ -20,7 +20,7 @@ from hf_fastdecode.kernels.sampling.noise import Noise, write_noise
 from hf_fastdecode.model.attention import Geometry, Query, Vectors
 from hf_fastdecode.model.attention import launcher as attention
 from hf_fastdecode.model.recurrence import launcher as recurrence
-from hf_fastdecode.ops import backend, device_profile, layers, projections
+from hf_fastdecode.ops import backend, device_profile, layers, projections, tiles
 from hf_fastdecode.ops.checksum import Checksum
 from hf_fastdecode.ops.drafts import Drawn, Running, Span, Window
 from hf_fastdecode.ops.experts import Gate
@@ -140,7 +140,7 @@ def exercise_quantised_weights():
         layer = random_layer(name, 2048, 1024, device=CPU)
         for count in own:
             projections.project(rows[:count], [layer], rows.dtype)
-    projections.dequantised(layer, rows.dtype, 0, 64)
+    tiles.dequantised(layer, rows.dtype, 0, 64)
     for name, tokens in (("mxfp4", 1), ("mxfp4", 1024), ("fp8 by block", 64)):
         moe(tokens, random_layer(name, 256, 1024, experts=(4,), device=CPU), Gate())
 

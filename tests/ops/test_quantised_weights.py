@@ -69,8 +69,8 @@ def test_random_sizes(kernels, name, rows, size, depth):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", FORMATS)
 def test_dequantising_gives_the_reference_s_bits(kernels, name, dtype):
-    layer = random_layer(name, 352, 160, dtype)
-    actual, expected = launch().dequantised(layer, dtype, 32, 320), dequantised(layer, dtype)[32:320]
+    layer, tiles = random_layer(name, 352, 160, dtype), pytest.importorskip("hf_fastdecode.ops.tiles")
+    actual, expected = tiles.dequantised(layer, dtype, 32, 320), dequantised(layer, dtype)[32:320]
     # A fused multiply-add may round a nested scale otherwise.
     torch.testing.assert_close(actual, expected, rtol=torch.finfo(dtype).eps * (name == "nf4"), atol=0)
 

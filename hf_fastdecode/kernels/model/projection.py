@@ -51,9 +51,7 @@ class Timing(NamedTuple):
     overlaps: Scalar
     ahead: Scalar  # elements of each output's weights that are fetched while the previous kernel runs
     admits_early: Scalar  # whether the next kernel may share the chip from the start
-    tiled: (
-        Scalar  # whether there are several tiles of rows. Those follow each other, and share weights in the L2 cache.
-    )
+    tiled: Scalar  # whether there are several tiles of rows, which run in turn and share weights in the L2 cache
 
 
 class Ranks(NamedTuple):

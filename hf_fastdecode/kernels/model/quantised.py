@@ -10,11 +10,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..language import INTERPRETED, Pointer, Scalar
+from ..language import HAS_PTX, Pointer, Scalar
 
 PLAIN, UNSIGNED, INDEX, SIGNED, FP8 = map(tl.constexpr, ("PLAIN", "UNSIGNED", "INDEX", "SIGNED", "FP8"))
 NESTED_BLOCK = tl.constexpr(256)
-_HAS_PTX = tl.constexpr(not INTERPRETED)
 
 
 class Scales(NamedTuple):
@@ -105,7 +104,7 @@ def zeros_at(
     depth: tl.constexpr,
     storage: Storage,
 ) -> tl.tensor:
-    """The same for zero points. `shifts` are those of the outputs."""
+    """The zero points of these outputs, in their `column` of blocks. `shifts` locate each one in its int32."""
     bits: tl.constexpr = 32 // storage.packed
     if not storage.has_zeros:
         zeros = tl.full([1, 1], 2 ** (bits - 1), tl.int32)
@@ -144,7 +143,7 @@ def _operands(count: int) -> str:
 @triton.jit
 def look_up(codes: tl.tensor, storage: Storage, each: tl.constexpr) -> tl.tensor:
     """The entries for the lowest four bits. A thread takes `each` at a time."""
-    if _HAS_PTX:
+    if HAS_PTX:
         code: tl.constexpr = _look_up_code(storage.codebook, each)
         values = tl.inline_asm_elementwise(code, _operands(each), [codes], tl.int32, True, each)
     else:
@@ -197,7 +196,7 @@ def values_of(codes: tl.tensor, zeros: tl.tensor, storage: Storage, dtype: tl.co
 
 @triton.jit
 def scaled(values: tl.tensor, sizes: tl.tensor, storage: Storage, dtype: tl.constexpr) -> tl.tensor:
-    """Rounded once."""
+    """`values * sizes`, rounded once to `dtype`."""
     if not storage.paired or values.dtype != sizes.dtype or values.dtype != dtype or dtype == tl.float32:
         weights = (values.to(tl.float32) * sizes.to(tl.float32)).to(dtype)
     else:
@@ -258,7 +257,7 @@ def unscaled(weights: tl.tensor, storage: Storage, dtype: tl.constexpr) -> tl.te
     if storage.codes == SIGNED:  # into the last bits of 1.5 * 2^23
         weights = (weights.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
     elif weights.dtype == tl.int8:
-        if not _HAS_PTX:
+        if not HAS_PTX:
             weights = ((weights.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True)
         elif dtype == tl.float32:
             weights = tl.inline_asm_elementwise(_fp8_code(4, False), "=r,=r,r", [weights], tl.float16, True, 4)

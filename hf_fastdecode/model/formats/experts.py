@@ -12,6 +12,8 @@ from . import fine_grained
 from .reading import Unreadable
 from .repacking import Repacked, holds_repacked, runs_own_experts
 
+_UNKNOWN_LAYOUT = "the experts' weights are laid out in a way that the kernel does not know"
+
 
 class ExpertLayer(NamedTuple):
     up: Layer
@@ -33,7 +35,7 @@ def _bank(module: Any, name: str) -> Layer:
         return fine_grained.layer_of(weight, getattr(module, f"{name}_scale_inv"), bias, module.block_size)
     weight = weight.mT if module.is_transposed else weight
     if weight.ndim != 3 or not (weight.is_contiguous() or weight.mT.is_contiguous()):
-        raise Unreadable("the experts' weights are laid out in a way that the kernel does not know")
+        raise Unreadable(_UNKNOWN_LAYOUT)
     return Layer(weight, bias)
 
 
@@ -63,7 +65,7 @@ def results_of_pairs(
 
     def project(inputs: torch.Tensor, bank: Layer, gate: Gate | None, shares: torch.Tensor | None) -> torch.Tensor:
         if inputs.shape[1] != bank.depth:
-            raise Unreadable("the experts' weights are laid out in a way that the kernel does not know")
+            raise Unreadable(_UNKNOWN_LAYOUT)
         with torch._C.DisableTorchFunction():
             return kernels.project(inputs, routes, bank, gate, shares)
 

@@ -32,7 +32,7 @@ def checked(layer: Layer) -> Layer:
 
 
 def read(module: Any) -> Layer:
-    """As it is now."""
+    """A quantised linear layer, as views of the tensors that it has now. Raises `Unreadable`."""
     reader = reader_of(module)
     assert reader is not None
     return checked(reader.read(module))

@@ -191,7 +191,7 @@ class _Kept:
 
 
 def leave_to_stock(model: nn.Module) -> None:
-    """For the rest of its calls, since stock is about to compile its forward."""
+    """Gives the layers their own forwards until the running calls end, because stock is about to compile them."""
     with _lock:
         if model in _kept:
             _kept[model].restore()

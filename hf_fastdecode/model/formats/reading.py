@@ -35,7 +35,7 @@ class Reader(Protocol):
 
 
 def fact_about(tensor: torch.Tensor, find: Callable[[], Any]) -> Any:
-    """It waits for the device, so it is found again only if the tensor has changed."""
+    """The result of `find`, cached until the tensor changes, because `find` waits for the device."""
     with torch._C.DisableTorchFunction():  # A step would take the address for a use of the values.
         state = (tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
     if _facts.get(tensor, (None,))[0] != state:

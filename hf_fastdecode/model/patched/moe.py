@@ -44,9 +44,8 @@ def moe_forward(
     """The forward of an MoE layer's experts. `key` tells the layers apart, and `add_up` sums over a first dimension."""
     if (function := experts_api.experts_function(module)) and (culprit := foreign_author(function)):
         raise UnsupportedStep(f"the experts' implementation is `{culprit}`", "use transformers' own")
-    if not top_k_index.shape == top_k_weights.shape == (len(step.live), top_k_index.shape[-1]) or len(
-        hidden_states
-    ) != len(step.live):
+    tokens = len(hidden_states)
+    if tokens != len(step.live) or not top_k_index.shape == top_k_weights.shape == (tokens, top_k_index.shape[-1]):
         raise UnsupportedStep("the experts are given other rows than the step's tokens")
     try:
         layer = experts.read(module)
