@@ -8,7 +8,8 @@ class Readback:
 
     def __init__(self, values: torch.Tensor) -> None:
         self._copy = values.to("cpu", non_blocking=values.is_cuda, copy=True, memory_format=torch.contiguous_format)
-        self._arrival = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+        # The streams and events of `torch.cuda` are written in Python, and take several times as long.
+        self._arrival = torch.accelerator.current_stream(values.get_device()).record_event() if values.is_cuda else None
 
     def wait(self) -> torch.Tensor:
         if self._arrival is not None:

@@ -49,8 +49,8 @@ class CutGraph(StepGraph):
         self._is_warm = False  # whether its kernels are loaded
 
     def take(self, inputs: dict[str, Any], clock: int) -> None:
-        for name, tensor in self._tensors.items():
-            tensor.copy_(inputs[name])
+        if self._tensors:
+            torch._foreach_copy_(list(self._tensors.values()), [inputs[name] for name in self._tensors])
         self.attention.clock.fill_(clock)
 
     def run_with(self, graphs: GraphRunner, patched: CutCopy, cut: hooks.Cut, *, fuses: bool = True) -> torch.Tensor:

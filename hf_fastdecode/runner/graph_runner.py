@@ -327,4 +327,5 @@ class GraphRunner:
             if step.graph is None:
                 return logits[:rows]
         step.graph.replay()
-        return step.graph.result[:rows].clone()
+        logits = step.graph.result
+        return (logits if rows == logits.shape[0] else logits[:rows]).clone()

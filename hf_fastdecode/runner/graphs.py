@@ -34,8 +34,11 @@ _RELAXED, _NON_BLOCKING, _AUTO_FREE_ON_LAUNCH = 2, 1, 1
 class _Device:
     def __init__(self, device: torch.device) -> None:
         self.device, self.permanent_pool = device, torch.cuda.graph_pool_handle()
-        self.last_stream = torch.cuda.current_stream(device)  # on which a graph was used
+        self.use(torch.cuda.current_stream(device))
         self._streams: dict[torch.cuda.Stream, Callable[[], object]] = {}  # for captures, each with its owner
+
+    def use(self, stream: torch.cuda.Stream) -> None:
+        self.last_stream, self.last_handle = stream, ctypes.c_void_p(stream.cuda_stream)  # on which a graph was used
 
     def stream_for(self, graph: "Graph") -> torch.cuda.Stream:
         """No other code uses it. Where there are no pools, no living graph was captured on it either."""
@@ -60,12 +63,13 @@ def has_pools() -> bool:
 
 def follow_last_user(device: torch.device) -> None:
     """Under the `lock`. Makes the current stream wait for the one that last used a graph of this device."""
-    if device.type == "cuda":
-        shared = _devices.get(device) or _devices.setdefault(device, _Device(device))
-        if torch._C._cuda_getCurrentRawStream(device.index) != shared.last_stream.cuda_stream:
-            stream = torch.cuda.current_stream(device)
-            stream.wait_stream(shared.last_stream)
-            shared.last_stream = stream
+    if (shared := _devices.get(device)) is None:
+        if device.type == "cuda":
+            _devices[device] = _Device(device)
+    elif torch._C._cuda_getCurrentRawStream(device.index) != (shared.last_handle.value or 0):
+        stream = torch.cuda.current_stream(device)
+        stream.wait_stream(shared.last_stream)
+        shared.use(stream)
 
 
 @contextlib.contextmanager
@@ -152,10 +156,10 @@ class Graph:
 
     def __init__(self, work: Work, device: torch.device, beside: "Graph | None" = None) -> None:
         """It shares the memory of the graph that it stands `beside`. A `result` is valid until either is replayed."""
-        self._device, self._pieces = device, list[ctypes.c_void_p]()
+        self._index, self._shared, self._pieces = device.index, _devices[device], list[ctypes.c_void_p]()
         self._pool: Pool = torch.cuda.graph_pool_handle() if beside is None else beside._pool
         with torch.cuda.device(device):
-            shared = _devices[device]
+            shared = self._shared
             stream, multiply = shared.stream_for(self), functools.partial(_multiply, torch.zeros(16, 16, device=device))
             multiply()
             if has_pools():
@@ -169,7 +173,9 @@ class Graph:
             self.result = _unowned(result) if has_pools() else result
 
     def replay(self, piece: int = 0) -> None:
-        if self._pieces[piece]:
-            with torch.cuda._DeviceGuard(self._device.index):
-                stream = ctypes.c_void_p(_devices[self._device].last_stream.cuda_stream)
-                driver.call("cuGraphLaunch", self._pieces[piece], stream)
+        if executable := self._pieces[piece]:
+            before = torch._C._cuda_exchangeDevice(self._index)
+            try:
+                driver.call("cuGraphLaunch", executable, self._shared.last_handle)
+            finally:
+                torch._C._cuda_maybeExchangeDevice(before)

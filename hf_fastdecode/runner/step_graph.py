@@ -76,7 +76,7 @@ class StepGraph:
         self._blocks: tuple[list[Block], torch.Tensor | None] | None = None
         self.hidden: torch.Tensor | None = None  # the hidden states that the form asks for, one after another
         self.graph: Graph | None = None
-        self._windows: dict[torch.Size, list[torch.Tensor]] = {}  # views of the tokens and the clock
+        self._windows: dict[torch.Size, list[torch.Tensor]] = {}
         self._bound: tuple[KVCache, np.ndarray] | None = None
         self._scores: list[torch.Tensor] = []
 
@@ -146,16 +146,21 @@ class StepGraph:
         """Until the next `bind`, these rows read no experts."""
         torch.logical_not(ended, out=self._live.narrow(0, 0, len(ended)))
 
+    def _views(self, shape: torch.Size) -> list[torch.Tensor]:
+        """Of the tokens, and in a verify step of the clock."""
+        if shape not in self._windows:
+            inputs = (self._tokens, self.attention.clock) if self.shape.geometry.verifies else (self._tokens,)
+            self._windows[shape] = [each[: shape.numel()].view(shape) for each in inputs]
+        return self._windows[shape]
+
     def feed(self, tokens: torch.Tensor, clock: int, vocab: int) -> None:
         """For a decode step, which comes `clock` steps after the one that `bind` described."""
         # A row that has ended may hold anything: -1 for a failed draw, or a pad id outside the vocabulary.
-        torch.clamp(tokens, 0, vocab - 1, out=self._tokens.narrow(0, 0, len(tokens)))
+        torch.clamp(tokens, 0, vocab - 1, out=self._views(tokens.shape)[0])
         self.attention.clock.fill_(clock)
 
     def feed_window(self, window: Window, vocab: int) -> None:
-        if (shape := window.tokens.shape) not in self._windows:
-            self._windows[shape] = [each[: shape.numel()].view(shape) for each in (self._tokens, self.attention.clock)]
-        tokens, clock = self._windows[shape]
+        tokens, clock = self._views(window.tokens.shape)
         torch.clamp(window.tokens, 0, vocab - 1, out=tokens)
         clock.copy_(window.steps)
 
