@@ -1,6 +1,5 @@
 """What a survey of a model means for a call, and whether it still holds later in that call."""
 
-import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -85,10 +84,8 @@ class Guards(Survey):
         """Whether a wrapper of the model's forward sets another than the caller has."""
         return self.autocast != (self._settings[0] or None)
 
-    def callers_autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def callers_autocast(self) -> torch.autocast:
         """To look the model over from inside its forward."""
-        if not self.has_own_autocast:
-            return contextlib.nullcontext()
         return torch.autocast(self._device.type, self._settings[0] or None, bool(self._settings[0]))
 
     def has_same_settings(self) -> bool:

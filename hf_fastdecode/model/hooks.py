@@ -98,10 +98,10 @@ def run_before(module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> tuple[A
 
 
 def run_after(module: nn.Module, args: Any, kwargs: Any, output: Any, *, with_idle: bool = False) -> Any:
-    hooks = (*_AFTER_ALL.items(), *module._forward_hooks.items())
-    for key, hook in hooks if with_idle else _active(_AFTER_ALL, module._forward_hooks, module):
-        result = hook(module, args, kwargs, output) if _takes_keywords(key, module) else hook(module, args, output)
-        output = output if result is None else result
+    for key, hook in (*_AFTER_ALL.items(), *module._forward_hooks.items()):
+        if with_idle or not modeling_api.is_idle_hook(hook, module):
+            result = hook(module, args, kwargs, output) if _takes_keywords(key, module) else hook(module, args, output)
+            output = output if result is None else result
     return output
 
 

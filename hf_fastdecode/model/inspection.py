@@ -29,6 +29,8 @@ _UNCOMPILE = "leave `torch.compile` out"
 
 def function_modes() -> list[Any]:
     """Those that are active, but for the one behind `torch.set_default_device`, which changes no result."""
+    if not torch._C._len_torch_function_stack():
+        return []
     return [mode for mode in torch.overrides._get_current_function_mode_stack() if type(mode) is not DeviceContext]
 
 

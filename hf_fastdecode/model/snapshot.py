@@ -56,6 +56,8 @@ class Snapshot:
 
     def _read_facts(self) -> tuple[list[Any], ...]:
         """What can change inside an object that stays the same."""
+        if not (self._tensors or self._arrays):
+            return ()
         with torch._C.DisableTorchFunctionSubclass():
             layouts = [list(map(read, self._tensors)) for read in (torch.Tensor.data_ptr, torch.Tensor.stride)]
         return *layouts, [each.tobytes() for each in self._arrays]

@@ -47,9 +47,14 @@ def _builder(form: Any) -> Callable[[list[Any]], Any]:
     """For a tree whose leaves are their own indices. It is several times as quick as `tree_unflatten`."""
     if type(form) is int:
         return operator.itemgetter(form)
+    if type(form) is tuple and form and all(type(each) is int for each in form):
+        run = slice(form[0], form[-1] + 1)
+        return lambda leaves: tuple(leaves[run])
     if type(form) is tuple:
         parts = list(map(_builder, form))
         return lambda leaves: tuple([part(leaves) for part in parts])
+    if type(form) is dict and not form:
+        return lambda leaves: {}
     if type(form) is dict:
         entries = {name: _builder(each) for name, each in form.items()}
         return lambda leaves: {name: part(leaves) for name, part in entries.items()}
@@ -69,6 +74,8 @@ class Handover(NamedTuple):
     copied_back: tuple[list[int], list[torch.Tensor]]  # all that it can reach, and that the step may still read
     updated: frozenset[int]  # the layers of the cache that have this step's keys by then
     early: tuple[Outside, ...]  # that later cuts need, and that must be found before the cache grows
+    masks: list[int]  # among the leaves that hooks are given
+    only_result: Slot | None  # if that is one tensor, as usual
 
 
 class Template(NamedTuple):
@@ -173,9 +180,10 @@ class Planner:
         self.uses_cache |= has_cache and place.when is When.INSTEAD
         if self.uses_cache and not self._copy.has_own_cache:
             raise UnsupportedStep(f"{named(place.module)} runs as Python, and needs the model's own cache")
-        self.on_handover(
-            Handover(place, given, build, taken, sent, made, copied_back, self._copy.updated, self._copy.outsides)
-        )
+        masks = [index for index, each in enumerate(given) if type(each) is Outside and each.is_mask]
+        only = taken.leaves[0] if spec.is_leaf() and type(taken.leaves[0]) is Slot and taken.leaves[0].kind else None
+        notes = (self._copy.updated, self._copy.outsides, [] if place.when is When.INSTEAD else masks, only)
+        self.on_handover(Handover(place, given, build, taken, sent, made, copied_back, *notes))
         return tree_unflatten([each for each, _ in results], spec)
 
 
@@ -215,9 +223,11 @@ class Player:
         return value if leaf.view is None else value.as_strided(*leaf.view[:2], leaf.view[2] + value.storage_offset())
 
     def _take(self, handover: Handover, result: Any) -> None:
-        is_tensor = type(result) is torch.Tensor and handover.taken.spec.is_leaf()  # the usual case, and quicker
-        leaves, spec = ([result], handover.taken.spec) if is_tensor else tree_flatten(result)
-        if not is_tensor and spec != handover.taken.spec:
+        if (slot := handover.only_result) is not None and slot.takes(result):
+            self._live[slot.index] = result.contiguous()
+            return
+        leaves, spec = tree_flatten(result)
+        if spec != handover.taken.spec:
             raise Derailed("returned other kinds of values")
         for leaf, value in zip(handover.taken.leaves, leaves, strict=True):
             if type(leaf) is not Slot:
@@ -240,12 +250,12 @@ class Player:
             live[slot] = buffer.clone()
         given = list(map(self._value, handover.given))
         values = handover.build(given)
-        if place == END:
+        if place is END:
             self.output = values[0]
             return
-        for leaf, value in zip(handover.given, given, strict=True) if place.when is not When.INSTEAD else ():
-            if type(leaf) is Outside and leaf.is_mask and isinstance(value, torch.Tensor) and leaf not in self._masks:
-                self._masks[leaf] = value.clone()
+        for index in handover.masks:
+            if isinstance(given[index], torch.Tensor) and handover.given[index] not in self._masks:
+                self._masks[handover.given[index]] = given[index].clone()
         self.at = handover
         try:
             result = self._python(place, values)

@@ -14,6 +14,7 @@ from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import loops
 from ..model import hooks, reasons
 from ..model.attention import Geometry
+from ..model.guards import Guards
 from ..model.hooks import Place, When
 from ..model.patched.cutting import END, Outside
 from ..model.shadow import Shadow
@@ -205,12 +206,13 @@ class Replayer:
         player.play(handover)
         if self.stop is not None:
             raise Derailed("used the cache")
-        if self._scopes and handover.place != END:
-            with self._graphs.guards.callers_autocast():
-                self._check_piece(len(player.journal))
+        if self._scopes and handover.place is not END:
+            if (guards := self._graphs.guards).has_own_autocast:
+                with guards.callers_autocast():
+                    return self._check_piece(guards, len(player.journal))
+            self._check_piece(guards, len(player.journal))
 
-    def _check_piece(self, piece: int) -> None:
-        guards = self._graphs.guards
+    def _check_piece(self, guards: Guards, piece: int) -> None:
         if not (self._scopes[piece].is_current() and self._code.is_current() and guards.has_same_settings()):
             if not guards.still_hold():
                 raise Derailed("changed the model or its hooks")
