@@ -76,6 +76,7 @@ class Handover(NamedTuple):
     early: tuple[Outside, ...]  # that later cuts need, and that must be found before the cache grows
     masks: list[int]  # among the leaves that hooks are given
     only_result: Slot | None  # if that is one tensor, as usual
+    has_cache: bool  # whether Python is given it
 
 
 class Template(NamedTuple):
@@ -183,7 +184,7 @@ class Planner:
         masks = [index for index, each in enumerate(given) if type(each) is Outside and each.is_mask]
         only = taken.leaves[0] if spec.is_leaf() and type(taken.leaves[0]) is Slot and taken.leaves[0].kind else None
         notes = (self._copy.updated, self._copy.outsides, [] if place.when is When.INSTEAD else masks, only)
-        self.on_handover(Handover(place, given, build, taken, sent, made, copied_back, *notes))
+        self.on_handover(Handover(place, given, build, taken, sent, made, copied_back, *notes, has_cache))
         return tree_unflatten([each for each, _ in results], spec)
 
 

@@ -67,6 +67,8 @@ class Replayer:
         self.has_own_steps = (
             setup.has_own_loop or graphs.guards.has_own_steps or loops.overrides(self._model, loops.CARRY_OVER)
         )
+        self._unseen_hooks = set(dict(self._form.cuts.hooked))  # by their modules, until a step shows what they get
+        self._has_shown_cache = False
         self.causes = (*causes, *[_HOOKS] * bool(self._form.cuts.hooked))
         self._stack = contextlib.ExitStack()
         self._patched = functools.cache(lambda: self._stack.enter_context(graphs.cut_copy(self._form.cuts)))
@@ -125,6 +127,11 @@ class Replayer:
     @property
     def has_pages(self) -> bool:
         return not self._form.has_own_cache
+
+    @property
+    def may_have_shown_cache(self) -> bool:
+        """To a hook, which could have kept it. One that no step runs may have been given it by the prefill."""
+        return bool(self._form.cuts.hooked) and (self._has_shown_cache or bool(self._unseen_hooks))
 
     def _check_out(self, shape: Shape, inputs: dict[str, Any]) -> None:
         graphs = self._graphs
@@ -203,6 +210,9 @@ class Replayer:
     def _play(self, handover: Handover) -> None:
         player = self._player
         assert player is not None
+        if not self._steps:
+            self._unseen_hooks -= {handover.place.module}
+            self._has_shown_cache |= handover.has_cache
         player.play(handover)
         if self.stop is not None:
             raise Derailed("used the cache")

@@ -35,7 +35,6 @@ class StepwiseForward(Forward):
         self._replayer: Replayer | None = None
         self._next: tuple[torch.Tensor, dict[str, Any]] | None = None  # ids, with inputs that have been prepared
         self._steps, self.is_eager = 0, False
-        self._is_cache_seen = setup.visibility.cache or bool(graphs.guards.hooked)  # A hook may have kept it.
         self.reasons, self.replay_gap, self.shared_cache = (reasons.ONE_TOKEN,), "no step", True
         if not setup.runs_hooks:
             self.model = self._stack.enter_context(
@@ -120,7 +119,8 @@ class StepwiseForward(Forward):
             replayer.close(gives_back=gives_back)
 
     def finish(self, fed: Fed) -> None:
-        self._close_replayer(gives_back=self._is_cache_seen)
+        if self._replayer is not None:
+            self._close_replayer(gives_back=self._setup.visibility.cache or self._replayer.may_have_shown_cache)
 
     def close(self) -> None:
         with self._stack, contextlib.closing(self._graphs):

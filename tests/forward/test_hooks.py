@@ -173,6 +173,30 @@ def test_a_hook_with_keywords_sees_stock_s_masks_positions_and_cache_length(plac
     compare_with_hooks(small("llama"), register, **steps(5))
 
 
+@pytest.mark.parametrize("place", ["", "model", "model.layers.1"])
+def test_a_cache_that_a_hook_has_kept_is_complete_after_the_call(place):
+    model, kept = fresh("llama"), []
+
+    def keep(module, args, kwargs, output):
+        kept.append(kwargs[CACHE])
+
+    model.get_submodule(place).register_forward_hook(keep, with_kwargs=True)
+    run(model, **prompts(), **steps(5))
+    expected = kept[-1]
+    run(fd.patch(model), **prompts(), **steps(5))
+    assert fd.last_run(model).python_modules == (place,)
+    assert_alike(kept[-1], expected)
+
+
+def test_a_cache_that_no_hook_is_given_is_not_filled(monkeypatch):
+    model = fresh("llama")
+    layers_of(model)[0].register_forward_hook(lambda *_: None)
+    expected = run(model, **prompts())
+    monkeypatch.delattr("hf_fastdecode.cache.stock_caches.hand_back")
+    assert_alike(run(fd.patch(model), **prompts()), expected)
+    assert fd.last_run(model).python_modules == ("model.layers.0",)
+
+
 def test_a_tensor_that_one_hook_keeps_and_another_changes():
     def register(model, seen):
         layer = layers_of(model)[1]
