@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from . import ops
     from .beams import BeamSearch, FusedBeamScorer, Hypothesis
     from .explaining import explain
+    from .model.heads.eagle import Eagle3Head
     from .ops.trie import TokenTrie
     from .patching import last_run, patch, patched, unpatch
     from .processors import (
@@ -38,6 +39,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BeamSearch",
+    "Eagle3Head",
     "FastEpsilonLogitsWarper",
     "FastEtaLogitsWarper",
     "FastMinPLogitsWarper",
@@ -67,6 +69,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("BeamSearch", "FusedBeamScorer", "Hypothesis"), "beams"),
     **dict.fromkeys(("last_run", "patch", "patched", "unpatch"), "patching"),
+    "Eagle3Head": "model.heads.eagle",
     "explain": "explaining",
     "warm_up": "warming",
     "TokenTrie": "ops.trie",

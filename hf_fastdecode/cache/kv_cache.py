@@ -72,11 +72,13 @@ class KVCache:
         beams: int = 1,
         states: tuple[State, ...] = (),
         axes: int = 1,
+        head: Layer | None = None,
     ) -> None:
-        """`axes` is how many positions the model is told for each token."""
-        self.layers, self.device, self.beams = layers, device, beams
+        """`axes` is how many positions the model is told for each token. A draft `head` has the last pool."""
+        self.layers, self.device, self.beams, self._head = layers, device, beams, head
         kinds, self.homes = _homes(layers)
         self.pools = [PagePool(each, layers.count(each), device) for each in kinds]
+        self.pools += [PagePool(head, 1, device)] if head else []
         self.limit = math.inf  # on `nbytes`
         self.imported: dict[int, ImportedKV] = {}  # by layer
         self.states = StateSlots(states, device) if states else None
@@ -100,8 +102,9 @@ class KVCache:
 
     def emptied(self) -> "KVCache":
         """Another of the same kind."""
-        states = self.states.states if self.states else ()
-        return KVCache(self.layers, self.device, beams=self.beams, states=states, axes=self.shifts.shape[1])
+        other = KVCache(self.layers, self.device, beams=self.beams, axes=self.shifts.shape[1], head=self._head)
+        other.states = self.states and StateSlots(self.states.states, self.device, self.states.logged)
+        return other
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -120,7 +123,7 @@ class KVCache:
 
     @property
     def _row_bytes(self) -> int:
-        return 2 * self.states.slot_bytes if self.states else 0
+        return self.states.row_bytes if self.states else 0
 
     @property
     def free_bytes(self) -> int:
@@ -251,6 +254,29 @@ class KVCache:
             view.tables[:, row, : each.pages.shape[1]] = each.pages
         return view
 
+    def for_head(self, read: tuple[int, ...]) -> "KVCache":
+        """The same rows and pages, with a draft head's own layer, or else with those of the model that are `read`."""
+        view = copy.copy(self)
+        if self._head is not None:
+            view.layers, view.homes, view.imported = (self._head,), {0: (len(self.pools) - 1, 0)}, {}
+        else:
+            view.layers, view.homes = (
+                tuple(self.layers[each] for each in read),
+                dict(enumerate(map(self.homes.__getitem__, read))),
+            )
+            view.imported = {place: self.imported[each] for place, each in enumerate(read) if each in self.imported}
+        return view
+
+    def add_pool(self, head: Layer) -> None:
+        """For a draft head, while the rows have no pages that hold anything."""
+        pool = PagePool(head, 1, self.device)
+        pool.grow(count := int(self._columns.sum()))
+        table = np.full((1, len(self), self.tables.shape[2]), NO_PAGE)
+        table[0, np.arange(table.shape[2]) < self._columns[:, None]] = pages = pool.take(count)
+        pool.retain(pages)
+        self._head, self.pools, self.tables = head, [*self.pools, pool], np.concatenate([self.tables, table])
+        self.has_changed = True
+
     def seat(self, rows: list[Admitted]) -> None:
         """Makes rows that have been prefilled the last running ones."""
         self.prefilling, first = [each for each in self.prefilling if each is not rows], len(self)
@@ -260,7 +286,7 @@ class KVCache:
             self.tables[:, index, : each.pages.shape[1]], self.shifts[index] = each.pages, each.prompt.shift
             self.keeps_reply[index] = each.prompt.reuse is not None and each.prompt.reuse.keeps_replies
         if self.states is not None:
-            self.states.append([each.states[len(each.tokens)] for each, _, _ in rows])
+            self.states.append([each.states[len(each.tokens)] for each, _, _ in rows], self.lengths[first:].tolist())
 
     def import_kv(self, imported: list[ImportedKV], rows_per_prompt: int, slots: torch.Tensor | None = None) -> None:
         """Begins with all rows running, and with the prompts that the model has left in these tensors."""
@@ -333,10 +359,12 @@ class KVCache:
         return np.where(positions >= prompt_lengths, positions + -prompt_lengths % PAGE, positions)
 
     def _release_unseen(self) -> None:
-        """Frees the pages that have left a window. One more position stays, since the last step may not count."""
+        """Frees the pages that have left a window. Two more positions stay: the last step may not count, and a draft
+        head looks one further back.
+        """
         for pool, table in zip(self.pools, self.tables, strict=True):
             if pool.window is not None:
-                oldest = self.slots(np.s_[:], self.lengths - pool.window - _LINGERING * self.keeps_reply)
+                oldest = self.slots(np.s_[:], self.lengths - pool.window - 1 - _LINGERING * self.keeps_reply)
                 unseen = np.arange(table.shape[1]) < (oldest // PAGE)[:, None]
                 pool.release(table[unseen])
                 table[unseen] = NO_PAGE
@@ -369,7 +397,7 @@ class KVCache:
     def advance(self, tokens: int | np.ndarray = 1, rows: np.ndarray | slice = np.s_[:]) -> None:
         self.lengths[rows] += tokens
         self._steps_with_room -= tokens if isinstance(tokens, int) else int(tokens.max(initial=0))
-        if self.states is not None:
+        if self.states is not None and not self.states.logged:
             rows = np.arange(len(self))[rows]
             self.states.advance(rows)
             for row in rows[self.keeps_reply[rows] & (self.lengths[rows] % PAGE == 0)].tolist():
@@ -392,10 +420,11 @@ class KVCache:
         counts, rows = np.diff(first, append=len(rows)), rows[first]
         return np.stack([first, counts, rows, self.prompts[rows], self.prompt_lengths[rows], self.lengths[rows]], 1)
 
-    def runs(self, tokens: int, positions: np.ndarray) -> np.ndarray:
+    def runs(self, tokens: int | np.ndarray, positions: np.ndarray) -> np.ndarray:
         """The `Segment`s of so many new tokens in each row, from these positions on."""
         rows = np.arange(len(self))
-        return np.stack([rows * tokens, rows * 0 + tokens, rows, self.prompts, self.prompt_lengths, positions], 1)
+        tokens = 0 * rows + tokens
+        return np.stack([tokens.cumsum() - tokens, tokens, rows, self.prompts, self.prompt_lengths, positions], 1)
 
     def write(self, layer: int, rows: np.ndarray, positions: np.ndarray, vectors: torch.Tensor) -> None:
         """Stores (token, plane, head, dim)."""

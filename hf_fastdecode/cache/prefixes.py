@@ -52,6 +52,7 @@ class Arrival:
     states: dict[int, torch.Tensor] = field(default_factory=dict)  # slots that its prefill reads or writes, by position
     logits: torch.Tensor | None = None  # if an earlier call computed it all
     carried: set[int] = field(default_factory=set)  # positions whose slot only leads from one chunk to the next
+    features: torch.Tensor | None = None  # of its last prefilled token, for a draft head
 
     def abandon(self) -> None:
         """It will not be prefilled, so no other prompt may count on its slots."""

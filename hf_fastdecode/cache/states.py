@@ -3,20 +3,25 @@
 A *slot* is a tensor of bytes with all the states of one row at one position. A step reads one slot of each row and
 writes another, so it can be run again or taken back. A slot that others hold too is never written: that of a prompt,
 which all its beams or samples read first, or a *snapshot* for the prefix cache.
+
+With drafts a slot lags behind its row, at a token that is known to stay. The row's *log* holds what later tokens do
+to the states, and each verify step replays it.
 """
 
 import copy
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from ..hf import cache_api
 from ..ops.devices import upload
+from .pages import PAGE
 
 _ALIGNMENT = 256  # bytes
 
@@ -31,6 +36,13 @@ class State(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def logged(self) -> int:
+        """The most numbers that a token's update takes, for a convolution, a scan or the delta rule."""
+        if self.kind == cache_api.KINDS_OF_STATE[0]:
+            return self.shape[0]
+        return 2 * math.prod(self.shape[:-1]) + math.prod(self.shape[:-2]) * (self.shape[-1] + 1)
 
 
 class Recurrence(NamedTuple):
@@ -50,6 +62,24 @@ class Block(NamedTuple):
     run: int  # blocks of its run if it is the first, and else 0
     source: torch.Tensor | None  # the slot that its run starts from. None stands for zeros.
     target: torch.Tensor | None  # the slot that takes the states after its last token
+
+
+class Replay(NamedTuple):
+    """One row of a verify step. Its places are indices among its generated tokens."""
+
+    first: int  # among the step's tokens
+    tokens: int
+    at: int  # the source has the tokens before this place
+    until: int  # and the target gets those before this one
+    source: torch.Tensor
+    target: torch.Tensor
+    log: torch.Tensor  # (place modulo its length, number)
+
+
+@functools.lru_cache
+def log_offsets_of(states: tuple[State, ...]) -> tuple[int, ...]:
+    """Of each state in a log's entry, and last the entry's size."""
+    return 0, *itertools.accumulate(each.logged for each in states)
 
 
 @functools.lru_cache
@@ -75,7 +105,9 @@ def packed(states: tuple[State, ...], tensors: Sequence[torch.Tensor]) -> torch.
 @dataclass
 class _Row:
     old: torch.Tensor  # which the next step reads
+    position: int = 0  # of that slot, where it lags
     new: torch.Tensor | None = None
+    log: torch.Tensor | None = None
     owns_old: bool = False
     owns_new: bool = False
     snapshots: dict[int, torch.Tensor] = field(default_factory=dict)  # by position
@@ -88,18 +120,33 @@ class _Row:
 class StateSlots:
     """Those of a KV cache's running rows. When beams change places, each only notes whose slot it is to read."""
 
-    def __init__(self, states: tuple[State, ...], device: torch.device) -> None:
+    def __init__(self, states: tuple[State, ...], device: torch.device, logged: int = 0) -> None:
+        """With tokens that are `logged`, its rows take only verify steps."""
         self.states, self.slot_bytes, self._device = states, offsets_of(states)[-1], device
+        self.logged = logged
         self.rows: list[_Row] = []
         # For each beam, how many rows further on its parent is. None while no beams have changed places.
         self._moves: torch.Tensor | None = None
         self._last_moves: torch.Tensor | None = None
 
+    @property
+    def row_bytes(self) -> int:
+        return 2 * self.slot_bytes + 4 * self.logged * log_offsets_of(self.states)[-1]
+
+    def for_drafts(self, widest: int) -> "StateSlots":
+        """Another that goes on from its slots and never writes them, in verify steps of up to so many tokens a row.
+
+        A log spans the step, the one that the host has not read, the one before, and one more after a snapshot.
+        """
+        other = StateSlots(self.states, self._device, widest and 4 * widest + 4)
+        other.rows = [_Row(row.old, row.position) for row in self.rows]
+        return other
+
     def new_slot(self) -> torch.Tensor:
         return torch.empty(self.slot_bytes, dtype=torch.uint8, device=self._device)
 
-    def append(self, slots: Sequence[torch.Tensor]) -> None:
-        self.rows += map(_Row, slots)
+    def append(self, slots: Sequence[torch.Tensor], positions: Iterable[int] = ()) -> None:
+        self.rows += map(_Row, slots, itertools.chain(positions, itertools.repeat(0)))
         if self._moves is not None:
             self._moves = torch.nn.functional.pad(self._moves, (0, len(slots)))
 
@@ -119,6 +166,8 @@ class StateSlots:
         for row in lacking:
             row.new = None
         for row in lacking:
+            if self.logged and row.log is None:
+                row.log = row.old.new_empty(self.logged, log_offsets_of(self.states)[-1], dtype=torch.float32)
             row.new, row.owns_new = self.new_slot(), True
 
     def blocks(self, rows: np.ndarray) -> tuple[list[Block], torch.Tensor | None]:
@@ -128,6 +177,29 @@ class StateSlots:
         if moves is None:
             return blocks, None
         return blocks, moves[upload(rows, self._device)] + torch.arange(len(rows), device=self._device)
+
+    def targets(self, positions: np.ndarray, keeps_reply: np.ndarray) -> list[int]:
+        """How far a verify step takes each slot towards these positions. It stops at a page's end for a snapshot."""
+        now = np.array([row.position for row in self.rows])
+        return np.maximum(
+            np.where(keeps_reply, np.minimum(positions, (now // PAGE + 1) * PAGE), positions), now
+        ).tolist()
+
+    def replays(self, segments: np.ndarray, origins: np.ndarray, targets: list[int]) -> list[Replay]:
+        """For a verify step with these `Segment`s. `origins` are the positions of the rows' first generated tokens."""
+        own = zip(self.rows, segments[:, :2].tolist(), origins.tolist(), targets, strict=True)
+        return [
+            Replay(*tokens, row.position - origin, target - origin, row.old, row.new, row.log)  # type: ignore[call-arg]
+            for row, tokens, origin, target in own
+        ]
+
+    def advance_to(self, targets: list[int], keeps_reply: np.ndarray) -> None:
+        """After that step."""
+        for index, (row, target) in enumerate(zip(self.rows, targets, strict=True)):
+            row.swap()
+            if keeps_reply[index] and target > row.position and not target % PAGE:
+                self.snapshot(index, target)
+            row.position = target
 
     def advance(self, rows: np.ndarray) -> None:
         for each in rows.tolist():

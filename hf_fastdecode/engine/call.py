@@ -33,6 +33,7 @@ class StepOutput(NamedTuple):
     width: int = 1  # the most tokens that a row may have gained
     stops: Readback | None = None  # (row, token): whether a stop string ends there
     tokens: Readback | None = None  # (row, token), for streamers
+    widths: np.ndarray | None = None  # each row's own, where they differ
 
 
 class ActiveCall:
@@ -136,6 +137,7 @@ class Group:
     """Rows that one sampler or one beam search serves. The forward may have dropped some of them."""
 
     ids: torch.Tensor  # of all its rows so far, if they are of one length
+    widths: np.ndarray | None = None  # the tokens of each row in its verify step, where they differ
 
     def __init__(self, parts: list[Part]) -> None:
         self.parts, self.calls = parts, [each.call for each in parts]

@@ -9,13 +9,19 @@ import torch
 from ..ops.devices import upload
 from ..ops.drafts import Bound
 from ..ops.state import Progress
+from ..runner import graphs
+from ..runner.eager import Forward
+from ..runner.heads import HeadRunner
 from ..runner.model_runner import ModelRunner
 from .draft_length import MOST_TOKENS
 from .ragged_step import RaggedStep
 from .request import Request
 
+CATCHING_UP = 8  # tokens of a row in one such step, at most
+
 
 class Drafter(Protocol):
+    name: str  # for `last_run`
     cost: float  # of one draft, as a share of a plain step
     spare: int  # drafts that it writes beyond those that are checked. They show how it would do, at no cost.
 
@@ -29,7 +35,7 @@ class Drafter(Protocol):
 def catch_up(runner: ModelRunner, step: RaggedStep, counts: np.ndarray) -> int:
     """Feeds each row its own ids until the KV cache has so many generated ones. Returns the tokens that it ran."""
     kv, tokens = runner.kv, 0
-    width = next((each for each in (8, 4, 2) if each * len(kv) <= MOST_TOKENS), 1)
+    width = next((each for each in (CATCHING_UP, 4, 2) if each * len(kv) <= MOST_TOKENS), 1)
     while (kv.generated < counts).any():
         kv.make_room(width)
         runner.verify(step.window_at(kv.generated, width))
@@ -39,7 +45,7 @@ def catch_up(runner: ModelRunner, step: RaggedStep, counts: np.ndarray) -> int:
 
 
 class NgramDrafter:
-    cost, spare = 0.0, 1
+    name, cost, spare = "n-grams", 0.0, 1
 
     def __init__(self, request: Request, sources: torch.Tensor | None) -> None:
         """`sources` are the encoder's ids, with a row for each prompt."""
@@ -62,31 +68,62 @@ class NgramDrafter:
         return True
 
 
-class ModelDrafter:
-    """Draws each draft from a smaller model's logits, with the call's last stage and that token's own noise."""
+class _Draws:
+    """Draws each draft from a drafter's logits, with the call's last stage and that token's own noise."""
 
-    spare = 0
+    lengths: torch.Tensor  # of the rows with their drafts so far
 
-    def __init__(self, request: Request, runner: ModelRunner, cost: float) -> None:
-        """The runner has prefilled all rows of the call."""
-        self._request, self._runner, self.cost = request, runner, cost
-        self._has_stepped = self._has_rested = self._has_given_up = False
+    def __init__(self, request: Request, vocab: int) -> None:
+        self._request, self._vocab = request, vocab
         self._followed: Any = None  # the call's bound stage
         self._sampler: Any = None
 
-    def _draw(self, step: RaggedStep, logits: torch.Tensor, *, is_first: bool) -> None:
+    def __call__(self, step: RaggedStep, logits: torch.Tensor, *, is_first: bool) -> None:
         """On the kernels its penalties read the call's own history, which holds no drafts."""
+        if missing := self._vocab - logits.shape[1]:  # One of the two vocabularies is padded further.
+            logits = torch.nn.functional.pad(logits, (0, missing), value=-torch.inf)
         ops, theirs = self._request.plan.backend.ops, self._request.plan.last_pass(logits, step.ids)
         if theirs is not self._followed:
-            self._followed, self._lengths = theirs, step.lengths.clone()
+            self._followed, self.lengths = theirs, step.lengths.clone()
             shared = {"history": theirs.history, "phrases": theirs.bias and theirs.bias.phrases}
             stage = replace(theirs.stage, grammar=None)  # whose masks would need the host between two drafts
-            scoring = ops.Scoring(stage, theirs.rows, theirs.vocab, logits.device, **shared, lengths=self._lengths)
-            draw = replace(step.draw_at(self._lengths), logprobs=None)
-            self._sampler = ops.Sampler(scoring, draw, Progress(lengths=self._lengths))
+            scoring = ops.Scoring(stage, theirs.rows, theirs.vocab, logits.device, **shared, lengths=self.lengths)
+            draw = replace(step.draw_at(self.lengths), logprobs=None)
+            self._sampler = ops.Sampler(scoring, draw, Progress(lengths=self.lengths))
         elif is_first:
-            self._lengths.copy_(step.lengths)
+            self.lengths.copy_(step.lengths)
         self._sampler(logits, step.ids, -step.start, step.ids[:, 0], None)
+
+
+class HeadDrafter:
+    """A head follows the model through every step, also one with no drafts, so that its keys have no gaps."""
+
+    spare = 0
+
+    def __init__(self, request: Request, forward: Forward, head: HeadRunner, cost: float) -> None:
+        self._forward, self._head, self.cost, self.name = forward, head, cost, head.head.name
+        self._draw = _Draws(request, forward.vocab)
+
+    def write(self, step: RaggedStep, count: int, steps: np.ndarray, in_flight: int, force: Bound) -> bool:
+        assert self._forward.runner is not None
+        kv, head = self._forward.runner.kv, self._head
+        with graphs.lock:
+            logits = head.draft(kv, step.lengths, step.window_from, has_logits=count > 0)
+            for index in range(count):
+                logits = head.draft_again(kv, step.window(self._draw.lengths, 1, 1)) if index else logits
+                self._draw(step, logits, is_first=not index)
+                force()
+        return count > 0
+
+
+class ModelDrafter:
+    spare = 0
+
+    def __init__(self, request: Request, runner: ModelRunner, vocab: int, cost: float, name: str) -> None:
+        """The runner has prefilled all rows of the call. `vocab` is that of the call's own model."""
+        self._request, self._runner, self.cost, self.name = request, runner, cost, name
+        self._has_stepped = self._has_rested = self._has_given_up = False
+        self._draw = _Draws(request, vocab)
 
     def _make_room(self, step: RaggedStep, steps: np.ndarray, tokens: int) -> bool:
         kv = self._runner.kv
@@ -115,6 +152,6 @@ class ModelDrafter:
         self._draw(step, self._runner.verify(step.window(step.lengths, back, back))[:, -1], is_first=True)
         force()
         for _ in range(count - 1):
-            self._draw(step, self._runner.verify(step.window(self._lengths, 1, 1))[:, 0], is_first=False)
+            self._draw(step, self._runner.verify(step.window(self._draw.lengths, 1, 1))[:, 0], is_first=False)
             force()
         return True

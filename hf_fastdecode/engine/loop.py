@@ -73,7 +73,7 @@ class Loop:
                 call.fail(error)
         if not work.is_done or any(call.must_leave for call, _ in parts):
             return None
-        logits, counts, seated = work.finish(), work.counts(), self._scheduler.seat(batch)
+        logits, counts, seated = runner.finish(work), work.counts(), self._scheduler.seat(batch)
         first = 0
         for call, rows in parts:
             own, first = np.s_[first : first + len(rows)], first + len(rows)
@@ -89,16 +89,17 @@ class Loop:
             return groups[0].calls[0].forward.step(groups[0].ids)
         parts, inputs = batch.parts, [each.inputs(batch.width) for each in groups]
         if isinstance(window := inputs[0], Window):
-            logits, width = self.runner.verify(window), window.tokens.shape[1]
+            logits = self.runner.verify(window, widths := groups[0].widths)
+            sizes = [window.tokens.numel() if widths is None else int(widths.sum())]
         else:
-            share, width = min(call.forward.share for call, _ in parts), 1
+            share, sizes = min(call.forward.share for call, _ in parts), [len(rows) for _, rows in parts]
             ended = _gathered(groups, [each.ended() for each in groups]) if self.runner.has_experts else None
             logits = self.runner.decode(batch.rows, _gathered(groups, inputs), share, ended, is_shared=len(parts) > 1)
             self.runner.advance(batch.rows)
-        for call, rows in parts:
+        for (call, _), tokens in zip(parts, sizes, strict=True):
             call.most_calls = max(call.most_calls, len(parts))
             try:
-                call.forward.count_step(len(rows) * width)
+                call.forward.count_step(tokens)
             except Exception as error:  # under `require_graph`
                 call.fail(error)
         return logits

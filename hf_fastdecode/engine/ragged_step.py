@@ -70,7 +70,10 @@ class RaggedStep:
 
     def window_at(self, steps: np.ndarray, width: int) -> Window:
         """Of the ids that each row already has, from these generated ones on."""
-        return self.window(self._places.copy_(upload(self.start + steps, self.ids.device)), 0, width)
+        return self.window_from(upload(self.start + steps, self.ids.device), width)
+
+    def window_from(self, columns: torch.Tensor, width: int) -> Window:
+        return self.window(self._places.copy_(columns), 0, width)
 
     def open(self, width: int) -> Window:
         """Each row's newest token and its drafts."""
@@ -78,9 +81,9 @@ class RaggedStep:
         return self._opened
 
     def write_drafts(self, drafts: torch.Tensor) -> None:
-        """(row, token), over those that are there. A negative one leaves its place as it is."""
+        """(row, token), over those that are there. -1 is no draft, and a lower one leaves its place as it is."""
         columns = self.lengths[:, None] + torch.arange(drafts.shape[1], device=drafts.device)
-        self.ids.scatter_(1, columns, drafts.where(drafts >= 0, self.ids.gather(1, columns)))
+        self.ids.scatter_(1, columns, drafts.where(drafts >= -1, self.ids.gather(1, columns)))
 
     def _bind_at_once(self, stage: Stage, width: int, vocab: int) -> Callable[[torch.Tensor], None]:
         """Draws all of a step's tokens as rows of their own."""

@@ -161,8 +161,8 @@ class SamplingCall(ActiveCall):
         while self.outbox:
             step, token = self.outbox.popleft()
             if streamer is not None:
-                if self.has_drafts:
-                    self.forward.commit(step)
+                if self.speculation is not None:
+                    self.speculation.commit(self, step)
                 streamer.put(token)
         self.streamer = streamer
 

@@ -137,7 +137,7 @@ class SamplingGroup(Group):
             return self.inputs(width)
         if call.speculation is None:
             return step.open(1).tokens[:, 0]
-        width = call.speculation.draft(call, step, width)
+        width, self.widths = call.speculation.draft(call, step, width)
         self.request.plan.send(step.ids, width)
         return step.open(width)
 
@@ -196,7 +196,7 @@ class SamplingGroup(Group):
             stops = Readback(stopping.check_strings(endings).view(-1, width))
         if ends is not None and streams:
             tokens = Readback(step.ids.gather(1, ends))
-        return StepOutput(self, Readback(step.state), *prepared, width, stops, tokens)
+        return StepOutput(self, Readback(step.state), *prepared, width, stops, tokens, self.widths)
 
     def _draw_in_lockstep(
         self, step: TokenStep, logits: torch.Tensor, observe: Any, before: np.ndarray, live: np.ndarray

@@ -18,10 +18,14 @@ if TYPE_CHECKING:
     from .sampling import SamplingCall
 
 
+_KEEP = -2  # for `write_drafts`
+
+
 @dataclass
 class SpeculationStats:
     drafted: int = 0
     accepted: int = 0
+    drafter: str | None = None
 
 
 class Speculation:
@@ -31,32 +35,39 @@ class Speculation:
     """
 
     def __init__(self, drafter: Drafter, length: DraftLength) -> None:
-        self._drafter, self.length, self.stats = drafter, length, SpeculationStats()
+        self._drafter, self.length, self.stats = drafter, length, SpeculationStats(drafter=drafter.name)
         self._forced: dict[int, list[int]] = {}  # the tokens that a grammar leaves no choice about, by row
+        self._counts: np.ndarray | None = None  # of the drafts of each of the call's rows, where they differ
 
     def plan_step(self, call: "SamplingCall") -> tuple[int, int]:
-        kv, steps = call.forward.runner.kv, call.table["steps"]
-        in_flight = call.output.width if call.output else 0
-        left = int((call.table["limit"] - steps)[kv.sequences].max(initial=0)) + bool(in_flight)
+        runner, steps = call.forward.runner, call.table["steps"]
+        rows, in_flight = runner.kv.sequences, call.output.width if call.output else 0
+        left = (call.table["limit"] - steps)[rows] + bool(in_flight)
         forced = [each for masks in call.request.plan.masks for each in masks.forced().items()]
         self._forced = {row: tokens for row, tokens in forced if not call.table["idle"][row]}
-        count = self.length.choose(len(kv), left, [len(each) for each in self._forced.values()])
-        kv.advance_to(steps[kv.sequences] - 1)
-        return count + 1, in_flight + count + 1
+        count, counts = self.length.choose(rows, left, {row: len(each) for row, each in self._forced.items()})
+        self._counts = None if counts is None else np.bincount(rows, counts, len(steps)).astype(np.int64)
+        runner.kv.advance_to(steps[rows] - 1)
+        return count + 1, max(in_flight + count, runner.head.unseen if runner.head else 0) + 1
 
-    def draft(self, call: "SamplingCall", step: RaggedStep, width: int) -> int:
-        """Returns the step's width, which is 1 if there are no drafts."""
+    def draft(self, call: "SamplingCall", step: RaggedStep, width: int) -> tuple[int, np.ndarray | None]:
+        """Returns the step's width, which is 1 if there are no drafts, and each row's where they differ."""
         step.counts[2].zero_()
         in_flight = call.output.width if call.output else 0
         force = self._forcing(step, width - 1)
-        has_drafted = self._drafter.write(step, width - 1, call.table["steps"][step.rows], in_flight, force)
-        return width if has_drafted else 1
+        if not self._drafter.write(step, width - 1, call.table["steps"][step.rows], in_flight, force):
+            return 1, None
+        if self._counts is None:
+            return width, None
+        counts = self._counts[step.rows]
+        step.write_drafts(upload(np.where(np.arange(width - 1) < counts[:, None], _KEEP, -1), step.ids.device))
+        return width, counts + 1
 
     def _forcing(self, step: RaggedStep, count: int) -> Callable[[], None]:
         """A function that puts the forced tokens in the place of the first drafts."""
         if not count or not self._forced:
             return lambda: None
-        drafts = np.full((len(step.rows), count), -1)
+        drafts = np.full((len(step.rows), count), _KEEP)
         for own, row in zip(drafts, step.rows.tolist(), strict=True):
             forced = self._forced.get(row, [])[:count]
             own[: len(forced)] = forced
@@ -70,13 +81,19 @@ class Speculation:
             self.stats.accepted += int(np.maximum(gains - 1, 0).sum())
             self.stats.drafted += int(drafted[output.live].sum())
         if gains.size and np.count_nonzero(output.before) and not self._forced:  # which say nothing of the drafter
-            trials = np.minimum(gains, output.width - 1 + self._drafter.spare)
+            counts = output.width - 1 if output.widths is None else output.widths[output.live] - 1
+            trials = np.minimum(gains, counts + self._drafter.spare * (counts == output.width - 1))
             hits = np.minimum(np.maximum(gains - missed[output.live], 0), trials)
-            self.length.note(int(hits.sum()) / gains.size, int(trials.sum()) / gains.size)
+            self.length.note(output.group.slots[output.live], hits, trials)
         # An interrupted call leaves a passed cache at its slowest row, unless a window may have moved on from there.
         has_windows = any(layer.window for layer in call.forward.runner.kv.layers)
         if output.tokens is None and (len(call.slots) == 1 or not has_windows):
-            call.forward.commit(max(int(call.table["steps"].min()) - 1, 0))
+            self.commit(call, max(int(call.table["steps"].min()) - 1, 0))
+
+    def commit(self, call: "SamplingCall", generated: int) -> None:
+        """Before the call's end. Recurrent states can then only be given back as the prompt left them."""
+        if call.forward.spec.step.form.recurrence is None:
+            call.forward.commit(generated)
 
     def finish(self, call: "SamplingCall", tokens: Tokens) -> None:
         """Stock's cache holds the padding that ended rows were fed, so they are fed it now."""
@@ -84,9 +101,12 @@ class Speculation:
             return
         steps, most, runner = call.rows["steps"], int(call.rows["steps"].max()), call.forward.runner
         runner.kv.advance_to(steps - 1)
+        runner.head = None
         if (steps < most).any():
             call.request.note_ended_rows()
         step = RaggedStep(call.request, np.arange(len(steps)), tokens, None, lambda lengths: call.request.draw)
         step.last = most - 2
         call.forward.decode_tokens += catch_up(runner, step, np.full(len(steps), most - 1))
+        if runner.kv.states is not None and most > 1:
+            runner.verify(step.window_at(np.full(len(steps), most - 2), 1), is_last=True)
         call.forward.commit(most - 1)

@@ -7,9 +7,9 @@ from transformers import Cache, GenerationMixin
 from ..hf import loops
 from .keywords import Arguments, SpeculationConfig, other_drafters
 from .refusals import draft_misfit
-from .speculating import main_input
+from .speculating import LOOKUP, MTP, main_input
 
-_MODEL, _LOOKUP = "assistant_model", "prompt_lookup_num_tokens"
+_MODEL = "assistant_model"
 
 
 class Declined(Exception):
@@ -32,7 +32,7 @@ def _stays(arguments: Arguments, rows: int) -> bool:
 def moved(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[SpeculationConfig, dict[str, Any]] | None:
     """The call's `SpeculationConfig`, and its other keywords. None if it is not to be converted."""
     arguments = Arguments(kwargs, model.generation_config)
-    if (names := other_drafters(arguments)) not in ([_MODEL], [_LOOKUP]):
+    if (names := other_drafters(arguments)) not in ([_MODEL], [LOOKUP], [MTP]):
         return None
     if _stays(arguments, next(map(len, main_input(model, args, kwargs).values()), 1)):
         return None
@@ -40,5 +40,9 @@ def moved(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sp
     if names == [_MODEL]:
         fits = isinstance(value, GenerationMixin) and not draft_misfit(value, model)
         return (SpeculationConfig(value), arguments.kwargs) if fits else None
-    arguments.set(_LOOKUP, None)
-    return (SpeculationConfig(most=value), arguments.kwargs) if type(value) is int and value > 0 else None
+    arguments.set(names[0], None)
+    if names == [MTP]:
+        return SpeculationConfig(source=MTP), arguments.kwargs
+    return (
+        (SpeculationConfig(most=value, source=LOOKUP), arguments.kwargs) if type(value) is int and value > 0 else None
+    )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
-from transformers import Cache, StaticCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
+from transformers import Cache, GenerationMixin, StaticCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from ..cache.prefix_cache import PrefixCache
 from ..engine import arrivals, memory
@@ -186,7 +186,9 @@ class Call:
 
     def _enter(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (speculation := self.keywords.speculate) is not None:
-            self._speculator = Speculator(speculation, stock, kwargs | main_input(self.model, args, kwargs))
+            self._speculator = Speculator(
+                self.model, speculation, stock, kwargs | main_input(self.model, args, kwargs), self.graph_cache
+            )
         self._is_inside = True
         with memory.using(self.model.device), self._keeping_packed(), arrivals.in_turn():
             try:
@@ -205,7 +207,7 @@ class Call:
             if self.options.fast_forward and not (
                 loops.too_old_to_replay() or self._device_fallback(self.model.device)
             ):
-                for each in filter(None, (self.model, draft)):
+                for each in (self.model, *[draft] * isinstance(draft, GenerationMixin)):
                     stack.enter_context(keeping_packed(each, may_repack=self._may_repack))
             return stack.pop_all()
 
@@ -393,6 +395,7 @@ class Call:
             salt=self.salt,
             guidance=guidance.processor if guidance and guidance.needs_rows else None,
             is_synced=self._is_synced,
+            draft_head=self._speculator.head if self._speculator else None,
         )
         is_plain = not (request.visibility.runs_code or request.progress_bar or self.keywords.speculate or guidance)
         if is_plain and memory.is_alone():

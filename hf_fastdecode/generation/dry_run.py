@@ -59,7 +59,8 @@ def _take_a_step(forward: ReplayedForward | StepwiseForward, ids: torch.Tensor) 
     except Unsupported as error:
         return forward.fall_back(error, lambda steps: [])
     assert forward.runner is not None
-    forward.runner.kv.make_room()
+    (kv := forward.runner.kv).make_room()
+    kv.states = kv.states and kv.states.for_drafts(0)  # It is a plain step, whatever the call would take.
     forward.runner.decode(np.arange(len(ids)), ids[:, -1], forward.share)
     forward.count_step(len(ids))
 
@@ -163,7 +164,7 @@ class DryRun(Intercepted):
             stack.callback(forward.close)
             assert isinstance(forward, ReplayedForward | StepwiseForward)
             self._note_guidance(forward, request)
-            self._speculation(forward, request, setup, stack)
+            speculation = self._speculation(forward, request, setup, stack)
             logits, later = forward.prefill(ids), []
             if setup.steps:
                 _take_a_step(forward, torch.cat([ids, logits[: len(ids)].argmax(1, keepdim=True)], 1))
@@ -172,6 +173,7 @@ class DryRun(Intercepted):
         gap = "eager steps" if later or forward.runs_guidance else forward.replay_gap
         return replace(
             run,
+            drafter=speculation.stats.drafter if speculation else None,
             cuda_graph=forward.cuda_graph,
             shared_cache=forward.shared_cache,
             python_modules=forward.python_modules,

@@ -16,6 +16,7 @@ from ..beams import FusedBeamScorer
 from ..beams.settings import stopping_modes
 from ..grammars.constraints import KEYWORDS, Constraints, read_constraints
 from ..hf import loops
+from ..model.heads.eagle import Eagle3Head
 from ..ops import checks
 from ..ops.drafts import WIDEST
 from ..ops.settings import EXTRAS, read_extra
@@ -76,9 +77,10 @@ _NOT_FOR_BEAMS = {"speculate": None, "speculate_tokens": None}
 class SpeculationConfig:
     """How a call wants to speculate."""
 
-    model: Any = None  # that drafts. None for n-grams.
+    model: Any = None  # a draft model or head. None for the checkpoint's own head, or else n-grams.
     tokens: int | None = None  # in each draft
     most: int | None = None  # where their number is left to the rule
+    source: str | None = None  # stock's keyword that it comes from, which allows only that kind of drafts
 
 
 def vocabulary_of(model: Any) -> int | None:
@@ -218,12 +220,14 @@ def _take_speculation(arguments: Arguments) -> SpeculationConfig | None:
     value, tokens = arguments.take("speculate"), arguments.take("speculate_tokens")
     tokens = None if tokens is None else checks.count("speculate_tokens", tokens, WIDEST - 1)
     modules = value.modules() if isinstance(value, torch.nn.Module) else ()
-    if (draft := next((each for each in modules if isinstance(each, GenerationMixin)), None)) is not None:
+    if (draft := next((each for each in modules if isinstance(each, GenerationMixin | Eagle3Head)), None)) is not None:
         if getattr(arguments.kwargs.get("generation_config"), "speculate", None) is value:
             arguments.set("speculate", None)  # Stock would copy the config, weights and all.
         return SpeculationConfig(draft, tokens)
     if value is not None and not isinstance(value, bool | np.bool_):
-        raise TypeError(f"`speculate` must be True, False or a loaded draft model, but is {reprlib.repr(value)}.")
+        raise TypeError(
+            f"`speculate` must be True, False or a loaded draft model or head, but is {reprlib.repr(value)}."
+        )
     if not value and tokens is not None and not is_switched_off:
         raise ValueError("`speculate_tokens` needs `speculate=True` or a draft model.")
     return SpeculationConfig(None, tokens) if value else None

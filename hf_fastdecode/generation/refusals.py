@@ -5,6 +5,7 @@ from typing import Any
 from ..beams.settings import SearchSettings
 from ..engine.plan import Plan
 from ..hf import loops
+from ..model.heads import eagle, gemma, is_same_vocabulary
 from ..ops import checks
 from ..ops.scoring import check_ids_fit
 from .keywords import FOR_SAMPLING, Keywords, vocabulary_of
@@ -42,11 +43,32 @@ def compile_constraints(keywords: Keywords, model: Any) -> None:
 
 
 def draft_misfit(draft: Any, model: Any) -> str | None:
-    if vocabulary_of(draft) != vocabulary_of(model):
-        return f"of the same vocabulary, but it has {vocabulary_of(draft)} ids, and the model {vocabulary_of(model)}"
+    """What `speculate` needs, and this draft model or head is not."""
+    if isinstance(draft, eagle.Eagle3Head) or gemma.is_assistant(draft):
+        why = "the model has an encoder" if model.config.is_encoder_decoder else None
+        why = why or (gemma.misfit if gemma.is_assistant(draft) else eagle.misfit)(draft, model)
+        return why and f"a head that fits the model, but {why}"
+    if hasattr(draft.config, "draft_vocab_size"):
+        return "an EAGLE-3 head to be loaded with `hf_fastdecode.Eagle3Head.from_pretrained`"
+    ours, theirs = vocabulary_of(draft), vocabulary_of(model)
+    if not is_same_vocabulary(ours, theirs):
+        return f"a draft model of the same vocabulary, but it has {ours} ids, and the model {theirs}"
+    if is_lone_decoder(draft, model):
+        sizes = (draft.config.hidden_size, model.config.hidden_size)
+        return (
+            f"a decoder of the encoder's size, but it has {sizes[0]}, and the encoder {sizes[1]}"
+            * (sizes[0] != sizes[1])
+            or None
+        )
     if bool(draft.config.is_encoder_decoder) != bool(model.config.is_encoder_decoder):
-        return "that has an encoder if the model has one, and not otherwise"
+        return "a draft model that has an encoder if the model has one, and not otherwise"
     return None
+
+
+def is_lone_decoder(draft: Any, model: Any) -> bool:
+    """Whether it is the decoder of a model like this one, with no encoder, as in Distil-Whisper's recipe."""
+    is_alike = draft.config.model_type == model.config.model_type
+    return is_alike and bool(model.config.is_encoder_decoder) and not draft.config.is_encoder_decoder
 
 
 def _sure_vocabulary(model: Any) -> int | None:
@@ -64,7 +86,7 @@ def check_fit(keywords: Keywords, model: Any, prompts: int | None) -> None:
     if (draft := keywords.speculate and keywords.speculate.model) is not None and (
         misfit := draft_misfit(draft, model)
     ):
-        raise ValueError(f"`speculate` needs a draft model {misfit}.")
+        raise ValueError(f"`speculate` needs {misfit}.")
     if (vocab := _sure_vocabulary(model)) is not None:
         if keywords.logit_bias is not None:
             checks.check_bias_fits(keywords.logit_bias, vocab)

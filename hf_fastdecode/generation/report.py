@@ -37,6 +37,7 @@ class Run:
     most_calls: int = field(default=1, compare=False)  # that shared one decode step with this call, itself included
     cached_tokens: int = field(default=0, compare=False)  # of the prompts, which came from an earlier call
     python_modules: tuple[str, ...] = ()  # by name: those whose hooks or forward ran as Python between replayed pieces
+    drafter: str | None = field(default=None, compare=False)  # the source of the drafts
     _replay_gap: ReplayGap = field(default=None, compare=False, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -71,6 +72,7 @@ class Run:
             "shared_cache": self.shared_cache,
             "tokens": f"{self.prefill_tokens} prefilled, {self.decode_tokens} decoded" if counted else "not counted",
             **({"cached": f"{self.cached_tokens} prompt tokens"} if self.cached_tokens else {}),
+            **({"drafter": self.drafter} if self.drafter else {}),
             **({"drafts": f"{self.accepted} of {self.drafted} accepted"} if self.drafted else {}),
             **({"shared": f"steps with up to {self.most_calls - 1} other calls"} if self.most_calls > 1 else {}),
             **(

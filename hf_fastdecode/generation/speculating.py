@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator
@@ -9,22 +10,32 @@ from typing import Any
 
 import torch
 import transformers as hf
+from transformers.modeling_outputs import BaseModelOutput
 
 from ..engine.draft_length import DraftLength
-from ..engine.drafters import Drafter, ModelDrafter, NgramDrafter
+from ..engine.drafters import CATCHING_UP, Drafter, HeadDrafter, ModelDrafter, NgramDrafter
 from ..engine.ragged_step import stage_for_all_drafts
 from ..engine.request import Request
 from ..engine.speculation import Speculation
 from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import loops
+from ..model.copies import with_changes
+from ..model.heads import Head, eagle, gemma, mtp
+from ..model.inspection import has_hooks
 from ..ops.checks import past_limits
+from ..ops.drafts import WIDEST
 from ..runner.eager import Forward
+from ..runner.graph_cache import GraphCache
+from ..runner.heads import HeadRunner
 from ..runner.opening import open_forward
 from ..runner.replay import ReplayedForward
 from ..runner.setup import Setup
 from ..runner.visibility import Visibility
 from .keywords import SpeculationConfig, vocabulary_of
+from .refusals import is_lone_decoder
 
+LOOKUP, MTP = "prompt_lookup_num_tokens", "use_mtp"  # stock's keywords
+_MOST_FROM_A_HEAD = 7  # drafts, unless the call names their number
 _DEAREST_DRAFT = 0.25  # of a plain step. A draft model that was asked for is tried, however large it is.
 _SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
 
@@ -67,18 +78,69 @@ def _size(model: Any) -> int:
     return sum(each.nbytes for each in model.get_decoder().parameters())
 
 
+def _behind_the_encoder(draft: Any, model: Any) -> Any:
+    """A shallow copy of the model, with the draft model's decoder and head."""
+    config, own = copy.copy(draft.config), {model.get_decoder(): draft.get_decoder()}
+    config.is_encoder_decoder, own[model.get_output_embeddings()] = True, draft.get_output_embeddings()
+    holders = {each: {"config": config} for each in model.modules() if not own.keys().isdisjoint(each.children())}
+    copies = with_changes(model, holders)
+    for each in copies.values():
+        each._modules.update({name: own[child] for name, child in each._modules.items() if child in own})
+    return copies[model]
+
+
 class Speculator:
     """For one call. `generate` is stock's, and `given` are the model's inputs as the caller passed them."""
 
-    def __init__(self, speculation: SpeculationConfig, generate: Callable[..., Any], given: dict[str, Any]) -> None:
-        self._speculation_config, self._generate, self._given = speculation, generate, given
+    def __init__(
+        self,
+        model: Any,
+        config: SpeculationConfig,
+        generate: Callable[..., Any],
+        given: dict[str, Any],
+        kept: GraphCache,
+    ) -> None:
+        self._model, self._config, self._generate, self._given, self._kept = model, config, generate, given, kept
+        self._most = min(config.most or WIDEST, WIDEST - 1)  # drafts in a step
 
-    def _prepared(self, forward: Forward, request: Request) -> tuple[torch.Tensor, Any, dict[str, Any], dict[str, Any]]:
+    def _own_layer(self) -> mtp.MtpLayer | Unsupported | None:
+        """The checkpoint's files are read once, unless memory was short. The layer follows the model's moves."""
+        model, kept = self._model, self._kept
+        with kept.analysing, torch.inference_mode(False), torch.no_grad():
+            try:
+                found = kept.own_head[0] if kept.own_head else mtp.load(model)
+            except Unsupported as error:
+                found = Unsupported(*error.args)
+            kept.own_head = [] if isinstance(found, Unsupported) and found.is_transient else [found]
+            if isinstance(found, mtp.MtpLayer) and (found.norm.weight.device, found.norm.weight.dtype) != (
+                model.device,
+                model.dtype,
+            ):
+                found.to(model.device, model.dtype)
+        return found
+
+    def head(self) -> Head | Unsupported | None:
+        """That which is to draft, or why the checkpoint's own cannot."""
+        draft, model = self._config.model, self._model
+        if isinstance(draft, eagle.Eagle3Head):
+            return eagle.Eagle(draft, model)
+        if draft is not None or self._config.source == LOOKUP:
+            return gemma.Assistant(draft, model) if gemma.is_assistant(draft) else None
+        return mtp.Mtp(layer, model) if isinstance(layer := self._own_layer(), mtp.MtpLayer) else layer
+
+    def _prepared(
+        self, draft: Any, forward: Forward, request: Request
+    ) -> tuple[torch.Tensor, Any, dict[str, Any], dict[str, Any]]:
         """The ids, config and inputs that stock's loop would get in the draft model's own call, and its keywords."""
-        draft, count, prefix = self._speculation_config.model, loops.rows_per_prompt(forward.config), ""
+        count, prefix = loops.rows_per_prompt(forward.config), ""
         taken = inspect.signature(draft.forward).parameters.keys() - {"inputs_embeds", "decoder_inputs_embeds"}
         given = {name: each for name, each in self._given.items() if name in taken and isinstance(each, torch.Tensor)}
-        if draft.config.is_encoder_decoder:
+        if draft is not self._config.model:  # It stands behind the model's encoder, which has run.
+            prefix, encoded = "decoder_", forward.inputs["encoder_outputs"]
+            given = {
+                "encoder_outputs": BaseModelOutput(last_hidden_state=encoded[0][::count].to(self._config.model.dtype))
+            }
+        elif draft.config.is_encoder_decoder:
             prefix = "decoder_"
             if draft.training:  # Its encoder is about to run, and dropout would move the generator on.
                 raise Unsupported(Fallback(Code.TRAINING, "the draft model is in training mode", "call its `eval()`"))
@@ -92,10 +154,15 @@ class Speculator:
         if not request.prompts.shape[1]:
             raise Unsupported(Fallback(Code.INPUTS, "the draft model needs `input_ids`"))
         given[f"{prefix}input_ids"] = request.prompts[::count]
+        last = (vocabulary_of(draft) or 1) - 1  # The model's vocabulary may be padded further.
+        given |= {name: each.clamp(max=last) for name, each in given.items() if name.endswith("input_ids")}
         for name in {"attention_mask", f"{prefix}attention_mask"}:
             if (mask := forward.inputs.get(name)) is not None:
                 given[name] = mask[::count]
-        given = {name: each.to(draft.dtype) if each.is_floating_point() else each for name, each in given.items()}
+        given = {
+            name: each.to(draft.dtype) if torch.is_tensor(each) and each.is_floating_point() else each
+            for name, each in given.items()
+        }
         special = {name: getattr(forward.config, name) for name in _SPECIAL_IDS}
         plain = {"num_beams": 1, "use_cache": True, "max_length": request.prompts.shape[1] + 2}
         config = hf.GenerationConfig(do_sample=True, num_return_sequences=count, **plain, **special)
@@ -114,31 +181,67 @@ class Speculator:
         return contextvars.Context().run(self._generate, draft, generation_config=config, custom_generate=stop, **given)
 
     def _model_drafter(self, forward: Forward, request: Request, setup: Setup, stack: contextlib.ExitStack) -> Drafter:
-        draft = self._speculation_config.model
-        if draft.device != forward.model.device:
-            raise Unsupported(
-                Fallback(Code.DEVICE, f"the draft model is on {draft.device}, and the model on {forward.model.device}")
-            )
-        ids, config, inputs, given = self._prepared(forward, request)
+        own = draft = self._config.model
+        if is_lone_decoder(own, self._model):
+            draft = _behind_the_encoder(own, self._model)
+        ids, config, inputs, given = self._prepared(draft, forward, request)
         causes: list[str] = []
-        setup = setup._replace(
-            began=next(setup.graph_cache.clock),
-            visibility=Visibility(),
-            given=given,
-            prefix_cache=None,
-            on_eager=lambda cause, reason: causes.append(cause),
-        )
+        setup = setup._replace(given=given, on_eager=lambda cause, reason: causes.append(cause))
         try:
-            drafting = open_forward(draft, config, inputs, ids, setup, None)
+            drafting: Any = open_forward(draft, config, inputs, ids, setup, None)
             stack.callback(drafting.close)
             drafting.allow_drafts(ids)
+            drafting.begin_drafts(self._widest)
             drafting.prefill(ids)
         except (Unsupported, torch.OutOfMemoryError) as error:
             raise Unsupported(
                 Fallback(Code.STEP, f"the draft model cannot be replayed: {next(iter(causes), error)}")
             ) from None
-        assert drafting.runner is not None
-        return ModelDrafter(request, drafting.runner, min(_size(draft) / _size(forward.model), _DEAREST_DRAFT))
+        cost = min(_size(draft) / _size(self._model), _DEAREST_DRAFT)
+        return ModelDrafter(request, drafting.runner, forward.vocab, cost, type(own).__name__)
+
+    def _head_runner(self, forward: ReplayedForward, setup: Setup, stack: contextlib.ExitStack) -> HeadRunner | None:
+        if (head := self.head()) is None:
+            return None
+        if isinstance(head, Unsupported):
+            raise head
+        if self._config.model is not None and has_hooks(self._config.model):
+            raise Unsupported(Fallback(Code.USER_CODE, "it has hooks"))
+        assert forward.spec.step is not None
+        runner = HeadRunner(head, forward.spec.step.form, forward.layers, vocabulary_of(self._model) or 1, setup)
+        stack.callback(runner.close)
+        runner.check(forward.spec.step.form, forward.layers)
+        return runner
+
+    @property
+    def _widest(self) -> int:
+        return max(self._config.tokens or self._most, CATCHING_UP - 1) + 1
+
+    def _drafter(
+        self, forward: ReplayedForward, request: Request, setup: Setup, stack: contextlib.ExitStack
+    ) -> tuple[Drafter, HeadRunner | None]:
+        draft, device = self._config.model, self._model.device
+        if draft is not None and (own := next(draft.parameters()).device) != device:
+            raise Unsupported(Fallback(Code.DEVICE, f"the draft model is on {own}, and the model on {device}"))
+        began = next(setup.graph_cache.clock)
+        setup = setup._replace(
+            began=began, visibility=Visibility(), prefix_cache=None, draft_head=None, may_guess=False
+        )
+        try:
+            if (head := self._head_runner(forward, setup, stack)) is not None:
+                self._most, layers = _MOST_FROM_A_HEAD, len(getattr(self._model.get_decoder(), "layers", "1"))
+                cost = min(head.head.nbytes / _size(self._model) + 1 / layers, _DEAREST_DRAFT)
+                return HeadDrafter(request, forward, head, cost), head
+        except Unsupported as error:
+            if draft is not None or self._config.source == MTP:
+                raise Unsupported(Fallback(Code.STEP, f"the draft head cannot be replayed: {error}")) from None
+            request.note(f"The checkpoint's multi-token prediction layer did not draft, because {error}.")
+        if draft is not None:
+            return self._model_drafter(forward, request, setup, stack), None
+        if self._config.source == MTP:
+            raise Unsupported(Fallback(Code.WEIGHTS, "the model's local files have no multi-token prediction layer"))
+        sources = self._given.get("input_ids") if self._model.config.is_encoder_decoder else None
+        return NgramDrafter(request, sources if sources is not None and sources.numel() else None), None
 
     def open(self, forward: Forward, request: Request, setup: Setup, stack: contextlib.ExitStack) -> Speculation:
         """Raises `Unsupported` if the call must decode plainly, which the forward then still can."""
@@ -146,14 +249,11 @@ class Speculator:
             raise Unsupported(*fallbacks)
         forward.allow_drafts(request.prompts)
         assert isinstance(forward, ReplayedForward) and forward.spec.step is not None
-        if self._speculation_config.model is not None:
-            drafter = self._model_drafter(forward, request, setup, stack)
-        else:
-            sources = self._given.get("input_ids") if forward.model.config.is_encoder_decoder else None
-            drafter = NgramDrafter(request, sources if sources is not None and sources.numel() else None)
+        drafter, head = self._drafter(forward, request, setup, stack)
+        forward.begin_drafts(self._widest, head)
         kinds = {
             "has_experts": bool(forward.spec.step.expert_bytes),
             "draws_in_turn": stage_for_all_drafts(request) is None,
         }
-        length = DraftLength(self._speculation_config.tokens, self._speculation_config.most, drafter.cost, **kinds)
+        length = DraftLength(len(request.prompts), self._config.tokens, self._most, drafter.cost, **kinds)
         return Speculation(drafter, length)

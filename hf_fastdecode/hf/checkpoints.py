@@ -33,8 +33,6 @@ def stored_quantisation(model: Any) -> dict[str, Any]:
 
 
 class Checkpoint:
-    """A quantised one."""
-
     def __init__(self, files: list[Path], settings: dict[str, Any]) -> None:
         opened = [safetensors.safe_open(each, "pt") for each in files]
         self._files = {key: each for each in opened for key in each.keys()}  # noqa: SIM118
@@ -42,8 +40,9 @@ class Checkpoint:
 
     @classmethod
     def of(cls, model: Any) -> "Checkpoint | None":
-        if not (settings := stored_quantisation(model)):
+        if not model.name_or_path:
             return None
+        settings = stored_quantisation(model)
         try:
             if (index := _local_file(model, _INDEX)) is None:
                 return None if (whole := _local_file(model, _WHOLE)) is None else cls([whole], settings)

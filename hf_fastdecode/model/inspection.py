@@ -58,7 +58,7 @@ def in_model(model: Any) -> Iterator[Fallback]:
         yield fallback
     if model.dtype not in KERNEL_DTYPES:
         yield Fallback(Code.WEIGHTS, f"the weights are {model.dtype}", "use float32, float16 or bfloat16")
-    owners = (getattr(getattr(model, name), "__self__", None) for name in loops.STEP_METHODS)
+    owners = (getattr(getattr(model, name, None), "__self__", None) for name in loops.STEP_METHODS)
     if any(getattr(getattr(each, "active_peft_config", None), "is_prompt_learning", False) for each in owners):
         yield Fallback(Code.INPUTS, "PEFT's adapter adds virtual tokens")
     if cache_api.reorders_its_cache(model):

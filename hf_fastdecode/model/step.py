@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -77,6 +77,8 @@ class Form(NamedTuple):
     asks: tuple[tuple[str, Any], ...] = ()  # the keywords for hidden states and attentions, where those are returned
     recurrence: Recurrence | None = None
     own_lengths: bool = False  # whether each row is told another length of stock's cache
+    taps: tuple[int, ...] = ()  # the hidden states that it keeps for a draft head
+    reads_model: bool = False  # for such a head: whether it attends to the model's layers, and stores nothing
     # These are for the stepwise route.
     keywords: tuple[Keyword, ...] = ()
     cuts: Cuts = Cuts()
@@ -99,9 +101,11 @@ class Form(NamedTuple):
         """
         return self.recurrence is not None or self.own_lengths
 
-    def new_cache(self, layers: tuple[Layer, ...], device: torch.device, beams: int = 1) -> KVCache:
+    def new_cache(
+        self, layers: tuple[Layer, ...], device: torch.device, beams: int = 1, head: Layer | None = None
+    ) -> KVCache:
         states = self.recurrence.states if self.recurrence else ()
-        return KVCache(layers, device, beams=beams, states=states, axes=math.prod(self.axes or ()))
+        return KVCache(layers, device, beams=beams, states=states, axes=math.prod(self.axes or ()), head=head)
 
 
 class Step(NamedTuple):
@@ -144,6 +148,7 @@ class Outputs(NamedTuple):
     details: dict[str, tuple[torch.Tensor | Weights | None, ...] | None]  # by the field of the model's output
     encoder_mask: str | None  # the input that hides positions from the cross-attention
     is_latent: bool  # whether the attention is MLA
+    features: Sequence[torch.Tensor] = ()  # (token, size), for each of the form's taps
 
     @property
     def hidden_states(self) -> list[torch.Tensor]:

@@ -83,6 +83,7 @@ class GraphCache:
         self.states: list[ModelState] = []  # the most recently used first
         self.last_paged: tuple[ModelState | None, Guess | None] = (None, None)  # the state of the last paged call
         self.derailing: dict[Hashable, Backoff] = {}  # for hooks that a call's first step could not follow
+        self.own_head: list[Any] = []  # once it has been looked for: the checkpoint's, or None, or why it is of no use
         self._may_be_full = False
         self._last_look: tuple[Callable[[], Guards | None], int] = (lambda: None, 0)  # and when it began
 

@@ -53,6 +53,8 @@ def failure_of(error: Exception, doing: str) -> Fallback:
 class GraphRunner:
     """One thread at a time uses it. The graphs and the analysis behind it are shared with all other threads."""
 
+    copy_class, step_class = PatchedCopy, StepGraph
+
     def __init__(self, model: Any, cache_key: str, device: torch.device, setup: Setup) -> None:
         self.model, self.cache_key, self.device = model, cache_key, device
         self._cache, self.backend, self.captures = setup.graph_cache, setup.backend.name, setup.captures
@@ -184,7 +186,7 @@ class GraphRunner:
     @contextlib.contextmanager
     def _patched(self) -> Iterator[PatchedCopy]:
         if self._copy is None:
-            self._copy = PatchedCopy(self.model, self.guards, self.cache_key, self.state.observations)
+            self._copy = self.copy_class(self.model, self.guards, self.cache_key, self.state.observations)
         with self.autocast():
             yield self._copy
 
@@ -300,7 +302,7 @@ class GraphRunner:
         """Under the graphs' lock, which must be held until it has run. It prefers the `last` one of this shape."""
         graphs.follow_last_user(self.device)
         step = last if last is not None and last.graph is not None else self.state.steps.get(shape, last)
-        step = step or StepGraph(shape, self.backend, self.device)
+        step = step or self.step_class(shape, self.backend, self.device)
         step.last_used = next(self._cache.clock)
         if step.user is not self._token:
             step.user, step.layout = self._token, None
@@ -312,8 +314,8 @@ class GraphRunner:
             self.state.rope_owner = self._token
         return step
 
-    def run(self, step: StepGraph, rows: int, *, capture: bool = True) -> torch.Tensor:
-        """The first so many logits of a step that has its inputs, in a tensor of their own."""
+    def run(self, step: StepGraph, rows: int, *, capture: bool = True, lends: bool = False) -> torch.Tensor:
+        """The first so many logits of a step that has its inputs. If it `lends` them, they last until the next step."""
         if step.graph is None:
             try:
                 logits = run_compiled(functools.partial(self._compute, step), lambda: self._request_others(step.shape))
@@ -327,5 +329,5 @@ class GraphRunner:
             if step.graph is None:
                 return logits[:rows]
         step.graph.replay()
-        logits = step.graph.result
-        return (logits if rows == logits.shape[0] else logits[:rows]).clone()
+        logits = step.graph.result if rows == step.graph.result.shape[0] else step.graph.result[:rows]
+        return logits if lends else logits.clone()

@@ -130,21 +130,27 @@ class ImportingForward(ReplayedForward):
         self._own_inputs = {}
 
     def _compare_verify_step(self, runner: ModelRunner, tokens: torch.Tensor) -> bool:
-        """No trace has seen a step whose tokens are told different lengths. Two plain steps must give its logits."""
-        runner.kv.make_room(2)
+        """No trace has seen one with several lengths or with states to replay. Two plain steps must give its logits."""
+        kv, states = runner.kv, runner.kv.states
+        kv.make_room(2)
         steps, rows = torch.arange(2, device=tokens.device).repeat(len(tokens), 1), np.arange(len(tokens))
-        ours = runner.verify(
-            Window(tokens[:, None].repeat(1, 2), steps, steps + self._prompt_length + 1), capture=False
-        )
-        expected = torch.stack([runner.decode(rows, tokens, self.share, ahead=each) for each in (0, 1)], 1).flatten(
-            0, 1
-        )
+        window, plain = Window(tokens[:, None].repeat(1, 2), steps, steps + self._prompt_length + 1), []
+        try:
+            kv.states = states and states.for_drafts(2)
+            ours = runner.verify(window, capture=False)
+            kv.states = states and states.for_drafts(0)
+            for ahead in (0, 1):
+                plain.append(runner.decode(rows, tokens, self.share, ahead=ahead))
+                if kv.states is not None:
+                    kv.states.advance(rows)
+        finally:
+            kv.states = states
+        expected = torch.stack(plain, 1).flatten(0, 1)
         check_logits(ours.flatten(0, 1), expected, lambda: expected, self._graphs.guards.precision)
         return True
 
     def allow_drafts(self, ids: torch.Tensor) -> None:
         """Only its first step shows whether it is replayed, so it prefills at once, and tries the likeliest tokens."""
-        self._refuse_drafts_on_states()
         if ids.shape[1] >= min((proof := self._proof).limits):  # A draft model's prefill would fail.
             raise Unsupported(Fallback(Code.LENGTH, "the prompts reach the model's last position"))
         self._early_logits.append(self.prefill(ids))
@@ -155,7 +161,7 @@ class ImportingForward(ReplayedForward):
             self.fall_back(error, lambda steps: [])
             raise UnsupportedStep("the forward is not replayed") from None
         super().allow_drafts(ids)
-        if proof.reads_length and (runner := self.runner) is not None:
+        if (proof.reads_length or proof.form.recurrence) and (runner := self.runner) is not None:
             self._graphs.remembered(
                 lambda state: state.comparisons, proof.form, lambda: self._compare_verify_step(runner, tokens)
             )

@@ -1,6 +1,6 @@
 """Runs prefills, decode steps and verify steps on one KV cache, whichever calls its rows belong to."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +11,13 @@ from ..fallbacks import Unsupported
 from ..model.details import Details, Recorder
 from ..model.proof import Proof
 from ..model.spec import Sizes
+from ..model.step import Form
 from ..ops.devices import upload
 from ..ops.drafts import Window
 from . import graphs, prefill
 from .graph_runner import NO_MEMORY, GraphRunner
+from .heads import HeadRunner
+from .prefill import Prefill
 from .step_graph import Shape, StepGraph, bucket, cascade_shape, decode_shape, verify_shape
 
 _WIDE_TOKEN_BYTES = 2**17  # of the activations of a model of about 4B
@@ -30,6 +33,14 @@ class Subset:
         self.nearest = upload(np.maximum(rows.searchsorted(whole, "right") - 1, 0), device)  # for each of the whole
 
 
+class _Packing(NamedTuple):
+    """Of a verify step whose rows have their own numbers of tokens."""
+
+    widths: np.ndarray
+    taken: torch.Tensor  # the place of each of the step's tokens in the window
+    nearest: torch.Tensor  # and the step's token for each place in the window
+
+
 class _Layout(NamedTuple):
     """Serves step after step, until the rows or their pages change."""
 
@@ -38,6 +49,12 @@ class _Layout(NamedTuple):
     segments: np.ndarray
     positions: np.ndarray
     lengths: np.ndarray  # of stock's cache
+    packing: _Packing | None = None
+
+    def verifies(self, width: int, widths: np.ndarray | None) -> bool:
+        if not isinstance(self.rows, int) or self.rows != width or (widths is None) != (self.packing is None):
+            return False
+        return self.packing is None or widths is None or np.array_equal(widths, self.packing.widths)
 
 
 class ModelRunner:
@@ -45,6 +62,7 @@ class ModelRunner:
         """With `sizes` it can prefill. Otherwise `kv` is imported, and its sequences are the rows of one call."""
         self.graphs, self.kv, self.proof, self.vocab, self.sizes = runner, kv, proof, vocab, sizes
         self.imported_length = 0  # of the prompts in stock's cache
+        self.head: HeadRunner | None = None  # which is shown the features of each prefill and verify step
         self.recorder: Recorder | None = None
         self.details: Details | None = None  # of the last step, if there is a `recorder`
         self.chunk = prefill.MOST_TOKENS  # or fewer, once memory has run out
@@ -60,6 +78,10 @@ class ModelRunner:
     def has_experts(self) -> bool:
         return bool(self.proof.expert_bytes)
 
+    @property
+    def _tapped_form(self) -> Form:
+        return self.proof.form if self.head is None else self.proof.form._replace(taps=self.head.head.taps)
+
     def working_bytes(self, rows: int, longest: int) -> int:
         """The most that steps of so many rows take besides their pages. Their logits exist up to four times."""
         assert self.sizes is not None
@@ -69,22 +91,33 @@ class ModelRunner:
     def free_pages(self) -> None:
         """Starts a new KV cache, which gives the memory of the old one back."""
         self.graphs.unbind()
+        if self.head is not None:
+            self.head.forget()
         self.kv, self._layout = self.kv.emptied(), None
 
-    def prefill(self, work: prefill.Prefill, longest_chunk: float, *, is_shared: bool = False) -> None:
+    def prefill(self, work: Prefill, longest_chunk: float, *, is_shared: bool = False) -> None:
         """Its next chunk. If memory runs out, it goes on with smaller ones."""
         while True:
             chunk = prefill.next_chunk(work.prompts, int(min(self.chunk, longest_chunk)))
             sizes = (chunk.size, len(chunk.picks), chunk.kinds)
-            shape = prefill.shape_for(self.kv, self.proof.form, *sizes, is_fine=self.is_wide and not is_shared)
+            form = self._tapped_form if chunk.picks or (self.head and self.head.layer) else self.proof.form
+            shape = prefill.shape_for(self.kv, form, *sizes, is_fine=self.is_wide and not is_shared)
             try:
-                return work.run(self.graphs, chunk, shape, capture=True)
+                return work.run(self.graphs, chunk, shape, self.head, capture=True)
             except torch.OutOfMemoryError:
                 if prefix_cache.give_way(self.kv.device):
                     continue
                 if chunk.size <= prefill.SEGMENT:
                     raise
                 self.chunk = chunk.size // 2
+
+    def finish(self, work: Prefill) -> torch.Tensor:
+        """Seats its rows, and returns their logits."""
+        logits = work.finish()
+        if self.head is None:
+            return logits
+        self.head.note(self.kv.sequences[-len(logits) :], logits[:, None, self.vocab :])
+        return logits[:, : self.vocab].contiguous()
 
     def _use(self, layout: _Layout) -> None:
         if self._layout is None or layout.shape != self._layout.shape:
@@ -165,25 +198,56 @@ class ModelRunner:
         self.kv.advance(1, rows)
         self._clock += 1
 
-    def verify(self, window: Window, *, capture: bool = True) -> torch.Tensor:
-        """The logits of (row, token), for all rows of `kv`. Only the draws tell how many of the tokens stay."""
-        kv, proof, (rows, width) = self.kv, self.proof, window.tokens.shape
-        if (
-            self._layout is None
-            or not isinstance(self._layout.rows, int)
-            or self._layout.rows != width
-            or kv.has_changed
-        ):
-            self._most_rows = max(self._most_rows, rows)
-            size = 1 if rows == 1 else max(rows, min(self._most_rows, _FEWEST_VERIFIED // width))
-            shape = verify_shape(
-                kv.layers, size, width, proof.form, imported=self.sizes is None, reads_length=proof.reads_length
-            )
-            starts = (each.repeat(width, -1) for each in (kv.origins + kv.shifts.T, self.imported_length + kv.origins))
-            self._use(_Layout(width, shape, kv.runs(width, kv.origins), *starts))
+    def _lay_out_drafts(self, width: int, widths: np.ndarray | None) -> _Layout:
+        kv, proof, rows = self.kv, self.proof, len(self.kv)
+        self._most_rows = max(self._most_rows, rows)
+        size = 1 if rows == 1 else max(rows, min(self._most_rows, _FEWEST_VERIFIED // width))
+        shape = verify_shape(
+            kv.layers, size, width, self._tapped_form, imported=self.sizes is None, reads_length=proof.reads_length
+        )
+        own: Any = width if widths is None else widths
+        positions, lengths = (
+            each.repeat(own, -1) for each in (kv.origins + kv.shifts.T, self.imported_length + kv.origins)
+        )
+        layout = _Layout(width, shape, kv.runs(own, kv.origins), positions, lengths)
+        if widths is None:
+            return layout
+        places, tokens = np.arange(width), max(1 << (int(widths.sum()) - 1).bit_length(), _FEWEST_VERIFIED)
+        nearest = layout.segments[:, :1] + np.minimum(places, widths[:, None] - 1)
+        indices = (upload(each, kv.device) for each in (np.flatnonzero(places < widths[:, None]), nearest.ravel()))
+        return layout._replace(
+            shape=shape._replace(tokens=min(shape.tokens, tokens)), packing=_Packing(widths, *indices)
+        )
+
+    def verify(
+        self, window: Window, widths: np.ndarray | None = None, *, capture: bool = True, is_last: bool = False
+    ) -> torch.Tensor:
+        """The logits of (row, token), for all rows of `kv`. Only the draws tell how many of the tokens stay.
+
+        With `widths` it runs only so many tokens of each row. If it `is_last`, recurrent states catch up with `kv`.
+        """
+        kv, layout, (rows, width) = self.kv, self._layout, window.tokens.shape
+        if layout is None or kv.has_changed or not layout.verifies(width, widths):
+            self._use(layout := self._lay_out_drafts(width, widths))
+        tokens, steps, packing = window.tokens, window.steps, layout.packing
+        if packing is not None:
+            tokens, steps = tokens.take(packing.taken), steps.take(packing.taken)
+        if (states := kv.states) is not None:
+            states.make_room(np.arange(rows))
+            # A row that has reached the model's last step is fed that one again, so its slot must stay before it.
+            targets = states.targets(kv.lengths - (not is_last), kv.keeps_reply & (not is_last))
         with graphs.lock:
             step = self._bound_step()
-            step.feed_window(window, self.vocab)
+            if states is not None:
+                step.bind_states(states.replays(layout.segments, kv.origins, targets))
+            step.feed_drafts(tokens, steps, self.vocab)
             if self.has_experts:
-                step.mute(window.tokens.view(-1) < 0)
-            return self.graphs.run(step, rows * width, capture=capture).unflatten(0, (rows, width))
+                step.mute(tokens.view(-1) < 0)
+            logits = self.graphs.run(step, tokens.numel(), capture=capture)
+            step.unbind_states()
+            if self.head is not None and (features := step.features) is not None:
+                features = features[: rows * width].clone() if packing is None else features[packing.nearest]
+                self.head.note(kv.sequences, features.unflatten(0, (rows, width)), window.lengths[:, 0])
+        if states is not None:
+            states.advance_to(targets, kv.keeps_reply)
+        return (logits if packing is None else logits.index_select(0, packing.nearest)).unflatten(0, (rows, width))

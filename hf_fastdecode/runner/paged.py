@@ -171,19 +171,23 @@ class PagedForward(ReplayedForward):
         self._is_confirmed, self._writes = False, 0
         self._resumed_at = 0  # the generated tokens in its last prefill
         self._had_other_threads = threading.active_count() > 1
-        if setup.prefix_cache is not None and is_long(max(map(len, prompts))):
-            self._open_prefix_cache(Reuse(setup.prefix_cache, prompts, setup.salt))
+        if setup.draft_head is None:  # Otherwise its pages may yet get another pool.
+            self._open_prefix_cache()
 
-    def _open_prefix_cache(self, reuse: Reuse) -> None:
+    def _open_prefix_cache(self) -> None:
         """A callback could change the weights for some of a reply's steps, so such a reply is not kept."""
-        self._reuse = reuse
+        setup, head = self._setup, self._head
+        if setup.prefix_cache is None or self._reuse is not None or not is_long(max(map(len, self.prompts))):
+            return
+        self._reuse = reuse = Reuse(setup.prefix_cache, self.prompts, setup.salt)
         if not reuse.is_wanted:
             return
         try:
             checksum, self._writes = self._graphs.checksum(), self._graphs.guards.writes()
         except KernelUnavailable:
             return
-        layout, recurrence = (self._proof.form, self.sizes.layers, self._stream()), self._proof.form.recurrence
+        layout = (self._proof.form, self.sizes.layers, self._stream(), head and head.graphs.state.token)
+        recurrence = self._proof.form.recurrence
         reuse.open(
             Stamp(self._graphs.state.token, checksum, layout),
             offsets_of(recurrence.states)[-1] if recurrence else 0,
@@ -200,8 +204,15 @@ class PagedForward(ReplayedForward):
         return self._graphs.state, self._proof.form, id(self.sizes), self._setup.beams or 1, self._stream(), *modes
 
     def new_runner(self, *, is_shared: bool) -> ModelRunner:
-        kv = self._proof.form.new_cache(self.sizes.layers, self._graphs.device, self._setup.beams or 1)
-        return ModelRunner(self._graphs.fork() if is_shared else self._graphs, kv, self._proof, self.vocab, self.sizes)
+        kv = self._proof.form.new_cache(
+            self.sizes.layers, self._graphs.device, self._setup.beams or 1, self._head.layer if self._head else None
+        )
+        kv.states = kv.states and kv.states.for_drafts(self._widest)
+        runner = ModelRunner(
+            self._graphs.fork() if is_shared else self._graphs, kv, self._proof, self.vocab, self.sizes
+        )
+        runner.head = self._head
+        return runner
 
     def leave(self, kept: KVCache | None) -> None:
         """A shared engine, with whatever it has `kept` of the KV cache."""
@@ -223,7 +234,7 @@ class PagedForward(ReplayedForward):
         self._note_step(has_graph=has_graph)
 
     def start(self, ids: torch.Tensor) -> None:
-        return None
+        self._open_prefix_cache()
 
     def _admit(self, kv: KVCache, generated: Sequence[bytes]) -> None:
         kv.admit(self.prompts, range(self._rows), generated)
@@ -236,7 +247,7 @@ class PagedForward(ReplayedForward):
         while not work.is_done:
             self.runner.prefill(work, self.longest_chunk)
         self.confirm()
-        logits = work.finish()
+        logits = self.runner.finish(work)
         self.count_prefill(work.counts(), self._steps, has_graph=work.has_chunks)
         return logits
 
@@ -271,6 +282,6 @@ class PagedForward(ReplayedForward):
         kept, self._kept = self._kept, None
         is_lost = kept is None and (self.runner is None or not len(self.runner.kv))  # by a preemption
         if is_lost or (self.sizes.blank is not None and generated < self._resumed_at):  # States cannot be cut short.
-            kept, self._steps = None, generated
+            kept, self._steps, self._widest = None, generated, 0
             self.prefill(torch.empty(0), fed(generated))
         return super()._take_kv(generated, fed) if kept is None else kept

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,6 +18,9 @@ from ..ops.devices import upload
 from . import graphs
 from .graph_runner import GraphRunner
 from .step_graph import Shape, bucket
+
+if TYPE_CHECKING:
+    from .heads import HeadRunner
 
 SEGMENT = 128  # tokens at most
 # The most tokens in a chunk, and prompts that end in it. Larger chunks are only about 1% quicker, and their graphs
@@ -70,7 +74,7 @@ class Chunk:
 
 def shape_for(kv: KVCache, form: Form, tokens: int, picks: int, kinds: Kinds = (), *, is_fine: bool = False) -> Shape:
     """Each shape is a capture, so there are few. It `is_fine` for a model in which padding costs more."""
-    if picks or tokens < MOST_TOKENS or form.recurrence is not None:
+    if picks or tokens < MOST_TOKENS or form.recurrence is not None or form.taps:
         picks = 16 if picks <= 16 else MOST_PICKS
     coarse = bucket(tokens) if tokens > 256 else max(1 << (tokens - 1).bit_length(), 16)
     tokens = min(coarse, -(-tokens // _FINE_STEP) * _FINE_STEP) if is_fine else coarse
@@ -96,8 +100,10 @@ def next_chunk(prompts: list[Arrival], most_tokens: int) -> Chunk:
     return chunk
 
 
-def run_chunk(runner: GraphRunner, kv: KVCache, chunk: Chunk, shape: Shape, *, capture: bool) -> torch.Tensor:
-    """Returns the logits of its picks."""
+def run_chunk(
+    runner: GraphRunner, kv: KVCache, chunk: Chunk, shape: Shape, head: "HeadRunner | None" = None, *, capture: bool
+) -> torch.Tensor:
+    """Returns the logits of its picks. For a `head` their features follow in each row, and are cached with them."""
     places = np.concatenate([np.arange(start, end) for _, start, end in chunk.runs])
     tokens = 0 * places if chunk.kinds else np.concatenate([each.tokens[start:end] for each, start, end in chunk.runs])
     last, _, end = chunk.runs[-1]
@@ -120,6 +126,8 @@ def run_chunk(runner: GraphRunner, kv: KVCache, chunk: Chunk, shape: Shape, *, c
             parts = [each.prompt.embedded.given[name][start:end] for each, start, end in chunk.runs]
             torch.cat(parts, out=buffer[: chunk.size])
         logits = runner.run(step, len(chunk.picks), capture=capture)
+        if head is not None and shape.form.taps:
+            logits = torch.cat([logits, head.prefill(kv, chunk, step, tokens).to(logits.dtype)], 1)
         step.unbind()
     return logits
 
@@ -142,9 +150,11 @@ class Prefill:
     def has_chunks(self) -> bool:
         return any(each.logits is None for each in self.prompts)
 
-    def run(self, runner: GraphRunner, chunk: Chunk, shape: Shape, *, capture: bool) -> None:
+    def run(
+        self, runner: GraphRunner, chunk: Chunk, shape: Shape, head: "HeadRunner | None" = None, *, capture: bool
+    ) -> None:
         """If it runs out of memory, the same tokens can be run again."""
-        logits = run_chunk(runner, self.view, chunk, shape, capture=capture)
+        logits = run_chunk(runner, self.view, chunk, shape, head, capture=capture)
         self._logits += [logits] * bool(chunk.picks)
         for each, start, end in chunk.runs:
             each.done = end

@@ -9,6 +9,8 @@ import torch
 
 from ..cache import stock_caches
 from ..cache.kv_cache import KVCache
+from ..cache.pages import Layer
+from ..cache.states import StateSlots
 from ..cache.tripwire import Tripwire
 from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import loops
@@ -16,6 +18,7 @@ from ..model import reasons
 from ..model.spec import ModelSpec
 from .eager import Fed, Forward
 from .graph_runner import GraphRunner
+from .heads import HeadRunner
 from .model_runner import Subset
 from .setup import Setup
 
@@ -30,6 +33,9 @@ class ReplayedForward(Forward):
     _dtypes: tuple[stock_caches.Dtypes, ...]
     _prompt_length: int  # in stock's cache
     _prefilled: Any = None  # the cache that the KV cache has imported, or a blank one
+    _widest = 0  # of its verify steps, if it takes those
+    _head: HeadRunner | None = None
+    _first_states: StateSlots | None = None  # of a passed cache, before those steps
 
     def __init__(
         self, graphs: GraphRunner, config: Any, inputs: dict[str, Any], rows: int, setup: Setup, spec: ModelSpec
@@ -84,15 +90,27 @@ class ReplayedForward(Forward):
     def has_model_changed(self) -> bool:
         return not self.is_eager and not self._graphs.guards.still_hold()
 
-    def _refuse_drafts_on_states(self) -> None:
-        if self.spec.step is not None and self.spec.step.form.recurrence is not None:
-            raise Unsupported(Fallback(Code.CACHE, "the model has recurrent layers, whose state cannot be taken back"))
-
     def allow_drafts(self, ids: torch.Tensor) -> None:
-        self._refuse_drafts_on_states()
         if self.most_steps < sys.maxsize:
             text = f"it may fall back to the model's own forward, once {self.limit}"
             raise Unsupported(Fallback(Code.LENGTH, text, "lower the call's limit"))
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """Of the KV cache, once it has allowed drafts."""
+        return self.spec.sizes.layers if self.runner is None else self.runner.kv.layers  # type: ignore[union-attr]
+
+    def begin_drafts(self, widest: int, head: HeadRunner | None = None) -> None:
+        """From now on it takes only verify steps, of up to so many tokens a row."""
+        self._widest, self._head = widest, head
+        if self.runner is None:
+            return
+        if head is not None and head.layer is not None:
+            self.runner.kv.add_pool(head.layer)
+        self.runner.head = head
+        if (states := self.runner.kv.states) is not None:
+            self._first_states = states if self._setup.visibility.cache_was_passed else None
+            self.runner.kv.states = states.for_drafts(widest)
 
     def _watch_cache(self) -> None:
         """Until the next step. A callback that touches a passed cache must find it as in stock, and may change it."""
@@ -171,7 +189,9 @@ class ReplayedForward(Forward):
     def _hand_back(self, generated: int, fed: Fed, *, lazily: bool) -> None:
         kv = self._take_kv(generated, fed)
         self._graphs.close()
-        if kv.states is not None and generated < self._steps:
+        if self._first_states is not None and not generated:
+            kv.states = self._first_states
+        elif kv.states is not None and generated < self._steps and not self._widest:
             kv.states.retreat()
         recurrence = self.spec.step.form.recurrence if self.spec.step else None
         sizes = (self._rows, kv.sequences, self._prompt_length, generated)

@@ -27,7 +27,7 @@ class CallShape(NamedTuple):
     longest: int | None = None  # of its prompts, if they are of a kind that the engine can prefill
     ignores_padding: bool = False  # whether it has none, or none that would change a result if the step read the length
     has_tensor_cores: bool = True
-    is_repeated: bool = False  # whether the prefix cache has seen most of its prompts
+    needs_pages: bool = False  # for a draft head, or because the prefix cache has seen most of its prompts
 
 
 class Route(NamedTuple):
@@ -48,7 +48,7 @@ def _prefill_fallback(call: CallShape, spec: ModelSpec, longest: int) -> Fallbac
     assert spec.step is not None
     if spec.step.reads_length and not call.ignores_padding:
         return Fallback(Code.STEP, "the step reads the length of the padded batch")
-    if not call.is_repeated and (fallback := slower_prefill(call, spec)):
+    if not call.needs_pages and (fallback := slower_prefill(call, spec)):
         return fallback
     if spec.rope_follows_length:
         return quirks.ROPE_FOLLOWS_LENGTH

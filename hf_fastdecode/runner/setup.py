@@ -30,3 +30,4 @@ class Setup(NamedTuple):
     kept_guards: dict[Any, Guards] | None = None  # by model, of the calls that one outer call makes, as for each frame
     guidance: Any = None  # stock's processor, if it would run an unconditional forward that nobody else can see
     is_synced: bool = False  # `synced_gpus`
+    draft_head: Callable[[], Any] | None = None  # of a call that speculates: gives its head, if it has one

@@ -10,13 +10,12 @@ import torch
 from ..cache import cascade
 from ..cache.kv_cache import KVCache
 from ..cache.pages import PAGE, Layer
-from ..cache.states import Block
+from ..cache.states import Block, Replay
 from ..model.attention import Geometry, attention_for
 from ..model.patched.lengths import Lengths
 from ..model.recurrence import states_for
 from ..model.step import Form, Kinds, Outputs, Step, blank
 from ..ops.devices import upload
-from ..ops.drafts import Window
 from ..ops.experts import experts_for
 from .graphs import Graph
 
@@ -73,27 +72,28 @@ class StepGraph:
             self._inputs = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
             self._tokens, self._starts, self._picks, self._live = self._inputs.split(sizes)
             self.given = blank(shape.kinds, shape.tokens, device)
-        self._blocks: tuple[list[Block], torch.Tensor | None] | None = None
+        self._blocks: tuple[list[Block] | list[Replay], torch.Tensor | None] | None = None
         self.hidden: torch.Tensor | None = None  # the hidden states that the form asks for, one after another
+        self.features: torch.Tensor | None = None  # (token, size): those of its taps, side by side
         self.graph: Graph | None = None
         self._windows: dict[torch.Size, list[torch.Tensor]] = {}
         self._bound: tuple[KVCache, np.ndarray] | None = None
         self._scores: list[torch.Tensor] = []
 
-    def _use(self, backend: str, device: torch.device) -> None:
+    def _use(self, backend: str, device: torch.device, clock: torch.Tensor | None = None) -> None:
         self.backend, self._experts, recurrence = backend, experts_for(backend), self.shape.form.recurrence
-        self.attention = attention_for(backend, self.shape.geometry, device)
-        tokens, causal = self.shape.tokens, self.shape.geometry.causal
-        blocks = min(tokens // PAGE + 2 * (self.shape.picks + 1), tokens) if causal else None
-        self._states = recurrence and states_for(backend, recurrence.states, tokens, blocks, device)
+        geometry, tokens = self.shape[:2]
+        self.attention = attention_for(backend, geometry, device)
+        self.attention.clock = clock = self.attention.clock if clock is None else clock
+        blocks = min(tokens // PAGE + 2 * (self.shape.picks + 1), tokens) if geometry.causal else None
+        runs = (geometry.segments, device, clock) if geometry.verifies else (blocks, device, None)
+        self._states = recurrence and states_for(backend, recurrence.states, tokens, *runs)
 
     def turn_to_references(self) -> None:
         """For a step that has its inputs, and one of whose kernels is unavailable. No graph can hold it afterwards."""
         assert self._bound is not None
-        (kv, segments), clock = self._bound, self.attention.clock
-        self._use("torch", clock.device)
-        self.attention.clock = clock
-        self.attention.bind(kv, segments)
+        self._use("torch", self.device, self.attention.clock)
+        self.attention.bind(*self._bound)
         self.attention.record(self._scores)
         if self._blocks is not None:
             self.bind_states(*self._blocks)
@@ -125,7 +125,7 @@ class StepGraph:
         if self.shape.geometry.verifies:  # for the padding
             self.attention.clock.zero_()
 
-    def bind_states(self, blocks: list[Block], order: torch.Tensor | None = None) -> None:
+    def bind_states(self, blocks: list[Block] | list[Replay], order: torch.Tensor | None = None) -> None:
         """Before each step of a model with recurrent layers."""
         assert self._states is not None
         self._blocks = blocks, order
@@ -159,10 +159,11 @@ class StepGraph:
         torch.clamp(tokens, 0, vocab - 1, out=self._views(tokens.shape)[0])
         self.attention.clock.fill_(clock)
 
-    def feed_window(self, window: Window, vocab: int) -> None:
-        tokens, clock = self._views(window.tokens.shape)
-        torch.clamp(window.tokens, 0, vocab - 1, out=tokens)
-        clock.copy_(window.steps)
+    def feed_drafts(self, tokens: torch.Tensor, steps: torch.Tensor, vocab: int) -> None:
+        """For a verify step. `steps` are the tokens' indices among the generated ones of their rows."""
+        own, clock = self._views(tokens.shape)
+        torch.clamp(tokens, 0, vocab - 1, out=own)
+        clock.copy_(steps)
 
     def _keep_hidden(self, states: list[torch.Tensor]) -> None:
         flat = torch.cat([each.flatten() for each in states])
@@ -173,7 +174,8 @@ class StepGraph:
     def compute(self, model: Callable[[Step], Outputs]) -> torch.Tensor:
         """The step's logits. Running it again writes the same keys, values and states again."""
         form, geometry = self.shape.form, self.shape.geometry
-        now = self._starts.view(-1, self.shape.tokens) + self.attention.clock
+        clock = self.attention.clock[: self.shape.tokens] if geometry.verifies else self.attention.clock
+        now = self._starts.view(-1, self.shape.tokens) + clock
         length = Lengths(now[-1]) if form.own_lengths else now[-1, 0]
         tokens = self._tokens.unsqueeze(0 if geometry.causal and not form.has_token_rows else 1)
         positions = None if form.axes is None else now[:-1].view(*form.axes, *tokens.shape)
@@ -183,4 +185,9 @@ class StepGraph:
         outputs = model(Step(form, *parts, tokens, self._live, positions, length, picks, encoded, given=self.given))
         if states := outputs.hidden_states:
             self._keep_hidden(states)
+        if features := outputs.features:
+            if self.features is None:
+                with torch.inference_mode(False):
+                    self.features = torch.empty_like(torch.cat(list(features), 1))
+            torch.cat(list(features), 1, out=self.features)
         return outputs.logits

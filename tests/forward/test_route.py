@@ -28,7 +28,7 @@ LONG, MLA = CallShape((), 3000, 3000), ModelSpec(step=STEP._replace(is_latent=Tr
         (TEXT, replace(SPEC, prefill_fallbacks=(HOOK,)), Kind.IMPORTED, [Code.USER_CODE]),
         (TEXT._replace(ignores_padding=True), ModelSpec(step=STEP._replace(reads_length=True)), Kind.PAGED, []),
         (LONG, MLA, Kind.IMPORTED, [Code.LENGTH]),
-        (LONG._replace(is_repeated=True), MLA, Kind.PAGED, []),
+        (LONG._replace(needs_pages=True), MLA, Kind.PAGED, []),
         (CallShape((Fallback(Code.CACHE, "of it"),), 12), ModelSpec((HOOK,)), Kind.EAGER, [Code.USER_CODE, Code.CACHE]),
     ],
     ids=range(11),

@@ -5,6 +5,7 @@ from unittest import mock
 import torch
 
 import hf_fastdecode as fd
+from hf_fastdecode.engine import drafters
 from hf_fastdecode.engine.drafters import NgramDrafter
 
 from ..forward.helpers import assert_alike, assert_fast, fresh, run_stock
@@ -23,8 +24,8 @@ def nearly(name):
 
 
 @contextlib.contextmanager
-def knowing(sequences, wrong_every=None):
-    """`speculate=True` drafts these sequences, with another id in one column of so many."""
+def knowing(sequences, wrong_every=None, *, heads=False):
+    """N-grams, or with `heads` any drafter, draft these sequences, with another id in one column of so many."""
     known = torch.nn.functional.pad(sequences, (0, 32))
     if wrong_every:
         known[:, ::wrong_every] = (known[:, ::wrong_every] + 1) % VOCAB
@@ -35,8 +36,23 @@ def knowing(sequences, wrong_every=None):
         force()
         return True
 
-    with mock.patch.object(NgramDrafter, "write", write):
-        yield
+    def draw(self, batch, logits, *, is_first):
+        """A head's own logits are noted in `drafted`, with the ids that they follow."""
+        own_draw(self, batch, logits, is_first=is_first)
+        if is_first:
+            self.first, self.count = batch.lengths.clone(), 0
+        self.lengths.copy_(self.first + self.count + 1)
+        columns, self.count = self.lengths[:, None] - 1, self.count + 1
+        for row, ids, length, end, own in zip(batch.rows, batch.ids, self.first, columns[:, 0], logits, strict=True):
+            drafted.append((int(row), int(length), ids[:end].clone(), own.clone()))
+        batch.ids.scatter_(1, columns, known[batch.rows.tolist()].gather(1, columns.clamp(max=known.shape[1] - 1)))
+
+    own_draw, drafted = drafters._Draws.__call__, []
+    with (
+        mock.patch.object(NgramDrafter, "write", write),
+        mock.patch.object(drafters._Draws, "__call__", draw if heads else own_draw),
+    ):
+        yield drafted
 
 
 def assert_speculated(model):

@@ -230,3 +230,28 @@ def test_a_model_that_takes_all_rows_to_be_of_one_length_is_found_out(monkeypatc
 def test_the_progress_bar(capsys):
     speculate(small("llama"), {"progress_bar": True}, **prompts(), **steps(9))
     assert "2/2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(VOCAB, VOCAB + 32), (VOCAB + 32, VOCAB)])
+def test_a_draft_model_whose_vocabulary_is_padded_to_another_size(backend, ours, theirs):
+    """They agree on the ids that both have, and the call draws no others."""
+    models = {size: fresh("llama", 1, vocab_size=size) for size in (VOCAB, VOCAB + 32)}
+    models[VOCAB].load_state_dict({key: each[:VOCAB] for key, each in models[VOCAB + 32].state_dict().items()})
+    call = prompts() | steps(9) | {"do_sample": True, "suppress_tokens": list(range(VOCAB, ours)) or None}
+    used = speculate(models[ours], {"speculate": models[theirs], "speculate_tokens": 3}, **call)
+    assert used.accepted == used.drafted > 0
+    call["input_ids"][0, 0] = ours - 1
+    speculate(models[ours], {"speculate": models[theirs]}, **call)
+
+
+@pytest.mark.parametrize("keyword", ["speculate", "assistant_model"])
+def test_a_whisper_decoder_drafts_behind_the_model_s_encoder(tmp_path, keyword):
+    """It is the model's own decoder, so every draft is right."""
+    model, encoded = fresh("whisper"), []
+    model.save_pretrained(tmp_path)
+    draft, call = hf.WhisperForCausalLM.from_pretrained(tmp_path).to(DEVICE), inputs_for(model) | steps(12)
+    expected = run(model, **call)
+    model.get_encoder().conv1.register_forward_hook(lambda *args: encoded.append(None))
+    assert_alike(run(fd.patch(model), **call, **{keyword: draft}), expected)
+    used = assert_speculated(model)
+    assert used.accepted == used.drafted > 0 and used.drafter == "WhisperForCausalLM" and len(encoded) == 1

@@ -1,12 +1,16 @@
+import numpy as np
 import pytest
 
+import hf_fastdecode as fd
 from hf_fastdecode.engine.draft_length import DraftLength
 from hf_fastdecode.engine.sampling_group import SamplingGroup
+from hf_fastdecode.runner.model_runner import ModelRunner
 
+from ..architectures import build
 from ..engine.helpers import ragged
-from ..forward.helpers import fresh, small, steps
-from ..models import VOCAB, prompts
-from .helpers import speculate
+from ..forward.helpers import assert_alike, fresh, run_stock, small, steps
+from ..models import FAMILIES, VOCAB, prompts, run
+from .helpers import assert_speculated, knowing, speculate
 
 
 @pytest.fixture
@@ -34,19 +38,38 @@ def test_it_rises_while_they_are_right(drafts):
 def test_a_draft_model_that_was_wrong_is_tried_again_and_catches_up(drafts, monkeypatch):
     """It is the model itself, so once it has caught up every draft is right."""
     model, choices = fresh("mistral"), iter([3, *[0] * 40])
-    monkeypatch.setattr(DraftLength, "choose", lambda *args: next(choices, 3))
+    monkeypatch.setattr(DraftLength, "choose", lambda *args: (next(choices, 3), None))
     used = speculate(model, {"speculate": model}, **prompts(), **steps(61), do_sample=True)
     assert used.drafted == used.accepted == 2 * 3 * 5
 
 
+def chosen(length, rows):
+    return length.choose(np.arange(rows), np.full(rows, 100), {})
+
+
 def test_a_rest_ends():
-    length = DraftLength(None, None, 0.2, has_experts=False)
+    length, row = DraftLength(1, None, None, 0.2, has_experts=False), np.arange(1)
     for _ in range(9):
-        length.note(0, 1)
-    assert length.choose(1, 100) == 0
+        length.note(row, row, row + 1)
+    assert chosen(length, 1)[0] == 0
     for _ in range(100):
-        length.note(0, 0)
-    assert length.choose(1, 100) > 0
+        length.note(row, row, row)
+    assert chosen(length, 1)[0] > 0
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bart", "qwen3_5_text", "qwen3_moe"])
+def test_rows_that_keep_no_drafts_get_few_and_leave_the_others_theirs(monkeypatch, name):
+    model, seen, verify = small(name) if name in FAMILIES else build(name)[0], [], ModelRunner.verify
+    monkeypatch.setattr(ModelRunner, "verify", lambda *args, **kw: seen.append(args[2:]) or verify(*args, **kw))
+    call = prompts(16) | steps(50) | {"do_sample": True, "return_dict_in_generate": True}
+    expected = run_stock(model, **call)
+    known = expected.sequences.clone()
+    known[3:] = (known[3:] + 1) % VOCAB
+    with knowing(known):
+        assert_alike(run(fd.patch(model), **call, speculate=True), expected)
+    widths = [each[0] for each in seen if each and each[0] is not None]
+    assert any(each[:3].min() >= 4 and each[3:].max() <= 2 for each in widths), widths
+    assert assert_speculated(model).accepted > 3 * 30
 
 
 def test_drafting_begins_once_enough_rows_have_left(drafts):
@@ -56,5 +79,5 @@ def test_drafting_begins_once_enough_rows_have_left(drafts):
 
 
 def test_experts_make_a_token_dearer():
-    dense, sparse = (DraftLength(None, None, 0.0, has_experts=each).choose(8, 100) for each in (False, True))
+    dense, sparse = (chosen(DraftLength(8, None, None, 0.0, has_experts=each), 8)[0] for each in (False, True))
     assert dense > sparse

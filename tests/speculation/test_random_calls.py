@@ -15,7 +15,8 @@ from ..engine.helpers import ending_often, ragged, stopping_at
 from ..engine.test_random_calls import LENGTHS, PROCESSORS, SAMPLING, scheduled
 from ..forward.helpers import CACHE, assert_alike, run_stock, small
 from ..helpers import random_state
-from ..models import run
+from ..models import FAMILIES, run
+from .heads import HYBRIDS, WITH_HEADS, hybrid, with_head
 from .helpers import assert_speculated, knowing, nearly
 
 DRAFTERS = ["n-grams", "a model", "always right", "always wrong", "wrong now and then"]
@@ -27,8 +28,16 @@ def logprobs_of(output, lengths):
     return logprobs * (torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None])
 
 
+def model_and_drafter(name, drafter):
+    """A model with a head always drafts with that, and a draft model of a hybrid is the hybrid itself."""
+    if name in WITH_HEADS:
+        return with_head(name)
+    model = small(name) if name in FAMILIES else hybrid(name)
+    return model, True if drafter != "a model" else nearly(name) if name in FAMILIES else model
+
+
 def check(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed):
-    model, (lengths, limits) = small(name), zip(*rows, strict=True)
+    (model, own), (lengths, limits) = model_and_drafter(name, drafter), zip(*rows, strict=True)
     inputs, limits, copies = (
         ragged(lengths, 0, seed),
         [each + 5 for each in limits],
@@ -40,10 +49,10 @@ def check(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed)
     expected = run_stock(model, global_seed=seed, **theirs, return_dict_in_generate=True, output_logits=True)
     state, wrong_every = random_state(), {"always wrong": 1, "wrong now and then": 4}.get(drafter)
 
-    ours = ours | {"speculate": nearly(name) if drafter == "a model" else True, "speculate_tokens": tokens}
+    ours = ours | {"speculate": own, "speculate_tokens": tokens}
     with contextlib.ExitStack() as stack:
         if drafter in DRAFTERS[2:]:
-            stack.enter_context(knowing(expected.sequences, wrong_every))
+            stack.enter_context(knowing(expected.sequences, wrong_every, heads=name in WITH_HEADS))
         if memory != "cache returned":
             stack.enter_context(scheduled(4096, memory))
         actual = run(fd.patch(model), seed, **ours, output_logprobs=True, return_cache=memory == "cache returned")
@@ -60,11 +69,12 @@ def check(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed)
     used = assert_speculated(model)
     assert used.accepted == 0 or drafter != "always wrong"
     assert used.accepted > 0 or drafter != "always right" or made.max() < 3 or isinstance(memory, int)
+    assert used.drafter == WITH_HEADS.get(name, type(own).__name__ if drafter == "a model" else "n-grams")
     event(f"{drafter}: some accepted: {used.accepted > 0}")
     event(f"rows were queued: {any('queued' in each for each in used.reasons)}")
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2", "bart", "t5"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2", "bart", "t5", *HYBRIDS, *WITH_HEADS])
 @hypothesis.settings(max_examples=max(hypothesis.settings().max_examples // 3, 1))
 @given(
     rows=st.lists(st.tuples(LENGTHS, st.integers(1, 2 * PAGE)), min_size=1, max_size=5),
@@ -79,4 +89,6 @@ def check(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed)
 def test_a_call_is_stock_s(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed):
     if name in ("bart", "t5"):
         per_prompt = False  # whose stand-in for stock counts the decoder's ids
+    if name == "mamba" and isinstance(memory, int):
+        memory = None  # which counts pages
     check(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed)

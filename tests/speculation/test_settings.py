@@ -27,7 +27,7 @@ LOOPING = steps(24) | {"repetition_penalty": 0.05}  # so that n-grams repeat
     [
         ({"speculate": True, "num_beams": 2}, ValueError, "`speculate` .* beam search"),
         ({"speculate": True, "beam_scorer": fd.FusedBeamScorer(1)}, ValueError, "`speculate` .* beam search"),
-        ({"speculate": lambda: fresh("llama", vocab_size=70)}, ValueError, "`speculate` .* same vocabulary.* 70"),
+        ({"speculate": lambda: fresh("llama", vocab_size=700)}, ValueError, "`speculate` .* same vocabulary.* 700"),
         ({"speculate": lambda: small("bart")}, ValueError, "`speculate` .* has an encoder"),
         ({"speculate": "gpt2"}, TypeError, "`speculate` must be True, False or a loaded draft model"),
         ({"speculate": 5}, TypeError, "`speculate` must be"),
@@ -96,7 +96,7 @@ PLAIN = {
     ),
     "a Collecting, must see": (lambda: small("llama"), lambda: {"streamer": Collecting(tokenizer())}),
     "every step's scores": (lambda: small("llama"), lambda: {"return_dict_in_generate": True, "output_scores": True}),
-    "recurrent layers": (lambda: architectures.build("qwen3_5_text")[0], dict),
+    "its kind of recurrent layer": (lambda: architectures.build("zamba")[0], dict),
     "the forward is not replayed": (lambda: fresh("llama", attention_dropout=0.1).train(), dict),
     "the stock loop ran": (lambda: in_the_stock_loop(fresh("llama")), dict),
     "last position": (
@@ -106,7 +106,7 @@ PLAIN = {
     "draft model cannot be replayed: .*hook": (lambda: small("llama"), lambda: {"speculate": hooked(fresh("llama"))}),
     "draft model cannot be replayed: .*recurrent": (
         lambda: fresh("llama", vocab_size=96),
-        lambda: {"speculate": architectures.build("qwen3_5_text")[0]},
+        lambda: {"speculate": architectures.build("zamba")[0]},
     ),
 }
 

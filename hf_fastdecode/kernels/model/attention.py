@@ -70,6 +70,7 @@ class Scores(NamedTuple):
     """How queries and keys become scores."""
 
     scale: Scalar
+    first: Scalar  # of a prompt's positions, in a decode or verify step
     window: Scalar
     chunked: Scalar  # whether the window starts afresh each time that it is full, and does not slide
     softcap: Scalar
@@ -242,7 +243,7 @@ def attend(
     """The grid is (split x segment x head x tile), for the live segments. `tickets` are zero between launches.
 
     `clock` is added to the table's positions. A layer that `grows` writes the new key and value to their page, and
-    attends them from registers. Drafts are written and read back.
+    attends them from registers. Drafts are written and read back. With no new keys it attends to the earlier positions.
     """
     heads: tl.constexpr = shape.heads
     tiles: tl.constexpr = (shape.share * shape.group + shape.tile - 1) // shape.tile
@@ -273,7 +274,7 @@ def attend(
         unmasked = tl.load(entry + MASK).to(tl.pointer_type(tl.uint8)) + (prompt + 1) * total - length
         origin = (tl.load(spans) - (total - length)).to(tl.int32)
         end = (tl.load(spans + 1) - (total - length)).to(tl.int32)
-    begin = tl.maximum(origin, 0)
+    begin = tl.maximum(origin, rule.first)
     if shape.verifies:
         clock += first
     await_previous(shape.overlaps)
@@ -317,7 +318,7 @@ def attend(
         homes = address_of(pages, own_start + step + new, new < count, shape) + in_page
         store_vectors(new_keys, new_values, first + new, head, new < count, homes, shape)
         tl.debug_barrier()
-    elif grows:
+    elif grows and new_keys.start is not None:
         if split == splits - 1:
             cells = real[:, None] & (dims < shape.dim)[None, :]
             key = load_vectors(new_keys, token, head + 0 * token, real, shape)

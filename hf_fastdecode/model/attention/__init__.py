@@ -23,7 +23,7 @@ class Query(NamedTuple):
     """A step's new tokens, in one layer."""
 
     queries: Vectors
-    keys: Vectors | None  # None for cross-attention
+    keys: Vectors | None  # None for cross-attention, and for a draft head that reads the model's earlier positions
     values: Vectors | None
     scale: float
     window: int | None = None
@@ -34,6 +34,7 @@ class Query(NamedTuple):
     is_stored: bool = False  # whether an earlier query of this step has brought the same keys and values
     record: int | None = None  # which of the tensors that were given to `record` takes the scores
     latent: int = 0  # in MLA, the size of a latent. `keys` then are the latents, and `values` the RoPE keys.
+    first: int = 0  # the first position of a paged prompt that a verify step attends to
 
     @property
     def dtype(self) -> torch.dtype:

@@ -204,6 +204,7 @@ class Attention:
         queries, keys, values = map(_vectors, query[:3])
         rule = kernels.Scores(
             scale=float(query.scale),
+            first=query.first,
             window=query.window,
             chunked=query.chunked,
             softcap=None if query.softcap is None else float(query.softcap),
@@ -224,7 +225,7 @@ class Attention:
 
         splitting = min(shape.resident, work * kernels.MOST_SPLITS.value)
         parts = torch.empty(max(splitting, 1), 2 * shape.used * shape.width, dtype=torch.float32, device=device)
-        grows = query.keys is not None
+        grows = geometry.layers[layer].grows
         launch = Launch(
             kernels.attend, device, (max(work, splitting), 1), size=Size(tiling.warps, None, shape.overlaps)
         )

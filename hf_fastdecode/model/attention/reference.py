@@ -41,7 +41,7 @@ def _scores(queries: torch.Tensor, keys: torch.Tensor, live: torch.Tensor, origi
     if query.bias is not None:
         last = query.bias.shape[1] - 1
         scores += query.bias[:, last - distance.clamp(0, last)].view(scores.shape[1:])
-    if query.keys is not None:
+    if query.keys is not None or query.window:
         window = query.window or len(live)
         live = live & (distance >= 0) & (distance <= ((own - origin) % window if query.chunked else window - 1))
     scores = torch.nn.functional.pad(scores.masked_fill(~live, -torch.inf), (0, 1), value=-torch.inf)
@@ -53,6 +53,7 @@ def _scores(queries: torch.Tensor, keys: torch.Tensor, live: torch.Tensor, origi
 class Attention:
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self.clock, self._follow = geometry.new_clock(device), geometry.causal or geometry.verifies
+        self._is_causal = geometry.causal
 
     def bind(self, kv: KVCache, segments: np.ndarray) -> None:
         self._kv, self._segments = kv, [Segment(*each) for each in segments.tolist()]
@@ -106,6 +107,9 @@ class Attention:
         with torch.autocast(queries.device.type, enabled=False):
             for segment in self._segments:
                 stored, live = self._read(layer, segment)
+                live[: min(query.first, segment.prompt_length) * (not self._is_causal)] = False
+                if query.keys is None and layer in self._kv.homes:  # Nothing has been stored at its own position.
+                    stored[..., -1, :], live[-1] = 0, False
                 keys, values = stored[0], stored[-1, ..., : query.shape[2]]
                 own = slice(segment.first, segment.first + segment.tokens)
                 by_row = queries[own].unflatten(0, (len(keys), -1))

@@ -17,22 +17,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from ...hf import experts_api, quantisers
-from ...hf.checkpoints import Checkpoint
+from ...hf.checkpoints import Checkpoint, stored_quantisation
 from ...ops.linear import INDEX, LOWEST_FIRST, Format, Layer, Quantisation, unreadable
 from ..wrappers import foreign_author, is_compiled
-from . import compressed_tensors, fine_grained
 from .reading import Unreadable
+from .stored import parts_of_experts, quantised_layer
 from .weights import dequantised
 
 _MXFP4 = Format(
     INDEX, 1, 32, LOWEST_FIRST[4], codebook=tuple(s * x for s in (1, -1) for x in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6))
 )
-# A parameter's parts, in the two ways that checkpoints name them.
-_PARTS = {
-    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
-    "up_proj": (("up_proj",),),
-    "down_proj": (("down_proj",), ("w2",)),
-}
 _SIZES = ("shape", "ndim", "nbytes", "itemsize", "size", "dim", "numel", "element_size", "__len__")
 _FACTS = ("dtype", "device", "is_cuda", "is_meta", "is_floating_point", "requires_grad", "grad", "__hash__")
 _METADATA = {each if callable(each) else each.__get__ for each in attrgetter(*_SIZES, *_FACTS)(torch.Tensor)}
@@ -128,21 +122,9 @@ def _stored(checkpoint: Checkpoint, prefix: str, name: str, experts: int, scheme
             raise Unreadable("the checkpoint has them in one tensor")
         return Layer(tensors["blocks"].flatten(2).view(torch.int32), None, Quantisation(_MXFP4, tensors["scales"]))
 
-    def part(tensors: dict[str, torch.Tensor]) -> Layer:
-        if "weight_scale_inv" in tensors:
-            return fine_grained.layer_of(tensors["weight"], tensors["weight_scale_inv"], None, checkpoint.block)
-        if scheme is None:
-            raise Unreadable("the kernels do not know their format")
-        layer = compressed_tensors.layer_of(compressed_tensors.format_of(scheme), tensors)
-        how: Any = layer.quantisation  # A scale for a whole weight must not reach the part that is joined to it.
-        return layer._replace(
-            quantisation=how._replace(format=how.format._replace(height=min(how.format.height, layer.size)))
-        )
-
-    parts = next((each for each in _PARTS[name] if checkpoint.tensors(f"{prefix}.0.{each[0]}.")), None)
-    if parts is None:
-        raise Unreadable("the checkpoint has other names for them")
-    found = ([part(checkpoint.tensors(f"{prefix}.{index}.{each}.")) for each in parts] for index in range(experts))
+    parts = parts_of_experts(checkpoint, prefix, name)
+    stored = ([checkpoint.tensors(f"{prefix}.{index}.{each}.") for each in parts] for index in range(experts))
+    found = ([quantised_layer(checkpoint, each, scheme) for each in own] for own in stored)
     return _joined([_joined(each, torch.cat) for each in found], torch.stack)
 
 
@@ -182,7 +164,9 @@ def _layer_of_model(name: str) -> tuple[str, ...]:
 def _repack_all(model: Any) -> list[str] | None:
     modules = {name: each for name, each in model.named_modules() if experts_api.chooses_experts(each)}
     modules = {name: each for name, each in modules.items() if not quantisers.is_in_fp8(each)}
-    if not modules or (checkpoint := Checkpoint.of(model)) is None or not checkpoint.has_quantised_experts:
+    if not modules or not stored_quantisation(model):
+        return None
+    if (checkpoint := Checkpoint.of(model)) is None or not checkpoint.has_quantised_experts:
         return None
     prefixes = sorted(
         {key.partition(".experts.")[0] + ".experts" for key in checkpoint.keys if ".experts." in key}, key=len

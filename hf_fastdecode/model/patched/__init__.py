@@ -29,6 +29,7 @@ from ..copies import shallow_copy
 from ..details import fields_of
 from ..formats import forwards
 from ..guards import Guards
+from ..heads import LAST
 from ..observations import Observations
 from ..shadow import LEFT_ALONE, TABLES, Barred, refusing_changes
 from ..step import Outputs, Step, call_with, keywords_of
@@ -54,6 +55,7 @@ class PatchedCopy:
     _step: Step
     _attending: Attending
     _masks: Iterator[int]
+    _tapped: dict[int, torch.Tensor]
     _fuser: "Fuser | None" = None
 
     def __init__(self, model: Any, guards: Guards, cache_key: str, observations: Observations) -> None:
@@ -65,6 +67,11 @@ class PatchedCopy:
         self._model = self._copy(model)
         if (decoder := self._copies.get(model.get_decoder())) is not None:
             vars(decoder)["forward"] = functools.partial(self._decode, decoder.forward)
+            for index, layer in enumerate(
+                layers if type(layers := decoder._modules.get("layers")) is nn.ModuleList else ()
+            ):
+                if type(layer) is not Barred:
+                    vars(layer)["forward"] = functools.partial(self._tap, index, layer.forward)
         if (head := self._copies.get(model.get_output_embeddings())) is not None:
             vars(head)["forward"] = functools.partial(self._pick, head.forward)
 
@@ -152,9 +159,21 @@ class PatchedCopy:
         return functools.partial(self._rotate if name == modeling_api.ROTATE else self._mask, value)
 
     def _decode(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (given := self._step.given) is None:
-            return forward(*args, **kwargs)
-        return call_with(forward, keywords_of(given, self._step.tokens.shape), *args, **kwargs)
+        if (given := self._step.given) is not None:
+            forward = functools.partial(call_with, forward, keywords_of(given, self._step.tokens.shape))
+        outputs = forward(*args, **kwargs)
+        if LAST in self._step.form.taps:
+            self._tapped[LAST] = outputs[0]
+        return outputs
+
+    def _tap(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if index in self._step.form.taps:
+            self._tapped[index] = args[0] if args else kwargs["hidden_states"]
+        return forward(*args, **kwargs)
+
+    def _features(self, outputs: Any) -> list[torch.Tensor]:
+        """By now the next norm's launch has computed each, so no fusion is lost."""
+        return [self._tapped[each] for each in self._step.form.taps]
 
     def _pick(self, forward: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if (picks := self._step.picks) is not None and not self._picks_itself(self._step):
@@ -244,7 +263,7 @@ class PatchedCopy:
         fuser = self._fuser = None if backend is None else self._new_fuser(step, backend)
         vectors = fuser.vectors if fuser else lambda tensor: Vectors(by_token(tensor))
         self._step, self._attending = step, Attending(step, self._observations, vectors, step.form.mask)
-        self._masks, recurring = itertools.count(), None
+        self._masks, self._tapped, recurring = itertools.count(), {}, None
         if step.form.recurrence is not None and step.states is not None:
             recurring = Recurring(step.form.recurrence, fuser.recurrent if fuser else step.states)
             cache.layers = recurring.layers()
@@ -261,11 +280,12 @@ class PatchedCopy:
                 if recurring is not None:
                     recurring.finish()
                 self._end(outputs)
-            return Outputs(logits, details, self._attending.finish(cache.updated), self._attending.is_latent)
+                features = [each.flatten(0, 1) for each in self._features(outputs)]
+            return Outputs(logits, details, self._attending.finish(cache.updated), self._attending.is_latent, features)
         except AllStored:
             return Outputs(self._like.new_empty(0, 1), {}, None, self._attending.is_latent)
         finally:
-            del self._step, self._attending, self._fuser
+            del self._step, self._attending, self._fuser, self._tapped
 
     def _detail(self, entries: Any) -> Any:
         if entries is None:

@@ -207,7 +207,7 @@ class Attending:
         if self._step.layers is not None:
             counts = (self._own_layers, len(self._step.layers) - self._own_layers)
         layouts = (sorted(updated), sorted(own), sorted(cross))
-        if not (own or self._step.form.recurrence) or layouts != tuple(
+        if not (own or self._step.form.recurrence or self._step.form.reads_model) or layouts != tuple(
             list(range(count)) for count in (counts[0], *counts)
         ):
             raise UnsupportedStep("the step does not update and attend to each layer of the cache, once")

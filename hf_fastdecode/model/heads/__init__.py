@@ -1,0 +1,70 @@
+"""Draft heads: small modules that predict the next tokens from a model's hidden states, which are called *features*.
+
+A `Head` joins such weights to one model, for one call. It is run like a model's step, on shallow copies with the same
+fusions. It needs no proof, since a wrong draft costs time and never a token.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ...cache.pages import Layer
+
+LAST = -1  # among the hidden states: the decoder's output, after its norm
+FEATURES, HIDDEN = "features", "hidden"  # a step's input: the model's states, or those of the head's last step
+_PADDING = 512  # ids. Vocabularies are padded to a multiple of less.
+
+
+def is_same_vocabulary(ours: int | None, theirs: int | None) -> bool:
+    """Whether the sizes are equal but for padding."""
+    return ours == theirs or (ours is not None and theirs is not None and abs(ours - theirs) < _PADDING)
+
+
+class Drafted(NamedTuple):
+    logits: torch.Tensor
+    hidden: torch.Tensor  # which the next draft starts from
+
+
+class Head(nn.Module):
+    """Its `forward` takes each token's embedding, and the features of the token before it.
+
+    With a layer of its own in the KV cache, it is given every token that stays, and `picks` says whose logits count.
+    Otherwise it reads layers of the model's, and is given one token of each row.
+    """
+
+    name: str  # for `last_run`
+    taps: tuple[int, ...]  # the hidden states that it reads, numbered as `output_hidden_states` does
+    sizes: tuple[int, int]  # of a token's features, and of its own hidden state
+
+    def __init__(self, model: Any, config: Any, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.config, self.dtype, self.device, self.training = config, dtype, device, False
+        self.embed_tokens = model.get_input_embeddings()
+
+    def get_decoder(self) -> nn.Module:
+        return self
+
+    def get_output_embeddings(self) -> None:
+        return None
+
+    def own_layer(self, layers: tuple[Layer, ...]) -> Layer | None:
+        """Takes those of the model."""
+        return None
+
+    def layers_read(self, layers: tuple[Layer, ...]) -> tuple[int, ...]:
+        """Of the model's, where it has none of its own."""
+        return ()
+
+    @property
+    def nbytes(self) -> int:
+        """That one draft reads."""
+        own = (each for name, each in self.named_parameters(remove_duplicate=False) if "embed_tokens" not in name)
+        return sum(each.nbytes for each in own)
+
+    def embedded(self, input_ids: torch.Tensor, inputs_embeds: torch.Tensor | None) -> torch.Tensor:
+        return (self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds).to(self.dtype)
+
+
+def picked(hidden: torch.Tensor, picks: torch.Tensor | None) -> torch.Tensor:
+    return hidden if picks is None else hidden.index_select(0, picks)
