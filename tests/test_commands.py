@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from hf_fastdecode import __main__ as demo
 from hf_fastdecode.bench import __main__ as bench
-from hf_fastdecode.bench import job_list, start, step, workloads
+from hf_fastdecode.bench import heads, job_list, start, step, workloads
 from hf_fastdecode.runner.step_graph import StepGraph
 
 from .forward.helpers import NEEDS_5_17
@@ -113,6 +113,18 @@ def test_the_benchmark_of_speculation(graphs, capsys, monkeypatch, tmp_path):
     chat, step = json.loads(capsys.readouterr().out)["results"]
     assert chat["accepted"] > 0 and step["task"] == "step"
     assert chat["speedup"] == pytest.approx(chat["plain_ms"] / chat["our_ms"])
+
+
+@pytest.mark.parametrize(("kind", "drafter"), [("eagle", "Eagle3Head"), ("mtp", "multi-token prediction")])
+def test_the_benchmark_drafts_with_heads(graphs, capsys, tmp_path, kind, drafter):
+    for each in (model := build("llama", 5), tokenizer()):
+        each.save_pretrained(tmp_path)
+    heads.eagle_for(model).save_pretrained(tmp_path / "head")
+    models = ["--model", str(tmp_path), "--step-model", str(tmp_path), "--head", str(tmp_path / "head")]
+    options = ["--step-head", kind, "--batch", "1", "--new-tokens", "9", "--drafts", "3", "--rounds", "1", "--json"]
+    assert bench.main(["speculate", "--task", "chat", "step", *models, *options]) == 0
+    chat, step = json.loads(capsys.readouterr().out)["results"]
+    assert (chat["drafter"], step["drafter"]) == ("Eagle3Head", drafter) and step["accepted"] == step["drafted"] > 0
 
 
 @pytest.fixture

@@ -4,14 +4,17 @@ import argparse
 import functools
 import itertools
 import statistics
+import tempfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from ..commands import DEFAULT_MODEL, CommandError, load_model, positive_int, timed
+from ..commands import DEFAULT_MODEL, CommandError, first_line, load_model, positive_int, timed
 from ..generation.report import Run
+from ..model.heads.eagle import Eagle3Head
 from ..patching import last_run, patch
+from . import heads
 from .logits import history
 from .report import Row
 from .texts import TASKS
@@ -29,8 +32,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--task", nargs="+", choices=[*TASKS, _STEP], help="(all, or on a CPU all but the step)")
     parser.add_argument("--model", default=DEFAULT_MODEL, metavar="NAME", help="a chat model (%(default)s)")
     parser.add_argument("--draft", metavar="NAME", help="a draft model, in place of n-grams")
+    parser.add_argument("--head", metavar="NAME", help="an EAGLE-3 head, in place of n-grams")
     parser.add_argument("--drafts", type=positive_int, metavar="N", help="in each step, in place of the rule's number")
     parser.add_argument("--step-model", default="llama-3.1-8b", metavar="NAME", help="as in `generate` (%(default)s)")
+    parser.add_argument("--step-head", choices=["eagle", "mtp"], help="drafts for that model, with random weights")
     parser.add_argument("--new-tokens", type=positive_int, default=256, metavar="N", help="at most (%(default)s)")
 
 
@@ -59,12 +64,21 @@ def _loaded(name: str, device: torch.device) -> tuple[Any, Any]:
     return patch(model.to(torch.bfloat16) if device.type == "cuda" else model, prefix_cache=False), tokenizer
 
 
+@functools.cache
+def _head(name: str, device: torch.device, dtype: torch.dtype) -> Eagle3Head:
+    try:
+        return Eagle3Head.from_pretrained(name, dtype=dtype).to(device)
+    except ValueError as error:
+        raise CommandError(first_line(error)) from error
+
+
 def _row(task: str, batch: int, plain: float, ours: float, used: Run, same: bool | None) -> Row:
     times = {"plain_ms": 1e3 * plain, "our_ms": 1e3 * ours, "speedup": plain / ours}
     return {
         "task": task,
         "batch": batch,
         **times,
+        "drafter": used.drafter,
         "drafted": used.drafted,
         "accepted": used.accepted,
         "same_text": same,
@@ -81,10 +95,9 @@ def _whole_call(arguments: argparse.Namespace, device: torch.device, task: str, 
     )
     call = {**inputs, **_SETTINGS[task], "max_new_tokens": arguments.new_tokens, "pad_token_id": 0}
     call |= {"seed": 0} if call["do_sample"] else {}
-    drafting = {
-        "speculate": not arguments.draft or _loaded(arguments.draft, device)[0],
-        "speculate_tokens": arguments.drafts,
-    }
+    drafter = _head(arguments.head, device, model.dtype) if arguments.head else True
+    drafter = _loaded(arguments.draft, device)[0] if arguments.draft else drafter
+    drafting = {"speculate": drafter, "speculate_tokens": arguments.drafts}
     plain, ours = _time(model, [call, call | drafting], arguments.rounds)
     times = [each.seconds / int(each.output[:, inputs.input_ids.shape[1] :].count_nonzero()) for each in (plain, ours)]
     return _row(task, batch, times[0], times[1], ours.run, torch.equal(plain.output, ours.output))
@@ -96,12 +109,16 @@ def _step(arguments: argparse.Namespace, device: torch.device, batch: int) -> Ro
     ids = history(batch, 128, model.config.vocab_size, device)
     call = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "pad_token_id": 0, "seed": 0, **CHAT}
     call["logit_bias"] = {3: 100.0}
+    drafter = heads.eagle_for(model) if arguments.step_head == "eagle" else True
     calls = [
         call | drafting | {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        for drafting in ({}, {"speculate": True, "speculate_tokens": drafts})
+        for drafting in ({}, {"speculate": drafter, "speculate_tokens": drafts})
         for tokens in (2, 2 + drafts + arguments.new_tokens)
     ]
-    timings = _time(model, calls, arguments.rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.step_head == "mtp":
+            heads.give_an_mtp_layer(model, folder)
+        timings = _time(model, calls, arguments.rounds)
 
     def of_a_step(short: _Timing, long: _Timing, width: int) -> float:
         steps = ((long.run.decode_tokens or 0) - (short.run.decode_tokens or 0)) / (batch * width)
@@ -112,6 +129,8 @@ def _step(arguments: argparse.Namespace, device: torch.device, batch: int) -> Ro
 
 
 def cases(arguments: argparse.Namespace, device: torch.device) -> list[Callable[[], Row]]:
+    if arguments.draft and arguments.head:
+        raise CommandError("--draft and --head both name a source of drafts")
     sizes = {"edit": [1, 8], "correct": [1, 8], "chat": [1, 8, 64], _STEP: [1]}
     return [
         functools.partial(_step, arguments, device, batch)

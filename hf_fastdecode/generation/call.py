@@ -397,7 +397,7 @@ class Call:
             is_synced=self._is_synced,
             draft_head=self._speculator.head if self._speculator else None,
         )
-        is_plain = not (request.visibility.runs_code or request.progress_bar or self.keywords.speculate or guidance)
+        is_plain = not (request.visibility.runs_code or request.progress_bar or guidance)
         if is_plain and memory.is_alone():
             with contextlib.suppress(WrongGuess):
                 return self._run_fused(decoding, request, inputs, setup._replace(may_guess=True))

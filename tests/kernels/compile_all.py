@@ -114,9 +114,10 @@ def exercise_sampling():
         launch.Launch(write_noise, CPU, (1, 1))(noise, logits.float(), launch.Long(1024))
 
 
-def attend(query, *, share=4, segments=1, causal=False, imported=False, verifies=False, cascades=False):
+def attend(query, *, share=4, segments=1, causal=False, imported=False, verifies=False, cascades=False, reads=False):
     stored = (query.keys or query.queries).values
     layer = pages.Layer(1 if query.keys is None else stored.shape[1], stored.shape[2], stored.dtype)
+    layer = layer._replace(grows=reads or query.keys is not None)
     launcher = attention.Attention(Geometry((layer,), segments, share, causal, imported, verifies, cascades), CPU)
     launcher.record([torch.zeros(1, 1, 2)])
     launcher(0, query)
@@ -177,6 +178,12 @@ def exercise_the_forward():
     for dtype in (half.dtype, torch.float32):
         states.delta_rule(0, *[half.new_zeros(4, 2, 128).to(dtype)] * 3, steps, steps.to(dtype))
     states.scan(0, *[half.new_zeros(4, 256)] * 2, torch.zeros(256, 1), *[half.new_zeros(4, 1, 128)] * 2)
+    kinds = (State(0, "conv_states", 0, (64, 4), half.dtype), State(0, "", 0, (2, 128, 128), torch.float32))
+    states = recurrence.States(kinds, 4, 1, CPU, torch.zeros(4).long())
+    states.convolve(0, angles, half.new_zeros(64, 4), angles[0], silu=True)
+    states.delta_rule(1, *[half.new_zeros(4, 2, 128)] * 3, steps, steps)
+    states.scan(1, *[half.new_zeros(4, 256)] * 2, torch.zeros(256, 1), *[half.new_zeros(4, 1, 128)] * 2)
+    attend(Query(wide, None, None, 1.0, window=2), share=1, verifies=True, reads=True)
     adapted = Layer(angles, angles[0], adapters=(Adapter(angles.float(), angles.float()),) * 2)
     projections.project(angles[:1], [adapted, Layer(angles)], torch.float32)
     projections.project(torch.zeros(min(32, most_rows()), 256), [Layer(torch.zeros(64, 256))], torch.float32)

@@ -16,6 +16,7 @@ SELECTING = {"sample", "sample_wide", "sample_band", "cut_by_shortlist", "cut_wi
 ON_LOGITS = {"scan", "write_scores", "select_candidates", *SELECTING}
 BOOKKEEPING = {"record_ids", "inherit", "follow", "update_beams", "trace_back", "look_up", "lay_out", "accept"}
 SCANS = {"convolve_blocks", "solve_blocks", "delta_rule_runs", "scan_runs"}
+REPLAYS = {"convolve_drafts", "delta_rule_drafts"}  # which overlap
 GUIDING = {"summarise_blocks", "guide"}
 KERNELS = {
     "forward": {
@@ -27,12 +28,14 @@ KERNELS = {
         "checksum",
         "attend_causally",
         *SCANS,
+        *REPLAYS,
+        "scan_drafts",
         "expand",
     },
     "sampling": {*ON_LOGITS, *BOOKKEEPING, "probe", "cut_band", "write_noise", "judge", "merge_candidates", *GUIDING},
 }
 STREAMING = {*LAYERS, *ON_LOGITS, "copy_state", "checksum", "attend_causally"} - {"sample_band"}
-OVERLAPPING = {*LAYERS, *ON_LOGITS, "route", "convolve", "cut_band", "merge_candidates", "update_beams"}
+OVERLAPPING = {*LAYERS, *ON_LOGITS, *REPLAYS, "route", "convolve", "cut_band", "merge_candidates", "update_beams"}
 
 
 def python(*arguments):

@@ -8,6 +8,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import transformers as hf
+from packaging.version import Version
 from torch.nn import functional
 
 import hf_fastdecode as fd
@@ -130,11 +131,18 @@ def _eagle_step(head, embeds, hidden):
 
 @functools.cache
 def stock_mtp(model):
-    """transformers knows Qwen3.5's names, and only lacks the settings."""
-    model = copy.deepcopy(model)
+    """transformers lacks Qwen3.5's settings, and before 5.27 its names too."""
+    model, cls = copy.deepcopy(model), hf.modeling_layers.MtpModel
     if hasattr(text := model.config.get_text_config(), "linear_num_key_heads"):
         text.num_mtp_layers, text.mtp_layer_types = 1, ["full_attention"]
-    return hf.modeling_layers.MtpModel.from_pretrained(model).to(DEVICE).eval()
+        if Version(hf.__version__) < Version("5.27"):
+            stored, own = safetensors.torch.load_file(Path(model.name_or_path) / "model.safetensors"), cls(model, 1)
+            names = {"mtp_block": "layers.0", "eh_proj": "fc", "post_norm": "norm"}
+            names |= {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"}
+            for name, module in own.layers[0].named_children():
+                module.load_state_dict({key: stored[f"mtp.{names[name]}.{key}"] for key in module.state_dict()})
+            return own.to(DEVICE).eval()
+    return cls.from_pretrained(model).to(DEVICE).eval()
 
 
 @torch.no_grad()
@@ -160,8 +168,8 @@ def expected_logits(model, head, ids, length):
                 positions = positions.expand(3, -1, -1)
             own, seen = stock_mtp(model), []
             with own.layers[0].register_forward_hook(lambda module, args, output, seen=seen: seen.append(output)):
-                logits = own(ids[None, 1:end], hidden[None], None, positions, None)[1][0, 0]
-            newest = seen[0][0, -1:]
+                own(ids[None, 1:end], hidden[None], None, positions, None)
+            logits = own.shared_head(newest := seen[0][0, -1:])[0]
         else:
             logits, newest = _eagle_step(head, embeds[1:end], hidden)
         hidden = torch.cat([hidden, newest])

@@ -30,7 +30,10 @@ def test_tokens_and_returned_states_are_stock_s(backend, launches, model_type):
 @pytest.mark.parametrize("model_type", ["qwen3_next", "lfm2", "jamba", "bamba", "nemotron_h", "mamba2", "qwen3_5"])
 def test_other_types_with_rows_that_end(model_type):
     model, _, inputs = build(model_type)
-    speculate(model, **inputs, **ending_often(8), **RETURNED, do_sample=True, max_new_tokens=30)
+    call = inputs | ending_often(8) | RETURNED | {"do_sample": True, "max_new_tokens": 30}
+    with knowing((expected := run(model, **call)).sequences, 5):
+        assert_alike(run(fd.patch(model), **call, speculate=True), expected)
+    assert fd.last_run(model).accepted
 
 
 @pytest.mark.parametrize("new_tokens", [1, 2, 3])

@@ -27,8 +27,13 @@ class _Names(NamedTuple):
     norm: str
     block: str
 
+    def stored(self, key: str) -> str:
+        """Of an entry of an `MtpLayer`'s state."""
+        holder, _, rest = key.partition(".")
+        return getattr(self, holder) + rest
 
-_QWEN = _Names("fc.", "pre_fc_norm_embedding.", "pre_fc_norm_hidden.", "norm.", "layers.0.")
+
+QWEN = _Names("fc.", "pre_fc_norm_embedding.", "pre_fc_norm_hidden.", "norm.", "layers.0.")
 _DEEPSEEK = _Names("eh_proj.", "enorm.", "hnorm.", "shared_head.norm.", "")  # and GLM
 
 
@@ -50,7 +55,7 @@ class MtpLayer(nn.Module):
 
 def _found_in(checkpoint: Checkpoint) -> tuple[str, _Names] | None:
     """The first layer's prefix, and its names."""
-    for names in (_QWEN, _DEEPSEEK):
+    for names in (QWEN, _DEEPSEEK):
         end = f"{names.of_hidden}weight"
         if prefixes := [key.removesuffix(end) for key in checkpoint.keys if key.endswith(f".{end}")]:
             return min(prefixes, key=lambda each: (len(each), each)), names
@@ -67,9 +72,8 @@ def load(model: Any) -> MtpLayer | None:
             layer = MtpLayer(model.get_decoder())
         parameters = dict(layer.named_parameters())
         for key, like in layer.state_dict().items():
-            holder, _, rest = key.partition(".")
             dtype = model.dtype if key in parameters else like.dtype
-            name = prefix + getattr(names, holder) + rest
+            name = prefix + names.stored(key)
             weights[key] = stored_parameter(checkpoint, name, len(like), scheme, dtype, model.device)
         layer.load_state_dict(weights, assign=True)
     except torch.OutOfMemoryError:
