@@ -166,10 +166,10 @@ def expected_logits(model, head, ids, length):
             positions = torch.arange(1, end, device=DEVICE)[None]
             if hasattr(model.get_decoder().rotary_emb, "mrope_section"):
                 positions = positions.expand(3, -1, -1)
-            own, seen = stock_mtp(model), []
-            with own.layers[0].register_forward_hook(lambda module, args, output, seen=seen: seen.append(output)):
-                own(ids[None, 1:end], hidden[None], None, positions, None)
-            logits = own.shared_head(newest := seen[0][0, -1:])[0]
+            own = stock_mtp(model)
+            angles = own.rotary_emb(hidden, positions)
+            newest = own.layers[0](embeds[None, 1:end], hidden[None], angles, None, None, None)[0, -1:]
+            logits = own.shared_head(newest)[0]
         else:
             logits, newest = _eagle_step(head, embeds[1:end], hidden)
         hidden = torch.cat([hidden, newest])
