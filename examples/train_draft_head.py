@@ -113,7 +113,8 @@ for step in range(STEPS):
     if step % math.ceil(STEPS / 10) == 0:
         print(f"step {step}: loss {loss.item():.2f}")
 head.fc.weight.data *= scales
-head = head.to(dtype).eval()
+for each in head.eval().parameters():  # and not its RoPE frequencies
+    each.data = each.data.to(dtype)
 if FOLDER:
     head.save_pretrained(FOLDER)
 

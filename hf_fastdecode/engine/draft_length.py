@@ -40,8 +40,15 @@ class DraftLength:
         self._hits, self._trials, self._tour = np.full(rows, 1.4), np.full(rows, 2.0), list[int]()
 
     def try_each(self) -> None:
-        """For a warm-up: the next steps take every number of drafts, and then a draft again after none."""
-        self._tour = [*self._choices[1:2].tolist(), *self._choices.tolist()]
+        """For a warm-up: the next steps take every number of drafts, followed both by some and by none."""
+        choices = self._choices.tolist()
+        self._tour = [
+            *choices[:0:-1],
+            choices[1],
+            *(each for count in choices[1:] for each in (count, 0)),
+            0,
+            choices[1],
+        ][::-1]
 
     def note(self, rows: np.ndarray, hits: np.ndarray, trials: np.ndarray) -> None:
         """Of one step."""

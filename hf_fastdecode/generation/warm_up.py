@@ -33,7 +33,7 @@ from .decoding import Decoding
 from .dry_run import Intercepted
 from .keywords import vocabulary_of
 
-_TOKENS, _TOKENS_WITH_DRAFTS = 4, 48
+_TOKENS, _TOKENS_WITH_DRAFTS = 4, 80
 
 
 def _unchanged(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -148,7 +148,10 @@ class OtherSizes(ShortCall):
     def _run_fused(self, decoding: Decoding, request: Request, inputs: dict[str, Any], setup: Setup) -> Any:
         ids, logits = request.prompts, None
         forward = self._open_forward(decoding.config, inputs, ids, setup)
-        with contextlib.closing(forward), contextlib.suppress(Unsupported):  # which the short call reports
+        # The short call reports whatever is `Unsupported`.
+        with contextlib.closing(forward), contextlib.suppress(Unsupported), contextlib.ExitStack() as stack:
+            if forward.kind is Kind.PAGED and setup.draft_head is not None and setup.draft_head() is not None:
+                self._speculation(forward, request, setup, stack)  # A head has its share in each prefill.
             if isinstance(forward, ReplayedForward):
                 logits = warming.capture_graphs(forward, ids, decodes=setup.steps > 0)
             else:

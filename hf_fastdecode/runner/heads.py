@@ -146,7 +146,7 @@ class HeadRunner:
             self.graphs.run(step, 0)
             step.unbind()
             chunk.runs[-1][0].features = features[chunk.size - 1].clone()
-        return features[upload(np.array(chunk.picks, np.int64), kv.device)]
+        return features[upload(np.array(chunk.picks[: model_s.shape.picks], np.int64), kv.device)]
 
     def note(self, sequences: np.ndarray, features: torch.Tensor, lengths: torch.Tensor | None = None) -> None:
         self._seen.append(_Seen(sequences, features, lengths))

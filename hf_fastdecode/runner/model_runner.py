@@ -11,7 +11,7 @@ from ..fallbacks import Unsupported
 from ..model.details import Details, Recorder
 from ..model.proof import Proof
 from ..model.spec import Sizes
-from ..model.step import Form
+from ..model.step import Form, Kinds
 from ..ops.devices import upload
 from ..ops.drafts import Window
 from . import graphs, prefill
@@ -95,13 +95,15 @@ class ModelRunner:
             self.head.forget()
         self.kv, self._layout = self.kv.emptied(), None
 
+    def prefill_shape(self, tokens: int, picks: int, kinds: Kinds, *, is_shared: bool = False) -> Shape:
+        form = self._tapped_form if picks or (self.head and self.head.layer) else self.proof.form
+        return prefill.shape_for(self.kv, form, tokens, picks, kinds, is_fine=self.is_wide and not is_shared)
+
     def prefill(self, work: Prefill, longest_chunk: float, *, is_shared: bool = False) -> None:
         """Its next chunk. If memory runs out, it goes on with smaller ones."""
         while True:
             chunk = prefill.next_chunk(work.prompts, int(min(self.chunk, longest_chunk)))
-            sizes = (chunk.size, len(chunk.picks), chunk.kinds)
-            form = self._tapped_form if chunk.picks or (self.head and self.head.layer) else self.proof.form
-            shape = prefill.shape_for(self.kv, form, *sizes, is_fine=self.is_wide and not is_shared)
+            shape = self.prefill_shape(chunk.size, len(chunk.picks), chunk.kinds, is_shared=is_shared)
             try:
                 return work.run(self.graphs, chunk, shape, self.head, capture=True)
             except torch.OutOfMemoryError:

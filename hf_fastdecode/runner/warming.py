@@ -29,17 +29,18 @@ def _decode_shapes(layers: tuple[Layer, ...], form: Form, most: int, share: int,
 
 
 def _capture_prefills(runner: ModelRunner, prompt: Prompt) -> None:
-    kv, form = runner.kv, runner.proof.form
+    kv = runner.kv
     last = Prompt(prompt.ids[-TOKEN_BYTES:], prompt.embedded and prompt.embedded.part(len(prompt) - 1, len(prompt)))
     kv.admit([last], [0])
     work = prefill.Prefill(kv)
     chunk = prefill.next_chunk(work.prompts, 1)
     sizes = itertools.product(range(1, prefill.MOST_TOKENS + 1), (0, 1, prefill.MOST_PICKS))
-    shape_for = functools.partial(prefill.shape_for, kv, form, kinds=chunk.kinds, is_fine=runner.is_wide)
+    shape_for = functools.partial(runner.prefill_shape, kinds=chunk.kinds)
     for shape in dict.fromkeys(shape_for(tokens, min(tokens, picks)) for tokens, picks in sizes):
-        prefill.run_chunk(runner.graphs, work.view, chunk, shape, capture=True)
-    work.run(runner.graphs, chunk, shape_for(1, 1), capture=True)
-    work.finish()
+        prefill.run_chunk(runner.graphs, work.view, chunk, shape, runner.head, capture=True)
+    work.run(runner.graphs, chunk, shape_for(1, 1), runner.head, capture=True)
+    runner.finish(work)
+    kv.states = kv.states and kv.states.for_drafts(0)  # Plain steps follow.
 
 
 def capture_graphs(forward: ReplayedForward, ids: torch.Tensor, *, decodes: bool) -> torch.Tensor | None:

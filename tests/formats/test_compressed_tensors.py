@@ -19,6 +19,8 @@ from hf_fastdecode.ops.device_profile import profile_of
 from ..forward.helpers import LLAMA_S_LAYER, MODES, assert_eager, assert_stepwise, fresh, steps, with_lora
 from ..helpers import DEVICE, ON_GPU, assert_same_bits
 from ..models import in_the_stock_loop, prompts, run
+from ..speculation.heads import eagle_for
+from ..speculation.helpers import knowing
 from .checkpoints import HALF, SCHEMES, by_compressed_tensors, compressed, expanded, is_packed, load, wide
 from .helpers import assert_as, assert_near, our_weights, traces_of
 
@@ -120,6 +122,14 @@ def test_explain_and_warm_up_do_not_expand():
     assert fd.explain(model).cuda_graph and is_packed(model)
     fd.warm_up(fd.patch(model), **prompts(), max_new_tokens=2)
     assert is_packed(model)
+
+
+def test_a_head_drafts_for_a_packed_model():
+    stock, model = both(compressed("w4a16"))
+    head, call = eagle_for(stock, eagle_aux_hidden_state_layer_ids=[0]), prompts() | steps(9)
+    with knowing(expected := run(stock, **call), 4, heads=True):
+        assert torch.equal(run(fd.patch(model), **call, speculate=head), expected)
+    assert fd.last_run(model).accepted and is_packed(model)
 
 
 def test_a_packed_draft_model():

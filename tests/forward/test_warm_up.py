@@ -11,6 +11,7 @@ from hf_fastdecode.runner import warming
 from ..engine.threads import together
 from ..helpers import DEVICE, ON_GPU, random_state
 from ..models import VOCAB, Spy, in_the_stock_loop, prompts, run
+from ..speculation.heads import with_head
 from .helpers import assert_fast, compare, fresh, inputs_for, steps, tensors_of, with_lora
 from .test_mid_call_fallbacks import built
 
@@ -103,6 +104,17 @@ def test_each_number_of_drafts_is_captured(captures, drafter):
     count = len(captures)
     for tokens in (None, 1, 3, 7):
         run(model, **prompts(1), **call | {"max_new_tokens": 12}, speculate_tokens=tokens)
+    assert len(captures) == count and fd.last_run(model).drafted
+
+
+@pytest.mark.parametrize("name", ["llama with EAGLE", "qwen3_5_text with MTP", "gemma4_text with an assistant"])
+def test_a_head_s_prefills_and_steps_are_captured(captures, monkeypatch, name):
+    monkeypatch.setattr("hf_fastdecode.runner.prefill.MOST_TOKENS", 32)
+    model, head = with_head(name)
+    fd.warm_up(fd.patch(model), **(call := {"speculate": head, "max_new_tokens": 50, "eos_token_id": None}))
+    count = len(captures)
+    for length, tokens in ((3, None), (40, 2), (64, 7)):
+        run(model, **prompts(1, length), **call, speculate_tokens=tokens)
     assert len(captures) == count and fd.last_run(model).drafted
 
 

@@ -21,6 +21,7 @@ from ..engine.threads import together
 from ..forward.helpers import DETAILS, MODES, assert_fast, fresh, inputs_for, run_stock
 from ..helpers import randn
 from ..models import EOS, Spy, in_the_stock_loop, prompts, run, tokenizer
+from ..speculation.heads import eagle_for
 from ..speculation.helpers import assert_speculated, knowing
 from .helpers import CODE, MODEL_VOCAB, PERSON, SUMS, as_processor, byte_tokenizer, constrained, model_of, texts_of
 
@@ -214,9 +215,11 @@ FORM = r"the cat sat on the mat [0-9] the cat sat on the mat [a-c]{2} maybe"
 
 
 @pytest.mark.parametrize("more", [{}, SAMPLING, {"repetition_penalty": 1.2}], ids=["greedy", "sampling", "in turn"])
-@pytest.mark.parametrize("drafter", ["n-grams", "model"])
+@pytest.mark.parametrize("drafter", ["n-grams", "model", "head"])
 def test_forced_tokens_become_drafts(graphs, drafter, more):
     speculate = drafter == "n-grams" or fresh("llama", 2, vocab_size=MODEL_VOCAB)
+    if drafter == "head":
+        speculate = eagle_for(speculate, eagle_aux_hidden_state_layer_ids=[0])
     constrained(model := model_of("llama"), {"speculate": speculate}, **prompts(3), regex=FORM, **more)
     assert assert_speculated(model).accepted >= 3 * 10
 

@@ -12,7 +12,7 @@ from ..architectures import build
 from ..engine.helpers import ending_often, ragged
 from ..forward.helpers import CACHE, assert_alike, fresh, run_stock, steps
 from ..helpers import ON_GPU
-from ..models import prompts, run
+from ..models import VOCAB, prompts, run, tokenizer
 from .heads import HYBRIDS, hybrid
 from .helpers import knowing, speculate
 
@@ -81,3 +81,11 @@ def test_an_interrupt_leaves_a_passed_cache_at_the_prompt(monkeypatch):
     with knowing(run_stock(model, **call, **steps(60)), 5), pytest.raises(KeyboardInterrupt):
         run(fd.patch(model), **call, **{CACHE: ours}, **steps(60), speculate=True)
     assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_stop_strings_cut_rows_back_before_their_states_have_passed_them(rows):
+    (model := build(HYBRIDS[0])[0]).resize_token_embeddings(VOCAB)
+    call = prompts(rows) | RETURNED | {"do_sample": True, "max_new_tokens": 50, "tokenizer": tokenizer()}
+    used = speculate(model, {"speculate_tokens": 7, "wrong_every": None}, **call, stop_strings=list("aeiou"))
+    assert 0 < used.accepted < rows * 40

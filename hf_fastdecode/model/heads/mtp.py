@@ -47,6 +47,8 @@ class MtpLayer(nn.Module):
         self.of_embedding, self.of_hidden, self.norm = (
             type(decoder.norm)(config.hidden_size, config.rms_norm_eps) for _ in range(3)
         )
+        if not hasattr(decoder, "rotary_emb"):
+            raise Unreadable("the model has no `rotary_emb`")
         self.block = type(decoder.layers[last])(config, last)
         for module in self.block.modules():
             if hasattr(module, "layer_idx"):
