@@ -229,7 +229,7 @@ def test_an_installed_package_s_kernel_is_left_out_of_the_step(monkeypatch, name
 def test_a_rule_that_computes_something_else_runs_its_own_code(kernels, launches, monkeypatch):
     model, module = model_of(), hf.models.qwen3_5.modeling_qwen3_5
     plant(monkeypatch, module, "l2norm", lambda vectors, dim, eps: torch.nn.functional.normalize(vectors, dim=dim))
-    replay(model, "no kernel prefills", **prompts(1), **steps(3), **DETAILS)
+    replay(model, "no kernel takes several", **prompts(1), **steps(3), **DETAILS)
     assert "convolve" in launches and "delta_rule" not in launches
 
 
