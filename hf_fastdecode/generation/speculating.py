@@ -1,16 +1,10 @@
 """Decides whether a call that asks for `speculate` can, and opens its drafter."""
 
 import contextlib
-import contextvars
-import copy
-import inspect
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import transformers as hf
-from transformers.modeling_outputs import BaseModelOutput
 
 from ..engine.draft_length import DraftLength
 from ..engine.drafters import CATCHING_UP, Drafter, HeadDrafter, ModelDrafter, NgramDrafter
@@ -18,8 +12,6 @@ from ..engine.ragged_step import stage_for_all_drafts
 from ..engine.request import Request
 from ..engine.speculation import Speculation
 from ..fallbacks import Code, Fallback, Unsupported
-from ..hf import loops
-from ..model.copies import with_changes
 from ..model.heads import Head, eagle, gemma, mtp
 from ..model.inspection import has_hooks
 from ..ops.checks import past_limits
@@ -27,17 +19,15 @@ from ..ops.drafts import WIDEST
 from ..runner.eager import Forward
 from ..runner.graph_cache import GraphCache
 from ..runner.heads import HeadRunner
-from ..runner.opening import open_forward
 from ..runner.replay import ReplayedForward
 from ..runner.setup import Setup
 from ..runner.visibility import Visibility
+from .draft_model import prefilled
 from .keywords import SpeculationConfig, vocabulary_of
-from .refusals import is_lone_decoder
 
 LOOKUP, MTP = "prompt_lookup_num_tokens", "use_mtp"  # stock's keywords
 _MOST_FROM_A_HEAD = 7  # drafts, unless the call names their number
 _DEAREST_DRAFT = 0.25  # of a plain step. A draft model that was asked for is tried, however large it is.
-_SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
 
 
 def main_input(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -78,17 +68,6 @@ def _size(model: Any) -> int:
     return sum(each.nbytes for each in model.get_decoder().parameters())
 
 
-def _behind_the_encoder(draft: Any, model: Any) -> Any:
-    """A shallow copy of the model, with the draft model's decoder and head."""
-    config, own = copy.copy(draft.config), {model.get_decoder(): draft.get_decoder()}
-    config.is_encoder_decoder, own[model.get_output_embeddings()] = True, draft.get_output_embeddings()
-    holders = {each: {"config": config} for each in model.modules() if not own.keys().isdisjoint(each.children())}
-    copies = with_changes(model, holders)
-    for each in copies.values():
-        each._modules.update({name: own[child] for name, child in each._modules.items() if child in own})
-    return copies[model]
-
-
 class Speculator:
     """For one call. `generate` is stock's, and `given` are the model's inputs as the caller passed them."""
 
@@ -112,11 +91,9 @@ class Speculator:
             except Unsupported as error:
                 found = Unsupported(*error.args)
             kept.own_head = [] if isinstance(found, Unsupported) and found.is_transient else [found]
-            if isinstance(found, mtp.MtpLayer) and (found.norm.weight.device, found.norm.weight.dtype) != (
-                model.device,
-                model.dtype,
-            ):
-                found.to(model.device, model.dtype)
+            if isinstance(found, mtp.MtpLayer):
+                like, device, dtype = found.projection.weight, model.device, model.dtype
+                found = found if (like.device, like.dtype) == (device, dtype) else found.to(device, dtype)
         return found
 
     def head(self) -> Head | Unsupported | None:
@@ -127,78 +104,6 @@ class Speculator:
         if draft is not None or self._config.source == LOOKUP:
             return gemma.Assistant(draft, model) if gemma.is_assistant(draft) else None
         return mtp.Mtp(layer, model) if isinstance(layer := self._own_layer(), mtp.MtpLayer) else layer
-
-    def _prepared(
-        self, draft: Any, forward: Forward, request: Request
-    ) -> tuple[torch.Tensor, Any, dict[str, Any], dict[str, Any]]:
-        """The ids, config and inputs that stock's loop would get in the draft model's own call, and its keywords."""
-        count, prefix = loops.rows_per_prompt(forward.config), ""
-        taken = inspect.signature(draft.forward).parameters.keys() - {"inputs_embeds", "decoder_inputs_embeds"}
-        given = {name: each for name, each in self._given.items() if name in taken and isinstance(each, torch.Tensor)}
-        if draft is not self._config.model:  # It stands behind the model's encoder, which has run.
-            prefix, encoded = "decoder_", forward.inputs["encoder_outputs"]
-            given = {
-                "encoder_outputs": BaseModelOutput(last_hidden_state=encoded[0][::count].to(self._config.model.dtype))
-            }
-        elif draft.config.is_encoder_decoder:
-            prefix = "decoder_"
-            if draft.training:  # Its encoder is about to run, and dropout would move the generator on.
-                raise Unsupported(Fallback(Code.TRAINING, "the draft model is in training mode", "call its `eval()`"))
-            if draft.main_input_name not in given:
-                raise Unsupported(Fallback(Code.INPUTS, f"the draft model needs `{draft.main_input_name}`"))
-            positions = getattr(draft.config, "max_position_embeddings", math.inf)
-            if "input_ids" in given and given["input_ids"].shape[1] > positions:
-                raise Unsupported(
-                    Fallback(Code.LENGTH, f"the input is longer than the draft model's {positions} positions")
-                )
-        if not request.prompts.shape[1]:
-            raise Unsupported(Fallback(Code.INPUTS, "the draft model needs `input_ids`"))
-        given[f"{prefix}input_ids"] = request.prompts[::count]
-        last = (vocabulary_of(draft) or 1) - 1  # The model's vocabulary may be padded further.
-        given |= {name: each.clamp(max=last) for name, each in given.items() if name.endswith("input_ids")}
-        for name in {"attention_mask", f"{prefix}attention_mask"}:
-            if (mask := forward.inputs.get(name)) is not None:
-                given[name] = mask[::count]
-        given = {
-            name: each.to(draft.dtype) if torch.is_tensor(each) and each.is_floating_point() else each
-            for name, each in given.items()
-        }
-        special = {name: getattr(forward.config, name) for name in _SPECIAL_IDS}
-        plain = {"num_beams": 1, "use_cache": True, "max_length": request.prompts.shape[1] + 2}
-        config = hf.GenerationConfig(do_sample=True, num_return_sequences=count, **plain, **special)
-
-        def stop(
-            model: Any,
-            input_ids: Any,
-            logits_processor: Any,
-            stopping_criteria: Any,
-            generation_config: Any,
-            **inputs: Any,
-        ) -> Any:
-            return input_ids, generation_config, inputs, given
-
-        # In a context of its own it is no part of this call, even if a model drafts for itself.
-        return contextvars.Context().run(self._generate, draft, generation_config=config, custom_generate=stop, **given)
-
-    def _model_drafter(self, forward: Forward, request: Request, setup: Setup, stack: contextlib.ExitStack) -> Drafter:
-        own = draft = self._config.model
-        if is_lone_decoder(own, self._model):
-            draft = _behind_the_encoder(own, self._model)
-        ids, config, inputs, given = self._prepared(draft, forward, request)
-        causes: list[str] = []
-        setup = setup._replace(given=given, on_eager=lambda cause, reason: causes.append(cause))
-        try:
-            drafting: Any = open_forward(draft, config, inputs, ids, setup, None)
-            stack.callback(drafting.close)
-            drafting.allow_drafts(ids)
-            drafting.begin_drafts(self._widest)
-            drafting.prefill(ids)
-        except (Unsupported, torch.OutOfMemoryError) as error:
-            raise Unsupported(
-                Fallback(Code.STEP, f"the draft model cannot be replayed: {next(iter(causes), error)}")
-            ) from None
-        cost = min(_size(draft) / _size(self._model), _DEAREST_DRAFT)
-        return ModelDrafter(request, drafting.runner, forward.vocab, cost, type(own).__name__)
 
     def _head_runner(self, forward: ReplayedForward, setup: Setup, stack: contextlib.ExitStack) -> HeadRunner | None:
         if (head := self.head()) is None:
@@ -237,7 +142,9 @@ class Speculator:
                 raise Unsupported(Fallback(Code.STEP, f"the draft head cannot be replayed: {error}")) from None
             request.note(f"The checkpoint's multi-token prediction layer did not draft, because {error}.")
         if draft is not None:
-            return self._model_drafter(forward, request, setup, stack), None
+            runner = prefilled(draft, forward, request, self._given, self._generate, setup, self._widest, stack)
+            cost = min(_size(draft) / _size(self._model), _DEAREST_DRAFT)
+            return ModelDrafter(request, runner, forward.vocab, cost, type(draft).__name__), None
         if self._config.source == MTP:
             raise Unsupported(Fallback(Code.WEIGHTS, "the model's local files have no multi-token prediction layer"))
         sources = self._given.get("input_ids") if self._model.config.is_encoder_decoder else None
