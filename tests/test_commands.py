@@ -266,6 +266,7 @@ def test_an_example_runs_on_the_fast_path(graphs, capsys, caplog, monkeypatch, t
     arguments = [str(tmp_path)] * ("[MODEL]" in path.read_text())  # whose default would train for minutes on a CPU
     for each in (build("qwen3"), tokenizer()) if arguments else ():
         each.save_pretrained(tmp_path)
+    arguments += [str(tmp_path), "8", "2"] * (path.stem == "train_draft_head")
     monkeypatch.setattr("sys.argv", [str(path), *arguments])
     caplog.set_level(logging.DEBUG, "hf_fastdecode")
     runpy.run_path(str(path))

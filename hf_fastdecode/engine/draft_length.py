@@ -17,6 +17,7 @@ _PACKING = 0.15  # where the rows have different numbers
 # Evidence fades with each step. With none, a draft is taken to be right more often than not.
 _FADE, _FADE_AT_REST = 0.9, 0.95
 _PRIOR_HITS, _PRIOR_TRIALS = 0.14, 0.2
+_HOPELESS = 0.1  # a chance at which no number of drafts would pay
 
 
 class DraftLength:
@@ -55,9 +56,8 @@ class DraftLength:
         fade = np.where(trials, _FADE, _FADE_AT_REST)
         self._hits[rows], self._trials[rows] = fade * self._hits[rows] + hits, fade * self._trials[rows] + trials
 
-    def _chances(self, rows: np.ndarray, left: np.ndarray, forced: Mapping[int, int]) -> np.ndarray:
-        """That a step makes each token of each row, as (row, token)."""
-        chance = (self._hits[rows] + _PRIOR_HITS) / (self._trials[rows] + _PRIOR_TRIALS)
+    def _chances(self, chance: np.ndarray, rows: np.ndarray, left: np.ndarray, forced: Mapping[int, int]) -> np.ndarray:
+        """That a step makes each token of each row, as (row, token), if each draft has this `chance`."""
         unsure = self._places
         if forced:
             unsure = np.maximum(unsure - np.array([forced.get(row, 0) for row in rows.tolist()])[:, None], 0)
@@ -74,7 +74,10 @@ class DraftLength:
         while self._tour:
             if count * ((drafts := self._tour.pop()) + 1) <= MOST_TOKENS:
                 return drafts, None
-        chances = self._chances(rows, left, forced)
+        chance = (self._hits[rows] + _PRIOR_HITS) / (self._trials[rows] + _PRIOR_TRIALS)
+        if not forced and max(chance.tolist(), default=0) < _HOPELESS:  # as in most steps of open text with n-grams
+            return 0, None
+        chances = self._chances(chance, rows, left, forced)
         gains, places = chances.cumsum(1), count * (choices + 1)
         times = 1 + choices * self._draft_cost + (_ANY_DRAFT + _LEAVING_ONE_ROW * (count == 1)) * (choices > 0)
         speeds = (

@@ -52,7 +52,8 @@ class Speculation:
 
     def draft(self, call: "SamplingCall", step: RaggedStep, width: int) -> tuple[int, np.ndarray | None]:
         """Returns the step's width, which is 1 if there are no drafts, and each row's where they differ."""
-        step.counts[2].zero_()
+        if width > 1:
+            step.counts[2].zero_()
         in_flight = call.output.width if call.output else 0
         force = self._forcing(step, width - 1)
         if not self._drafter.write(step, width - 1, call.table["steps"][step.rows], in_flight, force):

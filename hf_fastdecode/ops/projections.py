@@ -56,7 +56,7 @@ def _for_rows(inputs: torch.Tensor, layer: Layer, size: int, *, wide: bool) -> B
         rows, is_alone = max(triton.next_power_of_2(rows), 16), not wide and size <= 64 * multiprocessors
         if format.codes == UNSIGNED and tiles.can_scale_late(layer) and not (is_alone and layer.is_transposed):
             blocks = Blocks(64, 128, 3, resident=4, parts=8, rows=rows, late=True)
-            return blocks._replace(stages=4, unrolled=2) if is_alone else blocks
+            return blocks._replace(stages=4) if is_alone else blocks
         if not is_fp8:
             return Blocks(64, 256 if is_alone and not layer.is_reordered else 128, 3, resident=4, parts=8, rows=rows)
         if format.width < layer.depth:
@@ -68,6 +68,11 @@ def _for_rows(inputs: torch.Tensor, layer: Layer, size: int, *, wide: bool) -> B
         return Blocks(128, 128, 4, rows=128, warps=8) if is_fp8 else Blocks(64, 128, 3, resident=2, rows=128)
     if len(format.order) == 1 and format.width < layer.depth:  # Late scales take a second set of sums.
         return Blocks(128, 128, 4 if is_fp8 else 3, rows=128, warps=8)
+    # Two programs to a multiprocessor let one unpack while the other waits for its product.
+    if len(format.order) == 8 and size <= 64 * multiprocessors:
+        return Blocks(64, 64, 3, resident=2, rows=256)
+    if len(format.order) == 8 and format.codes == UNSIGNED and tiles.can_scale_late(layer):
+        return Blocks(128, 64, 3, resident=2, rows=128)
     stride, stages = (128, 3) if is_fp8 or format.codes == INDEX else (64, 4)
     return Blocks(128, stride, stages, rows=256, warps=8)
 

@@ -142,7 +142,7 @@ def at_step(monkeypatch):
 
     def at_step(count, action):
         steps_left = [count]
-        for name in ("feed", "feed_window"):
+        for name in ("feed", "feed_drafts"):
 
             def feed(*args, own=getattr(StepGraph, name)):  # noqa: B008
                 steps_left[0] -= 1

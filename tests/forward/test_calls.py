@@ -19,6 +19,7 @@ import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode import patching
+from hf_fastdecode.ops.readback import Readback
 from hf_fastdecode.runner import graph_cache
 from hf_fastdecode.runner.model_runner import ModelRunner
 from hf_fastdecode.runner.step_graph import StepGraph, bucket
@@ -104,8 +105,8 @@ def test_a_row_that_cannot_be_sampled_is_named_with_its_step(more):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", MODES)
 def test_the_host_waits_for_nothing_but_its_readbacks(mode, monkeypatch, recwarn):
-    model, waits, wait = fd.patch(small("llama")), [], torch.cuda.Event.synchronize
-    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(None) or wait(event))
+    model, waits, wait = fd.patch(small("llama")), [], Readback.wait
+    monkeypatch.setattr(Readback, "wait", lambda readback: waits.append(None) or wait(readback))
 
     def count_waits(count):
         recwarn.clear(), waits.clear()

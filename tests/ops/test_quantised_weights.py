@@ -58,6 +58,12 @@ def test_real_sizes(kernels, name, rows):
     check(name, rows, torch.bfloat16, 4096 + 1024, 4096)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["w4a16", "nf4"])
+def test_a_prefill_of_a_wide_layer(kernels, name):
+    check(name, 1100, torch.bfloat16, 14336, 2048)
+
+
 @given(st.sampled_from(list(FORMATS)), st.integers(1, 300), st.integers(1, 9), st.sampled_from([32, 256]))
 def test_random_sizes(kernels, name, rows, size, depth):
     inputs, layer = randn(rows, depth, dtype=torch.float16), random_layer(name, 32 * size, depth, torch.float16)

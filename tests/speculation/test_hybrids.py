@@ -12,7 +12,7 @@ from ..architectures import build
 from ..engine.helpers import ending_often, ragged
 from ..forward.helpers import CACHE, assert_alike, fresh, run_stock, steps
 from ..helpers import ON_GPU
-from ..models import VOCAB, prompts, run, tokenizer
+from ..models import BOS, EOS, PAD, VOCAB, prompts, run, tokenizer
 from .heads import HYBRIDS, hybrid
 from .helpers import knowing, speculate
 
@@ -30,7 +30,7 @@ def test_tokens_and_returned_states_are_stock_s(backend, launches, model_type):
 @pytest.mark.parametrize("model_type", ["qwen3_next", "lfm2", "jamba", "bamba", "nemotron_h", "mamba2", "qwen3_5"])
 def test_other_types_with_rows_that_end(model_type):
     model, _, inputs = build(model_type)
-    call = inputs | ending_often(8) | RETURNED | {"do_sample": True, "max_new_tokens": 30}
+    call = inputs | ending_often(8) | RETURNED | {"do_sample": True, "max_new_tokens": 30, "min_new_tokens": 4}
     with knowing((expected := run(model, **call)).sequences, 5):
         assert_alike(run(fd.patch(model), **call, speculate=True), expected)
     assert fd.last_run(model).accepted
@@ -87,5 +87,8 @@ def test_an_interrupt_leaves_a_passed_cache_at_the_prompt(monkeypatch):
 def test_stop_strings_cut_rows_back_before_their_states_have_passed_them(rows):
     (model := build(HYBRIDS[0])[0]).resize_token_embeddings(VOCAB)
     call = prompts(rows) | RETURNED | {"do_sample": True, "max_new_tokens": 50, "tokenizer": tokenizer()}
-    used = speculate(model, {"speculate_tokens": 7, "wrong_every": None}, **call, stop_strings=list("aeiou"))
+    call["eos_token_id"], call["suppress_tokens"] = EOS, [PAD, BOS, EOS]
+    texts = [tokenizer().decode(each[5:]) for each in run(model, **call).sequences]
+    stops = [text[9 + 7 * row : 12 + 7 * row] for row, text in enumerate(texts)]
+    used = speculate(model, {"speculate_tokens": 7, "wrong_every": None}, **call, stop_strings=stops)
     assert 0 < used.accepted < rows * 40

@@ -8,7 +8,7 @@ from ...kernels.launch import Launch, Size
 from ...kernels.model import experts as kernels
 from .. import tiles
 from ..device_profile import profile_of
-from ..linear import Layer
+from ..linear import INDEX, Layer
 from ..tiles import Blocks
 from . import Gate
 
@@ -27,11 +27,13 @@ def _quantised_blocks(inputs: torch.Tensor, layer: Layer, pairs_each: float) -> 
     if pairs_each <= 12 and inputs.itemsize > 1 and tiles.can_scale_late(layer):
         return Blocks(64, 128, 4, rows=16, late=True)
     if pairs_each <= 12:
-        return Blocks(64, 128, 3, rows=16) if inputs.itemsize == 1 else Blocks(128, 64, 4, rows=16)
+        return Blocks(64, 128, 3, rows=16) if inputs.itemsize == 1 else Blocks(64, 64, 4, rows=16)
     if pairs_each <= 64:
         return Blocks(128, 128, 3, rows=64)
     if inputs.itemsize == 1:
         return Blocks(64, 128, 3, rows=128)
+    if tiles.format_of(layer).codes == INDEX:
+        return Blocks(128, 64, 3, rows=128)
     if pairs_each <= 256 or not profile_of(inputs.device).holds_large_tiles:
         return Blocks(64, 64, 4, rows=128)
     return Blocks(128, 64, 4, rows=256, warps=8)
