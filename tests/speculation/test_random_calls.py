@@ -1,6 +1,7 @@
 """Whole seeded calls against stock's plain ones, whatever the drafter gets right."""
 
 import contextlib
+from unittest import mock
 
 import hypothesis
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE
+from hf_fastdecode.engine import scheduler
 
 from ..engine.helpers import ending_often, ragged, stopping_at
 from ..engine.test_random_calls import LENGTHS, PROCESSORS, SAMPLING, scheduled
@@ -55,6 +57,9 @@ def check(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed)
             stack.enter_context(knowing(expected.sequences, wrong_every, heads=name in WITH_HEADS))
         if memory != "cache returned":
             stack.enter_context(scheduled(4096, memory))
+        if isinstance(memory, int):  # Recurrent states and their logs get room for two rows.
+            room = mock.patch.object(scheduler, "budget_for", lambda kv: memory * kv.page_bytes + 2 * kv._row_bytes)
+            stack.enter_context(room)
         actual = run(fd.patch(model), seed, **ours, output_logprobs=True, return_cache=memory == "cache returned")
     assert actual.sequences.tolist() == expected.sequences.tolist()
     assert torch.equal(random_state(), state)
@@ -89,6 +94,4 @@ def check(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed)
 def test_a_call_is_stock_s(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed):
     if name in ("bart", "t5"):
         per_prompt = False  # whose stand-in for stock counts the decoder's ids
-    if name == "mamba" and isinstance(memory, int):
-        memory = None  # which counts pages
     check(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed)
