@@ -254,16 +254,13 @@ class KVCache:
             view.tables[:, row, : each.pages.shape[1]] = each.pages
         return view
 
-    def for_head(self, read: tuple[int, ...]) -> "KVCache":
+    def for_head(self, read: dict[int, Layer]) -> "KVCache":
         """The same rows and pages, with a draft head's own layer, or else with those of the model that are `read`."""
         view = copy.copy(self)
         if self._head is not None:
             view.layers, view.homes, view.imported = (self._head,), {0: (len(self.pools) - 1, 0)}, {}
         else:
-            view.layers, view.homes = (
-                tuple(self.layers[each] for each in read),
-                dict(enumerate(map(self.homes.__getitem__, read))),
-            )
+            view.layers, view.homes = tuple(read.values()), dict(enumerate(self.homes[each] for each in read))
             view.imported = {place: self.imported[each] for place, each in enumerate(read) if each in self.imported}
         return view
 

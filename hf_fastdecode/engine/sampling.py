@@ -55,6 +55,12 @@ class SamplingCall(ActiveCall):
         self.taken: list[torch.Tensor] | None = [] if request.visibility.runs_code and forward.can_share else None
         self.sampler: Any = None  # one of those that have drawn its drafts
 
+    @property
+    def can_be_preempted(self) -> bool:  # type: ignore[override]
+        """Rows that start again together must be of one length, which drafts do not keep them."""
+        is_free = not self.has_drafts or (self.unit == 1 and not self.request.visibility.ended_rows)
+        return is_free or self.group is None
+
     @functools.cached_property
     def merge_key(self) -> Hashable:
         request, stage, draw = self.request, self.request.plan.only_stage, self.request.draw

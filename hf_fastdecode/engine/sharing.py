@@ -252,5 +252,5 @@ def generate(call: ActiveCall) -> Result:
             elif call.unsupported is not None and not call.is_over:
                 call.can_share = False
                 forward.fall_back(call.unsupported, call.fed)
-            call.error, call.unsupported, call.must_leave = None, None, False
+            call.error, call.unsupported, call.must_leave, call.is_short_of_memory = None, None, False, False
         return call.result()

@@ -5,6 +5,7 @@ from typing import Any
 from transformers import Cache, GenerationMixin
 
 from ..hf import loops
+from ..model.heads.eagle import Eagle3Head
 from .keywords import Arguments, SpeculationConfig, other_drafters
 from .refusals import draft_misfit
 from .speculating import LOOKUP, MTP, main_input
@@ -34,6 +35,10 @@ def moved(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sp
     arguments = Arguments(kwargs, model.generation_config)
     if (names := other_drafters(arguments)) not in ([_MODEL], [LOOKUP], [MTP]):
         return None
+    if isinstance(kwargs.get(_MODEL), Eagle3Head):
+        raise TypeError(
+            "transformers cannot draft with an `Eagle3Head`. Pass it as `speculate`, not `assistant_model`."
+        )
     if _stays(arguments, next(map(len, main_input(model, args, kwargs).values()), 1)):
         return None
     value = arguments.take(names[0])

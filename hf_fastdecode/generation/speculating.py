@@ -12,7 +12,7 @@ from ..engine.ragged_step import stage_for_all_drafts
 from ..engine.request import Request
 from ..engine.speculation import Speculation
 from ..fallbacks import Code, Fallback, Unsupported
-from ..model.heads import Head, eagle, gemma, mtp
+from ..model.heads import Head, eagle, gemma, layers_of, mtp
 from ..model.inspection import has_hooks
 from ..ops.checks import past_limits
 from ..ops.drafts import WIDEST
@@ -112,6 +112,12 @@ class Speculator:
             raise head
         if self._config.model is not None and has_hooks(self._config.model):
             raise Unsupported(Fallback(Code.USER_CODE, "it has hooks"))
+        try:
+            forward.prove_taps(head.taps)
+        except Unsupported as error:
+            if error.is_transient or self._config.model is None:
+                raise
+            raise ValueError(f"`speculate` needs a head that fits the model, but {error}.") from None
         assert forward.spec.step is not None
         runner = HeadRunner(head, forward.spec.step.form, forward.layers, vocabulary_of(self._model) or 1, setup)
         stack.callback(runner.close)
@@ -134,7 +140,7 @@ class Speculator:
         )
         try:
             if (head := self._head_runner(forward, setup, stack)) is not None:
-                self._most, layers = _MOST_FROM_A_HEAD, len(getattr(self._model.get_decoder(), "layers", "1"))
+                self._most, layers = _MOST_FROM_A_HEAD, len(layers_of(self._model)) or 1
                 cost = min(head.head.nbytes / _size(self._model) + 1 / layers, _DEAREST_DRAFT)
                 return HeadDrafter(request, forward, head, cost), head
         except Unsupported as error:

@@ -100,6 +100,11 @@ class ReplayedForward(Forward):
         """Of the KV cache, once it has allowed drafts."""
         return self.spec.sizes.layers if self.runner is None else self.runner.kv.layers  # type: ignore[union-attr]
 
+    def prove_taps(self, taps: tuple[int, ...]) -> None:
+        """Raises `Unsupported` unless its step can keep these hidden states for a head."""
+        assert self.spec.step is not None
+        self._graphs.proof_for(self.spec.step.form._replace(taps=taps, own_lengths=False))
+
     def begin_drafts(self, widest: int, head: HeadRunner | None = None) -> None:
         """From now on it takes only verify steps, of up to so many tokens a row."""
         self._widest, self._head = widest, head

@@ -35,6 +35,7 @@ class StepwiseForward(Forward):
         self._replayer: Replayer | None = None
         self._next: tuple[torch.Tensor, dict[str, Any]] | None = None  # ids, with inputs that have been prepared
         self._steps, self.is_eager = 0, False
+        self._first_hooks = graphs.guards.hooked  # which may be gone after the prefill
         self.reasons, self.replay_gap, self.shared_cache = (reasons.ONE_TOKEN,), "no step", True
         if not setup.runs_hooks:
             self.model = self._stack.enter_context(
@@ -120,7 +121,8 @@ class StepwiseForward(Forward):
 
     def finish(self, fed: Fed) -> None:
         if self._replayer is not None:
-            self._close_replayer(gives_back=self._setup.visibility.cache or self._replayer.may_have_shown_cache)
+            may_be_kept = self._replayer.may_have_shown_cache or self._first_hooks != self._graphs.guards.hooked
+            self._close_replayer(gives_back=self._setup.visibility.cache or may_be_kept)
 
     def close(self) -> None:
         with self._stack, contextlib.closing(self._graphs):

@@ -174,18 +174,22 @@ def test_a_hook_with_keywords_sees_stock_s_masks_positions_and_cache_length(plac
 
 
 @pytest.mark.parametrize("place", ["", "model", "model.layers.1"])
-def test_a_cache_that_a_hook_has_kept_is_complete_after_the_call(place):
+@pytest.mark.parametrize("removes_itself", [False, True])
+def test_a_cache_that_a_hook_has_kept_is_complete_after_the_call(place, removes_itself):
     model, kept = fresh("llama"), []
 
     def keep(module, args, kwargs, output):
         kept.append(kwargs[CACHE])
+        if removes_itself:
+            handle.remove()
 
-    model.get_submodule(place).register_forward_hook(keep, with_kwargs=True)
-    run(model, **prompts(), **steps(5))
-    expected = kept[-1]
-    run(fd.patch(model), **prompts(), **steps(5))
-    assert fd.last_run(model).python_modules == (place,)
-    assert_alike(kept[-1], expected)
+    caches = []
+    for prepare in (lambda model: model, fd.patch):
+        with (handle := model.get_submodule(place).register_forward_hook(keep, with_kwargs=True)):
+            run(prepare(model), **prompts(), **steps(5))
+        caches.append(kept[-1])
+    assert fd.last_run(model).cuda_graph and fd.last_run(model).python_modules == (place,) * (not removes_itself)
+    assert_alike(caches[1], caches[0])
 
 
 def test_a_cache_that_no_hook_is_given_is_not_filled(monkeypatch):

@@ -2,21 +2,24 @@
 
 import concurrent.futures
 import copy
+import itertools
 import json
 
 import pytest
 import safetensors.torch
 import torch
+import transformers as hf
 
 import hf_fastdecode as fd
 from hf_fastdecode.runner import prefill
+from hf_fastdecode.runner.model_runner import ModelRunner
 
 from .. import architectures
 from ..engine.helpers import ending_often, ragged
 from ..engine.test_random_calls import scheduled
 from ..forward.helpers import CACHE, assert_alike, fresh, run_stock, small, steps, with_lora
 from ..helpers import DEVICE, ON_GPU, random_state
-from ..models import prompts, run
+from ..models import prompts, run, tokenizer
 from .heads import MTP, WITH_HEADS, assistant_for, eagle_for, expected_logits, with_head, write_with_mtp
 from .helpers import assert_speculated, knowing
 
@@ -197,6 +200,50 @@ def test_a_head_with_a_hook_does_not_draft():
     assert "the draft head cannot be replayed: it has hooks" in str(fd.last_run(model))
 
 
+def test_stock_s_keyword_for_an_eagle_head_points_to_ours():
+    with pytest.raises(TypeError, match="Pass it as `speculate`"):
+        run(fd.patch(small("llama")), **prompts(), assistant_model=eagle_for(small("llama")))
+
+
+def test_a_model_whose_decoder_holds_another():
+    model = architectures.build("llama4_text")[0]
+    draft(model, eagle_for(model), **prompts(1), **steps(12))
+
+
+def test_an_assistant_reads_a_cache_that_has_no_windows():
+    model, head = with_head("gemma4_text with an assistant")
+    call, expected = prompts(1, 20) | steps(12), run_stock(model, **prompts(1, 20), **steps(12))
+    with knowing(expected, 5, heads=True) as drafted:
+        assert_alike(run(fd.patch(model), **call, **{CACHE: hf.DynamicCache()}, speculate=head), expected)
+    _, length, ids, logits = next(each for each in drafted if each[1] > 21)
+    torch.testing.assert_close(logits, expected_logits(model, head, ids, length), rtol=2e-3, atol=5e-3)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("seen", ["tokens", "cache", "stop strings"])
+@pytest.mark.parametrize("failing", ["prefill", "verify"])
+def test_a_call_goes_on_after_waiting_for_memory(monkeypatch, name, seen, failing):
+    """Its rows then stand at different steps."""
+    (model, head), calls, own = with_head(name), itertools.count(), getattr(ModelRunner, failing)
+    call = prompts() | steps(30) | {"return_dict_in_generate": seen == "cache"}
+    if seen == "stop strings":
+        call |= {"stop_strings": "never", "tokenizer": tokenizer(), "eos_token_id": None}
+
+    def once(*args, **kwargs):
+        if next(calls) == 4 * (failing == "verify"):
+            raise torch.OutOfMemoryError("once")
+        return own(*args, **kwargs)
+
+    expected, waits = run_stock(model, **call), []
+    known = getattr(expected, "sequences", expected).clone()
+    known[1] = 3
+    monkeypatch.setattr(ModelRunner, failing, once)
+    monkeypatch.setattr("hf_fastdecode.engine.memory.wait", lambda attempt: not waits.append(None))
+    with knowing(known, heads=True):
+        assert_alike(run(fd.patch(model), **call, speculate=head, speculate_tokens=3), expected)
+    assert assert_speculated(model).accepted and len(waits) == 1
+
+
 def gemma():
     return with_head("gemma4_text with an assistant")[0]
 
@@ -212,17 +259,16 @@ MISFITS = {
     "the model has an encoder": lambda: (small("bart"), eagle_for(small("llama"))),
     "a Gemma 4 model, and this is a LlamaForCausalLM": lambda: (small("llama"), assistant_for(gemma())),
     r"sliding_attention reads keys of \(heads, size\) \(1, 8\)": lambda: (gemma(), assistant_for(gemma(), head_dim=8)),
+    "not one vector for each token": lambda: (model := architectures.build("gemma3n_text")[0], eagle_for(model)),
     "Eagle3Head.from_pretrained": lambda: (small("llama"), fresh("llama", draft_vocab_size=9)),
 }
 
 
 @pytest.mark.parametrize("message", MISFITS)
-def test_a_head_that_does_not_fit_raises_before_the_first_forward(message):
+def test_a_head_that_does_not_fit_raises_before_the_first_forward(monkeypatch, message):
     model, head = MISFITS[message]()
-    with (
-        model.get_input_embeddings().register_forward_hook(lambda *args: pytest.fail("a forward ran")),
-        pytest.raises(ValueError, match=f"`speculate` needs .*{message}"),
-    ):
+    monkeypatch.setattr("hf_fastdecode.engine.sharing.generate", lambda call: pytest.fail("the call began"))
+    with pytest.raises(ValueError, match=f"`speculate` needs .*{message}"):
         run(fd.patch(model), **prompts(), speculate=head)
 
 

@@ -4,6 +4,7 @@ A `Head` joins such weights to one model, for one call. It is run like a model's
 fusions. It needs no proof, since a wrong draft costs time and never a token.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,12 @@ _PADDING = 512  # ids. Vocabularies are padded to a multiple of less.
 def is_same_vocabulary(ours: int | None, theirs: int | None) -> bool:
     """Whether the sizes are equal but for padding."""
     return ours == theirs or (ours is not None and theirs is not None and abs(ours - theirs) < _PADDING)
+
+
+def layers_of(model: Any) -> Sequence[nn.Module]:
+    """Those of its decoder, whose inputs are its hidden states."""
+    lists = (each for name, each in model.get_decoder().named_modules() if name.rpartition(".")[2] == "layers")
+    return next((list(each) for each in lists if type(each) is nn.ModuleList), [])
 
 
 class Drafted(NamedTuple):
@@ -52,9 +59,9 @@ class Head(nn.Module):
         """Takes those of the model."""
         return None
 
-    def layers_read(self, layers: tuple[Layer, ...]) -> tuple[int, ...]:
-        """Of the model's, where it has none of its own."""
-        return ()
+    def layers_read(self, layers: tuple[Layer, ...]) -> dict[int, Layer]:
+        """Where it has none of its own: some of the model's, by their places, with the windows that it sees."""
+        return {}
 
     @property
     def nbytes(self) -> int:

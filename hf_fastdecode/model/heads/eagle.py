@@ -14,7 +14,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from ...cache.pages import Layer
 from ...hf import attention_api, cache_api
-from . import Drafted, Head, is_same_vocabulary, picked
+from . import Drafted, Head, is_same_vocabulary, layers_of, picked
 
 _CONFIG, _WEIGHTS, _PICKLED = "config.json", "model.safetensors", "pytorch_model.bin"
 _TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -151,7 +151,7 @@ class Eagle3Head(nn.Module):
 
 def misfit(head: Eagle3Head, model: Any) -> str | None:
     text = model.config.get_text_config(decoder=True)
-    layers, sizes = len(getattr(model.get_decoder(), "layers", ())), (head.target_size, getattr(text, "hidden_size", 0))
+    layers, sizes = len(layers_of(model)), (head.target_size, getattr(text, "hidden_size", 0))
     if sizes[0] != sizes[1]:
         return f"it reads hidden states of size {sizes[0]}, and the model's have {sizes[1]}"
     if not is_same_vocabulary(head.config.vocab_size, text.vocab_size):
@@ -167,7 +167,7 @@ def misfit(head: Eagle3Head, model: Any) -> str | None:
 class Eagle(Head):
     def __init__(self, head: Eagle3Head, model: Any) -> None:
         super().__init__(model, head.config, head.norm.weight.dtype, head.norm.weight.device)
-        self.head, self.name, self.taps = head, type(head).__name__, head.taps(len(model.get_decoder().layers))
+        self.head, self.name, self.taps = head, type(head).__name__, head.taps(len(layers_of(model)))
         self.sizes, self.has_own_embeddings = (head.fc.in_features, head.fc.out_features), head.embed_tokens is not None
 
     def own_layer(self, layers: tuple[Layer, ...]) -> Layer:

@@ -51,11 +51,14 @@ class Assistant(Head):
             assistant.lm_head,
         )
         self.pre_projection, self.post_projection = assistant.pre_projection, assistant.post_projection
+        text = model.config.get_text_config(decoder=True)
+        self.model_s_kinds, self.window = tuple(text.layer_types), text.sliding_window
         self.clusters = assistant.masked_embedding
 
-    def layers_read(self, layers: tuple[Layer, ...]) -> tuple[int, ...]:
-        last = {layer.window is not None: index for index, layer in enumerate(layers)}
-        return tuple(last[kind == _SLIDING] for kind in self.kinds)
+    def layers_read(self, layers: tuple[Layer, ...]) -> dict[int, Layer]:
+        """A cache that was made without a config has no windows."""
+        last = {kind: place for place, kind in enumerate(self.model_s_kinds[: len(layers)])}
+        return {last[x]: layers[last[x]]._replace(window=self.window if x == _SLIDING else None) for x in self.kinds}
 
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """A small assistant scores only the likeliest clusters' tokens. Its own code reads a value on the host."""

@@ -29,7 +29,7 @@ from ..copies import shallow_copy
 from ..details import fields_of
 from ..formats import forwards
 from ..guards import Guards
-from ..heads import LAST
+from ..heads import LAST, layers_of
 from ..observations import Observations
 from ..shadow import LEFT_ALONE, TABLES, Barred, refusing_changes
 from ..step import Outputs, Step, call_with, keywords_of
@@ -67,11 +67,9 @@ class PatchedCopy:
         self._model = self._copy(model)
         if (decoder := self._copies.get(model.get_decoder())) is not None:
             vars(decoder)["forward"] = functools.partial(self._decode, decoder.forward)
-            for index, layer in enumerate(
-                layers if type(layers := decoder._modules.get("layers")) is nn.ModuleList else ()
-            ):
-                if type(layer) is not Barred:
-                    vars(layer)["forward"] = functools.partial(self._tap, index, layer.forward)
+        for index, layer in enumerate(map(self._copies.get, layers_of(model))):
+            if layer is not None:
+                vars(layer)["forward"] = functools.partial(self._tap, index, layer.forward)
         if (head := self._copies.get(model.get_output_embeddings())) is not None:
             vars(head)["forward"] = functools.partial(self._pick, head.forward)
 
@@ -173,7 +171,10 @@ class PatchedCopy:
 
     def _features(self, outputs: Any) -> list[torch.Tensor]:
         """By now the next norm's launch has computed each, so no fusion is lost."""
-        return [self._tapped[each] for each in self._step.form.taps]
+        tapped = [self._tapped.get(each, self._like) for each in self._step.form.taps]
+        if any(each.shape[:-1] != self._step.tokens.shape for each in tapped):
+            raise UnsupportedStep("the model's hidden states are not one vector for each token")
+        return tapped
 
     def _pick(self, forward: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if (picks := self._step.picks) is not None and not self._picks_itself(self._step):
