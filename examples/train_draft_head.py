@@ -2,8 +2,8 @@
 
     python examples/train_draft_head.py [FOLDER [CONVERSATIONS [STEPS]]]
 
-The model writes both the questions and the answers, so no data set is needed. The defaults take about two minutes on
-an H100. On a CPU they are tiny, and only show that it runs. The head is saved in FOLDER, if one is given.
+The model writes both the questions and the answers, so no data set is needed. The defaults take a few minutes on
+a GPU. On a CPU they are tiny, and only show that it runs. The head is saved in FOLDER, if one is given.
 """
 
 import math

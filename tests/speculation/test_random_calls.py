@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import event, given
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hf_fastdecode as fd
 from hf_fastdecode.cache.pages import PAGE
@@ -48,7 +49,8 @@ def check(name, rows, ends, per_prompt, settings, drafter, tokens, memory, seed)
     ours = theirs = inputs | ending_often(ends) | settings | {"max_new_tokens": max(limits)}
     if per_prompt:
         theirs, ours = theirs | stopping_at(limits, inputs, copies), ours | {"max_new_tokens": limits}
-    expected = run_stock(model, global_seed=seed, **theirs, return_dict_in_generate=True, output_logits=True)
+    with sdpa_kernel(SDPBackend.MATH):  # The memory-efficient one is wrong for one head of keys and 65 tokens.
+        expected = run_stock(model, global_seed=seed, **theirs, return_dict_in_generate=True, output_logits=True)
     state, wrong_every = random_state(), {"always wrong": 1, "wrong now and then": 4}.get(drafter)
 
     ours = ours | {"speculate": own, "speculate_tokens": tokens}
