@@ -121,7 +121,7 @@ class StateSlots:
     """Those of a KV cache's running rows. When beams change places, each only notes whose slot it is to read."""
 
     def __init__(self, states: tuple[State, ...], device: torch.device, logged: int = 0) -> None:
-        """With tokens that are `logged`, its rows take only verify steps."""
+        """Each row's log holds `logged` tokens. Rows with logs take only verify steps, and others only decode steps."""
         self.states, self.slot_bytes, self._device = states, offsets_of(states)[-1], device
         self.logged = logged
         self.rows: list[_Row] = []
@@ -134,9 +134,10 @@ class StateSlots:
         return 2 * self.slot_bytes + 4 * self.logged * log_offsets_of(self.states)[-1]
 
     def for_drafts(self, widest: int) -> "StateSlots":
-        """Another that goes on from its slots and never writes them, in verify steps of up to so many tokens a row.
+        """The same rows, for verify steps of up to `widest` tokens a row, or with 0 for plain decode steps.
 
-        A log spans the step, the one that the host has not read, the one before, and one more after a snapshot.
+        The result never writes the present slots. A log holds four steps' tokens: the running step's, those of the two
+        by which a slot lags, and one more step's after a slot has stopped for a snapshot.
         """
         other = StateSlots(self.states, self._device, widest and 4 * widest + 4)
         other.rows = [_Row(row.old, row.position) for row in self.rows]

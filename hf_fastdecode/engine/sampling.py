@@ -57,7 +57,7 @@ class SamplingCall(ActiveCall):
 
     @property
     def can_be_preempted(self) -> bool:  # type: ignore[override]
-        """Rows that start again together must be of one length, which drafts do not keep them."""
+        """Rows that are prefilled again together must have made equally many tokens. With drafts they have not."""
         is_free = not self.has_drafts or (self.unit == 1 and not self.request.visibility.ended_rows)
         return is_free or self.group is None
 

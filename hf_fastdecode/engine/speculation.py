@@ -92,7 +92,7 @@ class Speculation:
             self.commit(call, max(int(call.table["steps"].min()) - 1, 0))
 
     def commit(self, call: "SamplingCall", generated: int) -> None:
-        """Before the call's end. Recurrent states can then only be given back as the prompt left them."""
+        """For an interrupt. Recurrent states cannot be cut back, so such a model's cache stays at the prompt."""
         if call.forward.spec.step.form.recurrence is None:
             call.forward.commit(generated)
 

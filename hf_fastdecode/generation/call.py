@@ -207,7 +207,7 @@ class Call:
             if self.options.fast_forward and not (
                 loops.too_old_to_replay() or self._device_fallback(self.model.device)
             ):
-                for each in (self.model, *[draft] * isinstance(draft, GenerationMixin)):
+                for each in (self.model, draft) if isinstance(draft, GenerationMixin) else (self.model,):
                     stack.enter_context(keeping_packed(each, may_repack=self._may_repack))
             return stack.pop_all()
 

@@ -54,12 +54,10 @@ def draft_misfit(draft: Any, model: Any) -> str | None:
     if not is_same_vocabulary(ours, theirs):
         return f"a draft model of the same vocabulary, but it has {ours} ids, and the model {theirs}"
     if is_lone_decoder(draft, model):
-        sizes = (draft.config.hidden_size, model.config.hidden_size)
-        return (
-            f"a decoder of the encoder's size, but it has {sizes[0]}, and the encoder {sizes[1]}"
-            * (sizes[0] != sizes[1])
-            or None
-        )
+        size, encoded = draft.config.hidden_size, model.config.hidden_size
+        if size == encoded:
+            return None
+        return f"a decoder of the encoder's size, but it has {size}, and the encoder {encoded}"
     if bool(draft.config.is_encoder_decoder) != bool(model.config.is_encoder_decoder):
         return "a draft model that has an encoder if the model has one, and not otherwise"
     return None

@@ -121,7 +121,7 @@ class Speculator:
         assert forward.spec.step is not None
         runner = HeadRunner(head, forward.spec.step.form, forward.layers, vocabulary_of(self._model) or 1, setup)
         stack.callback(runner.close)
-        runner.check(forward.spec.step.form, forward.layers)
+        runner.check()
         return runner
 
     @property

@@ -150,8 +150,8 @@ class OtherSizes(ShortCall):
         forward = self._open_forward(decoding.config, inputs, ids, setup)
         # The short call reports whatever is `Unsupported`.
         with contextlib.closing(forward), contextlib.suppress(Unsupported), contextlib.ExitStack() as stack:
-            if forward.kind is Kind.PAGED and setup.draft_head is not None and setup.draft_head() is not None:
-                self._speculation(forward, request, setup, stack)  # A head has its share in each prefill.
+            if forward.kind is Kind.PAGED and setup.has_draft_head():
+                self._speculation(forward, request, setup, stack)  # so that the prefills below run the head too
             if isinstance(forward, ReplayedForward):
                 logits = warming.capture_graphs(forward, ids, decodes=setup.steps > 0)
             else:

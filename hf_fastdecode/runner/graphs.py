@@ -159,11 +159,11 @@ class Graph:
         self._index, self._shared, self._pieces = device.index, _devices[device], list[ctypes.c_void_p]()
         self._pool: Pool = torch.cuda.graph_pool_handle() if beside is None else beside._pool
         with torch.cuda.device(device):
-            shared = self._shared
-            stream, multiply = shared.stream_for(self), functools.partial(_multiply, torch.zeros(16, 16, device=device))
+            stream = self._shared.stream_for(self)
+            multiply = functools.partial(_multiply, torch.zeros(16, 16, device=device))
             multiply()
             if has_pools():
-                _capture(lambda split: multiply(), shared.permanent_pool, stream, None)
+                _capture(lambda split: multiply(), self._shared.permanent_pool, stream, None)
             try:
                 result = _capture(lambda split: work(split).contiguous(), self._pool, stream, self._pieces)
             finally:

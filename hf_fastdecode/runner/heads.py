@@ -31,10 +31,11 @@ _FEWEST_ROWS = 8  # of a batch's graphs
 
 
 class HeadGraph(StepGraph):
-    """With no picks it only stores keys. Otherwise it is told how many tokens of each row stay, in their place."""
+    """A step of a draft head. One whose shape has no picks only stores keys and values, and gives no logits."""
 
     @property
     def kept(self) -> torch.Tensor:
+        """An input: how many of each row's tokens were accepted. The row's logits are those of the last of them."""
         return self._picks
 
     def compute(self, model: Callable[[Step], Outputs]) -> torch.Tensor:
@@ -84,19 +85,19 @@ class HeadRunner:
         """`form` and `layers` are the model's."""
         self.head, self._vocab, self.graphs = head, vocab, _HeadGraphs(head, "cache", head.device, setup)
         self.layer, self._read = head.own_layer(layers), head.layers_read(layers)
-        self._form = Form(form.axes or (), reads_model=self.layer is None)
+        self._form, self._model_s_layers = Form(form.axes or (), reads_model=self.layer is None), layers
         self._seen: list[_Seen] = []
         self._layouts: dict[tuple[Any, ...], tuple[Shape, tuple[Any, ...]]] = {}  # each with what `bind` takes
         self._steps: dict[Shape, HeadGraph] = {}
         self._last: tuple[torch.Tensor, torch.Tensor] | None = None  # a draft's hidden state, and its window's steps
 
-    def check(self, form: Form, layers: tuple[Layer, ...]) -> None:
+    def check(self) -> None:
         """Raises `Unsupported` unless the head can be replayed. The first time, it makes a draft for one short row."""
         if not (guards := self.graphs.guards).is_plain:
             raise Unsupported(*guards.all_fallbacks or [Fallback(Code.USER_CODE, "it has hooks or code of its own")])
 
         def try_a_draft() -> bool:
-            kv = form._replace(recurrence=None).new_cache(layers, self.head.device, head=self.layer)
+            kv = self._form.new_cache(self._model_s_layers, self.head.device, head=self.layer)
             kv.admit([Prompt(bytes(2 * TOKEN_BYTES))], [0])
             kv.seat(kv.begin_prefill())
             kv.make_room()
@@ -108,7 +109,7 @@ class HeadRunner:
             self.forget()
             return True
 
-        self.graphs.remembered(lambda state: state.comparisons, (self._form, layers), try_a_draft)
+        self.graphs.remembered(lambda state: state.comparisons, (self._form, self._model_s_layers), try_a_draft)
 
     def forget(self) -> None:
         """Lets go of the KV cache."""

@@ -91,10 +91,7 @@ def _replayed(graphs: GraphRunner, config: Any, inputs: dict[str, Any], ids: tor
         can_be_unpadded = rows.is_real.all() or length + setup.steps < quirks.first_length_read(graphs.model.config)
         call = CallShape((), length, rows.longest, bool(can_be_unpadded), profile_of(ids.device).has_tensor_cores)
         if slower_prefill(call, spec):
-            call = call._replace(
-                needs_pages=(setup.draft_head is not None and setup.draft_head() is not None)
-                or is_repeated(graphs, setup, rows)
-            )
+            call = call._replace(needs_pages=setup.has_draft_head() or is_repeated(graphs, setup, rows))
         if choose_route(call, spec).kind is Kind.PAGED:
             spec, prompts = with_prefill(spec, graphs, config, inputs, ids, setup, rows)
             call = call if prompts or spec.prefill_fallbacks else call._replace(longest=None)

@@ -31,3 +31,7 @@ class Setup(NamedTuple):
     guidance: Any = None  # stock's processor, if it would run an unconditional forward that nobody else can see
     is_synced: bool = False  # `synced_gpus`
     draft_head: Callable[[], Any] | None = None  # of a call that speculates: gives its head, if it has one
+
+    def has_draft_head(self) -> bool:
+        """The first time, it may load the checkpoint's own."""
+        return self.draft_head is not None and self.draft_head() is not None

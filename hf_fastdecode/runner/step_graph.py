@@ -76,7 +76,7 @@ class StepGraph:
         self.hidden: torch.Tensor | None = None  # the hidden states that the form asks for, one after another
         self.features: torch.Tensor | None = None  # (token, size): those of its taps, side by side
         self.graph: Graph | None = None
-        self._windows: dict[torch.Size, list[torch.Tensor]] = {}
+        self._windows: dict[torch.Size, list[torch.Tensor]] = {}  # those of `_views`, by shape
         self._bound: tuple[KVCache, np.ndarray] | None = None
         self._scores: list[torch.Tensor] = []
 

@@ -95,9 +95,9 @@ def convolve(
 
 
 @triton.jit
-def _load_head(heads: Heads, head: tl.tensor, of: tl.constexpr, dims: tl.tensor) -> tl.tensor:
-    """The vector that serves one `of` so many heads."""
-    start = heads.start + tl.program_id(0) * heads.row_stride + head // (of // heads.count) * heads.head_stride
+def load_head(heads: Heads, token: tl.tensor, head: tl.tensor, of: tl.constexpr, dims: tl.tensor) -> tl.tensor:
+    """A token's vector that serves one `of` so many heads."""
+    start = heads.start + token * heads.row_stride + head // (of // heads.count) * heads.head_stride
     return tl.load(start + dims, mask=dims < heads.dim, other=0.0).to(tl.float32)
 
 
@@ -130,8 +130,9 @@ def delta_rule(
     await_previous(overlaps)
 
     at = tl.program_id(0).to(tl.int64) * values.count + head
-    query, key = _load_head(queries, head, values.count, dims), _load_head(keys, head, values.count, dims)
-    value = _load_head(values, head, values.count, column)
+    query = load_head(queries, tl.program_id(0), head, values.count, dims)
+    key = load_head(keys, tl.program_id(0), head, values.count, dims)
+    value = load_head(values, tl.program_id(0), head, values.count, column)
     log_decay, rate = tl.load(log_decays + at).to(tl.float32), tl.load(rates + at).to(tl.float32)
     query *= tl.rsqrt((tl.sum(query * query, 0) + 1e-6) * keys.dim)
     key *= tl.rsqrt(tl.sum(key * key, 0) + 1e-6)

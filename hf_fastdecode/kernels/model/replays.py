@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ..language import Pointer, Scalar, pipelined
 from ..overlap import admit_next, await_previous
-from .recurrence import FIELDS, FIRST, SOURCE, TARGET, TOKENS, Heads, Slots, slot_of
+from .recurrence import FIELDS, FIRST, SOURCE, TARGET, TOKENS, Heads, Slots, load_head, slot_of
 from .scans import Scan
 
 AT, UNTIL = tl.constexpr(2), tl.constexpr(3)  # the table's other columns, as in the cache's `Replay`
@@ -128,12 +128,6 @@ def _keep(slots: Slots, row: _Row, place: tl.tensor, state: tl.tensor, cell: tl.
 
 
 @triton.jit
-def _head_at(heads: Heads, token: tl.tensor, head: tl.tensor, of: tl.constexpr, dims: tl.tensor) -> tl.tensor:
-    start = heads.start + token * heads.row_stride + head // (of // heads.count) * heads.head_stride
-    return tl.load(start + dims, mask=dims < heads.dim, other=0.0).to(tl.float32)
-
-
-@triton.jit
 def delta_rule_drafts(
     slots: Slots,
     logs: Logs,
@@ -167,8 +161,9 @@ def delta_rule_drafts(
     for index in pipelined(0 * one, row.tokens, one, num_stages=3):
         token, entry = row.first + index, _entry(row, row.step + index)
         at = token * values.count + head
-        query, key = _head_at(queries, token, head, values.count, dims), _head_at(keys, token, head, values.count, dims)
-        value = _head_at(values, token, head, values.count, column)
+        query = load_head(queries, token, head, values.count, dims)
+        key = load_head(keys, token, head, values.count, dims)
+        value = load_head(values, token, head, values.count, column)
         decay, rate = tl.exp(tl.load(log_decays + at).to(tl.float32)), tl.load(rates + at).to(tl.float32)
         query *= tl.rsqrt((tl.sum(query * query, 0) + 1e-6) * keys.dim)
         key *= tl.rsqrt(tl.sum(key * key, 0) + 1e-6)
