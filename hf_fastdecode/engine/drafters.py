@@ -77,13 +77,15 @@ class _Draws:
         self._request, self._vocab = request, vocab
         self._followed: Any = None  # the call's bound stage
         self._sampler: Any = None
+        self._outputs: tuple[Any, ...] = ()  # the sampler's other arguments
 
     def __call__(self, step: RaggedStep, logits: torch.Tensor, *, is_first: bool) -> None:
         """On the kernels its penalties read the call's own history, which holds no drafts."""
         if missing := self._vocab - logits.shape[1]:  # One of the two vocabularies is padded further.
             logits = torch.nn.functional.pad(logits, (0, missing), value=-torch.inf)
-        ops, theirs = self._request.plan.backend.ops, self._request.plan.last_pass(logits, step.ids)
+        theirs = self._request.plan.last_pass(logits, step.ids) if is_first else self._followed
         if theirs is not self._followed:
+            ops, self._outputs = self._request.plan.backend.ops, (step.ids, -step.start, step.ids[:, 0], None)
             self._followed, self.lengths = theirs, step.lengths.clone()
             shared = {"history": theirs.history, "phrases": theirs.bias and theirs.bias.phrases}
             stage = replace(theirs.stage, grammar=None)  # whose masks would need the host between two drafts
@@ -92,7 +94,7 @@ class _Draws:
             self._sampler = ops.Sampler(scoring, draw, Progress(lengths=self.lengths))
         elif is_first:
             self.lengths.copy_(step.lengths)
-        self._sampler(logits, step.ids, -step.start, step.ids[:, 0], None)
+        self._sampler(logits, *self._outputs)
 
 
 class HeadDrafter:
@@ -108,7 +110,7 @@ class HeadDrafter:
         assert self._forward.runner is not None
         kv, head = self._forward.runner.kv, self._head
         with graphs.lock:
-            logits = head.draft(kv, step.lengths, step.window_from, has_logits=count > 0)
+            logits = head.draft(kv, step.lengths, step.window, has_logits=count > 0)
             for index in range(count):
                 logits = head.draft_again(kv, step.window(self._draw.lengths, 1, 1)) if index else logits
                 self._draw(step, logits, is_first=not index)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..fallbacks import Unsupported
-from ..ops.drafts import Window
+from ..ops.drafts import Source
 from ..runner.guessing import WrongGuess
 from ..runner.model_runner import ModelRunner, Subset
 from ..runner.prefill import Prefill
@@ -88,9 +88,9 @@ class Loop:
         if self.runner is None:
             return groups[0].calls[0].forward.step(groups[0].ids)
         parts, inputs = batch.parts, [each.inputs(batch.width) for each in groups]
-        if isinstance(window := inputs[0], Window):
-            logits = self.runner.verify(window, widths := groups[0].widths)
-            sizes = [window.tokens.numel() if widths is None else int(widths.sum())]
+        if isinstance(source := inputs[0], Source):
+            logits = self.runner.verify(source, widths := groups[0].widths)
+            sizes = [source.window.tokens.numel() if widths is None else int(widths.sum())]
         else:
             share, sizes = min(call.forward.share for call, _ in parts), [len(rows) for _, rows in parts]
             ended = _gathered(groups, [each.ended() for each in groups]) if self.runner.has_experts else None

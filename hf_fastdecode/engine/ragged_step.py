@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ..ops.devices import upload
-from ..ops.drafts import Bound, Drawn, Running, Span, Window
+from ..ops.drafts import Drawn, Running, Source, Span
 from ..ops.stage import Stage
 from ..ops.state import Draw, Progress
 from .request import Request
@@ -52,33 +52,34 @@ class RaggedStep:
         self.lengths, self._running = self.counts[0], Running(*self.counts[1:], *self.flags)
         self.finished, self._places = self._running.finished, torch.empty_like(self.lengths)
         self._outputs = self.ids[:, 0], None if tokens.logprobs is None else tokens.logprobs[:, 0]
-        self._windows: dict[tuple[Any, ...], tuple[Window, Bound]] = {}
+        self._sources: dict[tuple[Any, ...], tuple[Source, torch.Tensor]] = {}  # each with its lengths
         self._draws: dict[int, Callable[[torch.Tensor], None]] = {}  # by width
         self.sampler: Any = None
         self.last = 2**31  # the furthest step that the model may be given
         request.plan.select(rows, self.ids.device, self.lengths)
 
-    def window(self, lengths: torch.Tensor, back: int, width: int, running: Running | None = None) -> Window:
-        """It is valid until the next of its kind. `lengths` must be a tensor that lives as long as this object."""
-        key = (id(lengths), Span(self.start, back, width, self.last), running is None)
-        if key not in self._windows:
-            out, drafts = Window.empty(self.ids, width), self._request.plan.backend.ops.drafts
-            self._windows[key] = out, drafts.lay_out(self.ids, lengths, key[1], running, out)
-        out, lay_out = self._windows[key]
-        lay_out()
-        return out
+    def window(self, lengths: torch.Tensor, back: int, width: int, running: Running | None = None) -> Source:
+        """Equal calls return one object, whose next write replaces the last."""
+        key = (lengths.data_ptr(), back, width, self.last, running is None)
+        if key not in self._sources:
+            span, drafts = Span(self.start, back, width, self.last), self._request.plan.backend.ops.drafts
+            self._sources[key] = drafts.lay_out(self.ids, lengths, span, running), lengths
+        return self._sources[key][0]
 
-    def window_at(self, steps: np.ndarray, width: int) -> Window:
+    def window_at(self, steps: np.ndarray, width: int) -> Source:
         """Of the ids that each row already has, from these generated ones on."""
-        return self.window_from(upload(self.start + steps, self.ids.device), width)
+        return self.window(self._places.copy_(upload(self.start + steps, self.ids.device)), 0, width)
 
-    def window_from(self, columns: torch.Tensor, width: int) -> Window:
-        return self.window(self._places.copy_(columns), 0, width)
+    def open(self, width: int) -> Source:
+        """Each row's newest token and its drafts. It must be written before the draw."""
+        source = self.window(self.lengths, 1, width, self._running)
+        self._opened = source.window
+        return source
 
-    def open(self, width: int) -> Window:
-        """Each row's newest token and its drafts."""
-        self._opened = self.window(self.lengths, 1, width, self._running)
-        return self._opened
+    def open_plainly(self) -> torch.Tensor:
+        """For a decode step. Returns each row's newest token."""
+        self.open(1).write(None)
+        return self._opened.tokens[:, 0]
 
     def write_drafts(self, drafts: torch.Tensor) -> None:
         """(row, token), over those that are there. -1 is no draft, and a lower one leaves its place as it is."""
@@ -129,7 +130,7 @@ class RaggedStep:
             self._draws[width] = self._bind_at_once(stage, width, vocab)
         if width in self._draws:
             return self._draws[width](logits)
-        for place, each in enumerate(logits.unbind(1)):
+        for place in range(width):
             for masks in self._request.plan.masks:
                 masks.place = place
-            self._draw(each, step, observe)
+            self._draw(logits.select(1, place), step, observe)

@@ -141,7 +141,7 @@ class SamplingCall(ActiveCall):
     def can_step(self) -> bool:
         """No step is queued that the drafts in flight may well make useless, or whose drafts follow from them."""
         if self.has_drafts and self.output:
-            left = (self.table["limit"] - self.table["steps"]).max()
+            left = max((self.table["limit"] - self.table["steps"]).tolist())
             if left < self.output.width or self.request.plan.masks:
                 return False
         return super().can_step

@@ -13,7 +13,7 @@ import torch
 
 from ..hf import loops
 from ..ops.devices import upload
-from ..ops.drafts import WIDEST, Window
+from ..ops.drafts import WIDEST, Source
 from ..ops.readback import Readback
 from ..ops.scoring import last_ids
 from ..ops.state import Draw
@@ -123,7 +123,7 @@ class SamplingGroup(Group):
         self.store()
         super().close()
 
-    def inputs(self, width: int) -> torch.Tensor | Window:
+    def inputs(self, width: int) -> torch.Tensor | Source:
         call, step = self.calls[0], self.step
         if isinstance(step, TokenStep):
             newest = step.ids.select(1, -1)
@@ -136,7 +136,7 @@ class SamplingGroup(Group):
             self.copy_state(step, self._rows)
             return self.inputs(width)
         if call.speculation is None:
-            return step.open(1).tokens[:, 0]
+            return step.open_plainly()
         width, self.widths = call.speculation.draft(call, step, width)
         self.request.plan.send(step.ids, width)
         return step.open(width)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -52,8 +52,6 @@ class Speculation:
 
     def draft(self, call: "SamplingCall", step: RaggedStep, width: int) -> tuple[int, np.ndarray | None]:
         """Returns the step's width, which is 1 if there are no drafts, and each row's where they differ."""
-        if width > 1:
-            step.counts[2].zero_()
         in_flight = call.output.width if call.output else 0
         force = self._forcing(step, width - 1)
         if not self._drafter.write(step, width - 1, call.table["steps"][step.rows], in_flight, force):
@@ -77,19 +75,22 @@ class Speculation:
     def note(
         self, call: "SamplingCall", output: StepOutput, steps: np.ndarray, drafted: np.ndarray, missed: np.ndarray
     ) -> None:
-        gains = (steps - output.before)[output.live]
-        if output.width > 1:
-            self.stats.accepted += int(np.maximum(gains - 1, 0).sum())
-            self.stats.drafted += int(drafted[output.live].sum())
+        live, count = np.s_[:] if np.count_nonzero(output.live) == len(steps) else output.live, output.width - 1
+        gains = (steps - output.before)[live]
+        if count:
+            self.stats.accepted += sum(gains.tolist()) - int(np.count_nonzero(gains))
+            self.stats.drafted += sum(drafted[live].tolist())
         if gains.size and np.count_nonzero(output.before) and not self._forced:  # which say nothing of the drafter
-            counts = output.width - 1 if output.widths is None else output.widths[output.live] - 1
-            trials = np.minimum(gains, counts + self._drafter.spare * (counts == output.width - 1))
-            hits = np.minimum(np.maximum(gains - missed[output.live], 0), trials)
-            self.length.note(output.group.slots[output.live], hits, trials)
+            tried: Any = count + self._drafter.spare
+            if output.widths is not None:
+                tried = np.where(output.widths[live] > count, tried, output.widths[live] - 1)
+            trials = np.minimum(gains, tried)
+            self.length.note(output.group.slots[live], np.minimum(gains - (missed[live] & (gains > 0)), trials), trials)
         # An interrupted call leaves a passed cache at its slowest row, unless a window may have moved on from there.
-        has_windows = any(layer.window for layer in call.forward.runner.kv.layers)
-        if output.tokens is None and (len(call.slots) == 1 or not has_windows):
-            self.commit(call, max(int(call.table["steps"].min()) - 1, 0))
+        if call.request.visibility.cache_was_passed and output.tokens is None:
+            has_windows = any(layer.window for layer in call.forward.runner.kv.layers)
+            if len(call.slots) == 1 or not has_windows:
+                self.commit(call, max(int(call.table["steps"].min()) - 1, 0))
 
     def commit(self, call: "SamplingCall", generated: int) -> None:
         """For an interrupt. Recurrent states cannot be cut back, so such a model's cache stays at the prompt."""

@@ -106,7 +106,7 @@ def _draw(request: Request, stage: Stage, rows: np.ndarray, logits: torch.Tensor
         return
     step = RaggedStep(part, np.arange(len(rows)), tokens, None, lambda lengths: draw)
     step.counts[0], step.counts[1] = length, length + _TOKENS
-    step.open(1)
+    step.open_plainly()
     step(logits[:, None], 0, None)
 
 

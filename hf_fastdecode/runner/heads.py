@@ -20,7 +20,8 @@ from ..model.heads import FEATURES, HIDDEN, Head
 from ..model.patched.head import HeadCopy
 from ..model.step import EMBEDS, Form, Kinds, Outputs, Step, keywords_of
 from ..ops.devices import upload
-from ..ops.drafts import Window
+from ..ops.drafts import Source, Span, Window
+from ..ops.drafts.reference import lay_out
 from . import graphs as cuda_graphs
 from .graph_runner import GraphRunner
 from .prefill import Chunk
@@ -28,6 +29,7 @@ from .setup import Setup
 from .step_graph import Shape, StepGraph, bucket, verify_shape
 
 _FEWEST_ROWS = 8  # of a batch's graphs
+Windows = Callable[[torch.Tensor, int, int], Source]  # from the rows' lengths, and a `Span`'s `back` and `width`
 
 
 class HeadGraph(StepGraph):
@@ -75,7 +77,7 @@ class _Seen(NamedTuple):
 
     sequences: np.ndarray
     features: torch.Tensor  # (row, token, size)
-    lengths: torch.Tensor | None  # of the rows' ids before their draw. None if they draw one token.
+    window: Window | None  # of that step. After a prefill they draw one token.
 
 
 class HeadRunner:
@@ -88,8 +90,9 @@ class HeadRunner:
         self._form, self._model_s_layers = Form(form.axes or (), reads_model=self.layer is None), layers
         self._seen: list[_Seen] = []
         self._layouts: dict[tuple[Any, ...], tuple[Shape, tuple[Any, ...]]] = {}  # each with what `bind` takes
-        self._steps: dict[Shape, HeadGraph] = {}
-        self._last: tuple[torch.Tensor, torch.Tensor] | None = None  # a draft's hidden state, and its window's steps
+        self._steps: dict[tuple[Any, ...], HeadGraph] = {}  # by the same keys
+        self._first: Window | None = None  # of a step's first draft
+        self._hidden: torch.Tensor | None = None  # of the last draft
 
     def check(self) -> None:
         """Raises `Unsupported` unless the head can be replayed. The first time, it makes a draft for one short row."""
@@ -105,7 +108,7 @@ class HeadRunner:
                 slab.zero_()
             zeros = torch.zeros(1, 1, dtype=torch.int64, device=kv.device)
             with cuda_graphs.lock:
-                self.draft(kv, zeros[0], lambda lengths, width: Window(zeros, zeros, zeros), has_logits=True)
+                self.draft(kv, zeros[0], lambda *_: lay_out(zeros, zeros[0], Span(0, 0, 1, 0), None), has_logits=True)
             self.forget()
             return True
 
@@ -114,7 +117,7 @@ class HeadRunner:
     def forget(self) -> None:
         """Lets go of the KV cache."""
         self.graphs.unbind()
-        self._seen, self._layouts, self._steps, self._last = [], {}, {}, None
+        self._seen, self._layouts, self._steps, self._first, self._hidden = [], {}, {}, None, None
 
     def close(self) -> None:
         self.forget()
@@ -149,8 +152,8 @@ class HeadRunner:
             chunk.runs[-1][0].features = features[chunk.size - 1].clone()
         return features[upload(np.array(chunk.picks[: model_s.shape.picks], np.int64), kv.device)]
 
-    def note(self, sequences: np.ndarray, features: torch.Tensor, lengths: torch.Tensor | None = None) -> None:
-        self._seen.append(_Seen(sequences, features, lengths))
+    def note(self, sequences: np.ndarray, features: torch.Tensor, window: Window | None = None) -> None:
+        self._seen.append(_Seen(sequences, features, window))
 
     @property
     def unseen(self) -> int:
@@ -160,8 +163,8 @@ class HeadRunner:
     def _take_seen(self, sequences: np.ndarray, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The features and earlier lengths of these rows. A prompt that the model has prefilled itself has zeros."""
         width, seen, self._seen = self.unseen, self._seen, []
-        if len(seen) == 1 and seen[0].lengths is not None and np.array_equal(seen[0].sequences, sequences):
-            return seen[0].features, seen[0].lengths
+        if len(seen) == 1 and seen[0].window is not None and seen[0].sequences is sequences:
+            return seen[0].features, seen[0].window.lengths.select(1, 0)
         features = lengths.new_zeros(len(sequences), width, self.head.sizes[0], dtype=self.head.dtype)
         earlier = lengths - 1
         for part in seen:
@@ -169,7 +172,7 @@ class HeadRunner:
                 np.stack(np.intersect1d(sequences, part.sequences, return_indices=True)[1:]), earlier.device
             )
             features[ours, : part.features.shape[1]] = part.features[theirs].to(features.dtype)
-            earlier[ours] = lengths[ours] - 1 if part.lengths is None else part.lengths[theirs]
+            earlier[ours] = lengths[ours] - 1 if part.window is None else part.window.lengths[theirs, 0]
         return features, earlier
 
     def _bound_step(self, kv: KVCache, width: int, name: str, has_logits: bool) -> HeadGraph:
@@ -180,44 +183,45 @@ class HeadRunner:
             shape = shape._replace(picks=bucket(rows) * has_logits, kinds=self._kinds(name))
             self._layouts[key] = shape, (view, kv.runs(width, kv.origins), *starts)
         shape, layout = self._layouts[key]
-        step: Any = self.graphs.step(shape, self._steps.get(shape))
+        step: Any = self.graphs.step(shape, self._steps.get(key))
         if step.layout is not layout:
             step.bind(*layout)
-            step.layout, self._steps[shape] = layout, step
+            step.layout, self._steps[key] = layout, step
         return step
 
-    def _run(self, step: HeadGraph, tokens: torch.Tensor, steps: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+    def _run(self, step: HeadGraph, source: Source, states: torch.Tensor) -> torch.Tensor:
+        """`states` are (token, size). The step has its tokens already."""
         assert step.given is not None
-        (given,), rows = step.given.values(), len(tokens)
-        step.feed_drafts(tokens, steps, self._vocab)
-        (given if len(given) == len(states) else given[: len(states)]).copy_(states)
+        (given,), (rows, width) = step.given.values(), source.window.tokens.shape
+        (given if step.shape.tokens == rows * width else given[: rows * width]).copy_(states)
         logits = self.graphs.run(step, rows, lends=True)
-        self._last = None if step.features is None else (step.features, steps)
+        self._hidden = step.features if step.features is None or rows == step.shape.picks else step.features[:rows]
         return logits
 
-    def draft(
-        self, kv: KVCache, lengths: torch.Tensor, window_at: Callable[[torch.Tensor, int], Window], *, has_logits: bool
-    ) -> torch.Tensor:
-        """Takes in the tokens that the rows have gained, up to these `lengths`, and gives the first draft's logits.
-
-        `window_at` gives so many ids of each row, from these columns on.
-        """
+    def draft(self, kv: KVCache, lengths: torch.Tensor, windows: Windows, *, has_logits: bool) -> torch.Tensor:
+        """Takes in the tokens that the rows have gained, up to these `lengths`, and gives the first draft's logits."""
         if kv.has_changed:
             self._layouts = {}
         features, earlier = self._take_seen(kv.sequences, lengths)
-        rows, width = features.shape[:2]
-        if self.layer is None:
-            if not has_logits:
-                return features[:0, 0]
+        rows, width, size = features.shape
+        if self.layer is not None:
+            source = windows(earlier, 0, width)
+        elif has_logits:
             newest = (lengths - earlier - 1).clamp_(0, width - 1)
-            features, earlier, width = features.take_along_dim(newest[:, None, None], 1), lengths - 1, 1
-        step, window = self._bound_step(kv, width, FEATURES, has_logits), window_at(earlier, width)
+            features, source, width = features.take_along_dim(newest[:, None, None], 1), windows(lengths, 1, 1), 1
+        else:
+            return features[:0, 0]
+        step, self._first = self._bound_step(kv, width, FEATURES, has_logits), source.window
+        source.write(step.feed_for(self._vocab))
         if has_logits and width > 1:
-            torch.sub(lengths, earlier, out=step.kept[:rows])
-        return self._run(step, window.tokens, window.steps, features.flatten(0, 1))
+            torch.sub(lengths, earlier, out=step.kept if rows == step.shape.picks else step.kept[:rows])
+        return self._run(step, source, features.view(-1, size))
 
-    def draft_again(self, kv: KVCache, window: Window) -> torch.Tensor:
+    def draft_again(self, kv: KVCache, source: Source) -> torch.Tensor:
         """From the last draft. A head with no keys of its own stays at the row's newest position."""
-        assert self._last is not None
-        (hidden, steps), step = self._last, self._bound_step(kv, 1, HIDDEN, True)
-        return self._run(step, window.tokens, steps if self.layer is None else window.steps, hidden)
+        assert self._first is not None and self._hidden is not None
+        step = self._bound_step(kv, 1, HIDDEN, True)
+        source.write(feed := step.feed_for(self._vocab))
+        if self.layer is None:
+            feed.fill(source.window.tokens, self._first.steps)
+        return self._run(step, source, self._hidden)

@@ -11,7 +11,8 @@ from ..hf import loops
 from ..model import reasons, rope
 from ..model.details import Recorder, repeated
 from ..model.spec import ModelSpec
-from ..ops.drafts import Window
+from ..ops.drafts import Span
+from ..ops.drafts.reference import lay_out
 from .checks import check_imported, check_logits
 from .deduplication import first_rows
 from .eager import Forward
@@ -133,11 +134,11 @@ class ImportingForward(ReplayedForward):
         """No trace has seen one with several lengths or with states to replay. Two plain steps must give its logits."""
         kv, states = runner.kv, runner.kv.states
         kv.make_room(2)
-        steps, rows = torch.arange(2, device=tokens.device).repeat(len(tokens), 1), np.arange(len(tokens))
-        window, plain = Window(tokens[:, None].repeat(1, 2), steps, steps + self._prompt_length + 1), []
+        source = lay_out(tokens[:, None].repeat(1, 2), torch.zeros_like(tokens), Span(0, 0, 2, 1), None)
+        rows, plain = np.arange(len(tokens)), []
         try:
             kv.states = states and states.for_drafts(2)
-            ours = runner.verify(window, capture=False)
+            ours = runner.verify(source, capture=False)
             kv.states = states and states.for_drafts(0)
             for ahead in (0, 1):
                 plain.append(runner.decode(rows, tokens, self.share, ahead=ahead))

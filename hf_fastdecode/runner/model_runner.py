@@ -13,7 +13,7 @@ from ..model.proof import Proof
 from ..model.spec import Sizes
 from ..model.step import Form, Kinds
 from ..ops.devices import upload
-from ..ops.drafts import Window
+from ..ops.drafts import Source
 from . import graphs, prefill
 from .graph_runner import NO_MEMORY, GraphRunner
 from .heads import HeadRunner
@@ -222,18 +222,17 @@ class ModelRunner:
         )
 
     def verify(
-        self, window: Window, widths: np.ndarray | None = None, *, capture: bool = True, is_last: bool = False
+        self, source: Source, widths: np.ndarray | None = None, *, capture: bool = True, is_last: bool = False
     ) -> torch.Tensor:
         """The logits of (row, token), for all rows of `kv`. Only the draws tell how many of the tokens stay.
 
         With `widths` it runs only so many tokens of each row. If it `is_last`, recurrent states catch up with `kv`.
         """
-        kv, layout, (rows, width) = self.kv, self._layout, window.tokens.shape
+        kv, layout, (window, write) = self.kv, self._layout, source
+        rows, width = window.tokens.shape
         if layout is None or kv.has_changed or not layout.verifies(width, widths):
             self._use(layout := self._lay_out_drafts(width, widths))
-        tokens, steps, packing = window.tokens, window.steps, layout.packing
-        if packing is not None:
-            tokens, steps = tokens.take(packing.taken), steps.take(packing.taken)
+        tokens, packing = window.tokens, layout.packing
         if (states := kv.states) is not None:
             states.make_room(np.arange(rows))
             # A row that has reached the model's last step is fed that one again, so its slot must stay before it.
@@ -242,14 +241,17 @@ class ModelRunner:
             step = self._bound_step()
             if states is not None:
                 step.bind_states(states.replays(layout.segments, kv.origins, targets))
-            step.feed_drafts(tokens, steps, self.vocab)
+            write(step.feed_for(self.vocab) if packing is None else None)
+            if packing is not None:
+                tokens = tokens.take(packing.taken)
+                step.feed_for(self.vocab).fill(tokens, window.steps.take(packing.taken))
             if self.has_experts:
                 step.mute(tokens.view(-1) < 0)
             logits = self.graphs.run(step, tokens.numel(), capture=capture)
             step.unbind_states()
             if self.head is not None and (features := step.features) is not None:
                 features = features[: rows * width].clone() if packing is None else features[packing.nearest]
-                self.head.note(kv.sequences, features.unflatten(0, (rows, width)), window.lengths[:, 0])
+                self.head.note(kv.sequences, features.view(rows, width, -1), window)
         if states is not None:
             states.advance_to(targets, kv.keeps_reply)
-        return (logits if packing is None else logits.index_select(0, packing.nearest)).unflatten(0, (rows, width))
+        return (logits if packing is None else logits.index_select(0, packing.nearest)).view(rows, width, -1)

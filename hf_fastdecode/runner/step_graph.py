@@ -16,6 +16,7 @@ from ..model.patched.lengths import Lengths
 from ..model.recurrence import states_for
 from ..model.step import Form, Kinds, Outputs, Step, blank
 from ..ops.devices import upload
+from ..ops.drafts import Feed
 from ..ops.experts import experts_for
 from .graphs import Graph
 
@@ -76,7 +77,7 @@ class StepGraph:
         self.hidden: torch.Tensor | None = None  # the hidden states that the form asks for, one after another
         self.features: torch.Tensor | None = None  # (token, size): those of its taps, side by side
         self.graph: Graph | None = None
-        self._windows: dict[torch.Size, list[torch.Tensor]] = {}  # those of `_views`, by shape
+        self._fed = self._tokens  # as many of them as `feed` last took
         self._bound: tuple[KVCache, np.ndarray] | None = None
         self._scores: list[torch.Tensor] = []
 
@@ -138,7 +139,7 @@ class StepGraph:
             self._states.unbind()
 
     def unbind(self) -> None:
-        self._windows, self._bound, self._scores, self.layout = {}, None, [], None
+        self._bound, self._scores, self.layout = None, [], None
         self.attention.unbind()
         self.unbind_states()
 
@@ -146,24 +147,17 @@ class StepGraph:
         """Until the next `bind`, these rows read no experts."""
         torch.logical_not(ended, out=self._live.narrow(0, 0, len(ended)))
 
-    def _views(self, shape: torch.Size) -> list[torch.Tensor]:
-        """Of the tokens, and in a verify step of the clock."""
-        if shape not in self._windows:
-            inputs = (self._tokens, self.attention.clock) if self.shape.geometry.verifies else (self._tokens,)
-            self._windows[shape] = [each[: shape.numel()].view(shape) for each in inputs]
-        return self._windows[shape]
-
     def feed(self, tokens: torch.Tensor, clock: int, vocab: int) -> None:
         """For a decode step, which comes `clock` steps after the one that `bind` described."""
+        if self._fed.shape != tokens.shape:
+            self._fed = self._tokens[: len(tokens)]
         # A row that has ended may hold anything: -1 for a failed draw, or a pad id outside the vocabulary.
-        torch.clamp(tokens, 0, vocab - 1, out=self._views(tokens.shape)[0])
+        torch.clamp(tokens, 0, vocab - 1, out=self._fed)
         self.attention.clock.fill_(clock)
 
-    def feed_drafts(self, tokens: torch.Tensor, steps: torch.Tensor, vocab: int) -> None:
-        """For a verify step. `steps` are the tokens' indices among the generated ones of their rows."""
-        own, clock = self._views(tokens.shape)
-        torch.clamp(tokens, 0, vocab - 1, out=own)
-        clock.copy_(steps)
+    def feed_for(self, vocab: int) -> Feed:
+        """Where a verify step takes its tokens."""
+        return Feed(self._tokens, self.attention.clock, vocab)
 
     def _keep_hidden(self, states: list[torch.Tensor]) -> None:
         flat = torch.cat([each.flatten() for each in states])

@@ -142,13 +142,13 @@ def at_step(monkeypatch):
 
     def at_step(count, action):
         steps_left = [count]
-        for name in ("feed", "feed_drafts"):
+        for name in ("feed", "feed_for"):
 
             def feed(*args, own=getattr(StepGraph, name)):  # noqa: B008
                 steps_left[0] -= 1
                 if steps_left[0] == 0:
                     action()
-                own(*args)
+                return own(*args)
 
             monkeypatch.setattr(StepGraph, name, feed)
 

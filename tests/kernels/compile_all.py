@@ -22,7 +22,7 @@ from hf_fastdecode.model.attention import launcher as attention
 from hf_fastdecode.model.recurrence import launcher as recurrence
 from hf_fastdecode.ops import backend, device_profile, layers, projections, tiles
 from hf_fastdecode.ops.checksum import Checksum
-from hf_fastdecode.ops.drafts import Drawn, Running, Span, Window
+from hf_fastdecode.ops.drafts import Drawn, Running, Span
 from hf_fastdecode.ops.experts import Gate
 from hf_fastdecode.ops.experts import launcher as experts
 from hf_fastdecode.ops.guidance import Mix
@@ -91,9 +91,10 @@ def exercise_sampling():
         kernels.Scoring(everything, 4, 1024, CPU, lengths=lengths), Draw(steps=lengths, logprobs="raw"), verifies
     )
     sampler(logits, ids, 0, ids[:, 0], logits[:, 0].float())
-    window, running, drawn = Window.empty(ids, 2), Running(lengths, lengths, *[flags] * 3), Drawn(ids, ids.float())
+    running, drawn = Running(lengths, lengths, *[flags] * 3), Drawn(ids, ids.float())
     kernels.drafts.look_up(ids, lengths, ids, 2)()
-    kernels.drafts.lay_out(ids, lengths, Span(0, 1, 2, 5), running, window)()
+    window, write = kernels.drafts.lay_out(ids, lengths, Span(0, 1, 2, 5), running)
+    write(None)
     kernels.drafts.accept(drawn, lengths, running, drawn, window, ids[:1])()
     exercise_the_rarer_steps(kernels, logits[:1], ids[:1])
 

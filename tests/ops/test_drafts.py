@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_fastdecode.ops.backend import choose
-from hf_fastdecode.ops.drafts import LONGEST_MATCH, Running, Span, Window
+from hf_fastdecode.ops.drafts import LONGEST_MATCH, Feed, Running, Span
 
 from ..helpers import DEVICE, randint, tensor
 
@@ -42,8 +42,12 @@ def test_a_step_is_fed_no_draft_that_could_not_be_kept_and_no_step_past_the_last
     ids[0, 5] = -1
     finished, failed = tensor([False, False, True, False, False]), tensor([False, False, False, True, False])
     running = Running(tensor([9, 6, 9, 9, 9]), tensor([1] * 5), finished, failed, tensor([True] + [False] * 4))
-    window = Window.empty(ids, 3)
-    choose(DEVICE).ops.drafts.lay_out(ids, tensor([4, 4, 4, 4, 9]), Span(2, 1, 3, 5), running, window)()
-    assert window.tokens.tolist() == [[13, 14, -1], [13, 14, -1], [-1, -1, -1], [-1, -1, -1], [17, -1, -1]]
-    assert window.steps.tolist() == [[1, 2, 3]] * 4 + [[5, 5, 5]] and torch.equal(window.lengths, window.steps + 3)
-    assert running.drafted.tolist() == [2, 2, 1, 1, 1] and running.skip.tolist() == [False, False, True, True, True]
+    lengths, feed = tensor([4, 4, 4, 4, 9]).repeat_interleave(2)[::2], Feed(*ids.new_full((2, 17), 7), 15)
+    window, write = choose(DEVICE).ops.drafts.lay_out(ids, lengths, Span(2, 1, 3, 5), running)
+    for each in (None, feed):
+        write(each)
+        assert window.tokens.tolist() == [[13, 14, -1], [13, 14, -1], [-1, -1, -1], [-1, -1, -1], [17, -1, -1]]
+        assert window.steps.tolist() == [[1, 2, 3]] * 4 + [[5, 5, 5]] and torch.equal(window.lengths, window.steps + 3)
+        assert running.drafted.tolist() == [1, 1, 0, 0, 0] and running.skip.tolist() == [False, False, True, True, True]
+    assert feed.tokens.tolist() == [13, 14, 0] * 2 + [0] * 6 + [14, 0, 0, 7, 7]
+    assert feed.steps.tolist() == [1, 2, 3] * 4 + [5, 5, 5, 7, 7]

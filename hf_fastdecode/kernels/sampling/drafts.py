@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..language import Pointer, Scalar
+from ..language import Pointer, Scalar, is_given
 
 BLOCK = tl.constexpr(1024)
 
@@ -58,10 +58,17 @@ def look_up(
 
 @triton.jit
 def lay_out(
-    own: Text, lengths: tl.tensor, span: tl.tuple, running: tl.tuple, out: tl.tuple, widest: tl.constexpr
+    feed: tl.tuple,
+    own: Text,
+    lengths: tl.tensor,
+    stride: tl.tensor,
+    span: tl.tuple,
+    running: tl.tuple,
+    out: tl.tuple,
+    widest: tl.constexpr,
 ) -> None:
     row, offset = tl.program_id(0).to(tl.int64), tl.arange(0, widest)
-    length, inside = tl.load(lengths + row), offset < span.width
+    length, inside = tl.load(lengths + row * stride), offset < span.width
     first = length - span.start - span.back
     steps = tl.minimum(tl.maximum(first, 0), span.last) + offset
     tokens = tl.load(own.ids + row * own.width + span.start + steps, mask=inside, other=-1)
@@ -69,13 +76,15 @@ def lay_out(
         limit = tl.load(running.limits + row)
         skip = (tl.load(running.finished + row) != 0) | (tl.load(running.failed + row) != 0) | (length >= limit)
         tokens = tl.where((steps < first) | (length + offset < tl.where(skip, 0, limit)), tokens, -1)
-        drafted = tl.sum(((offset > 0) & (tokens >= 0)).to(tl.int64), 0)
-        tl.store(running.drafted + row, tl.load(running.drafted + row) + drafted)
+        tl.store(running.drafted + row, tl.sum(((offset > 0) & (tokens >= 0)).to(tl.int64), 0))
         tl.store(running.skip + row, skip)
     at, steps = row * span.width + offset, tl.minimum(steps, span.last)
     tl.store(out.tokens + at, tokens, mask=inside)
     tl.store(out.steps + at, steps, mask=inside)
     tl.store(out.lengths + at, span.start + steps + 1, mask=inside)
+    if is_given(feed.tokens):
+        tl.store(feed.tokens + at, tl.minimum(tl.maximum(tokens, 0), feed.vocab - 1), mask=inside)
+        tl.store(feed.steps + at, steps, mask=inside)
 
 
 @triton.jit

@@ -21,6 +21,25 @@ class Window(NamedTuple):
         return cls(*(ids.new_empty(len(ids), width) for _ in cls._fields))
 
 
+class Feed(NamedTuple):
+    """A graph's inputs, which begin with a window's, row after row. Its tokens are clamped to the vocabulary."""
+
+    tokens: torch.Tensor
+    steps: torch.Tensor
+    vocab: int
+
+    def fill(self, tokens: torch.Tensor, steps: torch.Tensor) -> None:
+        torch.clamp(tokens.flatten(), 0, self.vocab - 1, out=self.tokens[: tokens.numel()])
+        self.steps[: steps.numel()] = steps.flatten()
+
+
+class Source(NamedTuple):
+    """`write` fills the window from the ids as they are then, and in the same launch any `Feed` that it is given."""
+
+    window: Window
+    write: Callable[[Feed | None], object]
+
+
 class Drawn(NamedTuple):
     """Rows as wide as the ids."""
 
@@ -38,7 +57,7 @@ class Span(NamedTuple):
 
 
 class Running(NamedTuple):
-    """Per row. A step opens with `skip` set for those that draw no more, and adds its drafts to `drafted`."""
+    """Per row. A step opens with `skip` set for those that draw no more, and counts its drafts in `drafted`."""
 
     limits: torch.Tensor
     drafted: torch.Tensor
@@ -59,10 +78,8 @@ class Drafts(Protocol):
         The row's `sources` count as coming before its ids. Drafts that reach the row's end go on into themselves.
         """
 
-    def lay_out(
-        self, ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None, out: Window
-    ) -> Bound:
-        """With `running`, it opens a step whose tokens are to be drawn."""
+    def lay_out(self, ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None) -> Source:
+        """With `running`, it opens a step whose tokens are to be drawn. `lengths` may have any stride."""
 
     def accept(
         self,

@@ -4,9 +4,9 @@ import torch
 import triton.language as tl
 
 from ...kernels.failures import KernelUnavailable
-from ...kernels.launch import Launch, Long
+from ...kernels.launch import Launch, Long, null
 from ...kernels.sampling import drafts as kernels
-from . import LONGEST_MATCH, WIDEST, Bound, Drawn, Running, Span, Window, reference
+from . import LONGEST_MATCH, WIDEST, Bound, Drawn, Feed, Running, Source, Span, Window, reference
 
 _WIDEST = tl.constexpr(WIDEST)
 
@@ -31,10 +31,19 @@ def look_up(ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | No
     return _either(launch, reference.look_up(ids, lengths, sources, count))
 
 
-def lay_out(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None, out: Window) -> Bound:
+def lay_out(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None) -> Source:
     span = span._replace(last=min(span.last, 2**31 - 1))
-    launch = Launch(kernels.lay_out, ids.device, (len(ids), 1), _text(ids), lengths, span, running, out, _WIDEST)
-    return _either(launch, reference.lay_out(ids, lengths, span, running, out))
+    (out, fallback), nowhere = reference.lay_out(ids, lengths, span, running), null(ids.dtype, ids.device)
+    fixed = (_text(ids), lengths, lengths.stride(0), span, running, out, _WIDEST)
+    launch, no_feed = Launch(kernels.lay_out, ids.device, (len(ids), 1), *fixed), Feed(nowhere, nowhere, 1)
+
+    def write(feed: Feed | None) -> None:
+        try:
+            launch(feed or no_feed)
+        except KernelUnavailable:
+            fallback(feed)
+
+    return Source(out, write)
 
 
 def accept(

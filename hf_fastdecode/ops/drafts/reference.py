@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..scoring import last_ids
-from . import LONGEST_MATCH, Bound, Drawn, Running, Span, Window
+from . import LONGEST_MATCH, Bound, Drawn, Feed, Running, Source, Span, Window
 
 
 def _binding(work: Callable[..., None]) -> Callable[..., Bound]:
@@ -41,8 +41,9 @@ def look_up(ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | No
     ids.scatter_(1, ends + offsets, drafts)
 
 
-@_binding
-def lay_out(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None, out: Window) -> None:
+def _lay_out(
+    ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None, out: Window, feed: Feed | None
+) -> None:
     offsets = torch.arange(span.width, device=ids.device)
     first = lengths[:, None] - span.start - span.back
     steps = first.clamp(0, span.last) + offsets
@@ -51,9 +52,16 @@ def lay_out(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Runni
         running.skip.copy_(running.finished | running.failed | (lengths >= running.limits))
         counts = ~running.skip[:, None] & (lengths[:, None] + offsets < running.limits[:, None])
         tokens.masked_fill_(~counts & (steps >= first), -1)
-        running.drafted.add_((tokens[:, 1:] >= 0).sum(1))
+        running.drafted.copy_((tokens[:, 1:] >= 0).sum(1))
     out.tokens.copy_(tokens)
     out.lengths.copy_(out.steps.copy_(steps.clamp(max=span.last)) + span.start + 1)
+    if feed is not None:
+        feed.fill(out.tokens, out.steps)
+
+
+def lay_out(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None) -> Source:
+    out = Window.empty(ids, span.width)
+    return Source(out, functools.partial(_lay_out, ids, lengths, span, running, out))
 
 
 @_binding

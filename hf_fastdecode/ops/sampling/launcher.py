@@ -1,6 +1,7 @@
 """A whole sampling or greedy step, which for the usual settings is three launches, and two if it is greedy."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +22,16 @@ from ..scoring.launcher import Scoring
 from ..scoring.packing import pack_settings
 from ..state import Draw, Progress
 from . import reference
+
+
+class _Rest(NamedTuple):
+    """A draw's leading arguments, apart from its `Step`, which would keep the logits alive."""
+
+    noise: Noise | None
+    out: Outputs
+    values: Sequence[Any]
+    of_step: int  # the variant of that `Step`
+    variant: int  # and of the whole
 
 
 def _state(progress: Progress, scoring: Scoring) -> kernels.Progress:
@@ -74,6 +85,7 @@ class Sampler:
         self._before = [*row_statistics_launches(scoring, rules), scoring.scanner(rules, summary), *cut]
         self._draws = self._bind_draws(cutting, selecting, summary, processed)
         self._prepared: Hashable = None  # the variants of the leading arguments, for which all are loaded
+        self._last: _Rest | None = None
 
     def _bind_draws(self, cutting: Cutting, rules: Rules, summary: Summary, processed: bool) -> list[Launch]:
         """The first finishes the rows that fit a shortlist, unless `cutting` has gone before, and the last the rest."""
@@ -92,9 +104,20 @@ class Sampler:
         cut = cutting.selector(cut_wide, 1, *common, None, cutting.min_keep, notes, cutting.cuts)
         return [first, cut, cutting.selector(sample_band, parts, *state, notes, cutting.cuts, *options)]
 
-    def _draw(self, current: Shared, noise: Noise | None, out: Outputs) -> None:
+    def _leading(self, current: Any, noise: Any, tokens: torch.Tensor, logprobs: torch.Tensor | None) -> Shared:
+        """Where the lengths are on the device, often only `current` differs from the last draw's."""
+        last = self._last
+        is_same = last and last.noise is noise and last.out.tokens is tokens and last.out.logprobs is logprobs
+        if last and is_same and last.of_step == current.variant:
+            return Shared(kernels.Now(current, noise, last.out), last.variant, (*current.values, *last.values))
+        out = Outputs(tokens, Long(tokens.stride(0)), logprobs, None if logprobs is None else Long(logprobs.stride(0)))
+        leading = Shared(kernels.Now(current, noise, out))
+        if self.scoring.lengths is not None:
+            self._last = _Rest(noise, out, leading.values[len(current.values) :], current.variant, leading.variant)
+        return leading
+
+    def _draw(self, current: Shared, leading: Shared) -> None:
         """Once the first kernel has finished some rows, the references can no longer take over."""
-        leading = Shared(kernels.Now(current, noise, out))  # type: ignore[arg-type]
         calls = [(each, current if each.kernel is cut_wide else leading) for each in self._draws]
         if leading.variant != self._prepared:
             for launch, args in calls:
@@ -117,8 +140,7 @@ class Sampler:
             for launch in self._before:
                 launch(current)
             noise = next_noise(*where) if self._random else None
-            logprobs_stride = None if logprobs is None else Long(logprobs.stride(0))
-            self._draw(current, noise, Outputs(tokens, Long(tokens.stride(0)), logprobs, logprobs_stride))
+            self._draw(current, self._leading(current, noise, tokens, logprobs))
             scoring.recorded += 1  # by the kernel
         except KernelUnavailable:
             scoring.forget()  # its history will lack this token
