@@ -25,6 +25,7 @@ from .prefixes import STRIDE, Arrival, Found, Prefixes, Prompt, is_long
 from .states import State, StateSlots
 
 _SOON = 8  # steps. Rows that will need a page within so many get it together.
+_AHEAD = 4  # pages that a row with drafts takes at once. Each change of its pages costs the host a small model's step.
 _LINGERING = 3 * PAGE  # positions kept past a sliding window, since a cached reply is cut back to a page boundary
 _LARGEST_SURPLUS = 2**26  # bytes that a pool may grow by ahead of need, to take fewer allocations
 
@@ -377,13 +378,16 @@ class KVCache:
         self._release_unseen()
         room = self._columns * PAGE - self.slots(np.s_[:], self.lengths)
         rows = np.flatnonzero(room < max(2 * tokens, _SOON))
-        self._reserve(len(rows))
-        self._fit_tables(self._columns.max() + 1)
+        is_plentiful = _AHEAD * len(self) * self.page_bytes <= _LARGEST_SURPLUS <= self.limit - self.nbytes
+        count = _AHEAD if tokens > 1 and is_plentiful else 1
+        self._reserve(count * len(rows))
+        self._fit_tables(self._columns.max() + count)
         for pool, table in zip(self.pools, self.tables, strict=True):
-            table[rows, self._columns[rows]] = pages = pool.take(len(rows))
+            pages = pool.take(count * len(rows))
+            table[rows[:, None], self._columns[rows, None] + np.arange(count)] = pages.reshape(-1, count)
             pool.retain(pages)
-        self._columns[rows] += 1
-        room[rows] += PAGE
+        self._columns[rows] += count
+        room[rows] += count * PAGE
         self._steps_with_room = int(room.min())
         if self.beams > 1 and (missing := int((self.generated + room).max()) - self.indirection.shape[1]) > 0:
             self.indirection = torch.cat([self.indirection, self._own_beams(len(self), missing)], 1)

@@ -1,6 +1,7 @@
 """How many drafts a step checks in each row. The rule reads counts and never a clock, so a call repeats."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,17 +12,30 @@ _CHOICES, _CHOICES_AT_A_COST = (0, 1, 3, 7, 15), (0, 1, 2, 3, 7, 15)  # few, sin
 # What a step takes besides a plain one, as shares of the time to read the weights. They follow timings of
 # SmolLM2-135M and Llama-3.1-8B. A draw counts only where each token needs its own.
 _TOKEN, _TOKEN_OF_EXPERTS, _DRAW = 1 / 200, 1 / 8, 0.02
-_ANY_DRAFT, _LEAVING_ONE_ROW = 0.15, 0.12  # the second for the kernels that only a lone token takes
+_ANY_DRAFT, _LEAVING_ONE_ROW = 0.2, 0.12  # the second for the kernels that only a lone token takes
 _PACKING = 0.15  # where the rows have different numbers
 
 # Evidence fades with each step. With none, a draft is taken to be right more often than not.
 _FADE, _FADE_AT_REST = 0.9, 0.95
 _PRIOR_HITS, _PRIOR_TRIALS = 0.14, 0.2
-_HOPELESS = 0.1  # a chance at which no number of drafts would pay
+
+
+class _Costs(NamedTuple):
+    """Of a step of so many rows, for each choice."""
+
+    times: np.ndarray  # apart from that of its tokens
+    places: np.ndarray  # in its window
+    rates: np.ndarray  # steps in a unit of time. 0 for one with too many tokens.
+    hopeless: float  # a chance below which not even endless drafts would pay for the cheapest step that has any
+
+
+def _pace(gains: np.ndarray) -> np.ndarray:
+    """The rows' geometric mean. A call waits for its last row, so a sum would overrate quick ones."""
+    return gains[0] if len(gains) == 1 else np.exp(np.log(np.maximum(gains, 1)).sum(0) / len(gains))
 
 
 class DraftLength:
-    """Chooses the most tokens for the time, supposing that each row's drafts are right as often as its recent ones."""
+    """Chooses the best pace for the time, supposing that each row's drafts are right as often as its recent ones."""
 
     def __init__(
         self,
@@ -33,12 +47,15 @@ class DraftLength:
         has_experts: bool,
         draws_in_turn: bool = False,
     ) -> None:
-        choices = _CHOICES_AT_A_COST if draft_cost else _CHOICES
+        choices: tuple[int, ...] = _CHOICES_AT_A_COST if draft_cost else _CHOICES
+        if rows == 1 and not (draft_cost or has_experts or draws_in_turn):  # Then 15 cost little more than one.
+            choices = (0, choices[-1])
         self._fixed, self._choices = fixed, np.unique(np.minimum(choices, most or choices[-1]))
         self.most = fixed or int(self._choices[-1])
         self._token_cost = _TOKEN_OF_EXPERTS if has_experts else _TOKEN
         self._draft_cost, self._places = _DRAW * draws_in_turn + draft_cost, np.arange(self.most + 1)
-        self._hits, self._trials, self._tour = np.full(rows, 1.4), np.full(rows, 2.0), list[int]()
+        self._hits, self._trials, self._tour = np.full(rows, 0.7), np.full(rows, 1.0), list[int]()
+        self._costs: dict[int, _Costs] = {}  # by the number of rows
 
     def try_each(self) -> None:
         """For a warm-up: the next steps take every number of drafts, followed both by some and by none."""
@@ -63,6 +80,16 @@ class DraftLength:
             unsure = np.maximum(unsure - np.array([forced.get(row, 0) for row in rows.tolist()])[:, None], 0)
         return chance[:, None] ** unsure * (self._places < left[:, None])
 
+    def _costs_for(self, rows: int) -> _Costs:
+        if rows not in self._costs:
+            choices = self._choices
+            times = 1 + choices * self._draft_cost + (_ANY_DRAFT + _LEAVING_ONE_ROW * (rows == 1)) * (choices > 0)
+            places = rows * (choices + 1)
+            rates = ((places <= MOST_TOKENS) | (choices == 0)) / (times + places * self._token_cost)
+            hopeless = 1 - (times[0] + rows * self._token_cost) / (times[1] + (rows + 1) * self._token_cost)
+            self._costs[rows] = _Costs(times, places, rates, hopeless)
+        return self._costs[rows]
+
     def choose(self, rows: np.ndarray, left: np.ndarray, forced: Mapping[int, int]) -> tuple[int, np.ndarray | None]:
         """The most drafts in a row, and each row's number where they differ.
 
@@ -75,20 +102,18 @@ class DraftLength:
             if count * ((drafts := self._tour.pop()) + 1) <= MOST_TOKENS:
                 return drafts, None
         chance = (self._hits[rows] + _PRIOR_HITS) / (self._trials[rows] + _PRIOR_TRIALS)
-        if not forced and max(chance.tolist(), default=0) < _HOPELESS:  # as in most steps of open text with n-grams
+        times, places, rates, hopeless = self._costs_for(count)
+        if not forced and max(chance.tolist(), default=0) < hopeless:  # as in most steps of open text with n-grams
             return 0, None
         chances = self._chances(chance, rows, left, forced)
-        gains, places = chances.cumsum(1), count * (choices + 1)
-        times = 1 + choices * self._draft_cost + (_ANY_DRAFT + _LEAVING_ONE_ROW * (count == 1)) * (choices > 0)
-        speeds = (
-            gains[:, choices].sum(0) / (times + places * self._token_cost) * ((places <= MOST_TOKENS) | (choices == 0))
-        )
+        gains = chances.cumsum(1)
+        speeds = _pace(gains)[choices] * rates
         if count > 1 and min(places[-1], _MOST_DRAWN) * self._token_cost > _PACKING:
             # A row takes the drafts that make tokens more quickly than the whole step does.
-            worth = np.maximum((chances > speeds.max() * self._token_cost).sum(1) - 1, 0)
+            worth = np.maximum((chances > count * speeds.max() * self._token_cost).sum(1) - 1, 0)
             own = np.minimum(choices[choices.searchsorted(worth, "right") - 1, None], choices)
             tokens = own.sum(0) + count
-            packed = np.take_along_axis(gains, own, 1).sum(0) / (times + _PACKING + tokens * self._token_cost)
+            packed = _pace(np.take_along_axis(gains, own, 1)) / (times + _PACKING + tokens * self._token_cost)
             packed *= (tokens <= MOST_TOKENS) & (places <= _MOST_DRAWN)
             if packed.max() > speeds.max():
                 return int(choices[best := packed.argmax()]), own[:, best]

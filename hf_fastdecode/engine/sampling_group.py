@@ -67,7 +67,9 @@ class SamplingGroup(Group):
 
     def _build(self, length: int) -> None:
         """`length` is that of the longest row."""
-        call, request, width = self.calls[0], self.request, (length + SPARE) // ROOM * ROOM + ROOM
+        call, request = self.calls[0], self.request
+        ahead = min(int(request.most_tokens().max()), 2 * ROOM) if call.has_drafts else 0  # whose samplers are many
+        width = (length + ahead + SPARE) // ROOM * ROOM + ROOM
         loaded = [each.load(part.rows, width) for each, part in zip(self.calls, self.parts, strict=True)]
         tokens = loaded[0]
         if len(loaded) > 1:

@@ -44,17 +44,17 @@ class _Packing(NamedTuple):
 class _Layout(NamedTuple):
     """Serves step after step, until the rows or their pages change."""
 
-    rows: np.ndarray | int  # of a decode step, or the width of a verify step
+    rows: np.ndarray | None  # of a decode step
     shape: Shape
     segments: np.ndarray
     positions: np.ndarray
     lengths: np.ndarray  # of stock's cache
     packing: _Packing | None = None
 
-    def verifies(self, width: int, widths: np.ndarray | None) -> bool:
-        if not isinstance(self.rows, int) or self.rows != width or (widths is None) != (self.packing is None):
-            return False
-        return self.packing is None or widths is None or np.array_equal(widths, self.packing.widths)
+    def has_widths(self, widths: np.ndarray | None) -> bool:
+        if self.packing is None or widths is None:
+            return self.packing is None and widths is None
+        return np.array_equal(widths, self.packing.widths)
 
 
 class ModelRunner:
@@ -67,6 +67,7 @@ class ModelRunner:
         self.details: Details | None = None  # of the last step, if there is a `recorder`
         self.chunk = prefill.MOST_TOKENS  # or fewer, once memory has run out
         self._layout: _Layout | None = None
+        self._by_width: dict[int, _Layout] = {}  # those of verify steps, since the KV cache last changed
         self._step: StepGraph | None = None
         self._clock = self._most_rows = self._most_segments = 0
 
@@ -124,6 +125,8 @@ class ModelRunner:
     def _use(self, layout: _Layout) -> None:
         if self._layout is None or layout.shape != self._layout.shape:
             self._step = None
+        if self.kv.has_changed:
+            self._by_width = {}
         self._layout, self._clock, self.kv.has_changed = layout, 0, False
 
     def _bound_step(self) -> StepGraph:
@@ -211,7 +214,7 @@ class ModelRunner:
         positions, lengths = (
             each.repeat(own, -1) for each in (kv.origins + kv.shifts.T, self.imported_length + kv.origins)
         )
-        layout = _Layout(width, shape, kv.runs(own, kv.origins), positions, lengths)
+        layout = _Layout(None, shape, kv.runs(own, kv.origins), positions, lengths)
         if widths is None:
             return layout
         places, tokens = np.arange(width), max(1 << (int(widths.sum()) - 1).bit_length(), _FEWEST_VERIFIED)
@@ -228,10 +231,13 @@ class ModelRunner:
 
         With `widths` it runs only so many tokens of each row. If it `is_last`, recurrent states catch up with `kv`.
         """
-        kv, layout, (window, write) = self.kv, self._layout, source
+        kv, (window, write) = self.kv, source
         rows, width = window.tokens.shape
-        if layout is None or kv.has_changed or not layout.verifies(width, widths):
-            self._use(layout := self._lay_out_drafts(width, widths))
+        if (layout := self._by_width.get(width)) is None or kv.has_changed or not layout.has_widths(widths):
+            layout = self._lay_out_drafts(width, widths)
+        if layout is not self._layout:
+            self._use(layout)
+            self._by_width[width] = layout
         tokens, packing = window.tokens, layout.packing
         if (states := kv.states) is not None:
             states.make_room(np.arange(rows))

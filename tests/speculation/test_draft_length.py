@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ import hf_fastdecode as fd
 from hf_fastdecode.engine.draft_length import DraftLength
 from hf_fastdecode.engine.sampling_group import SamplingGroup
 from hf_fastdecode.runner.model_runner import ModelRunner
+from hf_fastdecode.runner.step_graph import StepGraph
 
 from ..architectures import build
 from ..engine.helpers import ragged
@@ -63,12 +66,12 @@ def test_rows_that_keep_no_drafts_get_few_and_leave_the_others_theirs(monkeypatc
     monkeypatch.setattr(ModelRunner, "verify", lambda *args, **kw: seen.append(args[2:]) or verify(*args, **kw))
     call = prompts(16) | steps(50) | {"do_sample": True, "return_dict_in_generate": True}
     expected = run_stock(model, **call)
-    known = expected.sequences.clone()
-    known[3:] = (known[3:] + 1) % VOCAB
+    known, quick = expected.sequences.clone(), 12 if name == "qwen3_moe" else 3  # where a draft is dear
+    known[quick:] = (known[quick:] + 1) % VOCAB
     with knowing(known):
         assert_alike(run(fd.patch(model), **call, speculate=True), expected)
     widths = [each[0] for each in seen if each and each[0] is not None]
-    assert any(each[:3].min() >= 4 and each[3:].max() <= 2 for each in widths), widths
+    assert any(each[:quick].min() >= 4 and each[quick:].max() <= 2 for each in widths), widths
     assert assert_speculated(model).accepted > 3 * 30
 
 
@@ -76,6 +79,26 @@ def test_drafting_begins_once_enough_rows_have_left(drafts):
     call = ragged([2] * 70) | {"do_sample": True, "top_k": 0, "eos_token_id": list(range(2, 12)), "max_new_tokens": 30}
     speculate(small("llama", 1), {"wrong_every": None}, **call)
     assert drafts[1] == 0 and max(drafts) >= 7
+
+
+def test_one_lucky_row_does_not_slow_a_batch_down():
+    length, rows = DraftLength(8, None, None, 0.0, has_experts=False), np.arange(8)
+    for _ in range(20):
+        length.note(rows, 2 * (rows == 0), 1 + 2 * (rows == 0))
+    assert chosen(length, 8)[0] == 0 < chosen(length, 1)[0]
+
+
+def test_a_lone_row_takes_all_of_its_free_drafts_or_none(drafts):
+    speculate(small("llama"), {"wrong_every": 3}, **prompts(1), **steps(40))
+    assert set(drafts) == {0, 15}
+
+
+def test_a_change_of_width_leaves_the_graphs_bound(monkeypatch):
+    choices, bound, bind = itertools.cycle([3, 0]), [], StepGraph.bind
+    monkeypatch.setattr(DraftLength, "choose", lambda *args: (next(choices), None))
+    monkeypatch.setattr(StepGraph, "bind", lambda self, *args: bound.append(self.shape.geometry) or bind(self, *args))
+    speculate(small("llama"), {"wrong_every": 2}, **prompts(), **steps(60))
+    assert sorted(each.share for each in bound if each.verifies) == [1, 4]
 
 
 def test_experts_make_a_token_dearer():

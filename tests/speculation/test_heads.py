@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
+from hf_fastdecode.engine.sampling_group import SamplingGroup
 from hf_fastdecode.runner import prefill
 from hf_fastdecode.runner.model_runner import ModelRunner
 
@@ -72,6 +73,15 @@ def test_they_stay_so_after_steps_with_no_drafts(monkeypatch, name):
     choices = iter([3, 0, 0, 1, 7, 0, 0, 0, 2])
     monkeypatch.setattr("hf_fastdecode.engine.draft_length.DraftLength.choose", lambda *args: (next(choices, 3), None))
     draft(*with_head(name), **ragged([4, 9]), **steps(30), ours={"speculate_tokens": None})
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_they_stay_so_while_the_ids_outgrow_their_room(monkeypatch, name):
+    built, build = [], SamplingGroup._build
+    monkeypatch.setattr("hf_fastdecode.engine.sampling_group.ROOM", 4)
+    monkeypatch.setattr(SamplingGroup, "_build", lambda *args: built.append(build(*args)))
+    draft(*with_head(name), **ragged([4, 9]), **steps(40), do_sample=True)
+    assert len(built) > 2
 
 
 def test_they_stay_so_where_rows_have_their_own_numbers(monkeypatch):
