@@ -16,9 +16,9 @@ import hf_fastdecode as fd
 
 NAME, ON_GPU = "HuggingFaceTB/SmolLM2-135M-Instruct", torch.cuda.is_available()
 FOLDER = sys.argv[1] if sys.argv[1:] else None
-CONVERSATIONS = int(sys.argv[2]) if sys.argv[2:] else 16384 if ON_GPU else 4
+CONVERSATIONS = int(sys.argv[2]) if sys.argv[2:] else 24576 if ON_GPU else 4
 STEPS = int(sys.argv[3]) if sys.argv[3:] else 1500 if ON_GPU else 2
-QUESTION, ANSWER, BATCH = (32, 192, 48) if ON_GPU else (6, 10, 2)  # tokens, tokens and conversations
+QUESTION, ANSWER, BATCH = (32, 192, 64) if ON_GPU else (6, 10, 2)  # tokens, tokens and conversations
 DRAFTS, DRAFT_VOCABULARY, TEMPERATURE = 3, 16384, 0.7
 OPENERS = "What|Why|How|How can I|Can you|Write|Write a story about|Tell me|Explain|Describe|Give me|I am|I want|Should"
 

@@ -15,6 +15,7 @@ from ..fallbacks import Code, Fallback, Unsupported
 from ..model.heads import Head, eagle, gemma, layers_of, mtp
 from ..model.inspection import has_hooks
 from ..ops.checks import past_limits
+from ..ops.device_profile import profile_of
 from ..ops.drafts import WIDEST
 from ..runner.eager import Forward
 from ..runner.graph_cache import GraphCache
@@ -119,6 +120,9 @@ class Speculator:
                 raise
             raise ValueError(f"`speculate` needs a head that fits the model, but {error}.") from None
         assert forward.spec.step is not None
+        if head.scores_all_ids and profile_of(head.device).has_tensor_cores:  # which rows past the first need
+            with self._kept.analysing:
+                head.shortlist = self._kept.shortlists.of(head.lm_head)
         runner = HeadRunner(head, forward.spec.step.form, forward.layers, vocabulary_of(self._model) or 1, setup)
         stack.callback(runner.close)
         runner.check()

@@ -15,6 +15,7 @@ from ..cache import prefix_cache
 from ..cache.states import Recurrence
 from ..fallbacks import Fallback, Unsupported
 from ..model.guards import Guards
+from ..model.heads.shortlist import Shortlists
 from ..model.observations import Observations
 from ..model.proof import Proof
 from ..model.spec import Sizes
@@ -84,6 +85,7 @@ class GraphCache:
         self.last_paged: tuple[ModelState | None, Guess | None] = (None, None)  # the state of the last paged call
         self.derailing: dict[Hashable, Backoff] = {}  # for hooks that a call's first step could not follow
         self.own_head: list[Any] = []  # once it has been looked for: the checkpoint's, or None, or why it is of no use
+        self.shortlists = Shortlists()
         self._may_be_full = False
         self._last_look: tuple[Callable[[], Guards | None], int] = (lambda: None, 0)  # and when it began
 

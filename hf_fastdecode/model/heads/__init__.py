@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ...cache.pages import Layer
+from .shortlist import Shortlist
 
 LAST = -1  # among the hidden states: the decoder's output, after its norm
 FEATURES, HIDDEN = "features", "hidden"  # a step's input: the model's states, or those of the head's last step
@@ -43,11 +44,15 @@ class Head(nn.Module):
     name: str  # for `last_run`
     taps: tuple[int, ...]  # the hidden states that it reads, numbered as `output_hidden_states` does
     sizes: tuple[int, int]  # of a token's features, and of its own hidden state
+    lm_head: Any
+    shortlist: Shortlist | None
+    scores_all_ids = True  # of its `lm_head`
 
     def __init__(self, model: Any, config: Any, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.config, self.dtype, self.device, self.training = config, dtype, device, False
         self.embed_tokens = model.get_input_embeddings()
+        self.register_module("shortlist", None)
 
     def get_decoder(self) -> nn.Module:
         return self
@@ -66,8 +71,12 @@ class Head(nn.Module):
     @property
     def nbytes(self) -> int:
         """That one draft reads."""
-        own = (each for name, each in self.named_parameters(remove_duplicate=False) if "embed_tokens" not in name)
-        return sum(each.nbytes for each in own)
+        own = (each for name, each in self.named_parameters() if "embed_tokens" not in name and "lm_head" not in name)
+        output = self.lm_head.parameters() if self.shortlist is None else self.shortlist.buffers()
+        return sum(each.nbytes for each in (*own, *output))
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.lm_head(hidden) if self.shortlist is None else self.shortlist(hidden, self.lm_head.weight)
 
     def embedded(self, input_ids: torch.Tensor, inputs_embeds: torch.Tensor | None) -> torch.Tensor:
         return (self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds).to(self.dtype)

@@ -168,6 +168,7 @@ class Eagle(Head):
     def __init__(self, head: Eagle3Head, model: Any) -> None:
         super().__init__(model, head.config, head.norm.weight.dtype, head.norm.weight.device)
         self.head, self.name, self.taps = head, type(head).__name__, head.taps(len(layers_of(model)))
+        self.lm_head = head.lm_head
         self.sizes, self.has_own_embeddings = (head.fc.in_features, head.fc.out_features), head.embed_tokens is not None
 
     def own_layer(self, layers: tuple[Layer, ...]) -> Layer:
@@ -189,7 +190,7 @@ class Eagle(Head):
         hidden = head.fc(features) if hidden is None else hidden
         positions = position_ids if position_ids.ndim == 2 else position_ids[-1]
         hidden = picked(head(self.embedded(input_ids, inputs_embeds), hidden, positions, **attending), picks)
-        own = head.lm_head(normed := head.norm(hidden))
+        own = self.logits(normed := head.norm(hidden))
         if own.shape[-1] < self.config.vocab_size:
             own = own.new_full((*own.shape[:-1], self.config.vocab_size), -torch.inf).index_copy_(-1, head.ids, own)
         return Drafted(own, normed if getattr(self.config, "norm_output", False) else hidden)

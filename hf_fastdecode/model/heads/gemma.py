@@ -6,6 +6,7 @@ import torch
 
 from ...cache.pages import Layer
 from . import LAST, Drafted, Head, is_same_vocabulary
+from .shortlist import logits_of
 
 _SLIDING = "sliding_attention"
 
@@ -53,21 +54,20 @@ class Assistant(Head):
         self.pre_projection, self.post_projection = assistant.pre_projection, assistant.post_projection
         text = model.config.get_text_config(decoder=True)
         self.model_s_kinds, self.window = tuple(text.layer_types), text.sliding_window
-        self.clusters = assistant.masked_embedding
+        self.clusters, self.scores_all_ids = assistant.masked_embedding, assistant.masked_embedding is None
 
     def layers_read(self, layers: tuple[Layer, ...]) -> dict[int, Layer]:
         """A cache that was made without a config has no windows."""
         last = {kind: place for place, kind in enumerate(self.model_s_kinds[: len(layers)])}
         return {last[x]: layers[last[x]]._replace(window=self.window if x == _SLIDING else None) for x in self.kinds}
 
-    def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """A small assistant scores only the likeliest clusters' tokens. Its own code reads a value on the host."""
         if (clusters := self.clusters) is None:
-            return self.lm_head(hidden)
+            return super().logits(hidden)
         best = clusters.centroids(hidden).topk(clusters.centroid_intermediate_top_k).indices
         ids = clusters.token_ordering.long().view(clusters.num_centroids, -1)[best].flatten(2)
-        scores = (self.lm_head.weight[ids] @ hidden[..., None])[..., 0]
-        return scores.new_full((*ids.shape[:2], self.config.vocab_size), -torch.inf).scatter_(2, ids, scores)
+        return logits_of(ids, self.lm_head.weight, hidden)
 
     def forward(
         self,
@@ -86,4 +86,4 @@ class Assistant(Head):
             shared_kv_states={x: (cache.layers[i].keys, cache.layers[i].values) for i, x in enumerate(self.kinds)},
             use_cache=False,
         ).last_hidden_state
-        return Drafted(self._logits(hidden), self.post_projection(hidden))
+        return Drafted(self.logits(hidden), self.post_projection(hidden))

@@ -122,4 +122,4 @@ class Mtp(Head):
             **{cache_api.cache_field(): cache},
         )
         hidden = picked(layer.norm(hidden), picks)
-        return Drafted(self.lm_head(hidden), hidden)
+        return Drafted(self.logits(hidden), hidden)
