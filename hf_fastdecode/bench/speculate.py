@@ -30,6 +30,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--task", nargs="+", choices=[*TASKS, _STEP], help="(all, or on a CPU all but the step)")
+    parser.add_argument("--request", type=int, choices=range(4), default=0, help="a batch's first (%(default)s)")
     parser.add_argument("--model", default=DEFAULT_MODEL, metavar="NAME", help="a chat model (%(default)s)")
     parser.add_argument("--draft", metavar="NAME", help="a draft model, in place of n-grams")
     parser.add_argument("--head", metavar="NAME", help="an EAGLE-3 head, in place of n-grams")
@@ -88,7 +89,8 @@ def _row(task: str, batch: int, plain: float, ours: float, used: Run, same: bool
 def _whole_call(arguments: argparse.Namespace, device: torch.device, task: str, batch: int) -> Row:
     """In half precision the two texts may part, so the times are for each token that was made."""
     model, tokenizer = _loaded(arguments.model, device)
-    chats = [[{"role": "user", "content": each}] for each in itertools.islice(itertools.cycle(TASKS[task]), batch)]
+    requests = itertools.islice(itertools.cycle(TASKS[task]), arguments.request, arguments.request + batch)
+    chats = [[{"role": "user", "content": each}] for each in requests]
     texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
     inputs = tokenizer(texts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt").to(
         device

@@ -15,8 +15,11 @@ _TOKEN, _TOKEN_OF_EXPERTS, _DRAW = 1 / 200, 1 / 8, 0.02
 _ANY_DRAFT, _LEAVING_ONE_ROW = 0.2, 0.12  # the second for the kernels that only a lone token takes
 _PACKING = 0.15  # where the rows have different numbers
 
-# Evidence fades with each step. With none, a draft is taken to be right more often than not.
-_FADE, _FADE_AT_REST = 0.9, 0.95
+_STAYING = 1.03  # in favour of the last step's number, since each new one has a sampler and graphs to bind
+
+# Evidence fades with each step: quickly for n-grams, which are right in bursts. With none, a draft is taken to be right
+# more often than not.
+_FADE_OF_NGRAMS, _FADE, _FADE_AT_REST = 0.9, 0.97, 0.95
 _PRIOR_HITS, _PRIOR_TRIALS = 0.14, 0.2
 
 
@@ -46,7 +49,9 @@ class DraftLength:
         *,
         has_experts: bool,
         draws_in_turn: bool = False,
+        follows: bool = False,
     ) -> None:
+        """A drafter that `follows` the model costs as much as one draft even in a step with none."""
         choices: tuple[int, ...] = _CHOICES_AT_A_COST if draft_cost else _CHOICES
         if rows == 1 and not (draft_cost or has_experts or draws_in_turn):  # Then 15 cost little more than one.
             choices = (0, choices[-1])
@@ -55,6 +60,7 @@ class DraftLength:
         self._token_cost = _TOKEN_OF_EXPERTS if has_experts else _TOKEN
         self._draft_cost, self._places = _DRAW * draws_in_turn + draft_cost, np.arange(self.most + 1)
         self._hits, self._trials, self._tour = np.full(rows, 0.7), np.full(rows, 1.0), list[int]()
+        self._fade, self._follows, self._last = _FADE if draft_cost else _FADE_OF_NGRAMS, follows, 0
         self._costs: dict[int, _Costs] = {}  # by the number of rows
 
     def try_each(self) -> None:
@@ -70,7 +76,7 @@ class DraftLength:
 
     def note(self, rows: np.ndarray, hits: np.ndarray, trials: np.ndarray) -> None:
         """Of one step."""
-        fade = np.where(trials, _FADE, _FADE_AT_REST)
+        fade = np.where(trials, self._fade, _FADE_AT_REST)
         self._hits[rows], self._trials[rows] = fade * self._hits[rows] + hits, fade * self._trials[rows] + trials
 
     def _chances(self, chance: np.ndarray, rows: np.ndarray, left: np.ndarray, forced: Mapping[int, int]) -> np.ndarray:
@@ -83,7 +89,8 @@ class DraftLength:
     def _costs_for(self, rows: int) -> _Costs:
         if rows not in self._costs:
             choices = self._choices
-            times = 1 + choices * self._draft_cost + (_ANY_DRAFT + _LEAVING_ONE_ROW * (rows == 1)) * (choices > 0)
+            times = 1 + np.maximum(choices, self._follows) * self._draft_cost
+            times += (_ANY_DRAFT + _LEAVING_ONE_ROW * (rows == 1)) * (choices > 0)
             places = rows * (choices + 1)
             rates = ((places <= MOST_TOKENS) | (choices == 0)) / (times + places * self._token_cost)
             hopeless = 1 - (times[0] + rows * self._token_cost) / (times[1] + (rows + 1) * self._token_cost)
@@ -104,10 +111,12 @@ class DraftLength:
         chance = (self._hits[rows] + _PRIOR_HITS) / (self._trials[rows] + _PRIOR_TRIALS)
         times, places, rates, hopeless = self._costs_for(count)
         if not forced and max(chance.tolist(), default=0) < hopeless:  # as in most steps of open text with n-grams
+            self._last = 0
             return 0, None
         chances = self._chances(chance, rows, left, forced)
         gains = chances.cumsum(1)
         speeds = _pace(gains)[choices] * rates
+        speeds[self._last] *= _STAYING
         if count > 1 and min(places[-1], _MOST_DRAWN) * self._token_cost > _PACKING:
             # A row takes the drafts that make tokens more quickly than the whole step does.
             worth = np.maximum((chances > count * speeds.max() * self._token_cost).sum(1) - 1, 0)
@@ -116,5 +125,7 @@ class DraftLength:
             packed = _pace(np.take_along_axis(gains, own, 1)) / (times + _PACKING + tokens * self._token_cost)
             packed *= (tokens <= MOST_TOKENS) & (places <= _MOST_DRAWN)
             if packed.max() > speeds.max():
-                return int(choices[best := packed.argmax()]), own[:, best]
-        return int(choices[speeds.argmax()]), None
+                self._last = int(packed.argmax())
+                return int(choices[self._last]), own[:, self._last]
+        self._last = int(speeds.argmax())
+        return int(choices[self._last]), None

@@ -171,6 +171,7 @@ class Speculator:
         kinds = {
             "has_experts": bool(forward.spec.step.expert_bytes),
             "draws_in_turn": stage_for_all_drafts(request) is None,
+            "follows": head is not None and head.layer is not None,
         }
         length = DraftLength(len(request.prompts), self._config.tokens, self._most, drafter.cost, **kinds)
         return Speculation(drafter, length)

@@ -95,6 +95,7 @@ def exercise_sampling():
     kernels.drafts.look_up(ids, lengths, ids, 2)()
     window, write = kernels.drafts.lay_out(ids, lengths, Span(0, 1, 2, 5), running)
     write(None)
+    kernels.drafts.rescore(logits, logits[:, :64].clone(), logits.new_zeros(1024, 64), logits[0, :64], 512)
     kernels.drafts.accept(drawn, lengths, running, drawn, window, ids[:1])()
     exercise_the_rarer_steps(kernels, logits[:1], ids[:1])
 

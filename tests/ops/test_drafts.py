@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from hf_fastdecode.ops.backend import choose
 from hf_fastdecode.ops.drafts import LONGEST_MATCH, Feed, Running, Span
 
-from ..helpers import DEVICE, randint, tensor
+from ..helpers import DEVICE, randint, randn, tensor
 
 pytestmark = pytest.mark.every_triton
 
@@ -51,3 +53,15 @@ def test_a_step_is_fed_no_draft_that_could_not_be_kept_and_no_step_past_the_last
         assert running.drafted.tolist() == [1, 1, 0, 0, 0] and running.skip.tolist() == [False, False, True, True, True]
     assert feed.tokens.tolist() == [13, 14, 0] * 2 + [0] * 6 + [14, 0, 0, 7, 7]
     assert feed.steps.tolist() == [1, 2, 3] * 4 + [5, 5, 5, 7, 7]
+
+
+@pytest.mark.parametrize(("size", "depth", "length"), [(5, 32, 8), (1001, 600, 20), (9000, 64, 16)])
+def test_the_best_of_each_residue_is_scored_again(backend, size, depth, length):
+    rough, hidden, weight, mean = randn(3, size), randn(3, depth, seed=1), randn(size, depth, seed=2), randn(depth)
+    rough[2] = torch.nan
+    expected, exact = rough + (hidden @ mean)[:, None], hidden @ weight.T
+    for row, residue in itertools.product(range(2), range(min(length, size))):
+        best = residue + length * rough[row, residue::length].argmax()
+        expected[row, best] = exact[row, best]
+    actual = choose(DEVICE).ops.drafts.rescore(rough, hidden, weight, mean, length)
+    torch.testing.assert_close(actual[:2], expected[:2], rtol=1e-4, atol=1e-2)

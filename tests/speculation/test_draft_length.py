@@ -88,6 +88,16 @@ def test_one_lucky_row_does_not_slow_a_batch_down():
     assert chosen(length, 8)[0] == 0 < chosen(length, 1)[0]
 
 
+def test_a_head_that_is_right_half_of_the_time_drafts_steadily():
+    length, row = DraftLength(1, None, 7, 0.16, has_experts=False, follows=True), np.arange(1)
+    counts, random = [], np.random.default_rng(0)
+    for _ in range(300):
+        counts.append(count := chosen(length, 1)[0])
+        right = random.geometric(0.5, 1) - 1
+        length.note(row, np.minimum(right, count), np.minimum(right + 1, count))
+    assert min(counts[10:]) > 0 and np.count_nonzero(np.diff(counts[10:])) < 6
+
+
 def test_a_lone_row_takes_all_of_its_free_drafts_or_none(drafts):
     speculate(small("llama"), {"wrong_every": 3}, **prompts(1), **steps(40))
     assert set(drafts) == {0, 15}

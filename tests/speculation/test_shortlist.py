@@ -37,17 +37,15 @@ def layer_of(size, depth, seed=0):
 
 
 def finds_the_best(own, layer):
-    """Each of some ids' own direction must put it on the list."""
+    """Each of some ids' own direction must give it its exact score, and all others nearly theirs."""
     ids = torch.arange(0, len(layer.weight), 7, device=DEVICE)
     hidden = (layer.weight - layer.weight.mean(0))[ids]
-    logits = own(hidden, layer.weight)
-    torch.testing.assert_close(logits, layer(hidden).where(logits.isfinite(), -torch.inf), rtol=1e-4, atol=1e-2)
-    assert logits.isfinite().sum(1).max() <= LENGTH
-    return bool(logits.gather(1, ids[:, None]).isfinite().all())
+    errors = (own(hidden, layer.weight) - layer(hidden)).abs() / hidden.norm(dim=1, keepdim=True)
+    return bool(errors.gather(1, ids[:, None]).max() < 1e-3 < errors.max() < 1)
 
 
-@given(size=st.integers(40, 700), depth=st.sampled_from([64, 96, 256]), seed=st.integers(0, 99))
-def test_it_lists_the_best_id_and_gives_exact_scores(size, depth, seed):
+@given(size=st.integers(40, 300), depth=st.sampled_from([64, 96, 256]), seed=st.integers(0, 99))
+def test_the_best_id_gets_its_exact_score(size, depth, seed):
     layer = layer_of(size, depth, seed)
     assert finds_the_best(shortlist.Shortlists().of(layer), layer)
 
@@ -74,7 +72,8 @@ def test_a_head_drafts_from_it(backend, launches, name, lengths):
     with knowing(expected, 5, heads=True) as drafted:
         assert_alike(run(fd.patch(model), **call, speculate=head, speculate_tokens=2), expected)
     assert assert_speculated(model).accepted and "expand" not in launches
+    assert ("rescore" in launches) == (backend == "triton")
     for _, length, ids, logits in [each for each in drafted if each[0] == len(lengths) - 1][:3]:
-        theirs, is_listed = expected_logits(model, head, ids, length), logits.isfinite()
-        assert is_listed.sum() <= LENGTH < theirs.isfinite().sum() and is_listed[theirs.argmax()]
-        torch.testing.assert_close(logits[is_listed], theirs[is_listed], rtol=2e-3, atol=5e-3)
+        theirs = expected_logits(model, head, ids, length)
+        errors = (logits - theirs).nan_to_num().abs() / theirs[theirs.isfinite()].std()
+        assert errors[theirs.argmax()] < 0.005 and 0.02 < errors.max() < 0.5

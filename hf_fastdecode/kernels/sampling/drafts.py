@@ -1,4 +1,4 @@
-"""Finds n-gram drafts, lays a step's tokens out, and keeps the right ones. One program per row.
+"""Finds n-gram drafts, lays a step's tokens out, keeps the right ones, and scores a draft head's shortlist.
 
 `ops/drafts` says what each does. `widest` is the most tokens of a row in a step.
 """
@@ -11,6 +11,7 @@ import triton.language as tl
 from ..language import Pointer, Scalar, is_given
 
 BLOCK = tl.constexpr(1024)
+RESIDUES, _TURN = tl.constexpr(8), tl.constexpr(512)  # of one program of `rescore`, and what it loads of each at once
 
 
 class Text(NamedTuple):
@@ -122,3 +123,39 @@ def accept(
         tl.store(running.failed + row + 0 * offset, tokens < 0, mask=offset == last)
         tl.store(running.finished + row + 0 * offset, ends, mask=offset == last)
         tl.store(running.skip + row + 0 * offset, stops, mask=offset == last)
+
+
+@triton.jit
+def rescore(
+    rough: tl.tensor,
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    mean: tl.tensor,
+    out: tl.tensor,
+    size: tl.constexpr,
+    depth: tl.constexpr,
+    length: tl.constexpr,
+) -> None:
+    row, turn = tl.program_id(0).to(tl.int64), tl.arange(0, _TURN)
+    residue = tl.program_id(1) * RESIDUES + tl.arange(0, RESIDUES)
+    exists, shifts = residue < min(length, size), tl.zeros([_TURN], tl.float32)
+    for start in range(0, depth, _TURN):
+        own = tl.load(hidden + row * depth + start + turn, mask=start + turn < depth, other=0.0).to(tl.float32)
+        shifts += own * tl.load(mean + start + turn, mask=start + turn < depth, other=0.0).to(tl.float32)
+    shift, best = tl.sum(shifts, 0), tl.full([_TURN, RESIDUES], float("-inf"), tl.float32)
+    holders = tl.zeros([_TURN, RESIDUES], tl.int32) + residue[None, :]
+    for start in range(0, size, _TURN * length):
+        ids = start + turn[:, None] * length + residue[None, :]
+        inside = (ids < size) & exists[None, :]
+        scores = tl.load(rough + row * size + ids, mask=inside, other=float("-inf")).to(tl.float32)
+        tl.store(out + row * size + ids, (scores + shift).to(out.dtype.element_ty), mask=inside)
+        holders, best = tl.where(scores > best, ids, holders), tl.where(scores > best, scores, best)
+    listed = tl.min(tl.where(best == tl.max(best, 0)[None, :], holders, size), 0).to(tl.int64)
+    sums = tl.zeros([RESIDUES, _TURN], tl.float32)
+    for start in range(0, depth, _TURN):
+        own = tl.load(hidden + row * depth + start + turn, mask=start + turn < depth, other=0.0).to(tl.float32)
+        wanted = exists[:, None] & (start + turn < depth)[None, :]
+        rows = tl.load(weight + listed[:, None] * depth + start + turn[None, :], mask=wanted, other=0.0)
+        sums += rows.to(tl.float32) * own[None, :]
+    tl.debug_barrier()
+    tl.store(out + row * size + listed, tl.sum(sums, 1).to(out.dtype.element_ty), mask=exists)

@@ -6,7 +6,6 @@ import torch
 
 from ...cache.pages import Layer
 from . import LAST, Drafted, Head, is_same_vocabulary
-from .shortlist import logits_of
 
 _SLIDING = "sliding_attention"
 
@@ -67,7 +66,8 @@ class Assistant(Head):
             return super().logits(hidden)
         best = clusters.centroids(hidden).topk(clusters.centroid_intermediate_top_k).indices
         ids = clusters.token_ordering.long().view(clusters.num_centroids, -1)[best].flatten(2)
-        return logits_of(ids, self.lm_head.weight, hidden)
+        scores = (self.lm_head.weight[ids] @ hidden[..., None])[..., 0]
+        return scores.new_full((*ids.shape[:2], self.config.vocab_size), -torch.inf).scatter_(2, ids, scores)
 
     def forward(
         self,

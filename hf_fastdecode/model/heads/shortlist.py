@@ -1,7 +1,7 @@
 """Draft logits from a quarter of an output layer's bytes. In a large vocabulary that layer is most of a draft's time.
 
-A 4-bit copy of the layer picks a *shortlist* of ids, and the layer itself scores only those. Rounded scores alone would
-lose one draft in five, since a hidden state has a few very large entries.
+A 4-bit copy of the layer scores all ids, and the layer itself then scores a *shortlist* of the best. Rounded scores
+alone would change one draft in five, since a hidden state has a few very large entries.
 """
 
 import math
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from ...ops import backend
 from ...ops.linear import LOWEST_FIRST, UNSIGNED, Format, Layer, Quantisation
 from ..formats.weights import Packed
 
@@ -20,34 +21,28 @@ FEWEST_BYTES = 2**27  # of a layer. For a smaller one, the further launches woul
 _SLICE = 2**13  # ids that are rounded at a time
 
 
-def logits_of(ids: torch.Tensor, weight: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-    """Minus infinity for all but each row's `ids`."""
-    scores = (weight[ids] @ hidden[..., None])[..., 0]
-    return scores.new_full((*ids.shape[:-1], len(weight)), -torch.inf).scatter_(-1, ids, scores)
-
-
 def _gains_from_one(layer: nn.Module) -> bool:
     if type(layer) is not nn.Linear or layer.bias is not None or type(layer.weight) is not nn.Parameter:
         return False
-    return layer.weight.nbytes >= FEWEST_BYTES and layer.weight.shape[1] % 32 == 0
+    return layer.weight.nbytes >= FEWEST_BYTES and layer.weight.is_contiguous() and layer.weight.shape[1] % 32 == 0
 
 
 class Shortlist(nn.Module):
     codes: torch.Tensor
     scales: torch.Tensor
-    residues: torch.Tensor
+    mean: torch.Tensor  # row, which adds the same to every score, and would only widen the codes' range
 
     def __init__(self, weight: torch.Tensor) -> None:
         super().__init__()
         (size, depth), self.training = weight.shape, False
-        self.group, rows = math.gcd(depth, 128), -(-size // LENGTH) * LENGTH
-        self.register_buffer("codes", weight.new_zeros(rows, depth // 8, dtype=torch.int32))
-        self.register_buffer("scales", weight.new_zeros(rows, depth // self.group))
-        self.register_buffer("residues", torch.arange(LENGTH, device=weight.device))
+        self.group = math.gcd(depth, 128)
+        self.register_buffer("codes", weight.new_empty(size, depth // 8, dtype=torch.int32))
+        self.register_buffer("scales", weight.new_empty(size, depth // self.group))
+        self.register_buffer("mean", weight.new_empty(depth))
 
     def round(self, weight: torch.Tensor) -> None:
-        """In place, so that graphs stay valid. The mean row adds the same to every score, and is left out."""
-        mean = weight.mean(0)
+        """In place, so that graphs stay valid."""
+        mean = torch.mean(weight, 0, out=self.mean)
         for first in range(0, len(weight), _SLICE):
             groups = (weight[first : first + _SLICE] - mean).float().unflatten(1, (-1, self.group))
             scales, own = groups.abs().amax(2, keepdim=True) / 7.49, slice(first, first + len(groups))
@@ -56,9 +51,10 @@ class Shortlist(nn.Module):
 
     def forward(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         layer = Layer(self.codes, None, Quantisation(Format(UNSIGNED, 1, self.group, LOWEST_FIRST[4]), self.scales))
-        best = functional.linear(hidden, Packed(layer, hidden.dtype)).unflatten(-1, (-1, LENGTH)).argmax(-2)
-        ids = torch.add(self.residues, best, alpha=LENGTH)
-        return logits_of(ids.clamp_(max=len(weight) - 1) if len(weight) % LENGTH else ids, weight, hidden)
+        rough = functional.linear(hidden, Packed(layer, hidden.dtype))
+        rough, rows = (each.flatten(0, -2).contiguous() for each in (rough, hidden))
+        logits = backend.choose(weight.device).ops.drafts.rescore(rough, rows, weight, self.mean, LENGTH)
+        return logits.view(*hidden.shape[:-1], -1)
 
 
 class Shortlists:

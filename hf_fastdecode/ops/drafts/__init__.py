@@ -70,7 +70,7 @@ Bound = Callable[[], object]
 
 
 class Drafts(Protocol):
-    """Each method binds an op to its tensors, and returns a function that runs it."""
+    """Each method but the last binds an op to its tensors, and returns a function that runs it."""
 
     def look_up(self, ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | None, count: int) -> Bound:
         """Writes `count` drafts: what followed the longest ending of the row, where that last occurred before.
@@ -91,3 +91,11 @@ class Drafts(Protocol):
         end_ids: torch.Tensor | None,
     ) -> Bound:
         """Does what drawing token after token would have done. `drawn` has a row for each token of the window."""
+
+    def rescore(
+        self, rough: torch.Tensor, hidden: torch.Tensor, weight: torch.Tensor, mean: torch.Tensor, length: int
+    ) -> torch.Tensor:
+        """`rough + hidden @ mean`, but `hidden @ weight.T` for the best id of each residue modulo `length`.
+
+        The tensors are contiguous, and `rough` is (row, id).
+        """

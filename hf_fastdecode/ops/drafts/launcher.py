@@ -4,6 +4,7 @@ import torch
 import triton.language as tl
 
 from ...kernels.failures import KernelUnavailable
+from ...kernels.language import ceil_div
 from ...kernels.launch import Launch, Long, null
 from ...kernels.sampling import drafts as kernels
 from . import LONGEST_MATCH, WIDEST, Bound, Drawn, Feed, Running, Source, Span, Window, reference
@@ -53,3 +54,16 @@ def accept(
     fixed = (own, lengths, running, drawn, window.lengths, sizes, end_ids, _WIDEST)
     launch = Launch(kernels.accept, lengths.device, (len(lengths), 1), *fixed)
     return _either(launch, reference.accept(own, lengths, running, drawn, window, end_ids))
+
+
+def rescore(
+    rough: torch.Tensor, hidden: torch.Tensor, weight: torch.Tensor, mean: torch.Tensor, length: int
+) -> torch.Tensor:
+    out, grid = torch.empty_like(rough), (len(rough), ceil_div(length, kernels.RESIDUES.value))
+    try:
+        Launch(kernels.rescore, rough.device, grid)(
+            rough, hidden, weight, mean, out, *map(tl.constexpr, (*weight.shape, length))
+        )
+    except KernelUnavailable:
+        return reference.rescore(rough, hidden, weight, mean, length)
+    return out

@@ -81,3 +81,12 @@ def accept(
             running.finished.logical_or_((draws & (tokens == end_ids)).any(1))
         stops = (tokens != drafts) | (tokens < 0) | (lengths >= running.limits)[:, None]
         running.skip.logical_or_((draws & stops)[:, 0])
+
+
+def rescore(
+    rough: torch.Tensor, hidden: torch.Tensor, weight: torch.Tensor, mean: torch.Tensor, length: int
+) -> torch.Tensor:
+    length = min(length, len(weight))
+    padded = torch.nn.functional.pad(rough, (0, -len(weight) % length), value=-torch.inf)
+    ids = padded.unflatten(1, (-1, length)).argmax(1) * length + torch.arange(length, device=rough.device)
+    return (rough + hidden @ mean[:, None]).scatter_(1, ids, (weight[ids] @ hidden[..., None])[..., 0])
