@@ -1,4 +1,4 @@
-"""One patched `generate()` call: decides which loop can serve it, refuses what cannot be honoured, and reports."""
+"""One patched `generate()` call: decides which loop can serve it, and refuses what cannot be honoured."""
 
 import contextlib
 import os
@@ -20,7 +20,6 @@ from ..engine.speculation import Speculation, SpeculationStats
 from ..fallbacks import Code, Fallback, Unsupported, because
 from ..hf import loops
 from ..model.formats.keeping import keeping_packed
-from ..model.formats.repacking import why_expanded
 from ..model.guards import Guards
 from ..model.inspection import dispatch_modes, function_modes, has_hooks
 from ..model.reasons import ran_without_graph
@@ -36,7 +35,7 @@ from ..runner.route import Kind
 from ..runner.setup import Setup
 from ..runner.synced import SyncedForward
 from ..runner.visibility import Visibility
-from . import assisted, report
+from . import assisted, report, reporting
 from .checkpoint import UNUSABLE, CheckpointKeys
 from .decoding import Decoding
 from .keywords import NEW, Keywords, take_keywords
@@ -379,7 +378,7 @@ class Call:
                     return stock(self.model, ids, processors, stopping_criteria, config, **inputs)
                 finally:
                     if self.run is not None:
-                        self._report(plan, replace(self.run, reasons=(*self.run.reasons, *failures)))
+                        self.run = reporting.completed(self.run, plan, self.model, failures)
 
         check_plan(plan, self.model, ids.shape[1])
         self._is_synced = bool(inputs.pop("synced_gpus", False))
@@ -458,34 +457,5 @@ class Call:
                 speculation = self._speculation(forward, request, setup, stack)
                 return decoding.run(forward, request, speculation)
             finally:
-                run = Run(
-                    "fused",
-                    request.plan.backend.name,
-                    forward.cuda_graph,
-                    forward.shared_cache,
-                    reasons=(*forward.reasons, *request.reasons, *failures),
-                    prefill_tokens=forward.prefill_tokens,
-                    decode_tokens=forward.decode_tokens,
-                    cached_tokens=forward.cached_tokens,
-                    _replay_gap="eager steps" if forward.runs_guidance else forward.replay_gap,
-                    python_modules=forward.python_modules,
-                    most_calls=decoding.most_calls,
-                    **vars(speculation.stats if speculation else SpeculationStats()),
-                )
-                self._report(request.plan, run)
-
-    def _report(self, plan: Plan, run: Run) -> None:
-        """Adds what the plan has done."""
-        reasons, unfused = (
-            run.reasons + tuple(filter(None, [plan.backend.reason, why_expanded(self.model)])),
-            plan.names(fused=False),
-        )
-        if unfused and run.loop == "fused":
-            reasons += (f"The scores were written out on every step for {', '.join(unfused)}, which ran unfused.",)
-        elif len(plan.links) > 1 and run.loop == "fused":
-            reasons += (
-                "The scores were written out on every step, because the processors' order needs several passes.",
-            )
-        self.run = replace(
-            run, backend=plan.backend.name, fused=plan.names(fused=True), unfused=unfused, reasons=reasons
-        )
+                stats = speculation.stats if speculation else SpeculationStats()
+                self.run = reporting.of_fused_loop(forward, request, stats, decoding.most_calls, failures)

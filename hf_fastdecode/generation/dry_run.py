@@ -26,6 +26,7 @@ from .call import Call, Needing, Options
 from .decoding import Decoding
 from .keywords import vocabulary_of
 from .report import Run
+from .reporting import completed
 
 
 class Decided(Exception):
@@ -154,7 +155,7 @@ class DryRun(Intercepted):
             with contextlib.ExitStack() as stack:
                 self._speculation(Forward(self.model, decoding.config, inputs, sampling=False), request, setup, stack)
         run = replace(run, reasons=(*run.reasons, *request.reasons))
-        self._report(plan, run)
+        self.run = completed(run, plan, self.model, ())
         self._end()
 
     def _try_forward(self, run: Run, request: Request, config: Any, inputs: dict[str, Any], setup: Setup) -> Run:
