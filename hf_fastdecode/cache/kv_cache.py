@@ -25,7 +25,7 @@ from .prefixes import STRIDE, Arrival, Found, Prefixes, Prompt, is_long
 from .states import State, StateSlots
 
 _SOON = 8  # steps. Rows that will need a page within so many get it together.
-_AHEAD = 4  # pages that a row with drafts takes at once. Each change of its pages costs the host a small model's step.
+_AHEAD = 4  # pages that a row with drafts takes at once. After each change, every graph's tables are uploaded again.
 _LINGERING = 3 * PAGE  # positions kept past a sliding window, since a cached reply is cut back to a page boundary
 _LARGEST_SURPLUS = 2**26  # bytes that a pool may grow by ahead of need, to take fewer allocations
 

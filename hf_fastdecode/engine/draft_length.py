@@ -53,7 +53,7 @@ class DraftLength:
     ) -> None:
         """A drafter that `follows` the model costs as much as one draft even in a step with none."""
         choices: tuple[int, ...] = _CHOICES_AT_A_COST if draft_cost else _CHOICES
-        if rows == 1 and not (draft_cost or has_experts or draws_in_turn):  # Then 15 cost little more than one.
+        if rows == 1 and not (draft_cost or has_experts or draws_in_turn):  # Many drafts then cost as little as one.
             choices = (0, choices[-1])
         self._fixed, self._choices = fixed, np.unique(np.minimum(choices, most or choices[-1]))
         self.most = fixed or int(self._choices[-1])

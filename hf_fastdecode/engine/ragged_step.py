@@ -52,14 +52,15 @@ class RaggedStep:
         self.lengths, self._running = self.counts[0], Running(*self.counts[1:], *self.flags)
         self.finished, self._places = self._running.finished, torch.empty_like(self.lengths)
         self._outputs = self.ids[:, 0], None if tokens.logprobs is None else tokens.logprobs[:, 0]
-        self._sources: dict[tuple[Any, ...], tuple[Source, torch.Tensor]] = {}  # each with its lengths
+        # Each keeps its lengths alive, since their address is in its key.
+        self._sources: dict[tuple[Any, ...], tuple[Source, torch.Tensor]] = {}
         self._draws: dict[int, Callable[[torch.Tensor], None]] = {}  # by width
         self.sampler: Any = None
         self.last = 2**31  # the furthest step that the model may be given
         request.plan.select(rows, self.ids.device, self.lengths)
 
     def window(self, lengths: torch.Tensor, back: int, width: int, running: Running | None = None) -> Source:
-        """Equal calls return one object, whose next write replaces the last."""
+        """Equal calls return the same object, so its window is valid only until it is written again."""
         key = (lengths.data_ptr(), back, width, self.last, running is None)
         if key not in self._sources:
             span, drafts = Span(self.start, back, width, self.last), self._request.plan.backend.ops.drafts

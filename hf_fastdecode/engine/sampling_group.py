@@ -68,7 +68,8 @@ class SamplingGroup(Group):
     def _build(self, length: int) -> None:
         """`length` is that of the longest row."""
         call, request = self.calls[0], self.request
-        ahead = min(int(request.most_tokens().max()), 2 * ROOM) if call.has_drafts else 0  # whose samplers are many
+        # Once the ids outgrow their room, a call with drafts must bind a sampler for each width again.
+        ahead = min(int(request.most_tokens().max()), 2 * ROOM) if call.has_drafts else 0
         width = (length + ahead + SPARE) // ROOM * ROOM + ROOM
         loaded = [each.load(part.rows, width) for each, part in zip(self.calls, self.parts, strict=True)]
         tokens = loaded[0]

@@ -120,7 +120,8 @@ class Speculator:
                 raise
             raise ValueError(f"`speculate` needs a head that fits the model, but {error}.") from None
         assert forward.spec.step is not None
-        if head.scores_all_ids and profile_of(head.device).has_tensor_cores:  # which rows past the first need
+        # Without tensor cores, the kernels multiply only a lone row by 4-bit weights.
+        if head.scores_all_ids and not setup.is_dry_run and profile_of(head.device).has_tensor_cores:
             with self._kept.analysing:
                 head.shortlist = self._kept.shortlists.of(head.lm_head)
         runner = HeadRunner(head, forward.spec.step.form, forward.layers, vocabulary_of(self._model) or 1, setup)

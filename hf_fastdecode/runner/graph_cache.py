@@ -156,6 +156,7 @@ class GraphCache:
     def clear(self) -> None:
         """When memory has run out. The analysis stays."""
         self.prefixes.clear()
+        self.shortlists = Shortlists()
         with graphs.lock:
             for state in self.states:
                 state.steps.clear()

@@ -201,7 +201,7 @@ class HeadRunner:
     def draft(self, kv: KVCache, lengths: torch.Tensor, windows: Windows, *, has_logits: bool) -> torch.Tensor:
         """Takes in the tokens that the rows have gained, up to these `lengths`, and gives the first draft's logits."""
         if kv.has_changed:
-            self._layouts = {}
+            self._layouts, self._steps = {}, {}
         features, earlier = self._take_seen(kv.sequences, lengths)
         rows, width, size = features.shape
         if self.layer is not None:

@@ -77,7 +77,7 @@ class StepGraph:
         self.hidden: torch.Tensor | None = None  # the hidden states that the form asks for, one after another
         self.features: torch.Tensor | None = None  # (token, size): those of its taps, side by side
         self.graph: Graph | None = None
-        self._fed = self._tokens  # as many of them as `feed` last took
+        self._fed = self._tokens  # or their first few, as many as `feed` was last given
         self._bound: tuple[KVCache, np.ndarray] | None = None
         self._scores: list[torch.Tensor] = []
 

@@ -13,6 +13,7 @@ import transformers as hf
 import hf_fastdecode as fd
 from hf_fastdecode.engine.sampling_group import SamplingGroup
 from hf_fastdecode.runner import prefill
+from hf_fastdecode.runner.heads import HeadRunner
 from hf_fastdecode.runner.model_runner import ModelRunner
 
 from .. import architectures
@@ -66,6 +67,18 @@ def test_they_stay_so_for_rows_that_start_late_or_again(name):
     with scheduled(4096, 9):
         used = draft(*with_head(name), **ragged([20, 31, 5, 17, 30, 9]), **steps(50))
     assert any("queued" in each for each in used.reasons)
+
+
+@pytest.mark.parametrize("name", ["llama with EAGLE", "gemma4_text with an assistant"])
+def test_they_stay_so_when_more_rows_run_than_the_first_graph_holds(monkeypatch, name):
+    sizes, own = [], HeadRunner.draft
+    monkeypatch.setattr(
+        HeadRunner, "draft", lambda self, kv, *a, **kw: sizes.append(len(kv)) or own(self, kv, *a, **kw)
+    )
+    call = ragged([150] * 5 + [2] * 14) | ending_often(9) | {"do_sample": True, "top_k": 0, "max_new_tokens": 12}
+    with scheduled(4096, 32):
+        draft(*with_head(name), **call)
+    assert 1 < sizes[1] <= 8 < max(sizes)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)

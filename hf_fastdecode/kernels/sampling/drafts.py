@@ -11,7 +11,8 @@ import triton.language as tl
 from ..language import Pointer, Scalar, is_given
 
 BLOCK = tl.constexpr(1024)
-RESIDUES, _TURN = tl.constexpr(8), tl.constexpr(512)  # of one program of `rescore`, and what it loads of each at once
+RESIDUES = tl.constexpr(8)  # that one program of `rescore` takes
+_TURN = tl.constexpr(512)  # scores or weights that it loads at once for each residue
 
 
 class Text(NamedTuple):

@@ -46,7 +46,7 @@ class Head(nn.Module):
     sizes: tuple[int, int]  # of a token's features, and of its own hidden state
     lm_head: Any
     shortlist: Shortlist | None
-    scores_all_ids = True  # of its `lm_head`
+    scores_all_ids = True  # with its `lm_head`. False for a head that chooses some by itself.
 
     def __init__(self, model: Any, config: Any, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()

@@ -13,10 +13,13 @@ from torch import nn
 from torch.nn import functional
 
 from ...ops import backend
+from ...ops.checks import KERNEL_DTYPES
 from ...ops.linear import LOWEST_FIRST, UNSIGNED, Format, Layer, Quantisation
 from ..formats.weights import Packed
 
-LENGTH = 512  # ids: the best of each residue, so that the frequent ones, which are neighbours, do not compete
+# The list has the best of all ids that are equal modulo its length. Frequent ids are neighbours, and so do not compete.
+LENGTH = 512
+_LARGEST_CODE = 7.49  # in magnitude, before rounding
 FEWEST_BYTES = 2**27  # of a layer. For a smaller one, the further launches would take as long as they save.
 _SLICE = 2**13  # ids that are rounded at a time
 
@@ -24,13 +27,15 @@ _SLICE = 2**13  # ids that are rounded at a time
 def _gains_from_one(layer: nn.Module) -> bool:
     if type(layer) is not nn.Linear or layer.bias is not None or type(layer.weight) is not nn.Parameter:
         return False
-    return layer.weight.nbytes >= FEWEST_BYTES and layer.weight.is_contiguous() and layer.weight.shape[1] % 32 == 0
+    weight = layer.weight
+    is_readable = weight.dtype in KERNEL_DTYPES and weight.is_contiguous() and weight.shape[1] % 32 == 0
+    return is_readable and weight.nbytes >= FEWEST_BYTES
 
 
 class Shortlist(nn.Module):
     codes: torch.Tensor
     scales: torch.Tensor
-    mean: torch.Tensor  # row, which adds the same to every score, and would only widen the codes' range
+    mean: torch.Tensor  # of the rows. It adds the same to every score, so the codes leave it out.
 
     def __init__(self, weight: torch.Tensor) -> None:
         super().__init__()
@@ -45,7 +50,7 @@ class Shortlist(nn.Module):
         mean = torch.mean(weight, 0, out=self.mean)
         for first in range(0, len(weight), _SLICE):
             groups = (weight[first : first + _SLICE] - mean).float().unflatten(1, (-1, self.group))
-            scales, own = groups.abs().amax(2, keepdim=True) / 7.49, slice(first, first + len(groups))
+            scales, own = groups.abs().amax(2, keepdim=True) / _LARGEST_CODE, slice(first, first + len(groups))
             codes = ((groups / scales).nan_to_num_().round_() + 8).flatten(1).to(torch.uint8)
             self.codes[own], self.scales[own] = (codes[:, ::2] + 16 * codes[:, 1::2]).view(torch.int32), scales[..., 0]
 
@@ -64,7 +69,7 @@ class Shortlists:
         self._kept = weakref.WeakKeyDictionary[nn.Module, tuple[Shortlist, object, object]]()
 
     def of(self, layer: nn.Module) -> Shortlist | None:
-        """It follows the writes that PyTorch counts. After any other, it only picks worse ids."""
+        """It follows changes of the weight. One through `.data` goes unseen, and then it lists worse ids."""
         if not _gains_from_one(layer):
             return None
         weight: Any = layer.weight

@@ -22,7 +22,7 @@ class Window(NamedTuple):
 
 
 class Feed(NamedTuple):
-    """A graph's inputs, which begin with a window's, row after row. Its tokens are clamped to the vocabulary."""
+    """A graph's flat inputs. A window is written to their start, with its tokens clamped to the vocabulary."""
 
     tokens: torch.Tensor
     steps: torch.Tensor

@@ -31,7 +31,7 @@ class _Rest(NamedTuple):
     out: Outputs
     values: Sequence[Any]
     of_step: int  # the variant of that `Step`
-    variant: int  # and of the whole
+    variant: int  # and that of all the leading arguments
 
 
 def _state(progress: Progress, scoring: Scoring) -> kernels.Progress:
