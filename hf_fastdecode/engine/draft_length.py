@@ -28,7 +28,7 @@ class _Costs(NamedTuple):
 
     times: np.ndarray  # apart from that of its tokens
     places: np.ndarray  # in its window
-    rates: np.ndarray  # steps in a unit of time. 0 for one with too many tokens.
+    rates: np.ndarray  # steps in a unit of time. 0 for a choice that is ruled out.
     hopeless: float  # a chance below which not even endless drafts would pay for the cheapest step that has any
 
 
@@ -52,9 +52,7 @@ class DraftLength:
         follows: bool = False,
     ) -> None:
         """A drafter that `follows` the model costs as much as one draft even in a step with none."""
-        choices: tuple[int, ...] = _CHOICES_AT_A_COST if draft_cost else _CHOICES
-        if rows == 1 and not (draft_cost or has_experts or draws_in_turn):  # Many drafts then cost as little as one.
-            choices = (0, choices[-1])
+        choices = _CHOICES_AT_A_COST if draft_cost else _CHOICES
         self._fixed, self._choices = fixed, np.unique(np.minimum(choices, most or choices[-1]))
         self.most = fixed or int(self._choices[-1])
         self._token_cost = _TOKEN_OF_EXPERTS if has_experts else _TOKEN
@@ -93,6 +91,8 @@ class DraftLength:
             times += (_ANY_DRAFT + _LEAVING_ONE_ROW * (rows == 1)) * (choices > 0)
             places = rows * (choices + 1)
             rates = ((places <= MOST_TOKENS) | (choices == 0)) / (times + places * self._token_cost)
+            if rows == 1 and not self._draft_cost and self._token_cost == _TOKEN:
+                rates[1:-1] = 0  # Many drafts cost hardly more than one, and each number has its own set-up.
             hopeless = 1 - (times[0] + rows * self._token_cost) / (times[1] + (rows + 1) * self._token_cost)
             self._costs[rows] = _Costs(times, places, rates, hopeless)
         return self._costs[rows]

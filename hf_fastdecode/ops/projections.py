@@ -42,6 +42,8 @@ def _for_one_row(layer: Layer, size: int, whole: int) -> Blocks | None:
         return Blocks(32, min(whole, 512 if size <= layer.depth else 1024), 1, resident=4)
     if len(how.format.order) < 8:
         return Blocks(8, min(whole, 2048), 1)
+    if size > 2**16:  # a vocabulary
+        return Blocks(16, min(whole, 2048), 1, 128)
     if 6144 <= size <= 8192:
         return Blocks(16, min(whole, 2048), 1)
     return Blocks(8, min(whole, 4096 if size > 8192 else 2048), 1, 128)
