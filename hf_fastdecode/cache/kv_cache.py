@@ -370,6 +370,16 @@ class KVCache:
     def has_room(self, tokens: int) -> bool:
         return self._steps_with_room >= tokens or not len(self)
 
+    def _reserve_ahead(self, rows: int) -> bool:
+        """Only where memory is plentiful. With no limit, the allocator alone can tell."""
+        if not _AHEAD * len(self) * self.page_bytes <= _LARGEST_SURPLUS <= self.limit - self.nbytes:
+            return False
+        try:
+            self._reserve(_AHEAD * rows)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
     def make_room(self, tokens: int = 1) -> None:
         """For so many more tokens in each row, up to a page. It raises `OutOfMemoryError` where pages are short."""
         if self.has_room(tokens):
@@ -378,8 +388,7 @@ class KVCache:
         self._release_unseen()
         room = self._columns * PAGE - self.slots(np.s_[:], self.lengths)
         rows = np.flatnonzero(room < max(2 * tokens, _SOON))
-        is_plentiful = _AHEAD * len(self) * self.page_bytes <= _LARGEST_SURPLUS <= self.limit - self.nbytes
-        count = _AHEAD if tokens > 1 and is_plentiful else 1
+        count = _AHEAD if tokens > 1 and self._reserve_ahead(len(rows)) else 1
         self._reserve(count * len(rows))
         self._fit_tables(self._columns.max() + count)
         for pool, table in zip(self.pools, self.tables, strict=True):

@@ -491,6 +491,13 @@ def test_calls_in_engines_of_their_own_queue_up_too(name, one_call_s_pages):
     assert [each.value.tolist() for each in together(model, *calls)] == expected
 
 
+def test_a_lone_call_with_drafts_needs_no_pages_ahead(one_call_s_pages):
+    model, call = fd.patch(small("bart")), prompts(2) | steps(PAGE + 3)
+    expected = model.generate(**call, speculate=True)
+    one_call_s_pages()
+    assert torch.equal(model.generate(**call, speculate=True), expected) and fd.last_run(model).drafted
+
+
 def test_a_call_that_never_fits_fails_alone(one_call_s_pages):
     model = fd.patch(small("llama"))
     model.generate(**call(0))

@@ -14,7 +14,17 @@ triton = pytest.importorskip("triton")
 LAYERS = {"attend", "normalise", "gate", "project", "project_gated", "project_experts", "delta_rule"}
 SELECTING = {"sample", "sample_wide", "sample_band", "cut_by_shortlist", "cut_wide"}
 ON_LOGITS = {"scan", "write_scores", "select_candidates", *SELECTING}
-BOOKKEEPING = {"record_ids", "inherit", "follow", "update_beams", "trace_back", "look_up", "lay_out", "accept"}
+BOOKKEEPING = {
+    "record_ids",
+    "inherit",
+    "follow",
+    "update_beams",
+    "trace_back",
+    "look_up",
+    "lay_out",
+    "rescore",
+    "accept",
+}
 SCANS = {"convolve_blocks", "solve_blocks", "delta_rule_runs", "scan_runs"}
 REPLAYS = {"convolve_drafts", "delta_rule_drafts"}  # which overlap
 GUIDING = {"summarise_blocks", "guide"}

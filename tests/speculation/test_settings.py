@@ -15,7 +15,7 @@ from .. import architectures
 from ..forward.helpers import assert_alike, assert_fast, fresh, run_stock, small, steps
 from ..helpers import DEVICE, random_state
 from ..models import Spy, in_the_stock_loop, prompts, run, tokenizer
-from .helpers import assert_speculated, nearly
+from .helpers import assert_speculated, knowing, nearly
 
 pytestmark = pytest.mark.every_transformers
 
@@ -155,7 +155,9 @@ def assisted(name):
 @pytest.mark.parametrize(("rows", "do_sample"), [(1, False), (2, False), (2, True)])
 def test_stock_s_keywords_move_where_the_call_is_greedy_or_a_batch(name, rows, do_sample):
     model, call = fd.patch(small("llama")), prompts(rows) | LOOPING | {"do_sample": do_sample}
-    assert_alike(run(model, **call, **assisted(name)), run_stock(model, **call))
+    expected = run_stock(model, **call)
+    with knowing(expected, 5):
+        assert_alike(run(model, **call, **assisted(name)), expected)
     assert assert_speculated(model).accepted
 
 
