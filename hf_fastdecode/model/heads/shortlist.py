@@ -1,7 +1,7 @@
 """Draft logits from a quarter of an output layer's bytes. In a large vocabulary that layer is most of a draft's time.
 
 A 4-bit copy of the layer scores all ids, and the layer itself then scores a *shortlist* of the best. Rounded scores
-alone would change one draft in five, since a hidden state has a few very large entries.
+alone would change one draft in four, since a hidden state has a few very large entries.
 """
 
 import math
