@@ -30,7 +30,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--task", nargs="+", choices=[*TASKS, _STEP], help="(all, or on a CPU all but the step)")
-    parser.add_argument("--request", type=int, choices=range(4), default=0, help="a batch's first (%(default)s)")
+    parser.add_argument("--request", type=int, choices=range(4), default=0, help="the one to begin with (%(default)s)")
     parser.add_argument("--model", default=DEFAULT_MODEL, metavar="NAME", help="a chat model (%(default)s)")
     parser.add_argument("--draft", metavar="NAME", help="a draft model, in place of n-grams")
     parser.add_argument("--head", metavar="NAME", help="an EAGLE-3 head, in place of n-grams")

@@ -8,6 +8,7 @@ takes no positions. When beams change places only the *cache indirection* does, 
 search wrote each generated token.
 """
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -370,15 +371,14 @@ class KVCache:
     def has_room(self, tokens: int) -> bool:
         return self._steps_with_room >= tokens or not len(self)
 
-    def _reserve_ahead(self, rows: int) -> bool:
-        """Only where memory is plentiful. With no limit, the allocator alone can tell."""
-        if not _AHEAD * len(self) * self.page_bytes <= _LARGEST_SURPLUS <= self.limit - self.nbytes:
-            return False
-        try:
-            self._reserve(_AHEAD * rows)
-        except torch.OutOfMemoryError:
-            return False
-        return True
+    def _reserve_for(self, rows: int, tokens: int) -> int:
+        """Returns how many pages each row gets: several if it has drafts and memory is plentiful, and else one."""
+        if tokens > 1 and _AHEAD * len(self) * self.page_bytes <= _LARGEST_SURPLUS <= self.limit - self.nbytes:
+            with contextlib.suppress(torch.OutOfMemoryError):  # With no limit, only the allocator can tell.
+                self._reserve(_AHEAD * rows)
+                return _AHEAD
+        self._reserve(rows)
+        return 1
 
     def make_room(self, tokens: int = 1) -> None:
         """For so many more tokens in each row, up to a page. It raises `OutOfMemoryError` where pages are short."""
@@ -388,8 +388,7 @@ class KVCache:
         self._release_unseen()
         room = self._columns * PAGE - self.slots(np.s_[:], self.lengths)
         rows = np.flatnonzero(room < max(2 * tokens, _SOON))
-        count = _AHEAD if tokens > 1 and self._reserve_ahead(len(rows)) else 1
-        self._reserve(count * len(rows))
+        count = self._reserve_for(len(rows), tokens)
         self._fit_tables(self._columns.max() + count)
         for pool, table in zip(self.pools, self.tables, strict=True):
             pages = pool.take(count * len(rows))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..fallbacks import Unsupported
-from ..ops.drafts import Source
+from ..ops.drafts import LazyWindow
 from ..ops.readback import Readback
 from ..runner.eager import Forward
 from ..runner.model_runner import Subset
@@ -151,7 +151,7 @@ class Group:
         self.table = self.calls[0].table
         self.slots = np.concatenate([call.slots[rows] for call, rows in self.parts])
 
-    def inputs(self, width: int) -> torch.Tensor | Source:
+    def inputs(self, width: int) -> torch.Tensor | LazyWindow:
         """For the next forward: each row's newest token, or those with their drafts."""
         return self.ids.select(1, -1)
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..fallbacks import Unsupported
-from ..ops.drafts import Source
+from ..ops.drafts import LazyWindow
 from ..runner.guessing import WrongGuess
 from ..runner.model_runner import ModelRunner, Subset
 from ..runner.prefill import Prefill
@@ -88,7 +88,7 @@ class Loop:
         if self.runner is None:
             return groups[0].calls[0].forward.step(groups[0].ids)
         parts, inputs = batch.parts, [each.inputs(batch.width) for each in groups]
-        if isinstance(source := inputs[0], Source):
+        if isinstance(source := inputs[0], LazyWindow):
             logits = self.runner.verify(source, widths := groups[0].widths)
             sizes = [source.window.tokens.numel() if widths is None else int(widths.sum())]
         else:

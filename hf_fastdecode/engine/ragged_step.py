@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ..ops.devices import upload
-from ..ops.drafts import Drawn, Running, Source, Span
+from ..ops.drafts import Drawn, LazyWindow, Running, Span
 from ..ops.stage import Stage
 from ..ops.state import Draw, Progress
 from .request import Request
@@ -53,13 +53,13 @@ class RaggedStep:
         self.finished, self._places = self._running.finished, torch.empty_like(self.lengths)
         self._outputs = self.ids[:, 0], None if tokens.logprobs is None else tokens.logprobs[:, 0]
         # Each keeps its lengths alive, since their address is in its key.
-        self._sources: dict[tuple[Any, ...], tuple[Source, torch.Tensor]] = {}
+        self._sources: dict[tuple[Any, ...], tuple[LazyWindow, torch.Tensor]] = {}
         self._draws: dict[int, Callable[[torch.Tensor], None]] = {}  # by width
         self.sampler: Any = None
         self.last = 2**31  # the furthest step that the model may be given
         request.plan.select(rows, self.ids.device, self.lengths)
 
-    def window(self, lengths: torch.Tensor, back: int, width: int, running: Running | None = None) -> Source:
+    def window(self, lengths: torch.Tensor, back: int, width: int, running: Running | None = None) -> LazyWindow:
         """Equal calls return the same object, so its window is valid only until it is written again."""
         key = (lengths.data_ptr(), back, width, self.last, running is None)
         if key not in self._sources:
@@ -67,11 +67,11 @@ class RaggedStep:
             self._sources[key] = drafts.lay_out(self.ids, lengths, span, running), lengths
         return self._sources[key][0]
 
-    def window_at(self, steps: np.ndarray, width: int) -> Source:
+    def window_at(self, steps: np.ndarray, width: int) -> LazyWindow:
         """Of the ids that each row already has, from these generated ones on."""
         return self.window(self._places.copy_(upload(self.start + steps, self.ids.device)), 0, width)
 
-    def open(self, width: int) -> Source:
+    def open(self, width: int) -> LazyWindow:
         """Each row's newest token and its drafts. It must be written before the draw."""
         source = self.window(self.lengths, 1, width, self._running)
         self._opened = source.window

@@ -13,7 +13,7 @@ import torch
 
 from ..hf import loops
 from ..ops.devices import upload
-from ..ops.drafts import WIDEST, Source
+from ..ops.drafts import WIDEST, LazyWindow
 from ..ops.readback import Readback
 from ..ops.scoring import last_ids
 from ..ops.state import Draw
@@ -126,7 +126,7 @@ class SamplingGroup(Group):
         self.store()
         super().close()
 
-    def inputs(self, width: int) -> torch.Tensor | Source:
+    def inputs(self, width: int) -> torch.Tensor | LazyWindow:
         call, step = self.calls[0], self.step
         if isinstance(step, TokenStep):
             newest = step.ids.select(1, -1)

@@ -75,8 +75,8 @@ class Speculation:
     def note(
         self, call: "SamplingCall", output: StepOutput, steps: np.ndarray, drafted: np.ndarray, missed: np.ndarray
     ) -> None:
-        live, count = np.s_[:] if np.count_nonzero(output.live) == len(steps) else output.live, output.width - 1
-        gains = (steps - output.before)[live]
+        live = np.s_[:] if np.count_nonzero(output.live) == len(steps) else output.live  # A slice copies nothing.
+        gains, count = (steps - output.before)[live], output.width - 1
         if count:
             self.stats.accepted += sum(gains.tolist()) - int(np.count_nonzero(gains))
             self.stats.drafted += sum(drafted[live].tolist())
@@ -85,7 +85,8 @@ class Speculation:
             if output.widths is not None:
                 tried = np.where(output.widths[live] > count, tried, output.widths[live] - 1)
             trials = np.minimum(gains, tried)
-            self.length.note(output.group.slots[live], np.minimum(gains - (missed[live] & (gains > 0)), trials), trials)
+            hits = np.minimum(gains - (missed[live] & (gains > 0)), trials)
+            self.length.note(output.group.slots[live], hits, trials)
         # An interrupted call leaves a passed cache at its slowest row, unless a window may have moved on from there.
         if call.request.visibility.cache_was_passed and output.tokens is None:
             has_windows = any(layer.window for layer in call.forward.runner.kv.layers)

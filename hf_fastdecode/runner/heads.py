@@ -6,6 +6,7 @@ The first position has no token before it, and is never attended to.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from ..model.heads import FEATURES, HIDDEN, Head
 from ..model.patched.head import HeadCopy
 from ..model.step import EMBEDS, Form, Kinds, Outputs, Step, keywords_of
 from ..ops.devices import upload
-from ..ops.drafts import Source, Span, Window
+from ..ops.drafts import LazyWindow, Span, Window
 from ..ops.drafts.reference import lay_out
 from . import graphs as cuda_graphs
 from .graph_runner import GraphRunner
@@ -29,7 +30,7 @@ from .setup import Setup
 from .step_graph import Shape, StepGraph, bucket, verify_shape
 
 _FEWEST_ROWS = 8  # of a batch's graphs
-Windows = Callable[[torch.Tensor, int, int], Source]  # from the rows' lengths, and a `Span`'s `back` and `width`
+Windows = Callable[[torch.Tensor, int, int], LazyWindow]  # from the rows' lengths, and a `Span`'s `back` and `width`
 
 
 class HeadGraph(StepGraph):
@@ -80,6 +81,13 @@ class _Seen(NamedTuple):
     window: Window | None  # of that step. After a prefill they draw one token.
 
 
+@dataclass
+class _Layout:
+    shape: Shape
+    binding: tuple[Any, ...]  # the arguments of `bind`
+    step: HeadGraph | None = None  # that last ran it
+
+
 class HeadRunner:
     """For one call. `draft` and `draft_again` need the graphs' lock, and their logits last until the next replay."""
 
@@ -89,8 +97,7 @@ class HeadRunner:
         self.layer, self._read = head.own_layer(layers), head.layers_read(layers)
         self._form, self._model_s_layers = Form(form.axes or (), reads_model=self.layer is None), layers
         self._seen: list[_Seen] = []
-        self._layouts: dict[tuple[Any, ...], tuple[Shape, tuple[Any, ...]]] = {}  # each with what `bind` takes
-        self._steps: dict[tuple[Any, ...], HeadGraph] = {}  # by the same keys
+        self._layouts: dict[tuple[Any, ...], _Layout] = {}  # since the KV cache last changed
         self._first: Window | None = None  # of a step's first draft
         self._hidden: torch.Tensor | None = None  # of the last draft
 
@@ -117,7 +124,7 @@ class HeadRunner:
     def forget(self) -> None:
         """Lets go of the KV cache."""
         self.graphs.unbind()
-        self._seen, self._layouts, self._steps, self._first, self._hidden = [], {}, {}, None, None
+        self._seen, self._layouts, self._first, self._hidden = [], {}, None, None
 
     def close(self) -> None:
         self.forget()
@@ -181,15 +188,15 @@ class HeadRunner:
             shape = verify_shape(view.layers, rows, width, self._form, imported=bool(view.imported), reads_length=False)
             starts = (each.repeat(width, -1) for each in (kv.origins + kv.shifts.T, kv.origins))
             shape = shape._replace(picks=bucket(rows) * has_logits, kinds=self._kinds(name))
-            self._layouts[key] = shape, (view, kv.runs(width, kv.origins), *starts)
-        shape, layout = self._layouts[key]
-        step: Any = self.graphs.step(shape, self._steps.get(key))
-        if step.layout is not layout:
-            step.bind(*layout)
-            step.layout, self._steps[key] = layout, step
+            self._layouts[key] = _Layout(shape, (view, kv.runs(width, kv.origins), *starts))
+        layout = self._layouts[key]
+        step: Any = self.graphs.step(layout.shape, layout.step)
+        if step.layout is not layout.binding:
+            step.bind(*layout.binding)
+            step.layout, layout.step = layout.binding, step
         return step
 
-    def _run(self, step: HeadGraph, source: Source, states: torch.Tensor) -> torch.Tensor:
+    def _run(self, step: HeadGraph, source: LazyWindow, states: torch.Tensor) -> torch.Tensor:
         """`states` are (token, size). The step has its tokens already."""
         assert step.given is not None
         (given,), (rows, width) = step.given.values(), source.window.tokens.shape
@@ -201,7 +208,7 @@ class HeadRunner:
     def draft(self, kv: KVCache, lengths: torch.Tensor, windows: Windows, *, has_logits: bool) -> torch.Tensor:
         """Takes in the tokens that the rows have gained, up to these `lengths`, and gives the first draft's logits."""
         if kv.has_changed:
-            self._layouts, self._steps = {}, {}
+            self._layouts = {}
         features, earlier = self._take_seen(kv.sequences, lengths)
         rows, width, size = features.shape
         if self.layer is not None:
@@ -217,7 +224,7 @@ class HeadRunner:
             torch.sub(lengths, earlier, out=step.kept if rows == step.shape.picks else step.kept[:rows])
         return self._run(step, source, features.view(-1, size))
 
-    def draft_again(self, kv: KVCache, source: Source) -> torch.Tensor:
+    def draft_again(self, kv: KVCache, source: LazyWindow) -> torch.Tensor:
         """From the last draft. A head with no keys of its own stays at the row's newest position."""
         assert self._first is not None and self._hidden is not None
         step = self._bound_step(kv, 1, HIDDEN, True)

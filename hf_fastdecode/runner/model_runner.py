@@ -13,7 +13,7 @@ from ..model.proof import Proof
 from ..model.spec import Sizes
 from ..model.step import Form, Kinds
 from ..ops.devices import upload
-from ..ops.drafts import Source
+from ..ops.drafts import LazyWindow
 from . import graphs, prefill
 from .graph_runner import NO_MEMORY, GraphRunner
 from .heads import HeadRunner
@@ -225,7 +225,7 @@ class ModelRunner:
         )
 
     def verify(
-        self, source: Source, widths: np.ndarray | None = None, *, capture: bool = True, is_last: bool = False
+        self, source: LazyWindow, widths: np.ndarray | None = None, *, capture: bool = True, is_last: bool = False
     ) -> torch.Tensor:
         """The logits of (row, token), for all rows of `kv`. Only the draws tell how many of the tokens stay.
 
@@ -247,10 +247,13 @@ class ModelRunner:
             step = self._bound_step()
             if states is not None:
                 step.bind_states(states.replays(layout.segments, kv.origins, targets))
-            write(step.feed_for(self.vocab) if packing is None else None)
-            if packing is not None:
+            feed = step.feed_for(self.vocab)
+            if packing is None:
+                write(feed)
+            else:
+                write(None)
                 tokens = tokens.take(packing.taken)
-                step.feed_for(self.vocab).fill(tokens, window.steps.take(packing.taken))
+                feed.fill(tokens, window.steps.take(packing.taken))
             if self.has_experts:
                 step.mute(tokens.view(-1) < 0)
             logits = self.graphs.run(step, tokens.numel(), capture=capture)

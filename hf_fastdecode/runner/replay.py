@@ -112,7 +112,8 @@ class ReplayedForward(Forward):
             return
         if head is not None and head.layer is not None:
             self.runner.kv.add_pool(head.layer)
-        self.runner.head, self.runner.kv.has_changed = head, True  # so that no step is reused that keeps no features
+        self.runner.head = head
+        self.runner.kv.has_changed = True  # Earlier steps' graphs do not keep the hidden states that a head reads.
         if (states := self.runner.kv.states) is not None:
             self._first_states = states if self._setup.visibility.cache_was_passed else None
             self.runner.kv.states = states.for_drafts(widest)

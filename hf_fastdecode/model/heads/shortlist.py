@@ -17,7 +17,7 @@ from ...ops.checks import KERNEL_DTYPES
 from ...ops.linear import LOWEST_FIRST, UNSIGNED, Format, Layer, Quantisation
 from ..formats.weights import Packed
 
-# The list has the best of all ids that are equal modulo its length. Frequent ids are neighbours, and so do not compete.
+# Ids fall into buckets by `id % LENGTH`, and each bucket's best is listed. That spreads the frequent, low ids evenly.
 LENGTH = 512
 _LARGEST_CODE = 7.49  # in magnitude, before rounding
 FEWEST_BYTES = 2**27  # of a layer. For a smaller one, the further launches would take as long as they save.

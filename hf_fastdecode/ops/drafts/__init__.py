@@ -33,7 +33,7 @@ class Feed(NamedTuple):
         self.steps[: steps.numel()] = steps.flatten()
 
 
-class Source(NamedTuple):
+class LazyWindow(NamedTuple):
     """`write` fills the window from the ids as they are then, and in the same launch any `Feed` that it is given."""
 
     window: Window
@@ -78,7 +78,7 @@ class Drafts(Protocol):
         The row's `sources` count as coming before its ids. Drafts that reach the row's end go on into themselves.
         """
 
-    def lay_out(self, ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None) -> Source:
+    def lay_out(self, ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None) -> LazyWindow:
         """With `running`, it opens a step whose tokens are to be drawn. `lengths` may have any stride."""
 
     def accept(

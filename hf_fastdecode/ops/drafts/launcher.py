@@ -1,5 +1,7 @@
 """Drafts on the kernels, in one launch each."""
 
+from collections.abc import Callable
+
 import torch
 import triton.language as tl
 
@@ -7,7 +9,7 @@ from ...kernels.failures import KernelUnavailable
 from ...kernels.language import ceil_div
 from ...kernels.launch import Launch, Long, null
 from ...kernels.sampling import drafts as kernels
-from . import LONGEST_MATCH, WIDEST, Bound, Drawn, Feed, Running, Source, Span, Window, reference
+from . import LONGEST_MATCH, WIDEST, Bound, Drawn, Feed, LazyWindow, Running, Span, Window, reference
 
 _WIDEST = tl.constexpr(WIDEST)
 
@@ -16,12 +18,12 @@ def _text(ids: torch.Tensor | None) -> kernels.Text:
     return kernels.Text(None, None) if ids is None else kernels.Text(ids.view(-1), Long(ids.shape[1]))
 
 
-def _either(launch: Launch, fallback: Bound) -> Bound:
-    def run() -> None:
+def _either(launch: Callable[..., None], fallback: Callable[..., object]) -> Callable[..., None]:
+    def run(*args: object) -> None:
         try:
-            launch()
+            launch(*args)
         except KernelUnavailable:
-            fallback()
+            fallback(*args)
 
     return run
 
@@ -32,19 +34,12 @@ def look_up(ids: torch.Tensor, lengths: torch.Tensor, sources: torch.Tensor | No
     return _either(launch, reference.look_up(ids, lengths, sources, count))
 
 
-def lay_out(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None) -> Source:
+def lay_out(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None) -> LazyWindow:
     span = span._replace(last=min(span.last, 2**31 - 1))
     (out, fallback), nowhere = reference.lay_out(ids, lengths, span, running), null(ids.dtype, ids.device)
     fixed = (_text(ids), lengths, lengths.stride(0), span, running, out, _WIDEST)
     launch, no_feed = Launch(kernels.lay_out, ids.device, (len(ids), 1), *fixed), Feed(nowhere, nowhere, 1)
-
-    def write(feed: Feed | None) -> None:
-        try:
-            launch(feed or no_feed)
-        except KernelUnavailable:
-            fallback(feed)
-
-    return Source(out, write)
+    return LazyWindow(out, _either(lambda feed: launch(feed or no_feed), fallback))
 
 
 def accept(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..scoring import last_ids
-from . import LONGEST_MATCH, Bound, Drawn, Feed, Running, Source, Span, Window
+from . import LONGEST_MATCH, Bound, Drawn, Feed, LazyWindow, Running, Span, Window
 
 
 def _binding(work: Callable[..., None]) -> Callable[..., Bound]:
@@ -59,9 +59,9 @@ def _lay_out(
         feed.fill(out.tokens, out.steps)
 
 
-def lay_out(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None) -> Source:
+def lay_out(ids: torch.Tensor, lengths: torch.Tensor, span: Span, running: Running | None) -> LazyWindow:
     out = Window.empty(ids, span.width)
-    return Source(out, functools.partial(_lay_out, ids, lengths, span, running, out))
+    return LazyWindow(out, functools.partial(_lay_out, ids, lengths, span, running, out))
 
 
 @_binding
