@@ -12,7 +12,8 @@ from .generation.dry_run import DryRun, Intercepted, Muted
 from .generation.keywords import take_keywords
 from .generation.report import Run
 from .ops.stage import Bias
-from .patching import generators, intercepting
+from .patching import generators
+from .seams import intercepting
 
 _INPUTS = ("inputs", "input_ids", "inputs_embeds", "encoder_outputs")
 

@@ -7,7 +7,8 @@ from .explaining import intercepted_call
 from .generation.call import Call, Options
 from .generation.warm_up import OtherSizes, ShortCall
 from .kernels.ahead import one_call
-from .patching import generators, graph_cache_of, options_of
+from .patching import generators
+from .registry import graph_cache_of, options_of
 
 
 def _make(kind: type[Call], model: Any, options: Options | None) -> Call:

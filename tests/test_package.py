@@ -12,8 +12,8 @@ from .grammars.helpers import MODEL_VOCAB, byte_tokenizer
 from .models import build, prompts
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["warming", "explaining", "patching", "switches", "generation", "engine", "runner", "model", "cache"]
-LAYERS += ["processors", "grammars", "hf", "beams", "ops", "kernels", "fallbacks"]
+LAYERS = ["warming", "explaining", "patching", "seams", "registry", "switches", "generation", "engine", "runner"]
+LAYERS += ["model", "cache", "processors", "grammars", "hf", "beams", "ops", "kernels", "fallbacks"]
 
 
 def imports_of(path):

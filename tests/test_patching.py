@@ -13,7 +13,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode import patching
+from hf_fastdecode import registry
 from hf_fastdecode.generation.call import Options
 
 from .helpers import ON_GPU
@@ -165,7 +165,7 @@ def test_blocks_may_end_in_any_order(scopes, order):
     for count, index in enumerate(order, 1):
         blocks[index].__exit__(None, None, None)
         deciding = max((each for each in order[count:] if scopes[each] != "o"), default=None)
-        assert patching.options_of(model) == (None if deciding is None else Options(*flags[deciding]))
+        assert registry.options_of(model) == (None if deciding is None else Options(*flags[deciding]))
     assert not is_patched(model) and dict(vars(hf.GenerationMixin)) == methods
 
 

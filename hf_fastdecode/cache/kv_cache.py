@@ -11,9 +11,8 @@ search wrote each generated token.
 import contextlib
 import copy
 import functools
-import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +20,9 @@ import torch
 
 from ..ops.devices import upload
 from . import prefix_cache
+from .admission import Admitted, Arriving
 from .pages import NO_PAGE, PAGE, Layer, PagePool
-from .prefixes import STRIDE, Arrival, Found, Prefixes, Prompt, is_long
+from .prefixes import Arrival
 from .states import State, StateSlots
 
 _SOON = 8  # steps. Rows that will need a page within so many get it together.
@@ -46,14 +46,6 @@ class Segment(NamedTuple):
     prompt: int  # which one, where they are imported
     prompt_length: int  # in positions
     position: int  # of the first token
-
-
-class Admitted(NamedTuple):
-    """A row that has its pages, and is not running yet."""
-
-    arrival: Arrival
-    sequence: int
-    prefixes: Prefixes  # of its call
 
 
 @functools.lru_cache
@@ -95,12 +87,7 @@ class KVCache:
         self.indirection = torch.zeros(0, 0, dtype=torch.int64, device=device)  # (row, generated token)
         self.has_changed = True  # in more than `advance` changes it. Whoever copies the tables clears this.
         self._steps_with_room = 0
-
-        self._prefixes: dict[Hashable, Prefixes] = {}  # by call. Only its own rows share pages.
-        self._numbers = itertools.count()
-        self._arrivals: dict[tuple[Prompt, bytes], Arrival] = {}  # of the `_admitted` rows, with their generated ids
-        self._admitted: list[Admitted] = []  # whose prefill has not begun
-        self.prefilling: list[list[Admitted]] = []
+        self.arriving = Arriving()
 
     def emptied(self) -> "KVCache":
         """Another of the same kind."""
@@ -112,16 +99,13 @@ class KVCache:
         return len(self.lengths)
 
     @property
-    def arriving(self) -> int:
-        return len(self._admitted) + sum(map(len, self.prefilling))
-
-    @property
     def generated(self) -> np.ndarray:
         return self.lengths - self.origins
 
     @property
     def nbytes(self) -> int:
-        return sum(pool.size * pool.page_bytes for pool in self.pools) + self._row_bytes * (len(self) + self.arriving)
+        rows = len(self) + len(self.arriving)
+        return sum(pool.size * pool.page_bytes for pool in self.pools) + self._row_bytes * rows
 
     @property
     def _row_bytes(self) -> int:
@@ -136,116 +120,25 @@ class KVCache:
         """Of one page of every pool."""
         return sum(pool.page_bytes for pool in self.pools)
 
-    def _lacking(self, count: int) -> int:
+    def lacking(self, count: int) -> int:
+        """The bytes that the pools would grow by, for so many free pages in each."""
         return sum(max(count - pool.free, 0) * pool.page_bytes for pool in self.pools)
 
-    def _reserve(self, count: int, spare: int = 0, rows: int = 0) -> None:
+    def reserve(self, count: int, spare: int = 0, rows: int = 0) -> None:
         """Makes sure of `count` free pages in each pool, if the limit has room for `spare` more, and for new `rows`."""
-        if not (needed := self._lacking(count + spare) + rows * self._row_bytes):
+        if not (needed := self.lacking(count + spare) + rows * self._row_bytes):
             return
         room = max(self.limit - self.nbytes, 0)
         if needed > room:
             raise torch.OutOfMemoryError(
                 f"The KV cache needs {needed / 2**20:.0f} MiB more, and may take {room / 2**20:.0f} MiB more."
             )
-        if growth := self._lacking(count) + rows * self._row_bytes:
+        if growth := self.lacking(count) + rows * self._row_bytes:
             prefix_cache.make_way(self.device, growth)
         for pool in self.pools:
             if count > pool.free:
                 surplus = int(min(room - needed, _LARGEST_SURPLUS)) // self.page_bytes
                 pool.grow(max(count - pool.free, min(pool.size // 8, surplus)))
-
-    def _start(self, found: Found) -> tuple[np.ndarray, dict[int, torch.Tensor]]:
-        """The pages to share, and the slot after them. A prompt that still waits for its prefill can write that."""
-        length, holder = found.pages.shape[1] * PAGE, found.holder
-        if self.states is None:
-            return found.pages, {}
-        if holder is not None and length not in holder.states and length > holder.done and is_long(length):
-            holder.states[length] = self.states.new_slot()
-        if holder is None or length not in holder.states:
-            return found.pages[:, :0], {}
-        return found.pages, {length: holder.states[length]}
-
-    def _arrival(self, prompt: Prompt, generated: bytes, prefixes: Prefixes, spare: int) -> Arrival:
-        ids, hit = prompt.ids + generated, None if generated else prompt.hit
-        found, columns, entry, logits = prefixes.find(ids), -(-len(ids) // STRIDE), None, None
-        start, states = self._start(found)
-        copies: list[list[tuple[int, torch.Tensor]]] = [[] for _ in self.pools]
-        shared = reused = start.shape[1] * PAGE
-        if hit is not None and hit.tokens > shared:
-            prefix_cache.make_way(self.device, self._lacking(columns))  # which may evict the hit's entry
-            if (entry := hit.entry()) is not None:
-                (start, copies), shared, reused = prefixes.restored(entry, hit.tokens), hit.tokens, 0
-                states = {shared: entry.states[shared]} if self.states else {}
-                logits = entry.logits if shared == len(prompt) else None
-        count = columns - start.shape[1]
-        self._reserve(count + max(map(len, copies), default=0), spare, 1)
-        tokens, pages = np.frombuffer(ids, np.int64), np.full((len(self.pools), columns), NO_PAGE)
-        if self.states is not None:
-            states |= {end: self.states.new_slot() for end in {*prompt.marks, len(tokens)} if end > shared}
-
-        pages[:, : start.shape[1]] = start
-        for index, (pool, own, missing) in enumerate(zip(self.pools, pages, copies, strict=True)):
-            own[start.shape[1] :] = pool.take(count)
-            for (column, kept), page in zip(missing, pool.take(len(missing)).tolist(), strict=True):
-                own[column] = page
-                pool.page(page).copy_(prefixes.note_copy(index, page, kept))
-        cached = hit.tokens if hit is not None and hit.tokens <= shared and (entry or hit.entry()) else 0
-        arrival = Arrival(next(self._numbers), prompt, tokens, pages, shared, shared, cached, states, logits)
-        prefixes.add(ids, arrival, found.nodes, reused // PAGE)
-        return arrival
-
-    def admit(
-        self,
-        prompts: Sequence[Prompt],
-        sequences: Iterable[int],
-        generated: Iterable[bytes] = (),
-        call: Hashable = None,
-        spare: int = 0,
-    ) -> None:
-        """Gives more rows their pages, if `spare` more would fit. Else it raises `OutOfMemoryError` for all."""
-        rows, known = len(self._admitted), len(self._arrivals)
-        prefixes = self._prefixes.get(call) or self._prefixes.setdefault(call, Prefixes(self.pools))
-        try:
-            for prompt, sequence, more in zip(
-                prompts, sequences, itertools.chain(generated, itertools.repeat(b"")), strict=False
-            ):
-                if (arrival := self._arrivals.get((prompt, more))) is None:
-                    arrival = self._arrivals[prompt, more] = self._arrival(prompt, more, prefixes, spare)
-                else:
-                    self._reserve(0, spare, 1)
-                self._admitted.append(Admitted(arrival, sequence, prefixes))
-                for pool, pages in zip(self.pools, arrival.pages, strict=True):
-                    pool.retain(pages)
-        except torch.OutOfMemoryError:
-            self._release(self._admitted[rows:])
-            for arrival in itertools.islice(self._arrivals.values(), known, None):
-                arrival.abandon()
-            self._admitted, self._arrivals = (
-                self._admitted[:rows],
-                dict(itertools.islice(self._arrivals.items(), known)),
-            )
-            raise
-
-    def _release(self, rows: list[Admitted]) -> None:
-        for each in rows:
-            for pool, pages in zip(self.pools, each.arrival.pages, strict=True):
-                pool.release(pages)
-
-    def forget(self, call: Hashable) -> None:
-        self._prefixes.pop(call, None)
-
-    def begin_prefill(self) -> list[Admitted]:
-        """Takes the rows that have been admitted since the last. They are either seated or cancelled later."""
-        rows, self._admitted, self._arrivals = self._admitted, [], {}
-        self.prefilling.append(rows)
-        return rows
-
-    def cancel(self, rows: list[Admitted]) -> None:
-        self.prefilling = [each for each in self.prefilling if each is not rows]
-        self._release(rows)
-        for each in rows:
-            each.arrival.abandon()
 
     def view_of(self, arrivals: list[Arrival]) -> "KVCache":
         """For a prefill: it has the same pages, and these prompts as its only rows."""
@@ -278,7 +171,8 @@ class KVCache:
 
     def seat(self, rows: list[Admitted]) -> None:
         """Makes rows that have been prefilled the last running ones."""
-        self.prefilling, first = [each for each in self.prefilling if each is not rows], len(self)
+        self.arriving.end_prefill(rows)
+        first = len(self)
         named = [(sequence, len(each.prompt), each.number, len(each.tokens)) for each, sequence, _ in rows]
         self._append(*np.array(named).T)
         for index, (each, _, _) in enumerate(rows, first):
@@ -334,8 +228,7 @@ class KVCache:
         """Of some rows that are no beams. It can only be read."""
         other = copy.copy(self)
         other._select(rows)
-        other.pools, other._prefixes, other.states = [], {}, self.states and self.states.copy_of(rows)
-        other._admitted, other._arrivals, other.prefilling = [], {}, []
+        other.pools, other.arriving, other.states = [], Arriving(), self.states and self.states.copy_of(rows)
         for pool, table in zip(self.pools, other.tables, strict=True):
             pages = np.union1d(table, NO_PAGE)
             other.pools.append(pool.copy_of(pages[1:]))
@@ -375,9 +268,9 @@ class KVCache:
         """Returns how many pages each row gets: several if it has drafts and memory is plentiful, and else one."""
         if tokens > 1 and _AHEAD * len(self) * self.page_bytes <= _LARGEST_SURPLUS <= self.limit - self.nbytes:
             with contextlib.suppress(torch.OutOfMemoryError):  # With no limit, only the allocator can tell.
-                self._reserve(_AHEAD * rows)
+                self.reserve(_AHEAD * rows)
                 return _AHEAD
-        self._reserve(rows)
+        self.reserve(rows)
         return 1
 
     def make_room(self, tokens: int = 1) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..cache import prefix_cache
+from ..cache.admission import admit, cancel
 from ..cache.kv_cache import KVCache
 from ..cache.prefixes import TOKEN_BYTES
 from ..ops.devices import free_memory
@@ -89,12 +90,12 @@ class Scheduler:
             with contextlib.suppress(torch.OutOfMemoryError):
                 kept = kv if own.all() and not self._has_had_company else kv.copy_of(np.flatnonzero(own))
                 kept.sequences = self._table["row"][kept.sequences]
-                kept.forget(call)
+                kept.arriving.forget(call)
         if own.all() and not self._prefills:
             self._free_pages()
         else:
             self._drop(own)
-            kv.forget(call)
+            kv.arriving.forget(call)
             self._is_full, self._most_running, self._longest = False, len(kv), int(kv.lengths.max(initial=0))
         return kept
 
@@ -103,7 +104,7 @@ class Scheduler:
         for batch in [each for each in self._prefills if any(part.call is call for part in each.parts)]:
             assert batch.prefill is not None
             self._prefills = [each for each in self._prefills if each is not batch]
-            self.runner.kv.cancel(batch.prefill.rows)
+            cancel(self.runner.kv, batch.prefill.rows)
             for other, rows in batch.parts:
                 other.queued.extendleft((np.unique(rows // other.unit)[::-1] * other.unit).tolist())
 
@@ -239,7 +240,7 @@ class Scheduler:
         """Admits a unit if each running row could still get another page."""
         kv, generated = self.runner.kv, call.generated(rows)
         prompts = [call.forward.prompts[row] for row in rows.tolist()]
-        total = len(kv) + kv.arriving + len(rows)
+        total = len(kv) + len(kv.arriving) + len(rows)
         is_alone = total == len(rows)
         self._longest = max(self._longest, max(map(len, prompts)) + len(generated[0]) // TOKEN_BYTES)
         self._set_limit(total, call, is_alone=is_alone)
@@ -247,7 +248,7 @@ class Scheduler:
             self._refuse(call, int(rows[0]), None, is_alone=is_alone)
             return False
         try:
-            kv.admit(prompts, call.slots[rows].tolist(), generated, call, spare=0 if is_alone else total)
+            admit(kv, prompts, call.slots[rows].tolist(), generated, call, spare=0 if is_alone else total)
         except torch.OutOfMemoryError as error:
             self._refuse(call, int(rows[0]), error, is_alone=is_alone)
             return False

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..cache import stock_caches
+from ..cache.admission import admit
 from ..cache.kv_cache import KVCache
 from ..cache.prefixes import Prompt
 from ..fallbacks import Code, Fallback, Unsupported
@@ -61,7 +62,7 @@ class GuidedForward(PagedForward):
     def _admit(self, kv: KVCache, generated: Sequence[bytes]) -> None:
         """Prompts at other positions share no pages."""
         for row, prompt in enumerate(self.prompts):
-            kv.admit([prompt], [row], call=int(prompt.shift) if row >= self._rows else 0)
+            admit(kv, [prompt], [row], call=int(prompt.shift) if row >= self._rows else 0)
 
     def start(self, ids: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         """The unconditional rows' logits follow the others', until it falls back."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..cache.admission import admit
 from ..cache.kv_cache import KVCache
 from ..cache.pages import Layer
 from ..cache.prefixes import TOKEN_BYTES, Prompt
@@ -108,8 +109,8 @@ class HeadRunner:
 
         def try_a_draft() -> bool:
             kv = self._form.new_cache(self._model_s_layers, self.head.device, head=self.layer)
-            kv.admit([Prompt(bytes(2 * TOKEN_BYTES))], [0])
-            kv.seat(kv.begin_prefill())
+            admit(kv, [Prompt(bytes(2 * TOKEN_BYTES))], [0])
+            kv.seat(kv.arriving.begin_prefill())
             kv.make_room()
             for slab in (slab for pool in kv.pools for slab in pool.slabs):
                 slab.zero_()

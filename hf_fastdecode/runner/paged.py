@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..cache import stock_caches
+from ..cache.admission import admit
 from ..cache.kv_cache import KVCache
 from ..cache.pages import Layer
 from ..cache.prefix_cache import Stamp
@@ -237,7 +238,7 @@ class PagedForward(ReplayedForward):
         self._open_prefix_cache()
 
     def _admit(self, kv: KVCache, generated: Sequence[bytes]) -> None:
-        kv.admit(self.prompts, range(self._rows), generated)
+        admit(kv, self.prompts, range(self._rows), generated)
 
     def prefill(self, ids: torch.Tensor, generated: Sequence[bytes] = ()) -> torch.Tensor:
         """Of all rows, outside an engine."""

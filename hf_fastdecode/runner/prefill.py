@@ -136,7 +136,7 @@ class Prefill:
     """Of rows that were admitted together. Other rows can take steps between its chunks."""
 
     def __init__(self, kv: KVCache) -> None:
-        self._kv, self.rows = kv, kv.begin_prefill()
+        self._kv, self.rows = kv, kv.arriving.begin_prefill()
         self.prompts = list(dict.fromkeys(each.arrival for each in self.rows))
         self.view = kv.view_of(self.prompts)
         self._ended = [each for each in self.prompts if each.logits is not None]  # in the order of the logits

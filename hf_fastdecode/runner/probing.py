@@ -10,6 +10,7 @@ import torch
 from transformers import UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from ..cache import stock_caches
+from ..cache.admission import admit
 from ..cache.kv_cache import KVCache
 from ..cache.pages import Layer
 from ..cache.prefixes import TOKEN_BYTES, Prompt
@@ -76,7 +77,7 @@ class Probe:
         return torch.cat([logits, own.step(tokens)]), own.cache
 
     def _prefill(self, kv: KVCache, form: Form, prompt: Prompt, most_tokens: int) -> torch.Tensor:
-        kv.admit([prompt], [0])
+        admit(kv, [prompt], [0])
         work = prefill.Prefill(kv)
         while not work.is_done:
             chunk = prefill.next_chunk(work.prompts, most_tokens)

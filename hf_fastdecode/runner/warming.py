@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from ..cache import cascade
+from ..cache.admission import admit
 from ..cache.pages import Layer
 from ..cache.prefixes import TOKEN_BYTES, Prompt
 from ..model.step import Form
@@ -31,7 +32,7 @@ def _decode_shapes(layers: tuple[Layer, ...], form: Form, most: int, share: int,
 def _capture_prefills(runner: ModelRunner, prompt: Prompt) -> None:
     kv = runner.kv
     last = Prompt(prompt.ids[-TOKEN_BYTES:], prompt.embedded and prompt.embedded.part(len(prompt) - 1, len(prompt)))
-    kv.admit([last], [0])
+    admit(kv, [last], [0])
     work = prefill.Prefill(kv)
     chunk = prefill.next_chunk(work.prompts, 1)
     sizes = itertools.product(range(1, prefill.MOST_TOKENS + 1), (0, 1, prefill.MOST_PICKS))

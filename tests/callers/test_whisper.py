@@ -10,7 +10,7 @@ from transformers.generation.logits_process import WhisperNoSpeechDetection
 from transformers.models.whisper import generation_whisper
 
 import hf_fastdecode as fd
-from hf_fastdecode import patching
+from hf_fastdecode import seams
 from hf_fastdecode.generation.alignment import warp
 
 from ..forward.helpers import fresh
@@ -30,7 +30,7 @@ def test_the_path_is_stock_s(tokens, frames, kind, seed):
 @pytest.mark.parametrize("is_patched", [False, True])
 def test_only_a_patched_model_takes_the_quick_path(monkeypatch, is_patched):
     calls = []
-    monkeypatch.setattr(patching, "warp", lambda costs: calls.append(None) or warp(costs))
+    monkeypatch.setattr(seams, "warp", lambda costs: calls.append(None) or warp(costs))
     model = fresh("whisper", attn_implementation="eager")
     model.generation_config.alignment_heads = [[0, 0], [1, 1]]
     call = {"input_features": randn(2, 8, 20), "return_token_timestamps": True, "max_new_tokens": 5}

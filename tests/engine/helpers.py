@@ -65,7 +65,7 @@ def audited():
         for pool, table in zip(kv.pools, kv.tables, strict=True):
             held = [
                 table.ravel(),
-                *(each.arrival.pages[kv.pools.index(pool)] for rows in kv.prefilling for each in rows),
+                *(each.arrival.pages[kv.pools.index(pool)] for rows in kv.arriving.prefilling for each in rows),
             ]
             counts = np.bincount(np.concatenate(held), minlength=pool.size + 1)
             assert (counts[1:] == pool.references[1:]).all() and pool.free == (counts[1:] == 0).sum()

@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode import patching
+from hf_fastdecode import patching, registry
 from hf_fastdecode.cache import prefix_cache
 from hf_fastdecode.cache.pages import PAGE
 from hf_fastdecode.ops.checksum import Checksum
@@ -48,7 +48,7 @@ def cached(model, **call):
 
 
 def held(model):
-    return patching.graph_cache_of(patching.generators(model)[0]).prefixes.nbytes
+    return registry.graph_cache_of(patching.generators(model)[0]).prefixes.nbytes
 
 
 def primed(model, **more):
@@ -355,7 +355,7 @@ def test_a_call_that_runs_out_of_memory_empties_it_and_goes_on(monkeypatch, name
 
 
 def pages_of(model):
-    cache = patching.graph_cache_of(patching.generators(model)[0]).prefixes
+    cache = registry.graph_cache_of(patching.generators(model)[0]).prefixes
     return [weakref.ref(each) for entry in cache._entries for each in entry.tensors()]
 
 
@@ -410,7 +410,7 @@ def test_the_report_tells():
 def test_a_bad_option_is_refused(options, error, message):
     with pytest.raises(error, match=message):
         fd.patch(small("llama"), **options)
-    assert patching.options_of(small("llama")) is None
+    assert registry.options_of(small("llama")) is None
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hf_fastdecode as fd
-from hf_fastdecode import patching
+from hf_fastdecode import registry
 from hf_fastdecode.cache.pages import PAGE
 from hf_fastdecode.runner.graph_runner import GraphRunner
 
@@ -70,7 +70,7 @@ def test_every_call_gives_stock_s_tokens(name):
     )
     def check(calls, limit, chunk, pages, seed):
         known = [randint(VOCAB, 75, low=3, seed=seed)]
-        cache = patching.graph_cache_of(fd.patch(model, prefix_cache=limit)).prefixes
+        cache = registry.graph_cache_of(fd.patch(model, prefix_cache=limit)).prefixes
         for index, call in enumerate(calls, seed):
             rows = [
                 torch.cat(

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode import patching
+from hf_fastdecode import registry
 from hf_fastdecode.cache.pages import PAGE
 from hf_fastdecode.engine.scheduler import PERIOD
 from hf_fastdecode.runner import model_runner, prefill
@@ -72,7 +72,7 @@ def test_a_prefill_goes_in_chunks(monkeypatch):
 def test_a_long_prefill_is_replayed_and_a_wide_model_gets_less_padding(wide, expected, monkeypatch):
     monkeypatch.setattr(model_runner, "_WIDE_TOKEN_BYTES", wide)
     compare(model := small("llama"), **ragged([1024 + 300]), **steps(1))
-    assert [shape.tokens for shape in patching.graph_cache_of(model).states[0].steps if shape.tokens > 64] == expected
+    assert [shape.tokens for shape in registry.graph_cache_of(model).states[0].steps if shape.tokens > 64] == expected
 
 
 @pytest.mark.parametrize("more", [{}, {"stopping_criteria": [lambda ids, scores: ids[:, -1] == 9]}], ids=range(2))

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode import patching
+from hf_fastdecode import registry
 from hf_fastdecode.hf import cache_api, loops
 
 from ..helpers import randint, randn, random_state
@@ -112,11 +112,11 @@ def assert_stepwise(model, because):
 
 def run_stock(model, **kwargs):
     """Leaves the model patched, with its graphs."""
-    options, patching.options_of = patching.options_of, lambda model: None
+    options, registry.options_of = registry.options_of, lambda model: None
     try:
         return run(model, **kwargs)
     finally:
-        patching.options_of = options
+        registry.options_of = options
 
 
 def compare(model, eager_because=None, stepwise_because=None, **kwargs):

@@ -18,7 +18,7 @@ import torch
 import transformers as hf
 
 import hf_fastdecode as fd
-from hf_fastdecode import patching
+from hf_fastdecode import registry
 from hf_fastdecode.ops.readback import Readback
 from hf_fastdecode.runner import graph_cache
 from hf_fastdecode.runner.model_runner import ModelRunner
@@ -232,7 +232,7 @@ def test_threads_generate_on_one_model(streams):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(work, calls * 2)) == expected * 2
     assert_fast(model)
-    assert not any(state.captures.failure_for_next_call() for state in patching._graph_caches[model].states)
+    assert not any(state.captures.failure_for_next_call() for state in registry._graph_caches[model].states)
 
 
 @pytest.mark.gpu
@@ -294,7 +294,7 @@ def test_the_states_that_are_kept_are_bounded(monkeypatch, captures):
     for scaling in (0.1, 0.2, 0.3, 0.4, 0.2, 0.4):
         model.model.layers[0].self_attn.scaling = scaling
         run(model, **prompts(), **steps(3))
-    assert (len(patching._graph_caches[model].states), len(captures)) == (3, 4 * 2)
+    assert (len(registry._graph_caches[model].states), len(captures)) == (3, 4 * 2)
 
 
 def test_the_least_recently_used_graph_is_evicted_alone(monkeypatch, captures):

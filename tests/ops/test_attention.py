@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hf_fastdecode.cache.admission import admit
 from hf_fastdecode.cache.kv_cache import ImportedKV, KVCache
 from hf_fastdecode.cache.pages import PAGE, Layer
 from hf_fastdecode.cache.prefixes import Prompt
@@ -274,8 +275,8 @@ def test_a_prompt_of_more_than_2_to_the_31_elements(kernels):
 
 def chunks_of(kv, prompts, most_tokens):
     """Yields each chunk of their prefill with an attention for it, and then seats them."""
-    kv.admit([Prompt(each.tobytes()) for each in prompts], range(len(prompts)))
-    arrivals = [each.arrival for each in kv.begin_prefill()]
+    admit(kv, [Prompt(each.tobytes()) for each in prompts], range(len(prompts)))
+    arrivals = [each.arrival for each in kv.arriving.begin_prefill()]
     while (chunk := prefill.next_chunk(arrivals, most_tokens)).size:
         shape = prefill.shape_for(kv, Form(), chunk.size, len(chunk.picks))
         attention = attention_for(choose(DEVICE).name, shape.geometry, DEVICE)
@@ -283,7 +284,7 @@ def chunks_of(kv, prompts, most_tokens):
         yield chunk, attention
         for each, _, end in chunk.runs:
             each.done = end
-    kv.seat(kv.prefilling[0])
+    kv.seat(kv.arriving.prefilling[0])
 
 
 @pytest.mark.parametrize("keys", [16, 128])
