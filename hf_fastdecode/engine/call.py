@@ -144,8 +144,6 @@ class Group:
         self.logits: torch.Tensor | None = None  # that are still to be drawn from
         self.subset: Subset | None = None  # the rows that the forward runs, unless it runs all
         self.find_slots()
-        for call in self.calls:
-            call.group = self
 
     def find_slots(self) -> None:
         self.table = self.calls[0].table

@@ -207,6 +207,8 @@ def _draw(group: Group, logits: torch.Tensor, prepared: object) -> None:
 
 def _group_for(parts: list[Part], *, is_prefill: bool) -> Group:
     group, (call, rows) = parts[0].call.make_group(parts, is_prefill=is_prefill), parts[0]
+    for each in group.calls:  # only now, since building it may run out of memory
+        each.group = group
     whole = group.parts[0].rows
     group.subset = Subset(whole, rows, call.request.prompts.device) if len(rows) < len(whole) else None
     return group

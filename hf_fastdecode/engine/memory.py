@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 
 from ..cache import prefix_cache
+from ..ops.devices import global_generator
 
 Result = TypeVar("Result")
 
@@ -25,6 +26,8 @@ class _Caller:
     device: torch.device
     failures: int = 0
     is_waiting: bool = False
+    draws: bool = False  # from the device's global generator
+    draws_alone: bool = True
 
 
 _changed = threading.Condition()
@@ -69,6 +72,25 @@ def using(device: torch.device) -> Iterator[None]:
 
 def is_alone() -> bool:
     return len(_callers) < 2
+
+
+def begin_drawing() -> Callable[[], None]:
+    """Before a call's first draw. The result gives its noise back, unless another call has been sampling beside it."""
+    with _changed:
+        if (me := _callers.get(threading.get_ident())) is None:
+            return lambda: None
+        me.draws, generator = True, global_generator(me.device)
+        if len(drawing := [each for each in _callers.values() if each.draws and each.device == me.device]) > 1:
+            for each in drawing:
+                each.draws_alone = False
+        state = generator.get_state()
+
+    def rewind() -> None:
+        with _changed:
+            if me.draws_alone:
+                generator.set_state(state)
+
+    return rewind
 
 
 def attempt() -> int:

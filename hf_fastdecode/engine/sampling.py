@@ -54,12 +54,13 @@ class SamplingCall(ActiveCall):
         # A callback may rewrite ids that the forward has taken, so a preempted call needs those as they were.
         self.taken: list[torch.Tensor] | None = [] if request.visibility.runs_code and forward.can_share else None
         self.sampler: Any = None  # one of those that have drawn its drafts
+        self._has_had_group = False
 
     @property
     def can_be_preempted(self) -> bool:  # type: ignore[override]
         """Rows that are prefilled again together must have made equally many tokens. With drafts they have not."""
         is_free = not self.has_drafts or (self.unit == 1 and not self.request.visibility.ended_rows)
-        return is_free or self.group is None
+        return is_free or not self._has_had_group
 
     @functools.cached_property
     def merge_key(self) -> Hashable:
@@ -155,7 +156,7 @@ class SamplingCall(ActiveCall):
         for call, _ in parts:
             if call.group is not None:
                 call.group.close()
-        group = SamplingGroup(parts)
+        group, self._has_had_group = SamplingGroup(parts), True
         # Of a draw in flight, only its group knows the lengths of rows with drafts, and which rows need no experts.
         is_own = old is not None and len(old.calls) == len(parts) == 1 and self.forward.runner is not None
         if old is not None and is_own and self.output and (self.has_drafts or self.forward.runner.has_experts):

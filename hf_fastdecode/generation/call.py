@@ -111,6 +111,7 @@ class Call:
         self._passed: list[Any] | None = None  # the caller's own processors and criteria, if they are known
         self._speculator: Speculator | None = None
         self._grammar: CallGrammar | None = None
+        self._rewind: Callable[[], None] = lambda: None  # the generator, for a call that starts again
         self._may_decline = False  # whether it was moved from stock's assisted decoding, and can still go back
 
     @property
@@ -188,10 +189,15 @@ class Call:
             self._speculator = Speculator(
                 self.model, speculation, stock, kwargs | main_input(self.model, args, kwargs), self.graph_cache
             )
-        self._is_inside = True
+        self._is_inside, self._rewind = True, lambda: None
+
+        def attempt() -> Any:
+            self._rewind()
+            return stock(self.model, *args, **kwargs)
+
         with memory.using(self.model.device), self._keeping_packed(), arrivals.in_turn():
             try:
-                output = memory.patiently(lambda: stock(self.model, *args, **kwargs), self._can_start_again)
+                output = memory.patiently(attempt, self._can_start_again)
             finally:
                 if (loop := self.own_loop) is not None and self.run is not None:
                     self.own_loop, self.run = None, loop.close(self.run)
@@ -294,6 +300,8 @@ class Call:
             return build_processors(built, list(given.get("logits_processor") or ()), self.keywords, layout)
 
         built[:] = self._skipping_unusable_keys(complete)
+        if config.do_sample:
+            self._rewind = memory.begin_drawing()
         prompts = 0 if inputs is None else len(inputs)
         self._grammar = add_grammar(built, self.keywords, layout, prompts, loops.Generating(self.model, config))
         loop = loops.loop_for(config, self._assistant)
@@ -414,7 +422,7 @@ class Call:
         self, forward: Forward, request: Request, setup: Setup, stack: contextlib.ExitStack
     ) -> Speculation | None:
         if self.keywords.speculate is None or not setup.steps:
-            self._decline()
+            self._may_decline = False
             return None
         try:
             if self._speculator is None:

@@ -15,7 +15,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from ..engine.request import Request
 from ..fallbacks import Code, Fallback, Unsupported
 from ..hf import loops
-from ..model.copies import with_changes
+from ..model.copies import shallow_copy, with_changes
 from ..runner.eager import Forward
 from ..runner.model_runner import ModelRunner
 from ..runner.opening import open_forward
@@ -92,6 +92,9 @@ def _prepared(
     ) -> Any:
         return input_ids, generation_config, inputs, given
 
+    # Its other settings, such as a temperature of 0, are not for this call.
+    own_ids = {name: getattr(draft.generation_config, name) for name in _SPECIAL_IDS}
+    draft = shallow_copy(draft, generation_config=hf.GenerationConfig(**own_ids))
     # In a context of its own it is no part of this call, even if a model drafts for itself.
     return contextvars.Context().run(generate, draft, generation_config=config, custom_generate=stop, **given)
 

@@ -139,9 +139,14 @@ class Speculator:
         draft, device = self._config.model, self._model.device
         if draft is not None and (own := next(draft.parameters()).device) != device:
             raise Unsupported(Fallback(Code.DEVICE, f"the draft model is on {own}, and the model on {device}"))
-        began = next(setup.graph_cache.clock)
+        kept = self._kept if draft is None else self._kept.of_drafter(draft)
         setup = setup._replace(
-            began=began, visibility=Visibility(), prefix_cache=None, draft_head=None, may_guess=False
+            graph_cache=kept,
+            began=next(kept.clock),
+            visibility=Visibility(),
+            prefix_cache=None,
+            draft_head=None,
+            may_guess=False,
         )
         try:
             if (head := self._head_runner(forward, setup, stack)) is not None:

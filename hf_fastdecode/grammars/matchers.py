@@ -73,17 +73,20 @@ class _Row:
         self._taken = data[: count * _ID_BYTES]
         return count
 
+    def _mask_of(self, matcher: Any) -> np.ndarray:
+        """llguidance's own has a bit to spare, which may take another word."""
+        return np.frombuffer(matcher.compute_bitmask(), np.uint32)[: -(-self._vocab // 32)]
+
     def mask_with_new_lexer(self) -> np.ndarray:
         tokens = np.frombuffer(self._taken, np.int64)
         self.restart(with_new_lexer=True)
         self._follow(tokens)
-        return np.frombuffer(self.matcher.compute_bitmask(), np.uint32)
+        return self._mask_of(self.matcher)
 
     def mask_of_any_spelling(self) -> np.ndarray:
         other = self.grammar.unforced.new_matcher(self._index)
         other.consume_tokens(np.frombuffer(self._taken, np.int64).tolist())
-        mask = np.frombuffer(other.compute_bitmask(), np.uint32)
-        return mask * (not other.is_error())
+        return self._mask_of(other) * (not other.is_error())
 
     def is_complete(self, following: int) -> bool:
         """A grammar may itself name the end id that is `following`."""
@@ -132,7 +135,8 @@ class Matchers:
         ):
             if bits.bit_count() == 1 and place in matching and (state := self._rows[matching[place]]).grammar.forces:
                 token = 32 * word + bits.bit_length() - 1
-                if token != self._own_end and not state.matcher.validate_tokens([token]):
+                matcher = state.matcher
+                if not (matcher.is_accepting() if token == self._own_end else matcher.validate_tokens([token])):
                     found[place] = state.mask_of_any_spelling()
 
     def _too_complex(self, row: int) -> RuntimeError:

@@ -112,6 +112,14 @@ def _check_keywords(parts: dict[str, dict[str, Any]]) -> None:
         raise ValueError(f"more than {MOST_LINKS:,} of its subschemas are or hold a `$ref`")
 
 
+def _are_numbered(choices: list[dict[str, Any]], tag: str) -> bool:
+    """Whether they are objects, each of which has integers of its own for that property."""
+    fields = [each.get("properties", {}).get(tag) if each.get("type") == "object" else None for each in choices]
+    own = [each.get("enum", [each.get("const")]) if isinstance(each, dict) else [None] for each in fields]
+    numbers = [number for each in own for number in (each if isinstance(each, list) else [None])]
+    return all(type(each) is int for each in numbers) and len(set(numbers)) == len(numbers)
+
+
 def _tighten(schema: dict[str, Any], parts: dict[str, dict[str, Any]]) -> None:
     """Where llguidance would let through what a validator or Pydantic refuses."""
     for keyword in _ANNOTATIONS:  # An older `$schema` would switch some keywords off.
@@ -123,9 +131,13 @@ def _tighten(schema: dict[str, Any], parts: dict[str, dict[str, Any]]) -> None:
         own = {"pattern": _FORMATS[schema.pop("format")]}
         schema |= {"allOf": [*schema.get("allOf", ()), own]} if "pattern" in schema else own
     if isinstance(union := schema.get("discriminator"), dict) and (tag := union.get("propertyName")):
-        for choice in (each for each in schema.get("oneOf", ()) if isinstance(each, dict)):
-            target = parts.get(unquote(choice.get("$ref", "")), choice)
+        choices = [each for each in schema.get("oneOf", ()) if isinstance(each, dict)]
+        targets = [parts.get(unquote(each.get("$ref", "")), each) for each in choices]
+        for target in targets:
             target["required"] = list(dict.fromkeys([*target.get("required", ()), tag]))
+        # llguidance cannot tell that different numbers rule each other out.
+        if choices and len(choices) == len(schema["oneOf"]) and "anyOf" not in schema and _are_numbered(targets, tag):
+            schema["anyOf"] = schema.pop("oneOf")
 
 
 def check_repeats(pattern: str) -> None:

@@ -76,7 +76,7 @@ def is_idle_hook(hook: Any, module: torch.nn.Module) -> bool:
     home, name = str(getattr(hook, "__module__", "")), getattr(hook, "__name__", "")
     if not home.startswith(("transformers.", "peft.")):
         # The first only decides what is saved for a backward, and the second acts only outside a call.
-        return home in ("trl.models.activation_offloading", "hf_fastdecode.model.formats.keeping")
+        return home in ("trl.models.activation_offloading", "hf_fastdecode.model.formats.deferring")
     if name == "neftune_post_forward_hook":
         return not module.training
     return name in ("output_capturing_hook", "make_inputs_require_grad", "make_inputs_require_grads")

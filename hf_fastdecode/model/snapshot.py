@@ -1,5 +1,6 @@
 """Tells in tens of microseconds whether any of a model's containers or tensors has been touched."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Mapping
@@ -61,6 +62,11 @@ class Snapshot:
         with torch._C.DisableTorchFunctionSubclass():
             layouts = [list(map(read, self._tensors)) for read in (torch.Tensor.data_ptr, torch.Tensor.stride)]
         return *layouts, [each.tobytes() for each in self._arrays]
+
+    @functools.cached_property
+    def parameters(self) -> list[torch.Tensor]:
+        """Those whose writes PyTorch counts."""
+        return [each for each in self._tensors if type(each) is torch.nn.Parameter and not each.is_inference()]
 
     def is_current(self) -> bool:
         try:

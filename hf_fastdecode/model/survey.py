@@ -27,7 +27,7 @@ from ..fallbacks import Fallback
 from ..hf import attention_api, loops, modeling_api, quantisers
 from . import hooks, inspection, quirks, rope
 from .code import Code, Places, code_of, named_by, reached_from, weakly
-from .formats import compressed_tensors, forwards, keeping
+from .formats import compressed_tensors, deferring, forwards, keeping
 from .formats.repacking import Repacked
 from .reasons import TRUST
 from .snapshot import Snapshot
@@ -348,7 +348,7 @@ class Survey:
     def _visit_packed(self, module: nn.Module, attributes: dict[str, Any], storage: Any) -> None:
         """A linear layer with our forward, which reads none of its library's code and attributes."""
         tables = [attributes[name] for name in ("_forward_hooks", "_forward_pre_hooks", "_parameters", "_buffers")]
-        has_hooks = tables[0] or len(tables[1]) > (keeping.HOOK_KEY in tables[1]) or self._has_global_hooks
+        has_hooks = tables[0] or len(tables[1]) > (deferring.HOOK_KEY in tables[1]) or self._has_global_hooks
         if has_hooks or not attributes.keys().isdisjoint(inspection.TELLING_ATTRIBUTES):
             self._refuse(*inspection.in_module(module))
             if (hooked := hooks.hooks_on(module)) is not None:

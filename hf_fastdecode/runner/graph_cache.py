@@ -86,8 +86,13 @@ class GraphCache:
         self.derailing: dict[Hashable, Backoff] = {}  # for hooks that a call's first step could not follow
         self.own_head: list[Any] = []  # once it has been looked for: the checkpoint's, or None, or why it is of no use
         self.shortlists = Shortlists()
+        self._of_drafters = weakref.WeakKeyDictionary[Any, GraphCache]()
         self._may_be_full = False
         self._last_look: tuple[Callable[[], Guards | None], int] = (lambda: None, 0)  # and when it began
+
+    def of_drafter(self, drafter: Any) -> "GraphCache":
+        """A draft model's or head's graphs hold its weights, and so must go when it does."""
+        return self._of_drafters.get(drafter) or self._of_drafters.setdefault(drafter, GraphCache())
 
     def guards_for(self, model: Any, device: torch.device, began: int, *, watch: bool, trust: bool) -> Guards:
         """If another thread has looked the model over since this call `began`, that serves both."""
@@ -157,6 +162,7 @@ class GraphCache:
         """When memory has run out. The analysis stays."""
         self.prefixes.clear()
         self.shortlists = Shortlists()
+        self._of_drafters.clear()
         with graphs.lock:
             for state in self.states:
                 state.steps.clear()

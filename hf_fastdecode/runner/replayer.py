@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,11 @@ from .step_graph import Shape
 _TOUCHED = Fallback(Code.CALLBACK, "a hook or a callback used the cache")
 _OTHER_INPUTS = Fallback(Code.INPUTS, "a step was given another cache, mask or kind of inputs than the one before")
 _HOOKS = Fallback(Code.USER_CODE, "of their hooks")
+_OVERWRITTEN = (
+    "A hook has done something after which a replayed step must start again, such as using the cache, but a weight "
+    "that the step had used has been overwritten. Assign a new tensor to its `data`, or patch with fast_forward=False."
+)
+_VERSION = operator.attrgetter("_version")
 
 
 class Replayer:
@@ -227,10 +233,23 @@ class Replayer:
             if not guards.still_hold():
                 raise Derailed("changed the model or its hooks")
             self._watch_scopes()
+        self._note_weights(piece)
+
+    def _note_weights(self, piece: int) -> None:
+        weights = self._scopes[piece].parameters
+        self._used.append((weights, list(map(_VERSION, weights))))
+
+    def _start_again(self, player: Player) -> Rerun:
+        if any(list(map(_VERSION, weights)) != versions for weights, versions in self._used):
+            raise RuntimeError(_OVERWRITTEN)
+        return Rerun(self._shadow, self._form.cuts, player.journal)
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         """After `prepare`."""
         player = self._player = Player(inputs, self._python)
+        self._used: list[tuple[list[torch.Tensor], list[int]]] = []  # each piece's weights, and their versions then
+        if self._scopes:
+            self._note_weights(0)
         try:
             with self._graphs.autocast() if self._graphs.guards.has_own_autocast else contextlib.nullcontext():
                 self._step.go_on(self._graphs, self._patched, self._play)
@@ -264,7 +283,7 @@ class Replayer:
             self._give_back()
             if self._player is not None and self._player.at is not None:
                 self._pristine = stock_caches.first_rows(self._cache, 1)
-                Rerun(self._shadow, self._form.cuts, self._player.journal).up_to_the_next_cut(self._player.inputs)
+                self._start_again(self._player).up_to_the_next_cut(self._player.inputs)
 
     def _rerun(self, inputs: dict[str, Any], player: Player) -> Any:
         self._give_back()
@@ -276,9 +295,7 @@ class Replayer:
             for ours, real in zip(stock_caches.holders_of(cache), stock_caches.holders_of(self._cache), strict=True):
                 ours.__dict__ = vars(real)
 
-        output = Rerun(self._shadow, self._form.cuts, player.journal).finish(
-            inputs | {self._names.cache: cache}, catch_up
-        )
+        output = self._start_again(player).finish(inputs | {self._names.cache: cache}, catch_up)
         return tree_map(lambda each: self._cache if each is cache else each, output)
 
     def _finish_in_python(self, player: Player) -> Any:

@@ -1,6 +1,7 @@
 """Batches that do not fit."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,11 +9,14 @@ import torch
 import hf_fastdecode as fd
 from hf_fastdecode.cache.kv_cache import KVCache
 from hf_fastdecode.cache.pages import PAGE, PagePool
+from hf_fastdecode.engine import memory
+from hf_fastdecode.engine.sampling import SamplingCall
+from hf_fastdecode.engine.token_step import Tokens
 from hf_fastdecode.runner.paged import PagedForward
 from hf_fastdecode.runner.step_graph import StepGraph
 
-from ..forward.helpers import assert_alike, assert_fast, compare, fresh, small, steps
-from ..helpers import DEVICE, randn
+from ..forward.helpers import assert_alike, assert_fast, compare, fresh, run_stock, small, steps
+from ..helpers import DEVICE, randn, random_state
 from ..models import VOCAB, run, tokenizer
 from .helpers import ending_often, ragged, room_for
 
@@ -213,3 +217,42 @@ def test_no_row_starts_late_where_stop_strings_pad_no_row():
     with room_for(8):
         compare(model := small("llama"), **JOB | strings)
     assert not queued(model)
+
+
+PLACES = {"its first tokens": (Tokens, "resized"), "its output": (SamplingCall, "result")}
+
+
+@pytest.mark.parametrize("ours", [{}, {"speculate": True}], ids=str)
+@pytest.mark.parametrize("place", PLACES)
+def test_a_call_that_takes_the_prefix_cache_s_memory_draws_stock_s_tokens(monkeypatch, place, ours):
+    model, call = fd.patch(fresh("llama")), ragged([270]) | steps(10) | {"do_sample": True}
+    expected, state = run_stock(model, **call), random_state()
+    for _ in range(3):
+        run(model, **call, **ours)
+    assert fd.last_run(model).cached_tokens
+    own, errors = getattr(*PLACES[place]), [torch.OutOfMemoryError()]
+
+    def allocate(*args):
+        if errors:
+            raise errors.pop()
+        return own(*args)
+
+    monkeypatch.setattr(*PLACES[place], allocate)
+    assert torch.equal(run(model, **call, **ours), expected) and torch.equal(random_state(), state)
+    assert not errors
+    assert_fast(model)
+
+
+def test_noise_is_not_given_back_once_another_call_has_sampled():
+    def draw():
+        with memory.using(DEVICE):
+            memory.begin_drawing()
+            torch.rand(1, device=DEVICE)
+
+    with memory.using(DEVICE):
+        rewind = memory.begin_drawing()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(draw).result()
+        state = random_state()
+        rewind()
+    assert torch.equal(random_state(), state)

@@ -250,6 +250,12 @@ def test_a_copy_that_a_callback_makes():
 def test_a_cast_of_the_codes_between_calls_is_stock_s():
     stock, model = both(compressed("fp8 weights"))
     assert_as(stock, model)
+    assert_as(stock, model.to(DEVICE, torch.float32))
+    assert not is_packed(model)
+
+
+def test_a_cast_of_the_codes_before_any_call_is_stock_s():
+    stock, model = both(compressed("fp8 weights"))
     assert_as(stock, model.to(DEVICE, torch.float32), is_fast=False)
     assert_eager(model, "its tensors are not those of its scheme")
 

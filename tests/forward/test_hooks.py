@@ -347,6 +347,28 @@ def test_a_hook_that_changes_an_earlier_layer():
     )
 
 
+def value_weights(model):
+    return [each.self_attn.v_proj.weight for each in model.model.layers]
+
+
+def test_a_hook_that_gives_weights_new_data_after_the_step_has_used_them():
+    def act(model, seen, args, output):
+        for each in value_weights(model):
+            each.data = -each.data
+
+    compare_with_hooks(small("llama"), at_the_third_step(act), "changed the model", **steps(7), **DETAILS)
+
+
+@pytest.mark.parametrize("layer", [0, 1], ids=["used", "still to come"])
+def test_a_step_does_not_start_again_on_a_weight_that_has_been_overwritten(layer):
+    def act(model, seen, args, output):
+        value_weights(model)[layer].neg_()
+        model.model.layers[1].self_attn.scaling *= 3
+
+    with contextlib.nullcontext() if layer else pytest.raises(RuntimeError, match="has been overwritten"):
+        compare_with_hooks(small("llama"), at_the_third_step(act), "changed the model", **steps(7), **DETAILS)
+
+
 def test_a_change_that_is_undone_within_the_step():
     def register(model, seen):
         attention = model.model.layers[1].self_attn

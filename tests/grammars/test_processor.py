@@ -80,6 +80,9 @@ def test_an_encoder_decoder_begins_with_sentencepiece_s_marker():
 
 CHANGES = {
     "an added token": lambda tokenizer: tokenizer.add_tokens(["<Think>"]),
+    "added tokens that fill the mask's last word": lambda tokenizer: tokenizer.add_tokens(
+        ["<Think>", *(f"<{each}>" for each in range(-(len(tokenizer) + 1) % 32))]
+    ),
     "a prefix space": lambda tokenizer: setattr(tokenizer.backend_tokenizer, "pre_tokenizer", ByteLevel(True)),
     "a normaliser": lambda tokenizer: setattr(tokenizer.backend_tokenizer, "normalizer", Lowercase()),
 }
@@ -200,3 +203,8 @@ def test_tables_and_grammars_are_kept_within_bounds(monkeypatch):
     del pieces
     gc.collect()
     assert tables() is None
+
+
+def test_forced_text_that_spells_the_end_token():
+    output = constrained(model_of("llama"), **prompts(), json_schema={"const": "a</s>b"}, fast=False)
+    assert set(texts_of(output, 5)) == {'"a</s>b"'}

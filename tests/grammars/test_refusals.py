@@ -161,6 +161,28 @@ def test_a_pydantic_class_gets_its_fields_and_no_others():
         assert Owner.model_validate_json(text).model_dump(mode="json", exclude_unset=True) == json.loads(text)
 
 
+class First(pydantic.BaseModel):
+    version: Literal[1]
+
+
+class Later(pydantic.BaseModel):
+    version: Literal[2, 3]
+
+
+class Versioned(pydantic.BaseModel):
+    body: First | Later = pydantic.Field(discriminator="version")
+
+
+def test_a_union_may_have_numbers_as_tags_unless_they_overlap():
+    call = prompts(6) | {"do_sample": True}
+    for text in texts_of(constrained(model_of("llama"), **call, json_schema=Versioned, fast=False), 5):
+        assert Versioned.model_validate_json(text).model_dump() == json.loads(text)
+    schema = Versioned.model_json_schema()
+    schema["$defs"]["First"]["properties"]["version"]["const"] = 2
+    with pytest.raises(ValueError, match="may overlap"):
+        fd.GrammarLogitsProcessor(byte_tokenizer(), json_schema=schema)
+
+
 SAVED = json.dumps(PERSON, indent=2).replace("\n", "\r\n")
 
 

@@ -1,8 +1,10 @@
 """The keywords, the calls that decode plainly, and stock's own assisted decoding."""
 
 import copy
+import gc
 import logging
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from .. import architectures
 from ..forward.helpers import assert_alike, assert_fast, fresh, run_stock, small, steps
 from ..helpers import DEVICE, random_state
 from ..models import Spy, in_the_stock_loop, prompts, run, tokenizer
+from .heads import eagle_for, write_with_mtp
 from .helpers import assert_speculated, knowing, nearly
 
 pytestmark = pytest.mark.every_transformers
@@ -167,7 +170,6 @@ STAYING = {
     "another option": lambda: {"max_matching_ngram_size": 1, "num_assistant_tokens": 2},
     "a passed cache": lambda: {"past_key_values": hf.DynamicCache()},
     "a processor of the caller's": lambda: {"logits_processor": [Spy()]},
-    "one token": lambda: steps(1),
 }
 
 
@@ -187,3 +189,38 @@ def test_a_batch_that_cannot_speculate_is_still_refused_by_stock_and_leaves_the_
         run(model, **prompts(), logits_processor=[Spy()], prompt_lookup_num_tokens=2)
     run(model, **prompts())
     assert_fast(model)
+
+
+@pytest.mark.parametrize("name", ["prompt_lookup_num_tokens", "assistant_model"])
+def test_a_batch_with_stock_s_keywords_may_make_one_token(name):
+    model, call = fd.patch(small("llama")), prompts() | steps(1)
+    drafts = {name: nearly("llama") if name == "assistant_model" else 3}
+    assert torch.equal(run(model, **call, **drafts), run_stock(model, **call))
+    assert fd.last_run(model).loop == "fused"
+
+
+@pytest.mark.parametrize("setting", [{"temperature": 0.0}, {"stop_strings": ["a"]}], ids=str)
+def test_a_draft_model_s_own_settings_play_no_part(setting):
+    model, draft, call = fd.patch(small("llama")), fresh("llama"), prompts() | steps(9)
+    vars(draft.generation_config).update(setting)
+    assert torch.equal(run(model, **call, speculate=draft), run_stock(model, **call))
+    assert assert_speculated(model).accepted
+
+
+@pytest.mark.parametrize("make", [lambda model: fresh("llama"), eagle_for], ids=["a draft model", "a head"])
+def test_a_deleted_drafter_s_weights_are_freed(make):
+    model = fd.patch(fresh("llama"))
+    run(model, **prompts(), **steps(6), speculate=(draft := make(model)))
+    assert assert_speculated(model).drafted
+    weights = [weakref.ref(each) for each in draft.parameters()]
+    del draft
+    gc.collect()
+    assert [each() for each in weights] == [None] * len(weights)
+
+
+def test_a_layer_whose_files_have_gone_is_named(tmp_path):
+    model = write_with_mtp("qwen3_5_text", tmp_path).from_pretrained(tmp_path).to(DEVICE)
+    model.config.mtp_num_hidden_layers = 1
+    (tmp_path / "model.safetensors").unlink()
+    run(fd.patch(model), **prompts(), speculate=True)
+    assert fd.last_run(model).drafter == "n-grams" and "no safetensors files could be read" in str(fd.last_run(model))

@@ -11,7 +11,7 @@ from ...ops.linear import ALL, FP8, LOWEST_FIRST, UNSIGNED, Format, Layer, Quant
 from ..wrappers import author, foreign_author
 from .reading import Unreadable, group_of_each_input
 
-LIBRARY = "compressed-tensors"
+LIBRARY, _COMPRESSORS = "compressed-tensors", "compressed_tensors.compressors"
 _EXPANDING_HOOK = "ct_decompress_hook"  # the model's attribute, which is the handle
 _OWN_FORWARD, _WRAPPED_FORWARD = "quantized_forward", "_original_forward_func"
 SHAPE = "weight_shape"  # which nothing reads but the library, and which may be on the CPU
@@ -66,9 +66,9 @@ def read(module: Any) -> Layer:
     format, tensors = format_of(module.quantization_scheme), module._parameters
     if unknown := [name for name in tensors if name not in _TENSORS and not name.startswith("input_")]:
         raise Unreadable(f"it has a `{unknown[0]}`")
-    if (status := module.quantization_status) == "decompressed":
+    if is_expanded(module):
         return Layer(tensors["weight"], tensors.get("bias"))
-    if status != "compressed":
+    if (status := module.quantization_status) != "compressed":
         raise Unreadable(f"its weights are quantised anew in each forward, as their status is `{status.value}`")
     layer = layer_of(format, tensors)
     if (layer.size, layer.depth) != (module.out_features, module.in_features):
@@ -83,11 +83,24 @@ def has_own_forward(module: nn.Module) -> bool:
     )
 
 
-def dequantise(module: Any) -> torch.Tensor:
-    scheme, compressors = module.quantization_scheme, importlib.import_module("compressed_tensors.compressors")
-    tensors = {name: each.data for name, each in module._parameters.items() if each is not None}
+def is_expanded(module: Any) -> bool:
+    return bool(module.quantization_status == "decompressed")
+
+
+def expanded(module: Any, packed: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """A layer's tensors as the library would expand them, with these in place of its own."""
+    scheme, compressors = module.quantization_scheme, importlib.import_module(_COMPRESSORS)
+    own = {name: each.data for name, each in module._parameters.items() if each is not None}
     compressor = compressors.BaseCompressor.get_value_from_registry(getattr(scheme.format, "value", scheme.format))
-    return compressor.decompress(tensors, scheme)["weight"]
+    return compressor.decompress(own | dict(packed), scheme)
+
+
+def dequantise(module: Any) -> torch.Tensor:
+    return expanded(module, {})["weight"]
+
+
+def expand(module: nn.Module) -> None:
+    importlib.import_module(_COMPRESSORS).decompress_module(module)
 
 
 def expanding_hook(model: nn.Module) -> tuple[int, Callable[..., Any]] | None:
@@ -102,10 +115,11 @@ def without_offloading(module: Any) -> dict[str, Any]:
         {name: vars(module)[name] for name in ("_parameters", "_buffers")},
         vars(module).get(_WRAPPED_FORWARD),
     )
-    if wrapped is None or not author(vars(module).get("forward")).startswith("compressed_tensors.offload."):
+    forward = vars(module).get("forward")  # which transformers' `train` takes off some modules
+    if wrapped is None or not (forward is None or author(forward).startswith("compressed_tensors.offload.")):
         return {}
     own: dict[str, Any] = {name: getattr(each, "offloaded_values", None) for name, each in tables.items()}
     places = {getattr(each, "onload_device", None) for each in tables.values()}
     if None in own.values() or {x.device for each in own.values() for x in each.values() if x is not None} - places:
         return {}
-    return own | {"forward": wrapped.__get__(module), _WRAPPED_FORWARD: None}
+    return own | {_WRAPPED_FORWARD: None} | ({} if forward is None else {"forward": wrapped.__get__(module)})

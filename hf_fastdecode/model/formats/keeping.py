@@ -6,10 +6,9 @@ has ended, the layers get their own forwards back. If any one cannot be read, no
 """
 
 import contextlib
-import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +18,10 @@ from ...fallbacks import Code, Fallback
 from ...hf import quantisers
 from ...ops.linear import Format, Layer
 from ..wrappers import is_compiled
-from . import compressed_tensors, experts, forwards, repacking
+from . import compressed_tensors, deferring, experts, forwards, repacking
 from .reading import Reader, Unreadable
 from .weights import Packed, dequantised
 
-HOOK_KEY: Any = "hf_fastdecode"  # of an `_Expansion` among a layer's hooks
 _ABSENT = object()
 
 
@@ -43,7 +41,6 @@ class _Reading(NamedTuple):
     weight: Packed | None = None  # for the models that read a layer's weight, which stock would have expanded
 
 
-_lock = threading.RLock()
 _kept: dict[nn.Module, "_Kept"] = {}  # while they have calls
 _has_layers: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()  # at a model's first call
 _readings: "weakref.WeakKeyDictionary[nn.Module, _Reading]" = weakref.WeakKeyDictionary()
@@ -98,44 +95,15 @@ def _reading_of(reader: Reader, module: nn.Module, dtype: torch.dtype) -> _Readi
     return reading
 
 
-class _Expansion:
-    """Takes the place of compressed-tensors' hook, until a forward outside our calls lets that expand the model.
-
-    Stock's `generate()` would have done so. So each layer has this hook too, for the programs that go on to call only a
-    part of the model, or its `forward`, as PEFT does.
-    """
-
-    def __init__(self, model: nn.Module | None, key: int, expand: Callable[..., Any]) -> None:
-        self._model, self._key, self._expand = model, key, expand
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Expansion":
-        """A copy of one layer must not copy the model."""
-        return _Expansion(memo.get(id(self._model)), self._key, self._expand)
-
-    def __call__(self, *_: Any) -> None:
-        with _lock, torch.inference_mode(False):
-            model = self._model
-            if model is None or (model in _kept and _kept[model].is_active):
-                return
-            if self._key in model._forward_pre_hooks:  # which the library removes when it has finished
-                self._expand(model, ())
-            for each in model.modules():
-                each._forward_pre_hooks.pop(HOOK_KEY, None)
-
-
-def _defer_expansion(model: nn.Module) -> None:
-    if (found := compressed_tensors.expanding_hook(model)) is not None and type(found[1]) is not _Expansion:
-        hook = model._forward_pre_hooks[found[0]] = _Expansion(model, *found)
-        for each in filter(compressed_tensors.owns, model.modules()):
-            each._forward_pre_hooks[HOOK_KEY] = hook
-
-
 class _Kept:
     def __init__(self, model: Any) -> None:
-        self.calls, self.is_active, self.has_fp8_inputs, self._dtype = 0, True, False, model.dtype
+        self.calls, self.has_fp8_inputs, self._dtype = 0, False, model.dtype
         self.fallback: Fallback | None = None
         self._changes: list[tuple[dict[str, Any], str, Any, Any]] = []  # a table, a name, our value, and the one before
+        self._expansion = deferring.expansion_of(model)
         try:
+            if self._expansion is not None:
+                self._expansion.hold()
             for name, module in model.named_modules():
                 self._keep(name, module)
         except BaseException as error:
@@ -144,7 +112,9 @@ class _Kept:
                 raise
             self.fallback = Fallback(Code.WEIGHTS, *error.args)
         else:
-            _defer_expansion(model)
+            if self._expansion is None and (expansion := deferring.defer(model)) is not None:
+                self._expansion = expansion
+                expansion.hold()
 
     def _change(self, module: nn.Module, attributes: dict[str, Any]) -> None:
         table = vars(module)
@@ -181,18 +151,19 @@ class _Kept:
 
     def restore(self) -> None:
         """Leaves what somebody else has changed meanwhile."""
-        self.is_active = False
         while self._changes:
             table, name, ours, before = self._changes.pop()
             if table.get(name, _ABSENT) is ours and before is _ABSENT:
                 del table[name]
             elif table.get(name, _ABSENT) is ours:
                 table[name] = before
+        if self._expansion is not None:
+            self._expansion.release()
 
 
 def leave_to_stock(model: nn.Module) -> None:
     """Gives the layers their own forwards until the running calls end, because stock is about to compile them."""
-    with _lock:
+    with deferring.lock:
         if model in _kept:
             _kept[model].restore()
 
@@ -200,7 +171,7 @@ def leave_to_stock(model: nn.Module) -> None:
 @contextlib.contextmanager
 def keeping_packed(model: Any, *, may_repack: bool) -> Iterator[None]:
     """If it `may_repack`, experts that transformers has expanded on loading become packed again, and stay so."""
-    with _lock:
+    with deferring.lock:
         if may_repack and model not in _kept:
             repacking.repack_once(model)
         if model not in _has_layers:
@@ -212,7 +183,7 @@ def keeping_packed(model: Any, *, may_repack: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        with _lock:
+        with deferring.lock:
             if kept is not None:
                 kept.calls -= 1
                 if not kept.calls:

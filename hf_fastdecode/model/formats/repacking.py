@@ -8,7 +8,6 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,14 +21,11 @@ from ...ops.linear import INDEX, LOWEST_FIRST, Format, Layer, Quantisation, unre
 from ..wrappers import foreign_author, is_compiled
 from .reading import Unreadable
 from .stored import parts_of_experts, quantised_layer
-from .weights import dequantised
+from .weights import METADATA, dequantised
 
 _MXFP4 = Format(
     INDEX, 1, 32, LOWEST_FIRST[4], codebook=tuple(s * x for s in (1, -1) for x in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6))
 )
-_SIZES = ("shape", "ndim", "nbytes", "itemsize", "size", "dim", "numel", "element_size", "__len__")
-_FACTS = ("dtype", "device", "is_cuda", "is_meta", "is_floating_point", "requires_grad", "grad", "__hash__")
-_METADATA = {each if callable(each) else each.__get__ for each in attrgetter(*_SIZES, *_FACTS)(torch.Tensor)}
 
 _lock = threading.RLock()
 # For each model that was looked at: None without quantised experts, and otherwise why some stay expanded, if any do.
@@ -55,7 +51,7 @@ class Repacked(torch.Tensor):
     @torch._disable_dynamo
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            for each in () if function in _METADATA else tree_leaves((args, kwargs)):
+            for each in () if function in METADATA else tree_leaves((args, kwargs)):
                 _expanded(each)
             return function(*args, **kwargs or {})
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from ...ops import backend, dequantising
 from ...ops.linear import Format, Layer, Quantisation
 
 _SLICE = 2**27  # bytes of weights that are dequantised at a time
+_SIZES = ("shape", "ndim", "nbytes", "itemsize", "size", "dim", "numel", "element_size", "__len__")
+_FACTS = ("dtype", "device", "is_cuda", "is_meta", "is_floating_point", "requires_grad", "grad", "__hash__")
+# The functions of a tensor that do not need its values
+METADATA = {each if callable(each) else each.__get__ for each in attrgetter(*_SIZES, *_FACTS)(torch.Tensor)}
 _SCHEMA = (
     "dequantise(ScalarType dtype, int first, int end, Tensor weight, Tensor scales, Tensor? zeros, Tensor? groups, "
     "str codes, int height, int width, int[] order, bool across, float[] codebook, bool fp8_inputs) -> Tensor"

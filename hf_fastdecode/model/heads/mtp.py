@@ -35,6 +35,7 @@ class _Names(NamedTuple):
 
 QWEN = _Names("fc.", "pre_fc_norm_embedding.", "pre_fc_norm_hidden.", "norm.", "layers.0.")
 _DEEPSEEK = _Names("eh_proj.", "enorm.", "hnorm.", "shared_head.norm.", "")  # and GLM
+_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers")  # of such layers, in a config
 
 
 class MtpLayer(nn.Module):
@@ -64,9 +65,15 @@ def _found_in(checkpoint: Checkpoint) -> tuple[str, _Names] | None:
     return None
 
 
+def _is_announced(model: Any) -> bool:
+    return any(getattr(model.config.get_text_config(), name, None) for name in _COUNTS)
+
+
 def load(model: Any) -> MtpLayer | None:
     """From the model's local files. None if they have no such layer, and `Unsupported` if it cannot be read."""
-    if (checkpoint := Checkpoint.of(model)) is None or (found := _found_in(checkpoint)) is None:
+    if (checkpoint := Checkpoint.of(model)) is None and model.name_or_path and _is_announced(model):
+        raise Unsupported(Fallback(Code.WEIGHTS, f"no safetensors files could be read at `{model.name_or_path}`"))
+    if checkpoint is None or (found := _found_in(checkpoint)) is None:
         return None
     (prefix, names), scheme, weights = found, quantisers.scheme_of_experts(model), {}
     try:
