@@ -92,6 +92,8 @@ class _Before:
         weight = layer._parameters.get("weight")
         _unmark(weight)
         self._layer, self._assigned = layer, weight if _is_assigned(weight) else None
+        if type(layer._parameters) is dict:  # which the library changes, while `to` may be going through it
+            layer._parameters = dict(layer._parameters)
         parameters = layer.named_parameters(recurse=False)
         self._old = {name: (weakref.ref(each), each.requires_grad) for name, each in parameters}
 
