@@ -1,6 +1,6 @@
 """What is kept about each model: its options, its graphs and its last `Run`.
 
-Nothing is stored on a model, so its copies and saved files carry no trace. The tables here are weak, and their values
+None of it is stored on the model, so its copies and saved files carry no trace. The tables are weak, and their values
 never refer to a model.
 """
 

@@ -75,7 +75,7 @@ def is_alone() -> bool:
 
 
 def begin_drawing() -> Callable[[], None]:
-    """Before a call's first draw. The result gives its noise back, unless another call has been sampling beside it."""
+    """Before a call's first draw. The result rewinds the generator, unless another call has sampled beside it."""
     with _changed:
         if (me := _callers.get(threading.get_ident())) is None:
             return lambda: None

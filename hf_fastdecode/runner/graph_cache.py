@@ -78,7 +78,9 @@ class ModelState:
 class GraphCache:
     """Graphs are evicted one at a time, the least recently used first. A state that is evicted takes its own along."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: "GraphCache | None" = None) -> None:
+        """A drafter's has its model's as its `owner`."""
+        self._owner = weakref.ref(owner or self)
         self.analysing = threading.RLock()  # Other threads wait for the result, which they would only repeat.
         self.clock, self.prefixes = itertools.count(), prefix_cache.PrefixCache()
         self.states: list[ModelState] = []  # the most recently used first
@@ -92,7 +94,7 @@ class GraphCache:
 
     def of_drafter(self, drafter: Any) -> "GraphCache":
         """A draft model's or head's graphs hold its weights, and so must go when it does."""
-        return self._of_drafters.get(drafter) or self._of_drafters.setdefault(drafter, GraphCache())
+        return self._of_drafters.get(drafter) or self._of_drafters.setdefault(drafter, GraphCache(self))
 
     def guards_for(self, model: Any, device: torch.device, began: int, *, watch: bool, trust: bool) -> Guards:
         """If another thread has looked the model over since this call `began`, that serves both."""
@@ -159,10 +161,10 @@ class GraphCache:
                         del state.steps[shape]
 
     def clear(self) -> None:
-        """When memory has run out. The analysis stays."""
-        self.prefixes.clear()
-        self.shortlists = Shortlists()
-        self._of_drafters.clear()
+        """When memory has run out: for the model and all its drafters. The analysis stays."""
+        owner = self._owner() or self
+        owner.prefixes.clear()
+        owner.shortlists = Shortlists()
         with graphs.lock:
-            for state in self.states:
+            for state in (state for each in (owner, *owner._of_drafters.values()) for state in each.states):
                 state.steps.clear()

@@ -157,11 +157,12 @@ def test_unpatch_and_fast_forward_false_are_stock_s():
         assert run(model, **prompts()).tolist() == expected.tolist() and not is_packed(model)
 
 
-def test_saved_files_and_copies_carry_no_trace(tmp_path):
-    stock, model = both(compressed("w4a16"))
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8 weights"])
+def test_saved_files_and_copies_carry_no_trace(tmp_path, scheme):
+    stock, model = both(compressed(scheme))
     assert_as(stock, model)
     assert_as(stock, copy.deepcopy(model))
-    for name, each in {"ours": model, "stock": load(compressed("w4a16"))}.items():
+    for name, each in {"ours": model, "stock": load(compressed(scheme))}.items():
         each.save_pretrained(tmp_path / name)
     torch.testing.assert_close(
         *(safetensors.torch.load_file(tmp_path / x / "model.safetensors") for x in ("ours", "stock")), rtol=0, atol=0

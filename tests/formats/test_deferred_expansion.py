@@ -76,6 +76,7 @@ EDITS = {
     "new data": ("fp8 weights", assign_data),
     "a copy into its data": ("fp8 weights", lambda layer: layer.weight.data.copy_(values_for(layer))),
     "a copy into it": ("fp8 weights", lambda layer: layer.weight.copy_(values_for(layer))),
+    "a copy into a detached view": ("fp8 weights", lambda layer: layer.weight.detach().copy_(values_for(layer))),
     "arithmetic": ("fp8 weights", lambda layer: layer.weight.sub_(layer.weight.mean(0))),
 }
 
@@ -89,6 +90,13 @@ def test_an_edit_of_a_weight_takes_effect(edit, forward_first):
         if forward_first:
             each(**prompts())
     assert_same_call(model, stock)
+    assert_same_weights(model, stock)
+
+
+def test_a_copy_from_another_layer_is_of_its_values():
+    stock, model = after_a_call("fp8 weights")
+    for mlp in (each.model.layers[0].mlp for each in (stock, model)):
+        mlp.up_proj.weight.copy_(mlp.gate_proj.weight)
     assert_same_weights(model, stock)
 
 
@@ -125,6 +133,31 @@ def test_a_copy_of_a_part_expands_itself(scheme):
     stock, model = after_a_call(scheme)
     assert_same_bits(copy.deepcopy(model.model)(**prompts())[0], stock.model(**prompts())[0])
     assert is_packed(model)
+
+
+@pytest.mark.parametrize("call_first", [False, True])
+def test_a_layer_that_is_replaced_with_its_copy(call_first):
+    stock, model = after_a_call("fp8 weights")
+    layers = model.model.layers
+    original, layers[0] = layers[0], copy.deepcopy(layers[0])
+    if call_first:
+        assert_same_call(model, stock)
+        assert is_packed(model)
+    assert_same_bits(model(**prompts()).logits, stock(**prompts()).logits)
+    assert_same_bits(original.mlp.down_proj.weight.data, layer_of(stock).weight.data)
+
+
+def test_a_model_that_was_loaded_in_inference_mode():
+    with torch.inference_mode():
+        stock, model = after_a_call("fp8 weights")
+        assert_same_bits(layer_of(model).weight * 2, layer_of(stock).weight * 2)
+        assert_same_call(model, stock)
+
+
+@pytest.mark.slow
+def test_a_compiled_forward_expands_it():
+    stock, model = after_a_call("fp8 weights")
+    assert_same_bits(torch.compile(model, backend="eager")(**prompts()).logits, stock(**prompts()).logits)
 
 
 def test_an_adapter_merges_into_the_expanded_weights():

@@ -100,11 +100,10 @@ class _Kept:
         self.calls, self.has_fp8_inputs, self._dtype = 0, False, model.dtype
         self.fallback: Fallback | None = None
         self._changes: list[tuple[dict[str, Any], str, Any, Any]] = []  # a table, a name, our value, and the one before
-        self._expansion = deferring.expansion_of(model)
+        modules = dict(model.named_modules())
+        self._expansion = deferring.resume(model, modules.values())
         try:
-            if self._expansion is not None:
-                self._expansion.hold()
-            for name, module in model.named_modules():
+            for name, module in modules.items():
                 self._keep(name, module)
         except BaseException as error:
             self.restore()
@@ -112,9 +111,7 @@ class _Kept:
                 raise
             self.fallback = Fallback(Code.WEIGHTS, *error.args)
         else:
-            if self._expansion is None and (expansion := deferring.defer(model)) is not None:
-                self._expansion = expansion
-                expansion.hold()
+            self._expansion = self._expansion or deferring.defer(model)
 
     def _change(self, module: nn.Module, attributes: dict[str, Any]) -> None:
         table = vars(module)
