@@ -111,6 +111,7 @@ class Survey:
         self._found: dict[Fallback, list[nn.Module]] = {}
         self._seen: dict[int, int] = {}  # an object that is met again is noted by its place in the order of meeting
         self._classes: set[type] = set()
+        self._library_classes: set[type] = set()  # of objects that are no more than their attributes
         self._codes: list[Code] = []
         self._is_quantised = False
         self._module: nn.Module = model  # that is being visited
@@ -192,18 +193,23 @@ class Survey:
 
     def _freeze(self, value: Any, name: str) -> Any:
         """Something that is equal exactly when the value is, or else it notes a fallback."""
-        if type(value) in _PLAIN:
+        if (cls := type(value)) in _PLAIN:
             return value
+        if cls is torch.Tensor:
+            return self._tensor(value)
         if id(value) in self._seen:  # as the config is, in most layers
             return self._seen[id(value)], None
+        if cls in self._library_classes:  # as bitsandbytes' state is, twice in every layer
+            self._seen[id(value)] = len(self._seen)
+            return cls, self._freeze(vars(value), name)
         if isinstance(value, PretrainedConfig):  # for which each `isinstance` that fails is slow
             return self._object(value, name)
         if isinstance(value, _COLLECTIONS):
             if not isinstance(value, _FIXED):
                 self._containers.append(value)
             entries = (*value, *value.values()) if isinstance(value, dict) else value
-            if self._trust and is_users(type(value).__module__):
-                self._note_users_class(type(value))
+            if self._trust and is_users(cls.__module__):
+                self._note_users_class(cls)
                 entries = (*entries, getattr(value, "__dict__", None))
             return tuple([each if type(each) in _PLAIN else self._freeze(each, name) for each in entries])
         if isinstance(value, torch.Tensor):
@@ -212,8 +218,8 @@ class Survey:
             self._containers += [value] if isinstance(value, np.ndarray) else []
             return value.dtype, value.shape, value.tobytes()
         if isinstance(value, _IMMUTABLE):
-            self._note_users_class(value if isinstance(value, type) else type(value))
-            return type(value), value
+            self._note_users_class(value if isinstance(value, type) else cls)
+            return cls, value
         if isinstance(value, RemovableHandle):
             return None
         if isinstance(value, nn.Module):
@@ -243,6 +249,8 @@ class Survey:
             self.has_untrusted_functions |= not self._trust and any(map(foreign_author, filter(None, functions)))
             for root in (cls, *filter(None, functions)):
                 self._visit_root(root)
+        elif is_library(cls.__module__):
+            self._library_classes.add(cls)
         self._note_users_class(cls)
         return cls, self._freeze(vars(value), name)
 

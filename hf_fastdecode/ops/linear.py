@@ -16,6 +16,7 @@ SIGNED = "SIGNED"  # an int8
 FP8 = "FP8"  # an E4M3 float, viewed as int8
 
 LOWEST_FIRST = {4: tuple(range(8)), 8: tuple(range(4))}  # orders, by the bits of a code
+E2M1 = tuple(sign * x for sign in (1, -1) for x in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6))  # the codebook of 4-bit floats
 ALL = 2**30  # as a side of a block
 
 

@@ -1,10 +1,12 @@
 """Launches the GEMM kernels. Plain weights and adapters take at most 128 rows, and quantised weights any number."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 
 from ..kernels.language import ceil_div
 from ..kernels.launch import Launch, Long, Size, extent
@@ -30,6 +32,11 @@ def _rows(inputs: torch.Tensor, layer: Layer) -> _Rows:
     if len(rows) > 1 and tiles.can_round(rows, layer):
         return _Rows(rows, *tiles.rounded(rows))
     return _Rows(rows, rows)
+
+
+def _unpacks(layer: Layer, rows: int) -> bool:
+    """Whether the GEMM is bound by its arithmetic on packed codes."""
+    return len(format_of(layer).order) > 1 and rows > 1
 
 
 def _for_one_row(layer: Layer, size: int, whole: int) -> Blocks | None:
@@ -70,13 +77,15 @@ def _for_rows(inputs: torch.Tensor, layer: Layer, size: int, *, wide: bool) -> B
         return Blocks(128, 128, 4, rows=128, warps=8) if is_fp8 else Blocks(64, 128, 3, resident=2, rows=128)
     if len(format.order) == 1 and format.width < layer.depth:  # Late scales take a second set of sums.
         return Blocks(128, 128, 4 if is_fp8 else 3, rows=128, warps=8)
+    if len(format.order) < 8:
+        return Blocks(128, 128 if is_fp8 else 64, 3 if is_fp8 else 4, rows=256, warps=8)
     # Two programs to a multiprocessor let one unpack while the other waits for its product.
-    if len(format.order) == 8 and size <= 64 * multiprocessors:
-        return Blocks(64, 64, 3, resident=2, rows=256)
-    if len(format.order) == 8 and format.codes == UNSIGNED and tiles.can_scale_late(layer):
+    if layer.is_transposed and not format.across:
         return Blocks(128, 64, 3, resident=2, rows=128)
-    stride, stages = (128, 3) if is_fp8 or format.codes == INDEX else (64, 4)
-    return Blocks(128, stride, stages, rows=256, warps=8)
+    waves = ceil_div(rows, 256) * ceil_div(size, 64) / (2 * multiprocessors)
+    if waves < 0.8 * math.ceil(waves) and not format.across:
+        return Blocks(64, 128, 2 if format.codes == INDEX else 3, resident=2, rows=128)
+    return Blocks(64, 64, 3, resident=2, rows=256)
 
 
 def _best_blocks(inputs: torch.Tensor, layer: Layer, size: int, *, wide: bool) -> Blocks:
@@ -168,10 +177,11 @@ def _launch(
 ) -> None:
     first, (updates, ranks), linears = layers[0], _updates(rows.given, layers), _linears(rows, layers, outs)
     kernel, sizes = (kernels.project_gated, [2 * first.size]) if gating else (kernels.project, [x.size for x in layers])
+    tile = tile._replace(whole=_unpacks(first, tile.rows) and not any(size % tile.outputs for size in sizes))
     programs = sum(ceil_div(size, tile.outputs) for size in sizes) * ceil_div(len(rows.given), tile.rows)
     grid, card = (programs, ceil_div(tile.depth, tile.span)), profile_of(rows.given.device)
     # Programs that start early take the first room that is free. Those that unpack would then wait for each other.
-    is_busy = timing.overlaps and len(format_of(first).order) > 1 and tile.rows > 1
+    is_busy = timing.overlaps and _unpacks(first, tile.rows)
     shared = card.shared_bytes // (ceil_div(grid[0] * grid[1], card.multiprocessors) + 1) + 1024 if is_busy else 0
     size = Size(blocks.warps, blocks.registers, timing.overlaps, fuses=True, shared=shared)
     Launch(kernel, rows.given.device, grid, size=size)(
@@ -194,9 +204,34 @@ def _in_parts(
     return outs
 
 
+def _split(rows: _Rows, layers: Sequence[Layer]) -> tuple[Blocks, int]:
+    """For a split-K GEMM, with the number of parts that fills the chip."""
+    blocks, card = _blocks(rows.multiplied, layers, wide=True), profile_of(rows.given.device)
+    room = blocks.resident * card.multiprocessors / ceil_div(len(rows.given), blocks.rows or 1)
+    most = max(min(room * blocks.outputs / sum(each.size for each in layers), blocks.parts), 1)
+    if not _unpacks(layers[0], len(rows.given)):
+        return blocks, round(most)
+    # A program too many would run after all the others, and unequal parts need masks.
+    turns = layers[0].depth / blocks.stride
+    most = max(min(most, turns // 2), 1)
+    equal = (each for each in range(math.ceil(0.7 * most), int(most) + 1) if not turns % each)
+    return blocks, max(equal, default=int(most))
+
+
+def _add_parts(parts: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]) -> None:
+    sums = tuple(kernels.Sum(each, out, extent(out.numel())) for each, out in zip(parts, outs, strict=True))
+    grid = (ceil_div(max(each.numel() for each in outs), kernels.SUMMED.value), len(outs))
+    overlaps = profile_of(outs[0].device).overlaps
+    launch = Launch(kernels.add_parts, outs[0].device, grid, size=Size(4, overlaps=overlaps))
+    launch((sums * 3)[:3], tl.constexpr(len(parts[0])), overlaps)
+
+
 def project(inputs: torch.Tensor, layers: Sequence[Layer], dtype: torch.dtype) -> list[torch.Tensor]:
-    """Applies one to three layers that `fit_one_launch`."""
+    """Applies one to three layers that `fit_one_launch`. Unpacking needs the whole chip, even at one more launch."""
     rows, outs = _rows(inputs, layers[0]), [inputs.new_empty(*inputs.shape[:-1], x.size, dtype=dtype) for x in layers]
+    if _unpacks(layers[0], len(rows.given)) and (split := _split(rows, layers))[1] > 1:
+        _add_parts(_in_parts(rows, layers, *split), outs)
+        return outs
     blocks = _blocks(rows.multiplied, layers, wide=False)
     tile = tiles.tile_of(layers[0], blocks, blocks.rows or 1)
     _launch(rows, layers, outs, blocks, tile, _timing(rows, layers, tile, blocks, wide=False))
@@ -206,9 +241,7 @@ def project(inputs: torch.Tensor, layers: Sequence[Layer], dtype: torch.dtype) -
 def project_in_parts(inputs: torch.Tensor, layer: Layer) -> torch.Tensor:
     """A split-K GEMM, which gives a layer with few outputs more programs. Sum the float32 result over dim 0."""
     rows = _rows(inputs, layer)
-    blocks = _blocks(rows.multiplied, [layer], wide=True)
-    room = blocks.resident * profile_of(inputs.device).multiprocessors / ceil_div(len(rows.given), blocks.rows or 1)
-    (out,) = _in_parts(rows, [layer], blocks, max(min(round(room * blocks.outputs / layer.size), blocks.parts), 1))
+    (out,) = _in_parts(rows, [layer], *_split(rows, [layer]))
     return out.view(-1, *inputs.shape[:-1], layer.size)
 
 

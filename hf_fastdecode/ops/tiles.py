@@ -13,7 +13,7 @@ from ..kernels.launch import Aligned, Launch, Size, extent
 from ..kernels.model import products as kernels
 from ..kernels.model.quantised import Scales, Storage
 from .device_profile import profile_of
-from .linear import ALL, FP8, Format, Layer
+from .linear import ALL, E2M1, FP8, Format, Layer
 
 _PLAIN = Format("PLAIN")
 _LONGEST_ROUNDED = 2**15  # row, which one program holds
@@ -56,6 +56,7 @@ def storage_of(layer: Layer) -> Storage:
         has_zeros=zeros is not None,
         reordered=groups is not None,
         nested=nested is not None,
+        is_e2m1=tuple(format.codebook) == E2M1,
         paired=not INTERPRETED and profile_of(layer.weight.device).has_tensor_cores,
     )
     return constants(storage)
@@ -106,6 +107,7 @@ def tile_of(layer: Layer, blocks: Blocks, rows: int, parts: int = 1, *, is_gated
         depth=depth,
         turned=blocks.outputs >= 64 or layer.quantisation is not None,  # Hopper's quickest instruction wants 64 there
         precision="tf32x3",
+        whole=False,
     )
 
 

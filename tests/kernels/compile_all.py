@@ -143,9 +143,10 @@ def exercise_quantised_weights():
         layer = random_layer(name, 2048, 1024, device=CPU)
         for count in own:
             projections.project(rows[:count], [layer], rows.dtype)
-    projections.project(rows, [random_layer("w4a16", 2**14, 1024, device=CPU)], rows.dtype)
+    for name in ("w4a16", "gptq"):
+        projections.project(rows, [random_layer(name, 2**14, 1024, device=CPU)], rows.dtype)
     tiles.dequantised(layer, rows.dtype, 0, 64)
-    for name, tokens in (("mxfp4", 1), ("mxfp4", 1024), ("fp8 by block", 64)):
+    for name, tokens in (("mxfp4", 1), ("mxfp4", 8), ("mxfp4", 1024), ("fp8 by block", 64)):
         moe(tokens, random_layer(name, 256, 1024, experts=(4,), device=CPU), Gate())
 
 

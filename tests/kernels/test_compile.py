@@ -70,15 +70,16 @@ def test_every_kernel_compiles_with_no_gpu(card, half):
     if torch.cuda.is_available() and card != "H100":
         pytest.skip("the run without a GPU compiles for the other cards")
     built, profile = json.loads(python("-m", "tests.kernels.compile_all", card, half)), CARDS[card]
-    rounding = {"round_rows"} if profile.has_fp8 and half == "forward" else set()
-    assert {kernel["name"] for kernel in built} == KERNELS[half] | rounding
+    optional = {"round_rows": profile.has_fp8, "add_parts": profile.has_tensor_cores} if half == "forward" else {}
+    extra = set(filter(optional.get, optional))
+    assert {kernel["name"] for kernel in built} == KERNELS[half] | extra
     for kernel in built:
         assert kernel["bytes"] > 0 and kernel["shared"] <= profile.shared_bytes, kernel
         assert 0 <= kernel["unpassed"] <= 4, kernel  # Triton's scratch pointers, for which the launcher has zeros
         assert kernel["overlaps"] == kernel["waits"] and not kernel["races"], kernel
         if kernel["name"] == "cut_by_shortlist":  # whose histogram Triton does not count
             assert kernel["shared"] + 16 * 1024 <= profile.shared_bytes, kernel
-    overlapping = OVERLAPPING & KERNELS[half] | rounding if profile.overlaps else set()
+    overlapping = OVERLAPPING & KERNELS[half] | extra if profile.overlaps else set()
     assert {kernel["name"] for kernel in built if kernel["overlaps"]} == overlapping
     if card != "H100":
         return

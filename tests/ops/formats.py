@@ -4,6 +4,7 @@ import torch
 
 from hf_fastdecode.ops.linear import (
     ALL,
+    E2M1,
     FP8,
     INDEX,
     LOWEST_FIRST,
@@ -28,7 +29,7 @@ FORMATS = {  # and what else a layer has
     "reordered gptq": (_W4._replace(width=32), ("transposed", "zeros", "groups")),
     "awq": (_W4._replace(order=(0, 4, 1, 5, 2, 6, 3, 7), across=True), ("transposed", "zeros")),
     "nf4": (Format(INDEX, 1, 64, (1, 0, 3, 2, 5, 4, 7, 6), codebook=_CODEBOOK), ("nested",)),
-    "mxfp4": (Format(INDEX, 1, 32, LOWEST_FIRST[4], codebook=_CODEBOOK), ("exponents",)),
+    "mxfp4": (Format(INDEX, 1, 32, LOWEST_FIRST[4], codebook=E2M1), ("exponents",)),
     "int8": (Format(SIGNED), ()),
     "fp8": (Format(FP8, fp8_inputs=True), ()),
     "fp8 weights, by tensor": (Format(FP8, ALL), ()),

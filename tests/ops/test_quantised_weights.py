@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hf_fastdecode.ops.dequantising import dequantised
 from hf_fastdecode.ops.device_profile import profile_of
 from hf_fastdecode.ops.experts import Gate, experts_for
-from hf_fastdecode.ops.linear import FP8, SIGNED, Format, Layer, Quantisation, unreadable
+from hf_fastdecode.ops.linear import E2M1, FP8, SIGNED, Format, Layer, Quantisation, unreadable
 
 from ..helpers import DEVICE, ON_GPU, assert_same_bits, randn
 from .formats import FORMATS, random_layer
@@ -59,7 +59,7 @@ def test_real_sizes(kernels, name, rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["w4a16", "nf4"])
+@pytest.mark.parametrize("name", ["w4a16", "gptq", "awq", "nf4"])
 def test_a_prefill_of_a_wide_layer(kernels, name):
     check(name, 1100, torch.bfloat16, 14336, 2048)
 
@@ -89,6 +89,34 @@ def test_every_byte_has_its_value(kernels, codes, rows, dtype):
     layer = Layer(stored[:, None].repeat(1, 16), None, Quantisation(Format(codes), values.new_ones(256, 1)))
     (actual,) = launch().project(torch.eye(rows, 16, device=DEVICE, dtype=dtype), [layer], torch.float32)
     assert_same_bits(actual[0][~values.isnan()], values[~values.isnan()])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_pair_of_mxfp4_codes_has_its_value_under_every_exponent(kernels, dtype):
+    tiles, every = pytest.importorskip("hf_fastdecode.ops.tiles"), torch.arange(256, device=DEVICE).to(torch.uint8)
+    exponents = every[:, None].clamp(max=254).repeat(1, 16)  # The last is NaN.
+    layer = Layer(every.repeat(256, 1).view(torch.int32), None, Quantisation(FORMATS["mxfp4"][0], exponents))
+    codes = torch.stack([every & 15, every >> 4], 1).flatten().long()
+    values = torch.tensor(E2M1, device=DEVICE).double()[codes] * 2.0 ** (exponents[:, :1].double() - 127)
+    first = 0 if ON_GPU else 2  # The interpreter has no denormal bfloat16.
+    assert_same_bits(tiles.dequantised(layer, dtype, 0, 256)[first:], values.to(dtype)[first:])
+
+
+@pytest.mark.parametrize("name", ["w4a16", "gptq", "nf4"])
+def test_small_layers_are_split_and_added_up(kernels, launches, name):
+    inputs = randn(3, 512, scale=512**-0.5, dtype=torch.bfloat16)
+    layers = [random_layer(name, size, 512, seed=size)._replace(bias=randn(size)) for size in (256, 96, 32)]
+    for actual, layer in zip(launch().project(inputs, layers, inputs.dtype), layers, strict=True):
+        assert distance(actual, exact(inputs, layer) + layer.bias) < tolerance(layer, inputs)
+    assert launches == ["project", "add_parts"]
+
+
+@pytest.mark.parametrize("rows", [129, 255, 257])
+@pytest.mark.parametrize("name", ["w4a16", "fp8"])
+def test_each_row_is_right_where_the_last_tile_overlaps_the_one_before(kernels, name, rows):
+    inputs, layer = randn(rows, 128, dtype=torch.bfloat16), random_layer(name, 256, 128)
+    (actual,) = launch().project(inputs, [layer], torch.float32)
+    assert max(map(distance, actual, exact(inputs, layer))) < tolerance(layer, inputs)
 
 
 @pytest.mark.skipif(not profile_of(DEVICE).has_fp8, reason="this card converts the weights instead")

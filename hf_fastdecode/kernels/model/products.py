@@ -26,6 +26,7 @@ class Tile(NamedTuple):
     depth: Scalar  # inputs in all
     turned: Scalar  # whether the weights are the left operand
     precision: Scalar  # of a product of float32
+    whole: Scalar  # whether all its outputs exist, so that they need no mask
 
 
 class Weights(NamedTuple):
@@ -49,7 +50,8 @@ def outputs_of(weights: Weights, tile: Tile, each: tl.constexpr) -> tuple[tl.ten
         side, index = index // run % 2, index // (2 * run) * run + index % run
     index += weights.first if each == 1 else tl.multiple_of(weights.first // each, 4)
     end = weights.end if each == 1 else tl.multiple_of(weights.end // each, 4)
-    return index + side * (weights.gap // each), index < end, side
+    exists = tl.full(index.shape, True, tl.int1) if tile.whole else index < end
+    return index + side * (weights.gap // each), exists, side
 
 
 @triton.jit
@@ -142,12 +144,12 @@ def dequantised(weights: Weights, start: tl.tensor, storage: Storage, tile: Tile
     elif (
         storage.order == 0x76543210
         and tile.group > 1
-        and quantised.fits_halves(storage.paired, storage.codes, 8, dtype)
+        and quantised.fits_bytes(storage.paired, storage.codes, storage.is_e2m1, dtype)
     ):
         words, places = tl.broadcast(elements[:, :, None], _as_loaded(weights, tl.arange(0, 4))[None, None, :])
         shape: tl.constexpr = (tile.outputs, tile.stride // 2)
         values = quantised.values_of_bytes(
-            tl.reshape(words, shape), tl.reshape(places, shape), _spread(zeros, tile, 2), dtype
+            tl.reshape(words, shape), tl.reshape(places, shape), _spread(zeros, tile, 2), storage, dtype
         )
         values = tl.reshape(values, [tile.outputs, tile.stride])
     else:

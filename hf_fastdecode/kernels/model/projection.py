@@ -65,11 +65,11 @@ class Ranks(NamedTuple):
 
 @triton.jit
 def _place(inputs: Inputs, tile: Tile, timing: Timing) -> tuple[tl.tensor, tl.tensor]:
-    """This program's tile of outputs, and its rows."""
+    """This program's tile of outputs, and its rows. The last of several tiles ends with the last row."""
     index, row = tl.program_id(0), tl.arange(0, tile.rows)
     if timing.tiled:
         tiles = tl.cdiv(inputs.rows, tile.rows)
-        index, row = index // tiles, (index % tiles * tile.rows + row).to(tl.int64)
+        index, row = index // tiles, tl.minimum(index % tiles * tile.rows, inputs.rows - tile.rows).to(tl.int64) + row
     return index, row
 
 
@@ -92,7 +92,8 @@ def _results(
         prefetch(starts + first // storage.packed, ahead, timing.overlaps)
     await_previous(timing.overlaps)
     admit_next(timing.overlaps and timing.admits_early)
-    shift, real = tl.load(bias, mask=biased, other=0.0), row < inputs.rows
+    shift = tl.load(bias, mask=biased, other=0.0)
+    real = tl.full([tile.rows], True, tl.int1) if timing.tiled else row < inputs.rows
     sums = multiply(inputs.start + row * tile.depth, real, weights, first, storage, tile)
     admit_next(timing.overlaps)
     if inputs.scales is not None:
@@ -201,3 +202,24 @@ def project_gated(
             results = _adapt(results, updates[each][side], inputs.rows, output, exists & (sides == side), ranks)
     opening, up = halves_of(results.to(gates.out.dtype.element_ty), tile.run)
     _store(gates, gated(opening, up, gelu), row, inputs.rows, first + tl.arange(0, tile.outputs // 2))
+
+
+class Sum(NamedTuple):
+    parts: Pointer  # (part, count) float32
+    out: Pointer
+    count: Scalar
+
+
+SUMMED = tl.constexpr(1024)  # by a program
+
+
+@triton.jit
+def add_parts(sums: tl.tuple, parts: tl.constexpr, overlaps: tl.constexpr) -> None:
+    """Finishes the layers of a split-K launch. The grid is (block of results, layer)."""
+    admit_next(overlaps)
+    own, at = _one_of(sums, tl.program_id(1)), tl.program_id(0) * SUMMED + tl.arange(0, SUMMED)
+    await_previous(overlaps)
+    total = tl.zeros([SUMMED], tl.float32)
+    for part in tl.static_range(parts):
+        total += tl.load(own.parts + part * own.count + at, mask=at < own.count)
+    tl.store(own.out + at, total.to(own.out.dtype.element_ty), mask=at < own.count)

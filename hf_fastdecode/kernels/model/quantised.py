@@ -42,6 +42,7 @@ class Storage(NamedTuple):
     has_zeros: Scalar
     reordered: Scalar
     nested: Scalar
+    is_e2m1: Scalar  # whether the codebook is that of 4-bit floats, as in MXFP4
     paired: Scalar  # whether the card computes on two bfloat16 at once, and this is not the interpreter
 
 
@@ -89,7 +90,7 @@ def scales_at(
         outer = tl.load(scales.nested_scales + block // NESTED_BLOCK, mask=exists, other=0.0)
         values = tl.load(scales.nested_codebook + values) * outer + tl.load(scales.offset + 0 * output)
     elif values.dtype == tl.uint8:  # 2 ** -127 is the one that has no exponent of its own
-        values = tl.maximum(values.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+        values = tl.maximum(values.to(tl.int32) << 7, 1 << 6).to(tl.int16).to(tl.bfloat16, bitcast=True)
     return values
 
 
@@ -170,12 +171,33 @@ def fits_halves(paired: bool, codes: str, packed: int, dtype: tl.dtype) -> bool:
     return bool(paired and codes == UNSIGNED and (dtype == tl.float16 or (dtype == tl.bfloat16 and packed == 8)))
 
 
+@triton.constexpr_function
+def _byte_code(is_e2m1: bool, is_bfloat16: bool) -> str:
+    """A float's sign and its other bits move to their places in a bfloat16, which is then 2 ** 126 too small."""
+    picking = "or.b32 by, $2, 0x4440; prmt.b32 pair, $1, 0, by;"
+    if not is_e2m1:
+        return _pair_code(4, is_bfloat16, f"{picking} mul.lo.u32 pair, pair, 0x1001;")
+    return (
+        f"{{ .reg .b32 pair, signs, by; {picking} mul.lo.u32 signs, pair, 0x1001000; mul.lo.u32 pair, pair, 0x40040; "
+        "and.b32 pair, pair, 0x01C001C0; lop3.b32 pair, signs, 0x80008000, pair, 0xea; "
+        "mov.b32 by, 0x7E807E80; mov.b32 signs, 0x80008000; fma.rn.bf16x2 $0, pair, by, signs; }"
+    )
+
+
+@triton.constexpr_function
+def fits_bytes(paired: bool, codes: str, is_e2m1: bool, dtype: tl.dtype) -> bool:
+    """Whether the two 4-bit codes of a byte can be converted at once."""
+    return bool(paired and dtype == tl.bfloat16) if is_e2m1 else fits_halves(paired, codes, 8, dtype)
+
+
 @triton.jit
-def values_of_bytes(words: tl.tensor, places: tl.tensor, zeros: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Of the two 4-bit codes in one byte of each word, in a new dimension. It needs `fits_halves`."""
-    gathering: tl.constexpr = "or.b32 by, $2, 0x4440; prmt.b32 pair, $1, 0, by; mul.lo.u32 pair, pair, 0x1001;"
-    code: tl.constexpr = _pair_code(4, dtype == tl.bfloat16, gathering)
-    pairs = tl.inline_asm_elementwise(code, "=r,r,r,r", [words, places, zeros * 0x10001], tl.int32, True, 1)
+def values_of_bytes(
+    words: tl.tensor, places: tl.tensor, zeros: tl.tensor, storage: Storage, dtype: tl.constexpr
+) -> tl.tensor:
+    """Of the two codes in one byte of each word, in a new dimension. It needs `fits_bytes`."""
+    code: tl.constexpr = _byte_code(storage.is_e2m1, dtype == tl.bfloat16)
+    zeros = 0 * places if storage.is_e2m1 else zeros * 0x10001
+    pairs = tl.inline_asm_elementwise(code, "=r,r,r,r", [words, places, zeros], tl.int32, True, 1)
     return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
 
 

@@ -17,15 +17,13 @@ from torch.utils._pytree import tree_leaves
 
 from ...hf import experts_api, quantisers
 from ...hf.checkpoints import Checkpoint, stored_quantisation
-from ...ops.linear import INDEX, LOWEST_FIRST, Format, Layer, Quantisation, unreadable
+from ...ops.linear import E2M1, INDEX, LOWEST_FIRST, Format, Layer, Quantisation, unreadable
 from ..wrappers import foreign_author, is_compiled
 from .reading import Unreadable
 from .stored import parts_of_experts, quantised_layer
 from .weights import METADATA, dequantised
 
-_MXFP4 = Format(
-    INDEX, 1, 32, LOWEST_FIRST[4], codebook=tuple(s * x for s in (1, -1) for x in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6))
-)
+_MXFP4 = Format(INDEX, 1, 32, LOWEST_FIRST[4], codebook=E2M1)
 
 _lock = threading.RLock()
 # For each model that was looked at: None without quantised experts, and otherwise why some stay expanded, if any do.

@@ -24,15 +24,16 @@ def route(chosen: torch.Tensor, live: torch.Tensor, experts: int) -> kernels.Cho
 
 
 def _quantised_blocks(inputs: torch.Tensor, layer: Layer, pairs_each: float) -> Blocks:
-    if pairs_each <= 12 and inputs.itemsize > 1 and tiles.can_scale_late(layer):
+    is_fp8, is_mxfp4 = inputs.itemsize == 1, tiles.format_of(layer).codes == INDEX
+    if pairs_each <= 12 and not is_fp8 and tiles.can_scale_late(layer):
         return Blocks(64, 128, 4, rows=16, late=True)
     if pairs_each <= 12:
-        return Blocks(64, 128, 3, rows=16) if inputs.itemsize == 1 else Blocks(64, 64, 4, rows=16)
+        return Blocks(64, 128, 3, rows=16) if is_fp8 or is_mxfp4 else Blocks(64, 64, 4, rows=16)
     if pairs_each <= 64:
         return Blocks(128, 128, 3, rows=64)
-    if inputs.itemsize == 1:
+    if is_fp8:
         return Blocks(64, 128, 3, rows=128)
-    if tiles.format_of(layer).codes == INDEX:
+    if is_mxfp4:
         return Blocks(128, 64, 3, rows=128)
     if pairs_each <= 256 or not profile_of(inputs.device).holds_large_tiles:
         return Blocks(64, 64, 4, rows=128)
