@@ -7,7 +7,6 @@ import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..fallbacks import Unsupported, UnsupportedStep
@@ -20,7 +19,6 @@ from .wrappers import liger_forward
 TABLES = (dict, list, set, collections.OrderedDict)
 # Hooks that no step runs. Every call copies every module, so these are not looked at.
 LEFT_ALONE = frozenset(name for name in vars(nn.Module()) if "backward" in name or "state_dict" in name)
-_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 
 Caller = Callable[[str, nn.Module, Any, Any], Any]  # calls a copy, given its module's name, itself, args and kwargs
 
@@ -79,7 +77,6 @@ class Shadow:
         self.call: Caller = _without_hooks
         self.copies: dict[nn.Module, Any] = {}
         self.model = self._copy(model, "")
-        self._values = {id(each): (each, each.data) for each in guards.tensors if type(each) in _PLAIN_TENSORS}
 
     def _copy(self, module: nn.Module, name: str) -> Any:
         if module in self.copies or module in self._guards.towers:
@@ -105,13 +102,6 @@ class Shadow:
 
     def _call(self, name: str, copy: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(name, copy, args, kwargs)
-
-    def take_old_values(self) -> None:
-        """In place of the tensors whose `data` has been replaced since it was made."""
-        for table in (each for copy in self.copies.values() for each in (copy._parameters, copy._buffers, vars(copy))):
-            for name, tensor in list(table.items()):
-                if id(tensor) in self._values and not tensor.is_set_to(old := self._values[id(tensor)][1]):
-                    table[name] = old
 
     def become_the_model(self) -> None:
         """Calls that are under way go on with the modules' present attributes, and with their real children."""

@@ -1,6 +1,5 @@
 """Tells in tens of microseconds whether any of a model's containers or tensors has been touched."""
 
-import functools
 import itertools
 import operator
 from collections.abc import Mapping
@@ -52,21 +51,16 @@ class Snapshot:
         self._empty = list(itertools.filterfalse(None, others))
         self._live = list(filter(None, others))
         self._copies = [each.copy() for each in self._live]
-        self._tensors = tensors
+        self.tensors = tensors
         self._facts = self._read_facts()
 
     def _read_facts(self) -> tuple[list[Any], ...]:
         """What can change inside an object that stays the same."""
-        if not (self._tensors or self._arrays):
+        if not (self.tensors or self._arrays):
             return ()
         with torch._C.DisableTorchFunctionSubclass():
-            layouts = [list(map(read, self._tensors)) for read in (torch.Tensor.data_ptr, torch.Tensor.stride)]
+            layouts = [list(map(read, self.tensors)) for read in (torch.Tensor.data_ptr, torch.Tensor.stride)]
         return *layouts, [each.tobytes() for each in self._arrays]
-
-    @functools.cached_property
-    def parameters(self) -> list[torch.Tensor]:
-        """Those whose writes PyTorch counts."""
-        return [each for each in self._tensors if type(each) is torch.nn.Parameter and not each.is_inference()]
 
     def is_current(self) -> bool:
         try:

@@ -1,6 +1,7 @@
 """Tells whether any value of some tensors has changed, also by a write that PyTorch's version counters miss."""
 
 import hashlib
+import itertools
 from typing import Any
 
 import numpy as np
@@ -37,22 +38,31 @@ class Checksum:
         Launch(checksum, sums.device, (len(sums), 1), size=LARGE)(self._pieces, sums)
         return sums
 
-    def __call__(self, tensors: list[torch.Tensor], backend: str, started: torch.Tensor | None = None) -> bytes:
-        """It waits for the device."""
+    def sums(self, tensors: list[torch.Tensor], backend: str) -> Any:
+        """One for each piece of the tensors. Only the first call waits for the device."""
         with torch._C.DisableTorchFunctionSubclass():
             if backend != "triton":
-                return _on_the_host(tensors)
+                return torch.tensor(list(map(_on_the_host, tensors)), device="cpu")
             if self._pieces is None:  # Other threads may have other streams, so this copy is waited for.
                 spans = dict.fromkeys((each.data_ptr(), _extent(each)) for each in tensors)
-                self._pieces = torch.from_numpy(np.concatenate([_pieces(*each) for each in spans])).to(
-                    tensors[0].device
-                )
-        sums: Any = self.start() if started is None else started
+                pieces = np.concatenate([_pieces(*each) for each in spans])
+                self._pieces = torch.from_numpy(pieces).to(tensors[0].device)
+        return self.start()
+
+    def __call__(self, tensors: list[torch.Tensor], backend: str, started: torch.Tensor | None = None) -> bytes:
+        """It waits for the device."""
+        sums = self.sums(tensors, backend) if started is None else started
         return hashlib.sha256(sums.cpu().numpy().data).digest()
 
+    def changed(self, tensors: list[torch.Tensor], backend: str, before: torch.Tensor) -> set[int]:
+        """The addresses of those that no longer have these `sums`."""
+        differs = (self.sums(tensors, backend) != before).cpu().numpy()
+        if backend != "triton" or self._pieces is None:
+            return {each.data_ptr() for each in itertools.compress(tensors, differs)}
+        starts = self._pieces[:, 0].cpu().numpy()[differs]
+        return {at for x in tensors if (((at := x.data_ptr()) <= starts) & (starts < at + _extent(x))).any()}
 
-def _on_the_host(tensors: list[torch.Tensor]) -> bytes:
-    digest = hashlib.sha256()
-    for each in tensors:
-        digest.update(each.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data)
-    return digest.digest()
+
+def _on_the_host(tensor: torch.Tensor) -> int:
+    digest = hashlib.sha256(tensor.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data).digest()
+    return int.from_bytes(digest[:7], "little")

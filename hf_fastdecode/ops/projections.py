@@ -66,8 +66,10 @@ def _for_rows(inputs: torch.Tensor, layer: Layer, size: int, *, wide: bool) -> B
         if format.codes == UNSIGNED and tiles.can_scale_late(layer) and not (is_alone and layer.is_transposed):
             blocks = Blocks(64, 128, 3, resident=4, parts=8, rows=rows, late=True)
             return blocks._replace(stages=4) if is_alone else blocks
+        if layer.is_reordered:  # A stage has a scale and a word of zero points for every weight.
+            return Blocks(64, 128 if card.holds_large_tiles else 64, 3, resident=4, parts=8, rows=rows)
         if not is_fp8:
-            return Blocks(64, 256 if is_alone and not layer.is_reordered else 128, 3, resident=4, parts=8, rows=rows)
+            return Blocks(64, 256 if is_alone else 128, 3, resident=4, parts=8, rows=rows)
         if format.width < layer.depth:
             return Blocks(64, 128, 8 if is_alone else 4, resident=2, rows=rows)
         return Blocks(64, 256, 5 if size <= 64 * multiprocessors else 4, rows=rows)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,7 @@ from .graph_cache import Backoff
 from .graph_runner import CHANGED, GraphRunner
 from .handovers import Derailed, Handover, Player
 from .inputs import check_encoder_mask, encoder_mask, names_of, own_cache_fallback, with_blank_rows_shown
+from .old_weights import OldWeights
 from .rerun import Rerun
 from .setup import Setup
 from .step_graph import Shape
@@ -36,11 +36,6 @@ from .step_graph import Shape
 _TOUCHED = Fallback(Code.CALLBACK, "a hook or a callback used the cache")
 _OTHER_INPUTS = Fallback(Code.INPUTS, "a step was given another cache, mask or kind of inputs than the one before")
 _HOOKS = Fallback(Code.USER_CODE, "of their hooks")
-_OVERWRITTEN = (
-    "A hook has done something after which a replayed step must start again, such as using the cache, but a weight "
-    "that the step had used has been overwritten. Assign a new tensor to its `data`, or patch with fast_forward=False."
-)
-_VERSION = operator.attrgetter("_version")
 
 
 class Replayer:
@@ -116,8 +111,10 @@ class Replayer:
         geometry = Geometry(loan.kv.layers if loan else (), self._rows // beams, beams, causal=False, imported=True)
         self._check_out(Shape(geometry, self._rows, form), inputs)
         self._modules = {name: self._model.get_submodule(name) for name in self.modules}
-        self._watch_scopes()
+        self._scopes = list[Snapshot]()
         if form.cuts.hooked:
+            self._weights = OldWeights(self._graphs)
+            self._watch_scopes()
             self._shadow = Shadow(self._model, self._graphs.guards, bars=False)
             self._stack.callback(self._shadow.close)
         if loan is not None:
@@ -157,11 +154,10 @@ class Replayer:
 
     def _watch_scopes(self) -> None:
         """A hook may change the model. Each piece is checked just before it runs, for what it has fixed."""
-        guards, self._scopes = self._graphs.guards, list[Snapshot]()
-        if self._form.cuts.hooked:
-            modules = dict(self._model.named_modules())
-            self._scopes = [guards.snapshot_of(modules[name] for name in each) for each in self._step.blueprint.scopes]
-            self._code = guards.snapshot_for_every_piece()
+        guards, modules = self._graphs.guards, dict(self._model.named_modules())
+        self._scopes = [guards.snapshot_of(modules[name] for name in each) for each in self._step.blueprint.scopes]
+        self._code = guards.snapshot_for_every_piece()
+        self._weights.follow(self._scopes)
 
     def _feed(self, inputs: dict[str, Any]) -> None:
         step, kv = self._step, self._loan.kv if self._loan else None
@@ -233,23 +229,17 @@ class Replayer:
             if not guards.still_hold():
                 raise Derailed("changed the model or its hooks")
             self._watch_scopes()
-        self._note_weights(piece)
-
-    def _note_weights(self, piece: int) -> None:
-        weights = self._scopes[piece].parameters
-        self._used.append((weights, list(map(_VERSION, weights))))
+        self._weights.note(piece)
 
     def _start_again(self, player: Player) -> Rerun:
-        if any(list(map(_VERSION, weights)) != versions for weights, versions in self._used):
-            raise RuntimeError(_OVERWRITTEN)
+        self._weights.give_to(self._shadow)
         return Rerun(self._shadow, self._form.cuts, player.journal)
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         """After `prepare`."""
         player = self._player = Player(inputs, self._python)
-        self._used: list[tuple[list[torch.Tensor], list[int]]] = []  # each piece's weights, and their versions then
         if self._scopes:
-            self._note_weights(0)
+            self._weights.note(0)
         try:
             with self._graphs.autocast() if self._graphs.guards.has_own_autocast else contextlib.nullcontext():
                 self._step.go_on(self._graphs, self._patched, self._play)

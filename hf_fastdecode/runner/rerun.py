@@ -47,7 +47,6 @@ class Rerun:
         self._modules = {copy: module for module, copy in shadow.copies.items()}
         self._at_the_end: Callable[[], None] | None = None
         shadow.call = self._call
-        shadow.take_old_values()
 
     def _cut(self, place: Place, values: tuple[Any, ...]) -> Any:
         if not self._journal:

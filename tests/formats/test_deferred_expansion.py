@@ -93,6 +93,31 @@ def test_an_edit_of_a_weight_takes_effect(edit, forward_first):
     assert_same_weights(model, stock)
 
 
+IN_FP8 = {
+    "copy_": lambda layer, values: layer.weight.copy_(values),
+    "data": lambda layer, values: setattr(layer.weight, "data", values),
+    "a new parameter": lambda layer, values: setattr(layer, "weight", torch.nn.Parameter(values)),
+    "load_state_dict": lambda layer, values: layer.load_state_dict({"weight": values}, strict=False),
+}
+
+
+@pytest.mark.parametrize("write", IN_FP8)
+def test_values_that_are_cast_to_the_weight_s_dtype_are_not_taken_for_codes(write):
+    stock, model = after_a_call("fp8 weights")
+    values = values_for(layer_of(stock)).to(torch.float8_e4m3fn).float()
+    for layer in map(layer_of, (stock, model)):
+        IN_FP8[write](layer, values.to(layer.weight.dtype))
+    assert_same_call(model, stock)
+
+
+@pytest.mark.parametrize("write", IN_FP8)
+def test_codes_that_are_written_back_stay_codes(write):
+    stock, model = after_a_call("fp8 weights")
+    IN_FP8[write](layer_of(model), layer_of(model).state_dict()["weight"].clone())
+    assert_same_call(model, stock)
+    assert is_packed(model)
+
+
 def test_a_copy_from_another_layer_is_of_its_values():
     stock, model = after_a_call("fp8 weights")
     for mlp in (each.model.layers[0].mlp for each in (stock, model)):

@@ -360,13 +360,29 @@ def test_a_hook_that_gives_weights_new_data_after_the_step_has_used_them():
 
 
 @pytest.mark.parametrize("layer", [0, 1], ids=["used", "still to come"])
-def test_a_step_does_not_start_again_on_a_weight_that_has_been_overwritten(layer):
+@pytest.mark.parametrize("is_counted", [True, False], ids=["directly", "through data"])
+def test_a_step_does_not_start_again_on_a_weight_that_has_been_overwritten(backend, layer, is_counted):
     def act(model, seen, args, output):
-        value_weights(model)[layer].neg_()
+        weight = value_weights(model)[layer]
+        (weight if is_counted else weight.data).neg_()
         model.model.layers[1].self_attn.scaling *= 3
 
     with contextlib.nullcontext() if layer else pytest.raises(RuntimeError, match="has been overwritten"):
         compare_with_hooks(small("llama"), at_the_third_step(act), "changed the model", **steps(7), **DETAILS)
+
+
+def test_a_step_starts_again_on_a_weight_that_an_earlier_step_overwrote():
+    def register(model, seen):
+        def hook(module, args, output):
+            seen.append(len(seen))
+            if len(seen) == 2:
+                value_weights(model)[0].neg_()
+            if len(seen) == 4:
+                model.model.layers[1].self_attn.scaling *= 3
+
+        model.model.layers[0].register_forward_hook(hook)
+
+    compare_with_hooks(small("llama"), register, "changed the model", **steps(7), **DETAILS)
 
 
 def test_a_change_that_is_undone_within_the_step():

@@ -128,3 +128,19 @@ print(sorted(keys.items()))
 @pytest.mark.every_triton
 def test_a_kernel_compiles_under_one_key_whichever_came_before_it():
     assert python("-c", IN_ORDER, "scan", "sample", "beams") == python("-c", IN_ORDER, "beams", "sample", "scan")
+
+
+QUANTISED = """
+from tests.kernels import compile_all as every
+
+every.HALVES["one"] = (every.exercise_quantised_weights, lambda: None)
+every.main("RTX 3090", "one")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.every_triton
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the run without a GPU compiles for the other cards")
+@pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="later releases compile every kernel for it")
+def test_quantised_tiles_fit_a_card_with_little_shared_memory():
+    assert max(each["shared"] for each in json.loads(python("-c", QUANTISED))) <= CARDS["RTX 3090"].shared_bytes

@@ -41,3 +41,12 @@ def test_it_sees_changes_that_a_plain_sum_would_miss(backend, change, dtype):
     before = total([weight.T], backend)
     weight[[3, 4]] = CHANGES[change](weight)
     assert total([weight.T], backend) != before
+
+
+def test_it_tells_which_tensors_have_changed(backend, monkeypatch):
+    monkeypatch.setattr(checksum, "_PIECE", 2**10)
+    tensors, total = [*randn(3, 1024), randn(0), randn(5)], Checksum()
+    before = total.sums(tensors, backend)
+    assert total.changed(tensors, backend, before) == set()
+    tensors[1][-1], tensors[4][0] = 7, 7
+    assert total.changed(tensors, backend, before) == {tensors[1].data_ptr(), tensors[4].data_ptr()}

@@ -29,8 +29,9 @@ _LAYOUT = ("data_ptr", "untyped_storage", "stride", "is_contiguous", "is_complex
 _AUTOGRAD = ("requires_grad_", "requires_grad.__set__", "grad.__set__", "is_leaf.__get__")
 _NEED_NO_VALUES = METADATA | set(attrgetter(*_LAYOUT, *_AUTOGRAD)(torch.Tensor))
 # These move codes as they are, for `load_state_dict` and `to`, unless another dtype or layer is involved.
-_MOVES = {*attrgetter("to", "cpu", "cuda", "copy_", "data.__set__")(torch.Tensor)}
-_MOVES.add(torch._has_compatible_shallow_copy_type)
+_WRITES = attrgetter("copy_", "data.__set__")(torch.Tensor)
+_MOVES = {*attrgetter("to", "cpu", "cuda")(torch.Tensor), *_WRITES, torch._has_compatible_shallow_copy_type}
+_largest: "weakref.WeakKeyDictionary[nn.Module, float]" = weakref.WeakKeyDictionary()  # of an FP8 layer's codes
 
 
 class Codes(nn.Parameter):
@@ -58,9 +59,15 @@ class Codes(nn.Parameter):
             given = [] if is_saved or function in _NEED_NO_VALUES else tree_leaves((args, kwargs))
             dtypes = {getattr(each, "dtype", each) for each in given if isinstance(each, torch.Tensor | torch.dtype)}
             weights = {each for each in given if type(each) is Codes}
-        for each in () if function in _MOVES and dtypes == {_FP8} and len(weights) == 1 else weights:
+            is_move = function in _MOVES and dtypes == {_FP8} and len(weights) == 1
+            source = args[1] if function in _WRITES and args[1:] and isinstance(args[1], torch.Tensor) else None
+            if is_move and function in _WRITES and type(args[0]) is Codes:
+                is_move = source is not None and not _holds_values(args[0].layer, source)
+        for each in () if is_move else weights:
             _with_values(each)
         with torch._C.DisableTorchFunctionSubclass():
+            if source is not None and source.dtype == _FP8:  # An expanded weight keeps its dtype.
+                args = (args[0], source.to(args[0].dtype), *args[2:])
             return function(*args, **kwargs or {})
 
 
@@ -90,9 +97,20 @@ def _with_values(weight: Any) -> Any:
     return weight
 
 
-def _holds_values(weight: torch.Tensor | None) -> bool:
-    """As opposed to codes. In a packed layer, only the program can have put values there."""
-    return weight is not None and weight.dtype != _FP8
+def _largest_of(weight: torch.Tensor) -> float:
+    if weight.is_meta or not weight.numel():
+        return 0.0
+    return (weight.detach().view(torch.uint8) & 0x7F).max().cpu().view(_FP8).float().item()
+
+
+def _holds_values(layer: nn.Module, weight: torch.Tensor | None) -> bool:
+    """As opposed to codes. In a packed layer, only the program can have put values there.
+
+    It may have cast them to the weight's dtype. Codes are scaled to fill FP8's range, and values are far smaller.
+    """
+    if weight is None or type(weight) is Codes:
+        return False
+    return weight.dtype != _FP8 or 0 < _largest_of(weight) < _largest.get(layer, 0) / 16
 
 
 class _Before:
@@ -101,7 +119,7 @@ class _Before:
     def __init__(self, layer: nn.Module) -> None:
         weight = layer._parameters.get("weight")
         _unmark(weight)
-        self._layer, self._assigned = layer, weight if _holds_values(weight) else None
+        self._layer, self._assigned = layer, weight if _holds_values(layer, weight) else None
         if type(layer._parameters) is dict:  # which the library changes, while `to` may be going through it
             layer._parameters = dict(layer._parameters)
         parameters = layer.named_parameters(recurse=False)
@@ -116,9 +134,9 @@ class _Before:
             if (old := held()) is None:
                 new.requires_grad_(requires_grad)
                 continue
-            if old is not self._assigned:
+            if old is not self._assigned or old.dtype == _FP8:
                 with torch.inference_mode(old.is_inference()):
-                    old.data = new.data
+                    old.data = old.data.to(new.dtype) if old is self._assigned else new.data
             delattr(layer, name)
             layer._parameters[name] = old
 
@@ -131,7 +149,7 @@ def _save(layer: nn.Module, prefix: str, keep_vars: bool) -> None:
 def _load(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     """Lets `load_state_dict` take a weight in either form, since the model may have been expanded after a save."""
     given = {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}
-    has_values = _holds_values(given.get("weight"))
+    has_values = _holds_values(layer, given.get("weight"))
     has_codes = not has_values and not given.keys().isdisjoint(("weight", "weight_packed"))
     if has_values or (has_codes and metadata.get("assign_to_params_buffers")):
         _expand_now(layer)
@@ -187,7 +205,9 @@ class Expansion:
         self._held = layers
         for each in layers:
             each._forward_pre_hooks[HOOK_KEY] = self
-            _unmark(each._parameters.get("weight"))
+            _unmark(weight := each._parameters.get("weight"))
+            if weight is not None and weight.dtype == _FP8 and each not in _largest:
+                _largest[each] = _largest_of(weight)
 
     def release(self) -> None:
         layers, self._held = self._held, None
@@ -199,7 +219,7 @@ def resume(model: nn.Module, modules: Iterable[nn.Module]) -> Expansion | None:
     """Holds a deferred expansion back for another call. It is made now if the program has assigned a `weight`."""
     found, layers = compressed_tensors.expanding_hook(model), _waiting(modules)
     with torch._C.DisableTorchFunctionSubclass():
-        is_assigned = any(_holds_values(each._parameters.get("weight")) for each in layers)
+        is_assigned = any(_holds_values(each, each._parameters.get("weight")) for each in layers)
     if found is not None and type(expansion := found[1]) is Expansion and not is_assigned:
         expansion.hold(layers)
         return expansion
