@@ -403,7 +403,7 @@ class Survey:
         self._module = outer
         if module in self.barred:  # A step cannot read it, so however it changes, the model keeps its state.
             state[start:] = [tuple(each for each, modules in self._found.items() if module in modules)]
-            del self.tensors[marks[1] :]  # whose addresses the state's checksum would keep
+            del self.tensors[marks[1] :]  # The checksum keeps addresses, and these may be freed in this state.
             while len(seen) > known + 1:
                 seen.popitem()
 

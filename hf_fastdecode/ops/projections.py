@@ -213,7 +213,7 @@ def _split(rows: _Rows, layers: Sequence[Layer]) -> tuple[Blocks, int]:
     most = max(min(room * blocks.outputs / sum(each.size for each in layers), blocks.parts), 1)
     if not _unpacks(layers[0], len(rows.given)):
         return blocks, round(most)
-    # A program too many would run after all the others, and unequal parts need masks.
+    # Round down, since a program that is not resident starts only when another ends. Equal parts need no masks.
     turns = layers[0].depth / blocks.stride
     most = max(min(most, turns // 2), 1)
     equal = (each for each in range(math.ceil(0.7 * most), int(most) + 1) if not turns % each)
@@ -229,7 +229,10 @@ def _add_parts(parts: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]) -> N
 
 
 def project(inputs: torch.Tensor, layers: Sequence[Layer], dtype: torch.dtype) -> list[torch.Tensor]:
-    """Applies one to three layers that `fit_one_launch`. Unpacking needs the whole chip, even at one more launch."""
+    """Applies one to three layers that `fit_one_launch`.
+
+    Packed layers too small to fill the GPU run as a split-K GEMM, which gains more than the launch of its sum costs.
+    """
     rows, outs = _rows(inputs, layers[0]), [inputs.new_empty(*inputs.shape[:-1], x.size, dtype=dtype) for x in layers]
     if _unpacks(layers[0], len(rows.given)) and (split := _split(rows, layers))[1] > 1:
         _add_parts(_in_parts(rows, layers, *split), outs)

@@ -42,7 +42,7 @@ class OldWeights:
         self._pieces = [(each.tensors, _counted(each.tensors)) for each in scopes]
 
     def note(self, piece: int) -> None:
-        """Just before it runs."""
+        """Records the versions of the weights that this piece of the graph is about to read."""
         if not piece:
             self._used.clear()
         tensors, counted = self._pieces[piece]
@@ -53,7 +53,7 @@ class OldWeights:
             return True
         changed = self._checksum.changed(self._memory, self._backend, self._sums)
         weights = (each for tensors, *_ in self._used for each in tensors if type(each) is nn.Parameter)
-        # A counted write before the weight's use explains a new checksum.
+        # A weight whose version rose before this piece read it has a new checksum anyway, so that proves nothing.
         uncounted = (x for x in weights if x.is_inference() or x._version == self._first_versions.get(id(x)))
         return any(id(each) in self._values and self._values[id(each)][1].data_ptr() in changed for each in uncounted)
 

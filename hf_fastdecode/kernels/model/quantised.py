@@ -173,7 +173,7 @@ def fits_halves(paired: bool, codes: str, packed: int, dtype: tl.dtype) -> bool:
 
 @triton.constexpr_function
 def _byte_code(is_e2m1: bool, is_bfloat16: bool) -> str:
-    """A float's sign and its other bits move to their places in a bfloat16, which is then 2 ** 126 too small."""
+    """PTX for a byte's two codes. An E2M1 float's bits are moved into a bfloat16, which is multiplied by 2 ** 126."""
     picking = "or.b32 by, $2, 0x4440; prmt.b32 pair, $1, 0, by;"
     if not is_e2m1:
         return _pair_code(4, is_bfloat16, f"{picking} mul.lo.u32 pair, pair, 0x1001;")
