@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import weakref
 
 import pytest
 import torch
@@ -53,6 +54,7 @@ def no_spare_compiles():
 @pytest.fixture(autouse=True)
 def clean_state(monkeypatch):
     monkeypatch.delenv("HF_FASTDECODE_BACKEND", raising=False)
+    monkeypatch.setattr("hf_fastdecode.generation.report._warned", weakref.WeakKeyDictionary())  # Tests share models.
     torch.manual_seed(0)
     yield
     from accelerate.state import AcceleratorState
