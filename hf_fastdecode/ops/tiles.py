@@ -107,7 +107,6 @@ def tile_of(layer: Layer, blocks: Blocks, rows: int, parts: int = 1, *, is_gated
         depth=depth,
         turned=blocks.outputs >= 64 or layer.quantisation is not None,  # Hopper's quickest instruction wants 64 there
         precision="tf32x3",
-        whole=False,
     )
 
 

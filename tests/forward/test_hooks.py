@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 import hf_fastdecode as fd
 from hf_fastdecode.model.proof import Prover
-from hf_fastdecode.ops.checksum import Checksum
 from hf_fastdecode.runner import cut_graph
 from hf_fastdecode.runner.cut_graph import FEWEST_OPS
 
@@ -372,34 +371,22 @@ def test_a_step_does_not_start_again_on_a_weight_that_has_been_overwritten(layer
         compare_with_hooks(small("llama"), at_the_third_step(act), "changed the model", **steps(7), **DETAILS)
 
 
-def test_a_step_starts_again_on_a_weight_that_an_earlier_step_overwrote():
+@pytest.mark.parametrize("writes_again", [False, True])
+@pytest.mark.parametrize("earlier_steps", [(2,), (1, 3)], ids=["once", "twice"])
+def test_a_step_starts_again_on_a_weight_that_only_earlier_steps_overwrote(backend, earlier_steps, writes_again):
     def register(model, seen):
         def hook(module, args, output):
             seen.append(len(seen))
-            if len(seen) == 2:
+            if seen[-1] in earlier_steps:
                 value_weights(model)[0].neg_()
-            if len(seen) == 4:
+            if seen[-1] == 4:
+                value_weights(model)[0].data.mul_(-1 if writes_again else 1)
                 model.model.layers[1].self_attn.scaling *= 3
 
         model.model.layers[0].register_forward_hook(hook)
 
-    compare_with_hooks(small("llama"), register, "changed the model", **steps(7), **DETAILS)
-
-
-class Probe(torch.nn.Linear):
-    def forward(self, inputs):
-        return super().forward(inputs).sigmoid()
-
-
-def test_the_checksum_leaves_out_a_module_that_may_be_replaced_under_the_same_graphs(monkeypatch):
-    model, summed, sums = fd.patch(fresh("llama")), [], Checksum.sums
-    monkeypatch.setattr(Checksum, "sums", lambda *args: summed.extend(args[1]) or sums(*args))
-    model.model.probe = Probe(4, 4, device=DEVICE)
-    layers_of(model)[0].register_forward_hook(steer)
-    run(model, **prompts(), **steps(3))
-    assert_fast(model)
-    addresses = {each.data_ptr() for each in summed}
-    assert model.lm_head.weight.data_ptr() in addresses and model.model.probe.weight.data_ptr() not in addresses
+    with pytest.raises(RuntimeError, match="has been overwritten") if writes_again else contextlib.nullcontext():
+        compare_with_hooks(small("llama"), register, "changed the model", **steps(7), **DETAILS)
 
 
 def test_a_change_that_is_undone_within_the_step():

@@ -26,7 +26,7 @@ class Tile(NamedTuple):
     depth: Scalar  # inputs in all
     turned: Scalar  # whether the weights are the left operand
     precision: Scalar  # of a product of float32
-    whole: Scalar  # whether all its outputs exist, so that they need no mask
+    whole: Scalar = False  # whether all its outputs exist, so that they need no mask
 
 
 class Weights(NamedTuple):
