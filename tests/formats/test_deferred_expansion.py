@@ -14,6 +14,7 @@ from .checkpoints import SCHEMES, compressed, expanded, is_packed, load
 
 pytestmark = pytest.mark.every_transformers
 CALL = steps(3) | DETAILS
+GATE = "model.layers.0.mlp.gate_proj.weight"
 
 
 def after_a_call(scheme):
@@ -113,9 +114,131 @@ def test_values_that_are_cast_to_the_weight_s_dtype_are_not_taken_for_codes(writ
 @pytest.mark.parametrize("write", IN_FP8)
 def test_codes_that_are_written_back_stay_codes(write):
     stock, model = after_a_call("fp8 weights")
-    IN_FP8[write](layer_of(model), layer_of(model).state_dict()["weight"].clone())
+    IN_FP8[write](layer_of(model), layer_of(load(compressed("fp8 weights"))).weight.data)
     assert_same_call(model, stock)
     assert is_packed(model)
+
+
+BACKUPS = {
+    "as it is": lambda state: state,
+    "cloned": lambda state: {name: each.detach().clone() for name, each in state.items()},
+    "on the CPU": lambda state: {name: each.to("cpu", copy=True) for name, each in state.items()},
+    "a deep copy": copy.deepcopy,
+}
+RESTORES = {
+    "copy_": lambda weight, saved: weight.copy_(saved),
+    "data.copy_": lambda weight, saved: weight.data.copy_(saved.data),
+    "cast": lambda weight, saved: setattr(weight, "data", saved.to(DEVICE).float()),
+    "averaged": lambda weight, saved: weight.mul_(0.5).add_(saved.to(DEVICE), alpha=0.5),
+    "in halves": lambda weight, saved: [x.copy_(y) for x, y in zip(weight.chunk(2), saved.chunk(2), strict=True)],
+    "a row": lambda weight, saved: weight[1].copy_(saved.T[:, 1].clone()),
+}
+
+
+@pytest.mark.parametrize("restore", RESTORES)
+@pytest.mark.parametrize("backup", BACKUPS)
+@pytest.mark.parametrize("forward_first", [False, True])
+def test_a_weight_from_a_state_dict_is_written_as_its_values(forward_first, backup, restore):
+    models = after_a_call("fp8 weights")
+    states = [BACKUPS[backup](each.state_dict()) for each in models]
+    assert is_packed(models[1])
+    for model, state in zip(models, states, strict=True):
+        if forward_first:
+            model(**prompts())
+        RESTORES[restore](model.model.layers[0].mlp.up_proj.weight, state[GATE])
+    assert_same_weights(*models)
+
+
+@pytest.mark.parametrize("scheme", [each for each in SCHEMES if each.startswith("fp8")])
+@pytest.mark.parametrize("is_expanded", [False, True])
+def test_a_state_dict_loads_into_a_model_that_was_never_patched(scheme, is_expanded):
+    stock, model = after_a_call(scheme)
+    other = load(compressed(scheme))
+    if is_expanded:
+        other(**prompts())
+    layer_of(other).weight.data = torch.zeros_like(layer_of(other).weight)
+    other.load_state_dict(model.state_dict())
+    assert_same_bits(other(**prompts()).logits, stock(**prompts()).logits)
+    assert is_packed(model) != is_expanded
+
+
+def test_a_state_dict_is_assigned_and_pickled_as_the_checkpoint_s_codes(tmp_path):
+    stock, model = after_a_call("fp8 weights")
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    for state in (model.state_dict(), torch.load(tmp_path / "state.pt", weights_only=True)):
+        (other := load(compressed("fp8 weights"))).load_state_dict(state, assign=True)
+        assert {type(each) for each in other.parameters()} == {torch.nn.Parameter} and is_packed(other)
+        assert_same_bits(other(**prompts()).logits, stock(**prompts()).logits)
+
+
+USES = {
+    "scaled": lambda weight: weight.mul_(0.5),
+    "overwritten": lambda weight: weight.copy_(randn(*weight.shape)),
+    "a row is set": lambda weight: weight.__setitem__(2, 0.25),
+    "a slice is zeroed": lambda weight: weight[:, :3].zero_(),
+    "compared": lambda weight: weight > 0.01,
+    "read": lambda weight: weight[0, 0].item(),
+    "joined": lambda weight: torch.cat([weight, weight.clone()]).float(),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("backup", ["as it is", "cloned"])
+@pytest.mark.parametrize("forward_first", [False, True])
+def test_a_weight_in_a_state_dict_is_read_and_written_as_stock_s(forward_first, backup, use):
+    models, results = after_a_call("fp8 weights"), []
+    for model in models:
+        state = BACKUPS[backup](model.state_dict())
+        if forward_first:
+            model(**prompts())
+        results.append((USES[use](state[GATE]), state[GATE].float()))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert_same_call(*reversed(models))
+
+
+@pytest.mark.parametrize(
+    "part", [lambda x: x[3].clone(), lambda x: torch.cat([x.T, x.T])[1], lambda x: x.T.contiguous()]
+)
+def test_a_copy_of_a_part_of_a_weight_outlasts_an_edit(part):
+    models = after_a_call("fp8 weights")
+    copies = [part(each.state_dict()[GATE]) for each in models]
+    assert is_packed(models[1])
+    for each in models:
+        each.get_parameter(GATE).zero_()
+    assert_same_bits(*(each.float() for each in copies))
+
+
+def test_a_state_dict_that_was_copied_in_inference_mode():
+    stock, model = after_a_call("fp8 weights")
+    with torch.inference_mode():
+        states = model.state_dict(), BACKUPS["cloned"](model.state_dict())
+    for each in states:
+        assert_same_bits(each[GATE].float(), stock.state_dict()[GATE])
+
+
+def test_a_state_dict_is_saved_in_the_form_that_the_model_now_has(tmp_path):
+    stock, model = after_a_call("fp8 weights")
+    state = model.state_dict()
+    model(**prompts())
+    model.save_pretrained(tmp_path, state_dict=state)
+    assert_same_bits(load(tmp_path)(**prompts()).logits, stock(**prompts()).logits)
+
+
+def test_an_adapter_is_saved_and_loaded_without_expanding_the_model(tmp_path):
+    pytest.importorskip("peft")
+    model = with_lora(after_a_call("fp8 weights")[1])
+    model.save_pretrained(tmp_path)
+    model.load_adapter(tmp_path, "other")
+    assert is_packed(model)
+
+
+def test_a_copy_of_a_state_dict_keeps_its_own_scales():
+    stock, model = after_a_call("fp8 weights")
+    alias = layer_of(model).state_dict()["weight"]
+    copied = alias.clone()
+    layer_of(model).weight_scale.mul_(2)
+    assert_same_bits(copied.float(), layer_of(stock).weight.data)
+    assert_same_bits(alias.float(), 2 * layer_of(stock).weight.data)
 
 
 def test_a_copy_from_another_layer_is_of_its_values():

@@ -87,12 +87,16 @@ def is_expanded(module: Any) -> bool:
     return bool(module.quantization_status == "decompressed")
 
 
+def decompress(scheme: Any, tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
+    compressors = importlib.import_module(_COMPRESSORS)
+    compressor = compressors.BaseCompressor.get_value_from_registry(getattr(scheme.format, "value", scheme.format))
+    return compressor.decompress(tensors, scheme)
+
+
 def expanded(module: Any, packed: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """A layer's tensors as the library would expand them, with these in place of its own."""
-    scheme, compressors = module.quantization_scheme, importlib.import_module(_COMPRESSORS)
     own = {name: each.data for name, each in module._parameters.items() if each is not None}
-    compressor = compressors.BaseCompressor.get_value_from_registry(getattr(scheme.format, "value", scheme.format))
-    return compressor.decompress(own | dict(packed), scheme)
+    return decompress(module.quantization_scheme, own | dict(packed))
 
 
 def dequantise(module: Any) -> torch.Tensor:

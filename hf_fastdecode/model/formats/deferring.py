@@ -17,14 +17,14 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from . import compressed_tensors
+from . import compressed_tensors, saved
+from .saved import FP8
 from .weights import METADATA
 
 HOOK_KEY: Any = "hf_fastdecode"  # among a layer's hooks
 lock = threading.RLock()  # held while a model's layers are changed
 
-_FP8 = torch.float8_e4m3fn
-_SAVED = "is_being_saved"  # an attribute of `Codes`, which lets the next `detach` through
+_SAVED = "is_being_saved"  # an attribute of `Codes`, which makes the next `detach` an entry of a `state_dict`
 _LAYOUT = ("data_ptr", "untyped_storage", "stride", "is_contiguous", "is_complex", "is_inference", "_version.__get__")
 _AUTOGRAD = ("requires_grad_", "requires_grad.__set__", "grad.__set__", "is_leaf.__get__")
 _NEED_NO_VALUES = METADATA | set(attrgetter(*_LAYOUT, *_AUTOGRAD)(torch.Tensor))
@@ -54,25 +54,36 @@ class Codes(nn.Parameter):
     @classmethod
     @torch._disable_dynamo
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        saved.expand_all((args, kwargs := kwargs or {}))
         with torch._C.DisableTorchFunctionSubclass():
-            is_saved = function is torch.Tensor.detach and vars(args[0]).pop(_SAVED, False)
-            given = [] if is_saved or function in _NEED_NO_VALUES else tree_leaves((args, kwargs))
-            dtypes = {getattr(each, "dtype", each) for each in given if isinstance(each, torch.Tensor | torch.dtype)}
-            weights = {each for each in given if type(each) is Codes}
-            is_move = function in _MOVES and dtypes == {_FP8} and len(weights) == 1
-            source = args[1] if function in _WRITES and args[1:] and isinstance(args[1], torch.Tensor) else None
-            if is_move and function in _WRITES and type(args[0]) is Codes:
-                is_move = source is not None and not _holds_values(args[0].layer, source)
-        for each in () if is_move else weights:
+            if function is torch.Tensor.detach and vars(args[0]).pop(_SAVED, False):
+                return saved.entry(args[0], args[0].layer, _with_values)
+            needed = _needing_values(function, args, kwargs)
+        for each in needed:
             _with_values(each)
         with torch._C.DisableTorchFunctionSubclass():
-            if source is not None and source.dtype == _FP8:  # An expanded weight keeps its dtype.
-                args = (args[0], source.to(args[0].dtype), *args[2:])
-            return function(*args, **kwargs or {})
+            if (source := _written(function, args)) is not None and source.dtype == FP8:
+                args = (args[0], source.to(args[0].dtype), *args[2:])  # An expanded weight keeps its dtype.
+            return function(*args, **kwargs)
+
+
+def _written(function: Any, args: Any) -> torch.Tensor | None:
+    return args[1] if function in _WRITES and args[1:] and isinstance(args[1], torch.Tensor) else None
+
+
+def _needing_values(function: Any, args: Any, kwargs: Any) -> set[Codes]:
+    given = [] if function in _NEED_NO_VALUES else tree_leaves((args, kwargs))
+    dtypes = {getattr(each, "dtype", each) for each in given if isinstance(each, torch.Tensor | torch.dtype)}
+    weights = {each for each in given if type(each) is Codes}
+    is_move = function in _MOVES and dtypes == {FP8} and len(weights) == 1
+    if is_move and function in _WRITES and type(args[0]) is Codes:
+        source = _written(function, args)
+        is_move = source is not None and not _holds_values(args[0].layer, source)
+    return set() if is_move else weights
 
 
 def _marked(weight: Any, layer: nn.Module) -> Any:
-    if type(weight) is nn.Parameter and weight.dtype == _FP8:
+    if type(weight) is nn.Parameter and weight.dtype == FP8:
         weight.__class__, weight.layer = Codes, layer  # type: ignore[attr-defined]
     return weight
 
@@ -100,7 +111,7 @@ def _with_values(weight: Any) -> Any:
 def _largest_of(weight: torch.Tensor) -> float:
     if weight.is_meta or not weight.numel():
         return 0.0
-    return (weight.detach().view(torch.uint8) & 0x7F).max().cpu().view(_FP8).float().item()
+    return (weight.detach().view(torch.uint8) & 0x7F).max().cpu().view(FP8).float().item()
 
 
 def _holds_values(layer: nn.Module, weight: torch.Tensor | None) -> bool:
@@ -110,7 +121,7 @@ def _holds_values(layer: nn.Module, weight: torch.Tensor | None) -> bool:
     """
     if weight is None or type(weight) is Codes:
         return False
-    return weight.dtype != _FP8 or 0 < _largest_of(weight) < _largest.get(layer, 0) / 16
+    return weight.dtype != FP8 or 0 < _largest_of(weight) < _largest.get(layer, 0) / 16
 
 
 class _Before:
@@ -134,7 +145,7 @@ class _Before:
             if (old := held()) is None:
                 new.requires_grad_(requires_grad)
                 continue
-            if old is not self._assigned or old.dtype == _FP8:
+            if old is not self._assigned or old.dtype == FP8:
                 with torch.inference_mode(old.is_inference()):
                     old.data = old.data.to(new.dtype) if old is self._assigned else new.data
             delattr(layer, name)
@@ -148,6 +159,10 @@ def _save(layer: nn.Module, prefix: str, keep_vars: bool) -> None:
 
 def _load(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     """Lets `load_state_dict` take a weight in either form, since the model may have been expanded after a save."""
+    if (weight := state.get(f"{prefix}weight")) is not None:
+        if f"{prefix}weight_scale" not in state:  # The layer's own may be of other codes.
+            saved.expand_all(weight)
+        state[f"{prefix}weight"] = saved.plain(weight)
     given = {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}
     has_values = _holds_values(layer, given.get("weight"))
     has_codes = not has_values and not given.keys().isdisjoint(("weight", "weight_packed"))
@@ -206,7 +221,7 @@ class Expansion:
         for each in layers:
             each._forward_pre_hooks[HOOK_KEY] = self
             _unmark(weight := each._parameters.get("weight"))
-            if weight is not None and weight.dtype == _FP8 and each not in _largest:
+            if weight is not None and weight.dtype == FP8 and each not in _largest:
                 _largest[each] = _largest_of(weight)
 
     def release(self) -> None:
