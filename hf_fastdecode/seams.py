@@ -100,7 +100,7 @@ def _call_for(model: Any, config: Any) -> Iterator[Call | None]:
         return
     with _new_call(model) as call:
         if call is not None:
-            call.take({"generation_config": config, **_keywords_for(config)}, None)
+            call.intake.take({"generation_config": config, **_keywords_for(config)}, None)
         yield call
 
 

@@ -4,9 +4,9 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from transformers import Cache, GenerationMixin, StaticCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
@@ -36,9 +36,9 @@ from ..runner.setup import Setup
 from ..runner.synced import SyncedForward
 from ..runner.visibility import Visibility
 from . import assisted, report, reporting
-from .checkpoint import UNUSABLE, CheckpointKeys
 from .decoding import Decoding
-from .keywords import NEW, Keywords, take_keywords
+from .intake import Intake
+from .keywords import NEW, Keywords
 from .outputs import without_cache
 from .own_loop import OwnLoop
 from .processor_list import Layout, add_grammar, build_processors
@@ -46,7 +46,6 @@ from .refusals import check_fit, check_mode, check_plan, compile_constraints
 from .report import Run
 from .speculating import Speculator, main_input
 
-Result = TypeVar("Result")
 Needing = Callable[[Keywords], Iterable[str]]  # names the keywords that the stock loop could not honour
 
 _GUIDANCE = Fallback(Code.CALLBACK, "`guidance_scale` runs the model's own forward for its unconditional rows")
@@ -98,9 +97,8 @@ class Call:
         """It may be made inside an `outer` call, as an assistant model's is."""
         self.model, self.options, self.graph_cache, self._outer = model, options, graph_cache, outer
         self._began = next(graph_cache.clock)
-        self.keywords = Keywords()
+        self.intake = Intake(model, self._warn)
         self.run: Run | None = None
-        self._wrapper = loops.generate_wrapper(model)
         self._assistant: Any = None
         self._cache_was_passed, self._is_watched = True, False
         self._is_synced = self._is_inside = False  # the second, of a `generate` of ours
@@ -115,38 +113,12 @@ class Call:
         self._may_decline = False  # whether it was moved from stock's assisted decoding, and can still go back
 
     @property
+    def keywords(self) -> Keywords:
+        return self.intake.keywords
+
+    @property
     def salt(self) -> str | None:
         return self.keywords.cache_salt or (self._outer.salt if self._outer else None)
-
-    def take(self, kwargs: dict[str, Any], defaults: Any) -> dict[str, Any]:
-        """Keeps this package's keywords, and returns those for stock."""
-        self._arguments, self._checkpoint = (kwargs, defaults), CheckpointKeys(self.model, kwargs)
-        return self._skipping_unusable_keys(lambda: self._take(self._checkpoint.skipped), takes_them=True)
-
-    def _skipping_unusable_keys(self, work: Callable[[], Result], *, takes_them: bool = False) -> Result:
-        """Does `work`, without any key of the checkpoint's config for which it would raise."""
-        checkpoint = self._checkpoint
-        try:
-            result = work()
-        except UNUSABLE:
-            if not checkpoint.in_use:
-                raise
-            checkpoint.sift(self._take if takes_them else lambda skipped: (self._take(skipped), work()))
-            self._take(checkpoint.skipped)
-            result = work()
-        for name, why in checkpoint.skipped.items():
-            self._warn(name, why, f"ignores `{name}` in the model's generation config")
-        return result
-
-    def _take(self, skipped: Container[str]) -> dict[str, Any]:
-        keywords, kwargs = take_keywords(*self._arguments, skipped)
-        self.keywords = replace(keywords, speculate=self.keywords.speculate) if self._may_decline else keywords
-        for name in ("output_logprobs", "top_logprobs"):
-            if self._wrapper and getattr(self.keywords, name):
-                raise ValueError(f"`{name}` cannot be honoured, because {self._wrapper}.generate would drop it.")
-        if self._wrapper and (names := list(self.keywords.per_prompt())):
-            raise ValueError(f"`{names[0]}` must be one value, because {self._wrapper}.generate may regroup the batch.")
-        return kwargs
 
     def generate(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs stock's `generate`, which comes back to `processors` and `decode`."""
@@ -154,21 +126,21 @@ class Call:
         custom, paged = kwargs.get("custom_generate") is not None, kwargs.get("cache_implementation") == "paged"
         if not loops.has_known_seams():
             # Nothing can be added to such a release's call, so every keyword of this package is refused.
-            kwargs = self.take(kwargs, defaults)
+            kwargs = self.intake.take(kwargs, defaults)
             self.fall_back([unknown_loop(stock)], device, Keywords.given)
         elif custom or paged:
             # Such a loop may have keywords of the same names. Those in a config are this package's, and would be lost.
             stock_s = ("generation_config", "do_sample", "num_beams")
-            self.take({name: kwargs[name] for name in kwargs if paged or name in stock_s}, defaults)
+            self.intake.take({name: kwargs[name] for name in kwargs if paged or name in stock_s}, defaults)
             reason = "`custom_generate` was given" if custom else "continuous batching has a loop of its own"
             self.fall_back(
                 [Fallback(Code.OWN_LOOP, reason)],
                 device,
                 lambda keywords: [name for name in keywords.given() if name in NEW],
             )
-            self.keywords = Keywords()
+            self.intake.keywords = Keywords()
         else:
-            kwargs = self.take(kwargs, defaults)
+            kwargs = self.intake.take(kwargs, defaults)
             compile_constraints(self.keywords, self.model)
             self._assistant, self._given = kwargs.get("assistant_model"), kwargs
             self._passed = [*(kwargs.get("logits_processor") or ()), *(kwargs.get("stopping_criteria") or ())]
@@ -221,12 +193,14 @@ class Call:
         moved = assisted.moved(self.model, args, kwargs)
         if moved is None or not self.options.fast_forward or self._device_fallback(self.model.device):
             return None
-        before = self.keywords, self._assistant
-        self.keywords, self._assistant, self._may_decline = replace(self.keywords, speculate=moved[0]), None, True
+        intake, before = self.intake, (self.keywords, self._assistant)
+        intake.keywords, self._assistant = replace(self.keywords, speculate=moved[0]), None
+        intake.is_moved = self._may_decline = True
         try:
             return self._enter(stock, args, moved[1])
         except assisted.Declined:
-            (self.keywords, self._assistant), self._may_decline, self._speculator, self.run = before, False, None, None
+            (intake.keywords, self._assistant), self._speculator, self.run = before, None, None
+            intake.is_moved = self._may_decline = False
             return None
 
     def _device_fallback(self, device: torch.device) -> Fallback | None:
@@ -240,11 +214,12 @@ class Call:
         """For a call that asked to speculate. Returns the reason."""
         self._decline()
         reason = f"`speculate` drafted nothing, because {cause}."
-        self._warn(cause, reason, "does not speculate")
+        self._warn(self.model, cause, reason, "does not speculate")
         return reason
 
-    def _warn(self, cause: str, reason: str, *outcome: str) -> None:
-        report.warn_once(self.model, cause, reason, *outcome)
+    @staticmethod
+    def _warn(model: Any, cause: str, reason: str, *outcome: str) -> None:
+        report.warn_once(model, cause, reason, *outcome)
 
     def _backend(self, device: torch.device) -> backend.Backend:
         return backend.choose(device)
@@ -258,7 +233,7 @@ class Call:
             )
         could_be_fast = "cuda" in (device.type, self.model.device.type) or os.environ.get(backend.VARIABLE)
         if self.options.fast_forward and could_be_fast:
-            self._warn(cause, reason)
+            self._warn(self.model, cause, reason)
 
     def fall_back(
         self, fallbacks: list[Fallback], device: torch.device, needing: Needing = Keywords.needing_the_fused_loop
@@ -272,7 +247,7 @@ class Call:
 
         self._decline()
         arrivals.ready()
-        self._skipping_unusable_keys(refuse)
+        self.intake.skipping_unusable_keys(refuse)
         if self.options.strict:
             raise RuntimeError(
                 f"The model was patched with strict=True, and the fused loop cannot run because {cause}."
@@ -295,11 +270,11 @@ class Call:
         )
 
         def complete() -> list[Any]:
-            check_mode(self.keywords, config, may_sample_later=self._wrapper is not None)
+            check_mode(self.keywords, config, may_sample_later=self.intake.wrapper is not None)
             check_fit(self.keywords, self.model, None if inputs is None else len(inputs))
             return build_processors(built, list(given.get("logits_processor") or ()), self.keywords, layout)
 
-        built[:] = self._skipping_unusable_keys(complete)
+        built[:] = self.intake.skipping_unusable_keys(complete)
         if config.do_sample:
             self._rewind = memory.begin_drawing()
         prompts = 0 if inputs is None else len(inputs)

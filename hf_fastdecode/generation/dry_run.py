@@ -76,7 +76,7 @@ class Intercepted(Call):
         try:
             return super().generate(stock, args, kwargs)
         except Decided:
-            if self._wrapper:  # which would go on to use the output
+            if self.intake.wrapper:  # which would go on to use the output
                 raise
             return None
 
@@ -117,7 +117,8 @@ class DryRun(Intercepted):
     def _is_slow(self, cause: str, reason: str, device: torch.device) -> None:
         self._decline()
 
-    def _warn(self, cause: str, reason: str, *outcome: str) -> None:
+    @staticmethod
+    def _warn(model: Any, cause: str, reason: str, *outcome: str) -> None:
         pass
 
     def _device_fallback(self, device: torch.device) -> Fallback | None:
