@@ -373,7 +373,9 @@ def test_a_step_does_not_start_again_on_a_weight_that_has_been_overwritten(layer
 
 @pytest.mark.parametrize("writes_again", [False, True])
 @pytest.mark.parametrize("earlier_steps", [(2,), (1, 3)], ids=["once", "twice"])
-def test_a_step_starts_again_on_a_weight_that_only_earlier_steps_overwrote(backend, earlier_steps, writes_again):
+def test_a_step_starts_again_on_a_weight_that_only_earlier_steps_overwrote(
+    backend_of_replay, earlier_steps, writes_again
+):
     def register(model, seen):
         def hook(module, args, output):
             seen.append(len(seen))
