@@ -1,6 +1,8 @@
 """After a call, stock's compressed-tensors model is expanded and ours is not. Programs get the same from both."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -162,13 +164,19 @@ def test_a_state_dict_loads_into_a_model_that_was_never_patched(scheme, is_expan
     assert is_packed(model) != is_expanded
 
 
-def test_a_state_dict_is_assigned_and_pickled_as_the_checkpoint_s_codes(tmp_path):
+def test_a_state_dict_is_assigned_to_a_packed_model_as_codes():
     stock, model = after_a_call("fp8 weights")
-    torch.save(model.state_dict(), tmp_path / "state.pt")
-    for state in (model.state_dict(), torch.load(tmp_path / "state.pt", weights_only=True)):
-        (other := load(compressed("fp8 weights"))).load_state_dict(state, assign=True)
-        assert {type(each) for each in other.parameters()} == {torch.nn.Parameter} and is_packed(other)
-        assert_same_bits(other(**prompts()).logits, stock(**prompts()).logits)
+    (other := load(compressed("fp8 weights"))).load_state_dict(model.state_dict(), assign=True)
+    assert {type(each) for each in other.parameters()} == {torch.nn.Parameter} and is_packed(other)
+    assert_same_bits(other(**prompts()).logits, stock(**prompts()).logits)
+
+
+@pytest.mark.parametrize("backup", BACKUPS)
+def test_a_pickled_state_dict_is_stock_s(tmp_path, backup):
+    stock, model = after_a_call("fp8 weights")
+    torch.save(BACKUPS[backup](model.state_dict()), tmp_path / "state.pt")
+    loaded = torch.load(tmp_path / "state.pt", map_location=DEVICE, weights_only=True)
+    torch.testing.assert_close(dict(loaded), dict(stock.state_dict()))
 
 
 USES = {
@@ -216,12 +224,27 @@ def test_a_state_dict_that_was_copied_in_inference_mode():
         assert_same_bits(each[GATE].float(), stock.state_dict()[GATE])
 
 
-def test_a_state_dict_is_saved_in_the_form_that_the_model_now_has(tmp_path):
+@pytest.mark.parametrize("backup", BACKUPS)
+@pytest.mark.parametrize("between", ["nothing", "a forward", "a read"])
+def test_a_state_dict_is_saved_in_the_form_that_the_model_now_has(tmp_path, backup, between):
     stock, model = after_a_call("fp8 weights")
-    state = model.state_dict()
-    model(**prompts())
+    state = BACKUPS[backup](model.state_dict())
+    if between == "a forward":
+        model(**prompts())
+    if between == "a read":
+        state[GATE].float()
     model.save_pretrained(tmp_path, state_dict=state)
+    assert is_packed(model) == (between == "nothing")
     assert_same_bits(load(tmp_path)(**prompts()).logits, stock(**prompts()).logits)
+
+
+def test_a_copy_of_a_state_dict_outlives_its_model():
+    stock, model = after_a_call("fp8 weights")
+    state, layer = BACKUPS["cloned"](model.state_dict()), weakref.ref(model.model.layers[0].mlp.gate_proj)
+    del model
+    gc.collect()
+    assert layer() is None
+    assert_same_bits(state[GATE].float(), stock.state_dict()[GATE])
 
 
 def test_an_adapter_is_saved_and_loaded_without_expanding_the_model(tmp_path):

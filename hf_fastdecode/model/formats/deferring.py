@@ -57,7 +57,7 @@ class Codes(nn.Parameter):
         saved.expand_all((args, kwargs := kwargs or {}))
         with torch._C.DisableTorchFunctionSubclass():
             if function is torch.Tensor.detach and vars(args[0]).pop(_SAVED, False):
-                return saved.entry(args[0], args[0].layer, _with_values)
+                return saved.entry(args[0], args[0].layer, _expand_now)
             needed = _needing_values(function, args, kwargs)
         for each in needed:
             _with_values(each)

@@ -1,11 +1,13 @@
 """An FP8 layer's `weight` in a `state_dict`, where stock would have had the expanded weight.
 
-It holds the FP8 codes while it is only copied, rearranged, saved or loaded. Any other use turns it into the values.
+It holds the FP8 codes while it is only copied, rearranged, loaded or written to a checkpoint. Any other use turns it
+into the values and expands the model, after which all the model's other entries follow, so that no dict mixes the two.
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -28,11 +30,13 @@ class _Whole:
 
     scheme: Any
     scales: torch.Tensor
-    parameter: torch.Tensor | None = None
-    expand_model: Callable[[Any], Any] = lambda parameter: None
+    parameter: torch.Tensor | None
+    layer: "weakref.ref[nn.Module]"
+    expand_model: Callable[[nn.Module], None]
 
     def expand(self) -> None:
-        self.expand_model(self.parameter)
+        if (layer := self.layer()) is not None:
+            self.expand_model(layer)
 
     def values(self, codes: torch.Tensor) -> torch.Tensor:
         if self.parameter is not None and self.parameter.dtype != FP8:
@@ -70,7 +74,8 @@ class Saved(torch.Tensor):
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return plain(self).__reduce_ex__(protocol)
+        expand_all(self)
+        return self.__reduce_ex__(protocol)
 
     @classmethod
     @torch._disable_dynamo
@@ -111,8 +116,8 @@ def _whole(tensor: Any) -> _Whole | None:
 
 
 def _is_outdated(tensor: Any) -> bool:
-    """Whether the model whose memory it shared has been expanded since."""
-    return (whole := _whole(tensor)) is not None and whole.parameter is not None and whole.parameter.dtype != FP8
+    layer = whole.layer() if (whole := _whole(tensor)) else None
+    return layer is not None and compressed_tensors.is_expanded(layer)
 
 
 def _needs_values(function: Any, given: _Arguments) -> bool:
@@ -129,8 +134,9 @@ def _marked_result(result: Any, function: Any, given: _Arguments) -> Any:
     if any(result is each for each in inputs):
         return result
     if function in _COPIES + _ALIASES and (whole := _whole(inputs[0])):
-        is_copy = function in _COPIES
-        return _mark(result, _Whole(whole.scheme, whole.scales.to(result.device, copy=True)) if is_copy else whole)
+        if function in _COPIES:
+            whole = replace(whole, scales=whole.scales.to(result.device, copy=True), parameter=None)
+        return _mark(result, whole)
     leaves, structure = tree_flatten(result)
     for index, each in enumerate(leaves):
         if isinstance(each, torch.Tensor) and each.dtype == FP8:
@@ -141,9 +147,9 @@ def _marked_result(result: Any, function: Any, given: _Arguments) -> Any:
     return structure.unflatten(leaves)
 
 
-def entry(parameter: torch.Tensor, layer: Any, expand_model: Callable[[Any], Any]) -> Saved:
+def entry(parameter: torch.Tensor, layer: Any, expand_model: Callable[[nn.Module], None]) -> Saved:
     """For a layer's `state_dict`."""
-    whole = _Whole(layer.quantization_scheme, layer.weight_scale.detach(), parameter, expand_model)
+    whole = _Whole(layer.quantization_scheme, layer.weight_scale.detach(), parameter, weakref.ref(layer), expand_model)
     return _mark(parameter.detach(), whole)
 
 
