@@ -121,6 +121,13 @@ def test_codes_that_are_written_back_stay_codes(write):
     assert is_packed(model)
 
 
+@pytest.mark.parametrize("write", IN_FP8)
+def test_a_weight_that_is_written_back_from_a_state_dict_changes_nothing(write):
+    stock, model = after_a_call("fp8 weights")
+    IN_FP8[write](layer_of(model), layer_of(model).state_dict()["weight"].clone())
+    assert_same_call(model, stock)
+
+
 BACKUPS = {
     "as it is": lambda state: state,
     "cloned": lambda state: {name: each.detach().clone() for name, each in state.items()},

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 import hf_fastdecode as fd
 from hf_fastdecode.model.proof import Prover
+from hf_fastdecode.ops.checksum import Checksum
 from hf_fastdecode.runner import cut_graph
 from hf_fastdecode.runner.cut_graph import FEWEST_OPS
 
@@ -389,6 +390,22 @@ def test_a_step_starts_again_on_a_weight_that_only_earlier_steps_overwrote(
 
     with pytest.raises(RuntimeError, match="has been overwritten") if writes_again else contextlib.nullcontext():
         compare_with_hooks(small("llama"), register, "changed the model", **steps(7), **DETAILS)
+
+
+class Probe(torch.nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs).sigmoid()
+
+
+def test_the_checksum_leaves_out_a_module_that_may_be_replaced_under_the_same_graphs(monkeypatch):
+    model, summed, sums = fd.patch(fresh("llama")), [], Checksum.sums
+    monkeypatch.setattr(Checksum, "sums", lambda *args: summed.extend(args[1]) or sums(*args))
+    model.model.probe = Probe(4, 4, device=DEVICE)
+    layers_of(model)[0].register_forward_hook(steer)
+    run(model, **prompts(), **steps(3))
+    assert_fast(model)
+    addresses = {each.data_ptr() for each in summed}
+    assert model.lm_head.weight.data_ptr() in addresses and model.model.probe.weight.data_ptr() not in addresses
 
 
 def test_a_change_that_is_undone_within_the_step():
