@@ -54,7 +54,11 @@ class Codes(nn.Parameter):
     @classmethod
     @torch._disable_dynamo
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        saved.expand_all((args, kwargs := kwargs or {}))
+        kwargs = kwargs or {}
+        if function in _NEED_NO_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        saved.expand_all((args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             if function is torch.Tensor.detach and vars(args[0]).pop(_SAVED, False):
                 return saved.entry(args[0], args[0].layer, _expand_now)
@@ -72,10 +76,9 @@ def _written(function: Any, args: Any) -> torch.Tensor | None:
 
 
 def _needing_values(function: Any, args: Any, kwargs: Any) -> set[Codes]:
-    given = [] if function in _NEED_NO_VALUES else tree_leaves((args, kwargs))
-    dtypes = {getattr(each, "dtype", each) for each in given if isinstance(each, torch.Tensor | torch.dtype)}
+    given = tree_leaves((args, kwargs))
     weights = {each for each in given if type(each) is Codes}
-    is_move = function in _MOVES and dtypes == {FP8} and len(weights) == 1
+    is_move = function in _MOVES and saved.dtypes_in(given) == {FP8} and len(weights) == 1
     if is_move and function in _WRITES and type(args[0]) is Codes:
         source = _written(function, args)
         is_move = source is not None and not _holds_values(args[0].layer, source)
@@ -160,7 +163,7 @@ def _save(layer: nn.Module, prefix: str, keep_vars: bool) -> None:
 def _load(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     """Lets `load_state_dict` take a weight in either form, since the model may have been expanded after a save."""
     if (weight := state.get(f"{prefix}weight")) is not None:
-        if f"{prefix}weight_scale" not in state:  # The layer's own may be of other codes.
+        if f"{prefix}weight_scale" not in state:  # This layer's scales may not fit codes from elsewhere.
             saved.expand_all(weight)
         state[f"{prefix}weight"] = saved.plain(weight)
     given = {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}

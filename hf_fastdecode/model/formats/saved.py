@@ -64,7 +64,7 @@ class Saved(torch.Tensor):
     _source: _Whole | _Part
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """PyTorch sets `_is_param` to make it a parameter, which has the scales of its new layer."""
+        """`nn.Parameter(saved)` sets `_is_param`. A parameter holds plain codes, which its own layer scales."""
         if name == "_is_param":
             _unmark(self, nn.Parameter)
         else:
@@ -85,7 +85,7 @@ class Saved(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass(), contextlib.suppress(NotImplementedError):
             if not _needs_values(function, given):
                 result = function(*args, **kwargs)
-                if {each.dtype for each in _tensors(result)} <= {FP8} or function is torch.Tensor.view:
+                if dtypes_in(_tensors(result)) <= {FP8} or function is torch.Tensor.view:
                     return _marked_result(result, function, given)
         expand_all(given)
         return function(*args, **kwargs)
@@ -93,6 +93,10 @@ class Saved(torch.Tensor):
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
     return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
+
+
+def dtypes_in(leaves: list[Any]) -> set[Any]:
+    return {getattr(each, "dtype", each) for each in leaves if isinstance(each, torch.Tensor | torch.dtype)}
 
 
 def _mark(codes: torch.Tensor, source: _Whole | _Part) -> Saved:
@@ -122,8 +126,8 @@ def _is_outdated(tensor: Any) -> bool:
 
 def _needs_values(function: Any, given: _Arguments) -> bool:
     name, leaves = function.__name__, tree_leaves(given)
-    dtypes = {getattr(each, "dtype", each) for each in leaves if isinstance(each, torch.Tensor | torch.dtype)}
-    if name in _READS or any(each.is_floating_point for each in dtypes - {FP8}) or any(map(_is_outdated, leaves)):
+    has_other_floats = any(each.is_floating_point for each in dtypes_in(leaves) - {FP8})
+    if name in _READS or has_other_floats or any(map(_is_outdated, leaves)):
         return True
     writes = name == "__setitem__" or (name.endswith("_") and not name.endswith(("__", "requires_grad_")))
     return any(type(each) is Saved for each in _tensors((given[0][:1] if writes else (), given[1].get("out"))))
@@ -141,7 +145,8 @@ def _marked_result(result: Any, function: Any, given: _Arguments) -> Any:
     for index, each in enumerate(leaves):
         if isinstance(each, torch.Tensor) and each.dtype == FP8:
             part = _Part(function, given, index)
-            if all(each.untyped_storage() is not x.untyped_storage() for x in inputs):  # which may change later
+            # A copy must not follow later edits of the weight, as a view does, so its values are worked out now.
+            if all(each.untyped_storage() is not x.untyped_storage() for x in inputs):
                 part = _Part(torch.Tensor.detach, ((part.values(each),), {}), 0)
             leaves[index] = _mark(each, part)
     return structure.unflatten(leaves)
