@@ -1,8 +1,9 @@
-"""The local files that a model was loaded from. Nothing is downloaded."""
+"""A model's local checkpoint. Nothing is downloaded."""
 
 import bisect
 import itertools
 import json
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,12 @@ import torch
 import transformers
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def is_being_written() -> bool:
+    """Whether this thread is in transformers' `save_pretrained`, whose config says what form the weights have."""
+    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
+    return ("transformers.modeling_utils", "save_pretrained") in callers
 
 
 def _local_file(model: Any, name: str) -> Path | None:

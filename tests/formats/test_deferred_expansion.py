@@ -4,7 +4,9 @@ import copy
 import gc
 import weakref
 
+import accelerate
 import pytest
+import safetensors.torch
 import torch
 
 import hf_fastdecode as fd
@@ -186,7 +188,28 @@ def test_a_pickled_state_dict_is_stock_s(tmp_path, backup):
     torch.testing.assert_close(dict(loaded), dict(stock.state_dict()))
 
 
+WRITERS = {
+    "save_file": lambda model, path: safetensors.torch.save_file(model.state_dict(), path),
+    "save_file of a copy": lambda model, path: safetensors.torch.save_file(copy.deepcopy(model.state_dict()), path),
+    "save": lambda model, path: path.write_bytes(safetensors.torch.save(model.state_dict())),
+    "save_model": lambda model, path: safetensors.torch.save_model(model, str(path)),
+    "accelerate": lambda model, path: accelerate.Accelerator().save_model(model, path.parent),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_safetensors_file_loads_into_an_expanded_model_that_was_never_patched(tmp_path, writer):
+    stock, model = after_a_call("fp8 weights")
+    WRITERS[writer](model, path := tmp_path / "model.safetensors")
+    (other := load(compressed("fp8 weights")))(**prompts())
+    layer_of(other).weight.data.zero_()
+    other.load_state_dict(safetensors.torch.load_file(path))
+    assert_same_bits(other(**prompts()).logits, stock(**prompts()).logits)
+    assert_same_call(model, stock)
+
+
 USES = {
+    "as bytes": lambda weight: weight.view(torch.uint8),
     "scaled": lambda weight: weight.mul_(0.5),
     "overwritten": lambda weight: weight.copy_(randn(*weight.shape)),
     "a row is set": lambda weight: weight.__setitem__(2, 0.25),

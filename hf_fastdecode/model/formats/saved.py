@@ -1,6 +1,6 @@
 """An FP8 layer's `weight` in a `state_dict`, where stock would have had the expanded weight.
 
-It holds the FP8 codes while it is only copied, rearranged, loaded or written to a checkpoint. Any other use turns it
+It holds the FP8 codes while it is only copied, rearranged, loaded or given to `save_pretrained`. Any other use turns it
 into the values and expands the model, after which all the model's other entries follow, so that no dict mixes the two.
 """
 
@@ -15,10 +15,13 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
+from ...hf.checkpoints import is_being_written
 from . import compressed_tensors
 
 FP8 = torch.float8_e4m3fn
 _READS = ("item", "tolist", "numpy", "equal", "allclose", "__float__", "__bool__")
+# A writer of files calls one of these before it reads the dtype.
+_MEMORY = ("data_ptr", "untyped_storage", "storage", "_typed_storage", "__dlpack__")
 _COPIES = (*attrgetter("clone", "to", "cpu", "cuda", "pin_memory")(torch.Tensor), torch.clone)
 _ALIASES = attrgetter("detach", "data.__get__")(torch.Tensor)
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -85,7 +88,7 @@ class Saved(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass(), contextlib.suppress(NotImplementedError):
             if not _needs_values(function, given):
                 result = function(*args, **kwargs)
-                if dtypes_in(_tensors(result)) <= {FP8} or function is torch.Tensor.view:
+                if dtypes_in(_tensors(result)) <= {FP8} or (function is torch.Tensor.view and is_being_written()):
                     return _marked_result(result, function, given)
         expand_all(given)
         return function(*args, **kwargs)
@@ -127,7 +130,8 @@ def _is_outdated(tensor: Any) -> bool:
 def _needs_values(function: Any, given: _Arguments) -> bool:
     name, leaves = function.__name__, tree_leaves(given)
     has_other_floats = any(each.is_floating_point for each in dtypes_in(leaves) - {FP8})
-    if name in _READS or has_other_floats or any(map(_is_outdated, leaves)):
+    reads = name in _READS or (name in _MEMORY and not is_being_written())
+    if reads or has_other_floats or any(map(_is_outdated, leaves)):
         return True
     writes = name == "__setitem__" or (name.endswith("_") and not name.endswith(("__", "requires_grad_")))
     return any(type(each) is Saved for each in _tensors((given[0][:1] if writes else (), given[1].get("out"))))
