@@ -20,7 +20,7 @@ from . import compressed_tensors
 
 FP8 = torch.float8_e4m3fn
 _READS = ("item", "tolist", "numpy", "equal", "allclose", "__float__", "__bool__")
-# A writer of files calls one of these before it reads the dtype.
+# Serialisers such as safetensors call one of these before they read the dtype, so dequantising then is early enough.
 _MEMORY = ("data_ptr", "untyped_storage", "storage", "_typed_storage", "__dlpack__")
 _COPIES = (*attrgetter("clone", "to", "cpu", "cuda", "pin_memory")(torch.Tensor), torch.clone)
 _ALIASES = attrgetter("detach", "data.__get__")(torch.Tensor)
